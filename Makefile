@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+NATIVE := $(wildcard worker/kvferry_worker/copying/*.[ch])
+
+.PHONY: demo test test-peers bench lint format proto clean
+
+demo: .venv/installed
+	$(BIN)/kvferry demo
+
+test: .venv/installed
+	$(BIN)/pytest -m 'not needs' --numprocesses 2 --dist worksteal
+
+# The tests that take long, or run Docker, Prometheus or grpcurl. One whose program is missing is skipped.
+test-peers: .venv/installed
+	$(BIN)/pytest -m needs
+
+bench: .venv/installed
+	$(BIN)/kvferry bench
+
+lint: .venv/lint-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+	PYTHON=$(PYTHON) scripts/generate-protocol --check
+
+format: .venv/lint-installed
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+proto:
+	PYTHON=$(PYTHON) scripts/generate-protocol
+
+clean:
+	rm -rf .venv .tools build kvferry.egg-info worker/kvferry_worker/copying/*.so
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"kvferry needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt $(NATIVE) | $(BIN)/pip
+	$(INSTALL) --editable '.[test]'
+	touch $@
+
+.venv/lint-installed: .venv/installed
+	$(INSTALL) --editable '.[lint]'
+	touch $@

@@ -1,0 +1,125 @@
+"""Moves the KV-cache blocks of LLM engines: right bytes or an error, never a hang."""
+
+from kvferry.blocks import Blocks
+from kvferry.channels import Tls
+from kvferry.client.asynchronous import AsyncAttachment, AsyncClient
+from kvferry.client.attachment import Attachment
+from kvferry.client.blocking import Client
+from kvferry.client.cache import Cache, Lease, Loaded, Stored
+from kvferry.client.future import TransferFuture
+from kvferry.client.sequence import TrackedSequence
+from kvferry.errors import (
+    BlockEmpty,
+    BlockInCache,
+    BlockOutOfRange,
+    CacheNotOpen,
+    Cancelled,
+    ChecksumMismatch,
+    CountMismatch,
+    DeadlineExceeded,
+    DependencyFailed,
+    DuplicateTarget,
+    FormatMismatch,
+    GroupNotReady,
+    InvalidLayout,
+    InvalidRequest,
+    IoError,
+    KvferryError,
+    LeaderLost,
+    LeaseEnded,
+    LimitExceeded,
+    OverlappingBlocks,
+    PoolDetached,
+    PoolExists,
+    RankTaken,
+    RequestIdReused,
+    SizeMismatch,
+    Unauthenticated,
+    UnknownGroup,
+    UnknownPool,
+    UnknownTransfer,
+    Unsupported,
+    WorkerLost,
+)
+from kvferry.format import Format
+from kvferry.keys import Media, Prompt
+from kvferry.layers import FullAttention, RecurrentState, Retention, SlidingWindow
+from kvferry.layout import Layout, Segment
+from kvferry.results import RankResult, TransferResult
+from kvferry.sharing import shared_array
+from kvferry.state import (
+    CacheState,
+    ClusterState,
+    GroupState,
+    PoolState,
+    RouteTotals,
+    TierState,
+    WorkerState,
+)
+from kvferry.tables import PLACEHOLDER
+
+__all__ = [
+    "PLACEHOLDER",
+    "AsyncAttachment",
+    "AsyncClient",
+    "Attachment",
+    "BlockEmpty",
+    "BlockInCache",
+    "BlockOutOfRange",
+    "Blocks",
+    "Cache",
+    "CacheNotOpen",
+    "CacheState",
+    "Cancelled",
+    "ChecksumMismatch",
+    "Client",
+    "ClusterState",
+    "CountMismatch",
+    "DeadlineExceeded",
+    "DependencyFailed",
+    "DuplicateTarget",
+    "Format",
+    "FormatMismatch",
+    "FullAttention",
+    "GroupNotReady",
+    "GroupState",
+    "InvalidLayout",
+    "InvalidRequest",
+    "IoError",
+    "KvferryError",
+    "Layout",
+    "LeaderLost",
+    "Lease",
+    "LeaseEnded",
+    "LimitExceeded",
+    "Loaded",
+    "Media",
+    "OverlappingBlocks",
+    "PoolDetached",
+    "PoolExists",
+    "PoolState",
+    "Prompt",
+    "RankResult",
+    "RankTaken",
+    "RecurrentState",
+    "RequestIdReused",
+    "Retention",
+    "RouteTotals",
+    "Segment",
+    "SizeMismatch",
+    "SlidingWindow",
+    "Stored",
+    "TierState",
+    "Tls",
+    "TrackedSequence",
+    "TransferFuture",
+    "TransferResult",
+    "Unauthenticated",
+    "UnknownGroup",
+    "UnknownPool",
+    "UnknownTransfer",
+    "Unsupported",
+    "WorkerLost",
+    "WorkerState",
+    "shared_array",
+]

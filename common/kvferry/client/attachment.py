@@ -1,0 +1,183 @@
+"""An engine's memory, lent to a worker for as long as a socket stays open.
+
+The worker closes its side only when it has let go of the memory, so end-of-file proves that it has
+stopped or died. Only after that proof is the memory attached again.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from kvferry import limits
+from kvferry.channels import retry_delays
+from kvferry.errors import GroupNotReady, KvferryError, LeaderLost, UnknownGroup, WorkerLost
+from kvferry.frames import receive_frame, send_frame, socket_address
+from kvferry.tensors import describe
+from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse, Segment
+
+log = logging.getLogger("kvferry")
+
+_PASSING_ERRORS = GroupNotReady, LeaderLost, UnknownGroup, WorkerLost
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_sockets() -> None:
+    """A forked child must not keep a dead engine's pool attached."""
+    for connection in _sockets:
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_sockets)
+
+
+class Attachment:
+    """Made by `Client.attach`. It attaches again by itself after its worker restarts."""
+
+    def __init__(
+        self,
+        request: AttachRequest,
+        tensors: Any,
+        block_axis: int,
+        find_socket: Callable[[float], str],
+        timeout_s: float,
+    ) -> None:
+        self.pool, self.group, self.rank = request.pool, request.group, request.rank
+        self.layout, mappings = describe(tensors, block_axis)
+        request.memory_id = secrets.randbits(64) | 1
+        request.blocks = self.layout.blocks
+        request.segments.extend(Segment(**s._asdict()) for s in self.layout.segments)
+        self._request = request
+        self._find_socket = find_socket
+        self._changed = threading.Condition()
+        self._socket: socket.socket | None = None
+        self._attached = False
+        self.closed = False
+        with contextlib.ExitStack() as files:
+            self._descriptors = []
+            for mapping in mappings:
+                self._descriptors.append(mapping.open())
+                files.callback(os.close, self._descriptors[-1])
+            self._attach_within(timeout_s)
+            self._files = files.pop_all()
+        threading.Thread(target=self._stay_attached, name="kvferry-attach", daemon=True).start()
+
+    @property
+    def attached(self) -> bool:
+        return self._attached
+
+    def wait_attached(self, timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self._attached, timeout)
+
+    def fence(self, timeout: float) -> bool:
+        """Get proof, without the leader, that the worker no longer touches the memory.
+
+        Transfers on the pool fail with PoolDetached, and it is then attached anew.
+        False means that the worker has neither stopped nor died yet.
+        """
+        with self._changed:
+            connection, self._attached = self._socket, False
+            if connection is None:
+                return True
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_WR)
+            return self._changed.wait_for(lambda: self._socket is not connection, timeout)
+
+    def close(self, timeout: float = limits.DEFAULT_SILENCE_LIMIT_S) -> bool:
+        """Take the memory back for good. Returns as `fence` does."""
+        with self._changed:
+            self.closed = True
+            self._changed.notify_all()
+        if not (stopped := self.fence(timeout)):
+            log.warning("the worker of rank %d has not let go of pool %s", self.rank, self.pool)
+        return stopped
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _attach_within(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        for delay in retry_delays():
+            try:
+                self._attach(max(deadline - time.monotonic(), delay))
+                return
+            except _PASSING_ERRORS:
+                if time.monotonic() + delay > deadline:
+                    raise
+            time.sleep(delay)
+
+    def _stay_attached(self) -> None:
+        delays, last_refusal = retry_delays(), ""
+        with self._files:
+            while True:
+                if self._socket is not None:
+                    with contextlib.suppress(OSError):
+                        self._socket.recv(1)
+                    self._drop_socket()
+                    delays, last_refusal = retry_delays(), ""
+                with self._changed:
+                    if self._changed.wait_for(lambda: self.closed, next(delays)):
+                        return
+                try:
+                    self._attach(None)
+                except _PASSING_ERRORS:
+                    continue
+                except KvferryError as error:
+                    if str(error) != last_refusal and not self.closed:
+                        log.warning("cannot attach pool %s again: %s", self.pool, error)
+                    last_refusal = str(error)
+
+    def _attach(self, timeout_s: float | None) -> None:
+        path = self._find_socket(timeout_s or limits.DEFAULT_SILENCE_LIMIT_S)
+        with self._changed:
+            if self.closed:
+                return
+            connection = self._socket = socket.socket(socket.AF_UNIX)
+            _sockets.add(connection)
+            self.id = self._request.attachment_id = secrets.randbits(64)
+        try:
+            response = self._shake_hands(connection, path, timeout_s)
+            if response.HasField("error"):
+                raise KvferryError.from_proto(response.error)
+        except BaseException:
+            self._drop_socket()
+            raise
+        with self._changed:
+            self._attached = not self.closed
+            self._changed.notify_all()
+
+    def _shake_hands(
+        self, connection: socket.socket, path: str, timeout_s: float | None
+    ) -> AttachResponse:
+        try:
+            connection.settimeout(timeout_s)
+            with socket_address(Path(path)) as address:
+                connection.connect(address)
+            send_frame(connection, self._request.SerializeToString(), self._descriptors)
+            with receive_frame(connection) as (answer, _):
+                connection.settimeout(None)
+                return AttachResponse.FromString(answer)
+        except OSError as error:
+            raise WorkerLost(
+                f"cannot attach to rank {self.rank} at {path} ({error.strerror or error}): the"
+                " engine must be on its worker's machine, and be allowed into its --socket-dir"
+            ) from None
+
+    def _drop_socket(self) -> None:
+        with self._changed:
+            if self._socket is not None:
+                self._socket.close()
+            self._socket, self._attached = None, False
+            self._changed.notify_all()

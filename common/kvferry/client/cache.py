@@ -1,0 +1,256 @@
+"""A group's prefix cache, as an engine uses it. No call waits: each returns a future."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from kvferry import limits
+from kvferry.checks import check_name, check_timeout
+from kvferry.client.future import TransferFuture
+from kvferry.client.sequence import TrackedSequence
+from kvferry.errors import InvalidRequest, KvferryError
+from kvferry.keys import KEY_BYTES, Media, Prompt, join_keys
+from kvferry.layers import LayerGroup, Retentions, as_ranges
+from kvferry.limits import DEFAULT_LEASE_S, DEFAULT_TIMEOUT_S
+from kvferry.results import TransferResult
+from kvferry.tables import Table, as_tables, encode
+from kvferry.v1 import cache_pb2 as pb
+from kvferry.v1 import transfer_pb2
+
+if TYPE_CHECKING:
+    from kvferry.client.blocking import Client
+
+T = TypeVar("T")
+Keys = Prompt | Sequence[bytes]
+LOAD_PRIORITY = 10  # someone waits for a load, and nobody for a store
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    good_tokens: int  # the length of the prefix that the engine can now use
+    transfer: TransferResult
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """Counts of blocks. Those that were declined found every other block pinned."""
+
+    stored: int
+    skipped: int
+    declined: int
+    transfer: TransferResult
+
+
+class Cache:
+    """Made by `Client.open_cache`. It is thread-safe, and outlives any restart."""
+
+    def __init__(
+        self, client: Client, group: str, pool: str, layer_groups: Sequence[LayerGroup]
+    ) -> None:
+        self.group, self.pool = check_name(group, "group"), check_name(pool, "pool")
+        self.layer_groups = tuple(layer_groups)
+        self._client = client
+        self._spec = pb.CacheSpec()
+
+    @property
+    def block_tokens(self) -> int:
+        return self._spec.block_tokens
+
+    def prompt(
+        self,
+        tokens: Iterable[int],
+        *,
+        salt: str | bytes = "",
+        adapter: str | bytes = "",
+        media: Iterable[Media] = (),
+    ) -> Prompt:
+        return Prompt(tokens, self.block_tokens, salt=salt, adapter=adapter, media=media)
+
+    def lookup(
+        self,
+        prompt: Keys,
+        *,
+        max_tokens: int | None = None,
+        retention: Retentions = (),
+        lease: float = DEFAULT_LEASE_S,
+        timeout: float = DEFAULT_TIMEOUT_S,
+    ) -> TransferFuture[Lease]:
+        """Find the longest prefix that can be reused, and pin it for `lease` seconds."""
+        most = self._most_tokens(prompt, max_tokens)
+        call = pb.Lookup(keys=self._keys(prompt, 0, most // self.block_tokens))
+        call.retention.extend(as_ranges(retention))
+        call.lease_s = check_timeout(lease)
+
+        def look_again(result: transfer_pb2.TransferResult) -> Lease | None:
+            """Only the prompt's owner can tell whether a partly filled block is its own."""
+            found = Lease(self, result.cache)
+            if call.tails or not isinstance(prompt, Prompt):
+                return found
+            for hint in result.cache.hints:
+                if hint.position * self.block_tokens + hint.tokens <= most:
+                    key = prompt.key_at(hint.position, hint.tokens)
+                    call.tails.add(position=hint.position, tokens=hint.tokens, key=key)
+            if not call.tails:
+                return found
+            self._send(pb.CacheRequest(lookup=call), look_again, timeout, future=future)
+            found.release()
+            return None
+
+        if isinstance(prompt, Prompt):
+            call.root = prompt.root
+        future: TransferFuture[Lease] = self._client._new_future()
+        return self._send(pb.CacheRequest(lookup=call), look_again, timeout, future=future)
+
+    def store(
+        self,
+        prompt: Keys,
+        tables: Sequence[Table] | Table,
+        *,
+        tokens: int | None = None,
+        partial_block: bool = False,
+        replaces: int = 0,
+        retention: Retentions = (),
+        timeout: float = DEFAULT_TIMEOUT_S,
+        priority: int = 0,
+    ) -> TransferFuture[Stored]:
+        """Keep the full blocks of the first `tokens`, and with `partial_block` the rest too.
+
+        `replaces` is the length in tokens that it was last stored at, with a partial block.
+        The engine must leave its blocks as they are until the future has settled.
+        """
+        tokens = self._most_tokens(prompt, tokens)
+        tokens -= 0 if partial_block else tokens % self.block_tokens
+        call = self._store_call(prompt, as_tables(tables, len(self.layer_groups)), 0, tokens)
+        call.retention.extend(as_ranges(retention))
+        call.replaces = self._tail_key(prompt, min(replaces, tokens))
+        return self._store(call, timeout, priority)
+
+    def sequence(
+        self, prompt: Prompt, reused: int = 0, *, retention: Retentions = ()
+    ) -> TrackedSequence:
+        """Follow a running sequence, and store its blocks as they fill. `reused` is the
+        `good_tokens` of its load."""
+        return TrackedSequence(self, prompt, reused, retention)
+
+    def reset(self, *, timeout: float = DEFAULT_TIMEOUT_S) -> TransferFuture[Cache]:
+        """Empty the group's cache for good, for everyone who uses it."""
+        return self._open(pb.CacheRequest(reset=pb.Reset()), timeout)
+
+    def _open(self, request: pb.CacheRequest, timeout_s: float) -> TransferFuture[Cache]:
+        def opened(result: transfer_pb2.TransferResult) -> Cache:
+            self._spec = pb.CacheSpec.FromString(result.cache.spec.SerializeToString())
+            return self
+
+        return self._send(request, opened, timeout_s)
+
+    def _store_call(
+        self, prompt: Keys, tables: Sequence[Table], first: int, tokens: int
+    ) -> pb.Store:
+        full, rest = divmod(tokens, self.block_tokens)
+        call = pb.Store(first=first, keys=self._keys(prompt, first, full), pool=self.pool)
+        if rest and isinstance(prompt, Prompt):
+            call.keys += prompt.key_at(full, rest)
+            call.tail_tokens, call.tail_parent = rest, prompt.parent_at(full)
+        call.tables.extend(encode(tables, first, first + len(call.keys) // KEY_BYTES))
+        return call
+
+    def _store(self, call: pb.Store, timeout_s: float, priority: int) -> TransferFuture[Stored]:
+        return self._send(pb.CacheRequest(store=call), _stored, timeout_s, priority)
+
+    def _tail_key(self, prompt: Keys, tokens: int) -> bytes:
+        full, rest = divmod(max(tokens, 0), self.block_tokens)
+        return prompt.key_at(full, rest) if rest and isinstance(prompt, Prompt) else b""
+
+    def _loaded(self, result: transfer_pb2.TransferResult) -> Loaded:
+        return Loaded(self._tokens(result.cache), TransferResult.from_proto(result))
+
+    def _tokens(self, result: pb.CacheResult) -> int:
+        return result.blocks * self.block_tokens + result.tail_tokens
+
+    def _refresh(self, prompt: Prompt, tokens: int) -> None:
+        call = pb.Lookup(keys=self._keys(prompt, 0, tokens // self.block_tokens), refresh_only=True)
+        self._send(pb.CacheRequest(lookup=call), TransferResult.from_proto, DEFAULT_TIMEOUT_S)
+
+    def _most_tokens(self, prompt: Keys, most: int | None) -> int:
+        if most is not None and most < 0:
+            raise InvalidRequest(f"a count of tokens cannot be {most}")
+        whole = len(prompt) * (1 if isinstance(prompt, Prompt) else self.block_tokens)
+        return whole if most is None else min(most, whole)
+
+    def _keys(self, prompt: Keys, first: int, end: int) -> bytes:
+        limits.BLOCKS_PER_CACHE_CALL.check((end - first) * len(self.layer_groups))
+        if not isinstance(prompt, Prompt):
+            return join_keys(prompt[first:end])
+        if prompt.block_tokens != self.block_tokens:
+            raise InvalidRequest(f"the cache's blocks have {self.block_tokens} tokens")
+        return b"".join(prompt.keys[first:end])
+
+    def _send(
+        self,
+        request: pb.CacheRequest,
+        read: Callable[[transfer_pb2.TransferResult], T | None],
+        timeout_s: float,
+        priority: int = 0,
+        future: TransferFuture[T] | None = None,
+    ) -> TransferFuture[T]:
+        request.group = self.group
+        request.spec.CopyFrom(self._spec)
+        return self._client._call_cache(request, read, timeout_s, priority, future)
+
+
+class Lease:
+    """A hit, pinned until it is released or runs out. Leaving a `with` block releases it."""
+
+    def __init__(self, cache: Cache, hit: pb.CacheResult) -> None:
+        self.tokens = cache._tokens(hit)
+        self.blocks = hit.blocks + bool(hit.tail_tokens)  # a partly filled one too
+        # For each layer group, the positions that it needs, and that can be loaded.
+        self.needed = tuple(range(first, self.blocks) for first in hit.needed_from)
+        self._cache, self._name = cache, hit.lease
+
+    def __repr__(self) -> str:
+        return f"<Lease of {self.tokens} tokens>"
+
+    def load(
+        self,
+        tables: Sequence[Table] | Table,
+        *,
+        first: int = 0,
+        end: int | None = None,
+        timeout: float = DEFAULT_TIMEOUT_S,
+        priority: int = LOAD_PRIORITY,
+    ) -> TransferFuture[Loaded]:
+        """Fill the engine's blocks from position `first` to before `end`, or the end of the hit.
+
+        `tables` start at position 0. If it fails, the error's `good_tokens` says what is usable.
+        """
+        cache, end = self._cache, self.blocks if end is None else end
+        if not 0 <= first <= end <= self.blocks:
+            raise InvalidRequest(f"a hit of {self.blocks} blocks has no part {first} to {end}")
+        encoded = encode(as_tables(tables, len(cache.layer_groups)), first, end)
+        if not self._name:
+            return cache._client._ended_future(Loaded(0, TransferResult()))
+        call = pb.Load(lease=self._name, pool=cache.pool, tables=encoded, first=first)
+        return cache._send(pb.CacheRequest(load=call), cache._loaded, timeout, priority)
+
+    def release(self) -> TransferFuture[TransferResult]:
+        """It may be repeated. Loads that were asked for go on."""
+        request = pb.CacheRequest(release=pb.Release(lease=self._name))
+        with contextlib.suppress(KvferryError):  # closed or too busy to say: it will run out
+            if self._name:
+                return self._cache._send(request, TransferResult.from_proto, DEFAULT_TIMEOUT_S)
+        return self._cache._client._ended_future(TransferResult())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def _stored(result: transfer_pb2.TransferResult) -> Stored:
+    counts = result.cache
+    return Stored(counts.stored, counts.skipped, counts.declined, TransferResult.from_proto(result))

@@ -1,0 +1,79 @@
+"""How a daemon starts, says that it can serve, and is told to stop."""
+
+import asyncio
+import gc
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from kvferry.daemon.logs import configure_logging
+from kvferry.daemon.settings import DaemonSettings
+
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
+
+
+def run_daemon(
+    serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], settings: DaemonSettings
+) -> None:
+    """Run `serve`, whose event is set when it should drain and return."""
+
+    async def main() -> None:
+        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+        for number in _STOP_SIGNALS:
+            loop.add_signal_handler(number, stopping.set)
+        if settings.supervised:
+            stop_with_parent()
+        await serve(stopping)
+
+    configure_logging(settings.log_level)
+    gc.freeze()  # so that no collection walks the imported modules again
+    gc.set_threshold(50_000)  # transfers make no cycles, and most would be gone by a collection
+    uvloop.run(main())
+
+
+def announce(address: str, metrics: str, pid: int | None = None) -> None:
+    line = {"address": address, "metrics": metrics, "pid": pid or os.getpid()}
+    print(json.dumps(line), flush=True)
+
+
+async def first_of(*awaitables: Awaitable[object]) -> None:
+    """Run them until one ends, cancel the others, and raise what the first raised."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in tasks:
+        if task in done and not task.cancelled():
+            task.result()
+
+
+def interrupt_on_signals() -> None:
+    """Make SIGINT and SIGTERM raise KeyboardInterrupt, even where a shell has had them ignored."""
+
+    def interrupt(*_: object) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)  # so that the cleaning up is seen through
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, interrupt)
+
+
+def stop_with_parent() -> None:
+    """Take the end of standard input for SIGTERM: a pipe closes however its writer dies."""
+
+    def watch() -> None:
+        while os.read(sys.stdin.fileno(), 4096):
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,45 @@
+"""Reads a user's text file, however it was saved."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvferry.daemon.settings import StartupError, format_size
+
+_MAX_BYTES = 16 << 20
+
+
+def read_text(path: Path) -> str:
+    """A small file, whole."""
+    text, length = [], 0
+    for line in read_lines(path):
+        text.append(line)
+        if (length := length + len(line)) > _MAX_BYTES:
+            raise StartupError(f"{path} is larger than the limit of {format_size(_MAX_BYTES)}")
+    return "".join(text)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """UTF-8, UTF-16 with a byte-order mark, or Windows-1252; any line ends. A pipe will do."""
+    try:
+        with path.open("rb") as file:
+            wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            lines = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "kvferry-cp1252")
+            while line := lines.readline(_MAX_BYTES + 1):
+                if len(line) > _MAX_BYTES:
+                    limit = format_size(_MAX_BYTES)
+                    raise StartupError(f"{path} has a line larger than the limit of {limit}")
+                if "\0" in line:
+                    raise StartupError(f"{path} is not text; save it as UTF-8")
+                yield line
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("kvferry-cp1252", _as_windows_text)

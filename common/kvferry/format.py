@@ -1,0 +1,52 @@
+"""What a block's bytes mean. Blocks never cross between formats that disagree."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Self
+
+from kvferry import limits
+from kvferry.errors import FormatMismatch, InvalidRequest
+from kvferry.v1 import types_pb2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """A field left at its default is not stated, and agrees with any value."""
+
+    model_id: str = ""  # names the weights: fine-tunes share everything else
+    dtype: str = ""
+    block_tokens: int = 0
+    shape: str = ""  # what the model keeps for a token
+    order: str = ""  # the order of values within a block, in the engine's own words
+    split: str = ""  # how the ranks split the model
+
+    def __post_init__(self) -> None:
+        for value in vars(self).values():
+            limits.FORMAT_FIELD_BYTES.check(len(str(value).encode(errors="replace")))
+            if not str(value).isprintable():
+                raise InvalidRequest(f"a format's fields are printable text, not {value!r}")
+
+    def merge(self, other: "Format") -> Self:
+        """All that either states. Raises FormatMismatch where both do, differently."""
+        stated = {name: value for name, value in asdict(other).items() if value}
+        for name, value in stated.items():
+            if (ours := getattr(self, name)) and ours != value:
+                raise mismatch(name, ours, value)
+        return replace(self, **stated)
+
+    def check_same(self, other: "Format") -> None:
+        """Stricter than `merge`: a field that only one of them states is a difference too."""
+        for name, value in asdict(other).items():
+            if (ours := getattr(self, name)) != value:
+                raise mismatch(name, ours, value)
+
+    def to_proto(self) -> types_pb2.Format:
+        return types_pb2.Format(**asdict(self))
+
+    @classmethod
+    def from_proto(cls, message: types_pb2.Format) -> Self:
+        return cls(**{field.name: getattr(message, field.name) for field in fields(cls)})
+
+
+def mismatch(field: str, ours: object, theirs: object) -> FormatMismatch:
+    values = ", not ".join(repr(value) if value else "unstated" for value in (ours, theirs))
+    return FormatMismatch(f"the formats differ in {field}: it is {values}", field=field)

@@ -1,0 +1,120 @@
+"""Keys for the blocks of a prompt. Each is a digest of its block and of everything before it.
+
+They are the same in every process and release. Every field is tagged and has its length before it,
+so no two different prompts are spelt alike. docs/cache.md has the details.
+"""
+
+import contextlib
+import copy
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Self
+
+from kvferry import limits
+from kvferry.errors import InvalidRequest, KvferryError
+from kvferry.ids import ID, Ids, as_ids
+
+KEY_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image, a sound or the like, which `length` tokens from `start` on stand for."""
+
+    start: int
+    length: int
+    digest: str | bytes  # names its content, and how it was processed
+
+    def __post_init__(self) -> None:
+        if self.start < 0 or self.length < 1 or not self.digest:
+            raise InvalidRequest(f"media needs a place among the tokens and a digest: {self!r:.80}")
+
+
+class Prompt:
+    """Tokens, with the keys of their full blocks. Only keys ever leave the process."""
+
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        block_tokens: int,
+        *,
+        salt: str | bytes = "",
+        adapter: str | bytes = "",
+        media: Iterable[Media] = (),
+    ) -> None:
+        """`salt` keeps tenants apart, and `adapter` names the weights of a LoRA."""
+        if block_tokens < 1:
+            raise InvalidRequest(f"a block needs at least one token, not {block_tokens}")
+        limits.BLOCK_TOKENS.check(block_tokens)
+        self.block_tokens = block_tokens
+        size = _field(b"B", struct.pack("<I", block_tokens))
+        self.root = _digest(size, _field(b"S", salt), _field(b"A", adapter))
+        self.keys: list[bytes] = []
+        self._tokens = bytearray()
+        self._media = sorted(media, key=lambda item: (item.start, item.length, _bytes(item.digest)))
+        self.extend(tokens)
+
+    def __len__(self) -> int:
+        return len(self._tokens) // ID.itemsize
+
+    def __repr__(self) -> str:
+        return f"<Prompt of {len(self)} tokens>"
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self._tokens += as_tokens(tokens).tobytes()
+        for position in range(len(self.keys), len(self) // self.block_tokens):
+            self.keys.append(self.key_at(position, self.block_tokens))
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin.keys, twin._tokens = self.keys.copy(), self._tokens.copy()
+        return twin
+
+    def parent_at(self, position: int) -> bytes:
+        return self.keys[position - 1] if position else self.root
+
+    def key_at(self, position: int, tokens: int) -> bytes:
+        """The key of that block when it holds only its first `tokens`."""
+        start = position * self.block_tokens
+        content = self._tokens[start * ID.itemsize : (start + tokens) * ID.itemsize]
+        media = (
+            _field(b"M", struct.pack("<qQ", item.start - start, item.length) + _bytes(item.digest))
+            for item in self._media
+            if item.start < start + tokens and start < item.start + item.length
+        )
+        return _digest(_field(b"P", self.parent_at(position)), _field(b"T", content), *media)
+
+
+def as_tokens(tokens: Iterable[int]) -> Ids:
+    try:
+        return as_ids(tokens)
+    except KvferryError:
+        raise InvalidRequest("tokens must be a sequence of integers that fit 32 bits") from None
+
+
+def join_keys(keys: Sequence[bytes]) -> bytes:
+    """An engine's own digests serve as keys; longer ones are cut."""
+    with contextlib.suppress(TypeError):
+        lengths = set(map(len, keys))
+        if lengths <= {KEY_BYTES}:
+            return b"".join(keys)
+        if min(lengths) >= KEY_BYTES:
+            return b"".join(key[:KEY_BYTES] for key in keys)
+    raise InvalidRequest(f"give a Prompt, or digests of {KEY_BYTES} bytes or more")
+
+
+def _bytes(value: str | bytes | bytearray) -> bytes:
+    if not isinstance(value, str | bytes | bytearray):
+        raise InvalidRequest(f"a salt, an adapter or a digest is text or bytes, not {type(value)}")
+    return value.encode(errors="surrogatepass") if isinstance(value, str) else bytes(value)
+
+
+def _field(tag: bytes, value: str | bytes | bytearray) -> bytes:
+    content = _bytes(value)
+    return tag + struct.pack("<Q", len(content)) + content
+
+
+def _digest(*fields: bytes) -> bytes:
+    return blake2b(b"".join(fields), digest_size=KEY_BYTES, person=b"kvferry.key.1").digest()

@@ -1,0 +1,89 @@
+"""What an engine tells a cache of its layers, and of which blocks matter."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+
+from kvferry import limits
+from kvferry.errors import InvalidRequest
+from kvferry.v1 import cache_pb2 as pb
+
+POLICIES = {"learned": pb.EVICTION_POLICY_UNSPECIFIED, "lru": pb.EVICTION_POLICY_LRU}
+
+
+@dataclass(frozen=True)
+class FullAttention:
+    """Layers that need every block of a prefix."""
+
+    def to_proto(self) -> pb.LayerGroup:
+        return pb.LayerGroup(attention=pb.ATTENTION_FULL)
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """Layers in which a token attends to itself and the `tokens` - 1 before it."""
+
+    tokens: int
+
+    def __post_init__(self) -> None:
+        if not 0 < self.tokens < 1 << 32:
+            raise InvalidRequest(f"no window has {self.tokens} tokens")
+
+    def to_proto(self) -> pb.LayerGroup:
+        return pb.LayerGroup(attention=pb.ATTENTION_SLIDING_WINDOW, window_tokens=self.tokens)
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """Layers whose block at a position is a snapshot of their state at its end."""
+
+    def to_proto(self) -> pb.LayerGroup:
+        return pb.LayerGroup(attention=pb.ATTENTION_RECURRENT)
+
+
+LayerGroup = FullAttention | SlidingWindow | RecurrentState
+
+
+@dataclass(frozen=True)
+class Retention:
+    """How much to keep the blocks whose first token lies from `start` to before `end`.
+
+    The lowest priority is evicted first. After `duration` seconds without use, it is 35 again.
+    """
+
+    priority: int
+    start: int = 0
+    end: int | None = None
+    duration: float | None = None
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(n, Integral) for n in (self.priority, self.start, self.end or 0)):
+            raise InvalidRequest(f"a priority and a range are whole numbers: {self}")
+        if not 0 <= self.priority <= limits.MAX_RETENTION:
+            raise InvalidRequest(f"a retention runs from 0 to 100, not {self.priority}")
+        if not 0 <= self.start < (math.inf if self.end is None else self.end):
+            raise InvalidRequest(f"there are no tokens from {self.start} to {self.end}")
+        if self.duration is not None and not 0 < self.duration < math.inf:
+            raise InvalidRequest(f"a duration must be above zero, not {self.duration}")
+
+    def to_proto(self) -> pb.Retention:
+        return pb.Retention(
+            first_token=self.start,
+            end_token=self.end or 0,
+            priority=self.priority,
+            duration_s=self.duration or 0,
+        )
+
+
+Retentions = int | Retention | Iterable[Retention]  # a number is a priority for all
+
+
+def as_ranges(retention: Retentions) -> list[pb.Retention]:
+    if isinstance(retention, Retention) or not isinstance(retention, Iterable):
+        retention = [retention if isinstance(retention, Retention) else Retention(retention)]
+    ranges = list(retention)
+    limits.RETENTION_RANGES.check(len(ranges))
+    if not all(isinstance(span, Retention) for span in ranges):
+        raise InvalidRequest("a retention is a number, a Retention or a list of those objects")
+    return [span.to_proto() for span in ranges]

@@ -1,0 +1,30 @@
+"""What labels hold beside their stamps. A note's meaning is the leader's alone."""
+
+import numpy as np
+
+from kvferry.ids import Ids, Index
+
+NOTE = np.dtype("V48")
+
+
+class Notes:
+    """A note for each block of a pool. They take no memory while all are blank."""
+
+    def __init__(self, count: int) -> None:
+        self.rows = np.zeros(count, NOTE)
+        self._blank = True
+
+    def put(self, blocks: Ids | Index | slice, notes: bytes) -> None:
+        """No bytes stand for blank notes."""
+        if not self._blank or notes.strip(b"\0"):
+            self.rows[blocks] = np.frombuffer(notes or bytes(NOTE.itemsize), NOTE)
+            self._blank = False
+
+    def encode(self, blocks: slice) -> bytes:
+        return b"" if self._blank else self.rows[blocks].tobytes()
+
+    def grow(self, count: int) -> None:
+        if count > len(self.rows):
+            before, self.rows = self.rows, np.zeros(count, NOTE)
+            if not self._blank:
+                self.rows[: len(before)] = before

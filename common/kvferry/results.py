@@ -1,0 +1,64 @@
+"""What a caller learns of a transfer that has ended."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from kvferry.errors import KvferryError, error_class
+from kvferry.v1 import transfer_pb2, types_pb2
+
+
+@dataclass(slots=True)
+class RankResult:
+    """One rank's part. `reason` is None if it copied every byte."""
+
+    rank: int
+    reason: str | None
+    bytes: int
+    seconds: float
+
+    @property
+    def ok(self) -> bool:
+        return self.reason is None
+
+
+@dataclass(slots=True)
+class TransferResult:
+    """A transfer that has ended. An empty one has no ranks."""
+
+    transfer_id: str = ""
+    settled: bool = True
+    seconds: float = 0.0
+    ranks: tuple[RankResult, ...] = ()
+
+    @property
+    def bytes(self) -> int:
+        return sum(rank.bytes for rank in self.ranks)
+
+    @classmethod
+    def from_proto(cls, result: transfer_pb2.TransferResult) -> Self:
+        ranks = [
+            RankResult(
+                r.rank, error_class(r.reason).reason if r.reason else None, r.bytes, r.seconds
+            )
+            for r in result.ranks
+        ]
+        return cls(result.transfer_id, result.settled, result.seconds, tuple(ranks))
+
+
+@dataclass(frozen=True, slots=True)
+class Handle:
+    """What it takes to ask after a transfer, of its own leader or of a later one."""
+
+    request_id: str
+    epoch: int
+    group: str
+    pools: tuple[str, ...]
+
+
+def failure(error: types_pb2.Error, result: transfer_pb2.TransferResult | None) -> KvferryError:
+    """The exception for a refusal, or for a failure with its result."""
+    exception = KvferryError.from_proto(error)
+    if result is not None:
+        exception.result = TransferResult.from_proto(result)
+        exception.settled = result.settled
+    return exception

@@ -1,0 +1,61 @@
+"""An engine's block tables: for each layer group, which of its blocks holds each position."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, Literal
+
+import numpy as np
+
+from kvferry.errors import InvalidRequest
+from kvferry.ids import ID, as_ids
+from kvferry.v1.cache_pb2 import BlockTable
+
+
+class Placeholder(enum.Enum):
+    """Stands where a layer group has no block: before its window, or between snapshots."""
+
+    PLACEHOLDER = enum.auto()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+PLACEHOLDER: Final = Placeholder.PLACEHOLDER
+Entry = int | Literal[Placeholder.PLACEHOLDER]
+Table = Sequence[Entry]
+Change = Sequence[Table | None] | Table | None
+
+
+def as_tables(tables: Sequence[Table] | Table, groups: int) -> Sequence[Table]:
+    """With one layer group, its table may be given bare."""
+    bare = groups == 1 and not (len(tables) == 1 and hasattr(tables[0], "__len__"))
+    found: Sequence[Any] = [tables] if bare else tables
+    if len(found) != groups or not all(hasattr(table, "__len__") for table in found):
+        raise InvalidRequest(f"give a block table for each of the {groups} layer groups")
+    return found
+
+
+def encode(tables: Iterable[Table], first: int, end: int) -> list[BlockTable]:
+    """Their entries from position `first` to before `end`."""
+    encoded = []
+    for table in tables:
+        if len(table) < end:
+            raise InvalidRequest(f"a block table has {len(table)} entries, and needs {end}")
+        entries: Any = table[first:end]
+        positions = np.arange(first, end, dtype=ID)
+        if not isinstance(entries, range | np.ndarray) and PLACEHOLDER in entries:
+            positions = positions[[entry is not PLACEHOLDER for entry in entries]]
+            entries = [entry for entry in entries if entry is not PLACEHOLDER]
+        encoded.append(BlockTable(positions=positions.tobytes(), ids=as_ids(entries).tobytes()))
+    return encoded
+
+
+def read_change(change: Change, groups: int, resumed: bool) -> list[list[Entry]]:
+    """What each layer group's table gains; or, if the sequence has `resumed`, all that it holds."""
+    parts: list[Any] = [None] * groups if change is None else list(change)
+    if resumed and any(part is None for part in parts):
+        raise InvalidRequest("a sequence that resumes must give its whole table")
+    tables = as_tables([() if part is None else part for part in parts], groups)
+    for table in tables:
+        as_ids([entry for entry in table if entry is not PLACEHOLDER])
+    return [list(table) for table in tables]
