@@ -1,0 +1,63 @@
+"""Keeps out callers who lack the token or a certificate. Only health checks need no token."""
+
+import hmac
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import grpc
+from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvferry.channels import Tls
+from kvferry.daemon.access import refuse_exposure
+from kvferry.daemon.settings import StartupError, refusals_stop_startup
+from kvferry.errors import Unauthenticated
+from kvferry.status import to_status
+from kvferry_leader.handlers import Context
+from kvferry_leader.settings import LeaderSettings
+
+_OPEN_SERVICE = "/grpc.health.v1.Health/"
+
+
+class Gate(grpc.aio.ServerInterceptor, Collector):
+    def __init__(self, settings: LeaderSettings) -> None:
+        token = settings.read_token()
+        guarded = bool(token or settings.tls_client_ca or settings.insecure)
+        refuse_exposure(guarded, listen=settings.listen, metrics=settings.metrics)
+        self.credentials = _credentials(settings)
+        self._expected = f"Bearer {token}".encode() if token else None
+        self._turned_away = 0
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        if self._expected is None or details.method.startswith(_OPEN_SERVICE):
+            return await continuation(details)
+        given = str(dict(details.invocation_metadata).get("authorization", ""))
+        if hmac.compare_digest(given.encode(errors="replace"), self._expected):
+            return await continuation(details)
+        self._turned_away += 1
+        # As a stream, whatever the call is, so that none of its messages is read.
+        return grpc.stream_stream_rpc_method_handler(_turn_away)
+
+    def collect(self) -> Iterator[Metric]:
+        text = "Calls that were refused for a missing or wrong token."
+        yield CounterMetricFamily("kvferry_unauthenticated_calls", text, self._turned_away)
+
+
+async def _turn_away(requests: object, context: Context) -> None:
+    await context.abort(*to_status(Unauthenticated("the token is missing or wrong")))
+
+
+def _credentials(settings: LeaderSettings) -> grpc.ServerCredentials | None:
+    with refusals_stop_startup():
+        ca, key, cert = Tls(
+            ca=settings.tls_client_ca, cert=settings.tls_cert, key=settings.tls_key
+        ).read()
+    if key and cert:
+        return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=bool(ca))
+    if ca:
+        raise StartupError("--tls-client-ca needs the leader's own --tls-cert and --tls-key")
+    return None

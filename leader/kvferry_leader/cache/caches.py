@@ -1,0 +1,177 @@
+"""Opens, resets and restores each group's cache, and hands it its calls.
+
+What a cache is stands in its charter, which every worker keeps. A reset is a new charter: once all
+ranks have it, no block of an earlier generation counts again, whatever restarts.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from kvferry import limits
+from kvferry.errors import CacheNotOpen, InvalidRequest, KvferryError, UnknownPool
+from kvferry.v1 import cache_pb2 as pb
+from kvferry.v1.transfer_pb2 import GroupState
+from kvferry_leader.cache.cache import Cache, Terms, answered
+from kvferry_leader.cache.learned import LearnedPolicy
+from kvferry_leader.cache.policy import Policy
+from kvferry_leader.cache.reading import check_same_spec, read_spec
+from kvferry_leader.cache.tiers import find_tiers, reserved_blocks
+from kvferry_leader.core.admission import terms
+from kvferry_leader.core.groups import Group
+from kvferry_leader.core.scheduler import Scheduler
+from kvferry_leader.core.transfer import Transfer
+
+_TOTALS = "asked_blocks", "hit_blocks", "stored_blocks", "skipped_blocks", "declined_blocks"
+
+
+def new_policy(kind: pb.EvictionPolicy.ValueType, blocks: int) -> Policy:
+    return Policy() if kind == pb.EVICTION_POLICY_LRU else LearnedPolicy(blocks)
+
+
+@dataclass
+class _Seat:
+    """What lasts through a group's restarts and resets."""
+
+    charter: pb.Charter
+    cache: Cache | None = None  # None while the group has no pool for one
+    policy: Policy | None = None
+    totals: Counter[str] = field(default_factory=Counter)
+    waiting: list[Transfer] = field(default_factory=list)  # until it has been restored
+
+
+class Caches:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.seats: dict[str, _Seat] = {}
+        self._scheduler = scheduler
+
+    def call(self, request: pb.CacheRequest, group: Group, now: float) -> Transfer:
+        kind, given = request.WhichOneof("call"), terms(request)
+        seat = self.seats.get(group.name)
+        if kind is None:
+            raise InvalidRequest("the request names no call")
+        if kind == "release":  # needs no worker
+            if seat and seat.cache:
+                seat.cache.leases.release(request.release.lease)
+            return answered(given, pb.CacheResult())
+        group.check_ready()
+        group.check_attached(request.attachments)
+        spec = self._spec(request, group, seat)
+        if seat is None or seat.cache is None or kind == "reset":
+            seat = self._begin_anew(group, spec, now)
+        assert seat.cache is not None
+        match kind:
+            case "lookup":
+                return seat.cache.lookup(request.lookup, given, now)
+            case "load":
+                return seat.cache.load(request.load, given, now)
+            case "store":
+                return seat.cache.store(request.store, given, now)
+        return self._confirm(group, seat, spec, given)
+
+    def restore(self, group: Group, now: float) -> None:
+        """Call it when a group's workers or pools have changed."""
+        if not group.ready:
+            return
+        seat = self.seats.get(group.name)
+        charters = [seat.charter] if seat else []
+        charters += filter(None, (_read_charter(m.memo, group) for m in group.members.values()))
+        if charters:
+            self._build(group, max(charters, key=lambda charter: charter.serial), now)
+
+    def forget(self, group: Group) -> None:
+        if (seat := self.seats.pop(group.name, None)) and seat.cache:
+            seat.cache.close()
+
+    def tick(self, now: float) -> None:
+        for seat in self.seats.values():
+            self._advance(seat, now)
+
+    @property
+    def restoring(self) -> bool:
+        return any(seat.cache and seat.cache.restorer for seat in self.seats.values())
+
+    def describe(self, state: GroupState) -> None:
+        if (seat := self.seats.get(state.name)) and seat.cache:
+            seat.cache.describe(state.cache)
+            for name in _TOTALS:
+                setattr(state.cache, name, seat.totals[name])
+            state.ready &= not state.cache.restoring
+
+    def _spec(self, request: pb.CacheRequest, group: Group, seat: _Seat | None) -> pb.CacheSpec:
+        if seat and (request.spec == seat.charter.spec or not request.HasField("spec")):
+            return seat.charter.spec
+        if not (request.HasField("spec") or request.HasField("open")):
+            raise CacheNotOpen(f"group {group.name} has no cache; open one")
+        spec = read_spec(request.spec, group.format)
+        if seat and not request.HasField("reset"):
+            check_same_spec(seat.charter.spec, spec)
+        return spec
+
+    def _begin_anew(self, group: Group, spec: pb.CacheSpec, now: float) -> _Seat:
+        if not find_tiers(group, spec):
+            raise UnknownPool(f"group {group.name} has no host or disk blocks for a cache")
+        self._scheduler.check_room(2, 0)
+        serial = self.seats[group.name].charter.serial + 1 if group.name in self.seats else 1
+        generation = self._scheduler.new_stamp() % 0xFFFFFFFF + 1
+        return self._build(group, pb.Charter(spec=spec, generation=generation, serial=serial), now)
+
+    def _build(self, group: Group, charter: pb.Charter, now: float) -> _Seat:
+        seat = self.seats.setdefault(group.name, _Seat(charter))
+        if seat.cache:
+            seat.cache.close()
+        if seat.charter.spec.policy != charter.spec.policy:
+            seat.policy = None
+        seat.charter, seat.cache = charter, None
+        for pool in group.tiers:
+            before, pool.cache_from = pool.cache_from, reserved_blocks(charter.spec, pool)
+            if before is not None:  # what it gives back, it gives back empty
+                given_back = np.arange(before, min(pool.cache_from, pool.capacity))
+                self._scheduler.forget(group, pool, given_back)
+        if tiers := find_tiers(group, charter.spec):
+            blocks = sum(tier.capacity for tier in tiers)
+            seat.policy = seat.policy or new_policy(charter.spec.policy, blocks)
+            seat.cache = Cache(group, tiers, charter, seat.policy, seat.totals, self._scheduler)
+        self._scheduler.accept(_keeping(group, charter, (0, limits.DEFAULT_TIMEOUT_S)), now)
+        for transfer in seat.waiting:  # or it would put the earlier charter back
+            transfer.memo = charter.SerializeToString()
+        self._advance(seat, now)
+        return seat
+
+    def _confirm(self, group: Group, seat: _Seat, spec: pb.CacheSpec, given: Terms) -> Transfer:
+        """The end of an open or a reset: the cache is whole, and every rank has its charter."""
+        assert seat.cache is not None
+        self._scheduler.check_room(1, 0)
+        if seat.policy is None or spec.policy != seat.charter.spec.policy:
+            seat.policy = new_policy(spec.policy, sum(t.capacity for t in seat.cache.tiers))
+        seat.cache.tune(seat.policy, spec.spare_disk)
+        seat.charter.spec.policy, seat.charter.spec.spare_disk = spec.policy, spec.spare_disk
+        transfer = _keeping(group, seat.charter, given)
+        transfer.answer = pb.CacheResult(spec=seat.charter.spec)
+        if seat.cache.restorer:
+            transfer.held = True
+            seat.waiting.append(transfer)
+        return transfer
+
+    def _advance(self, seat: _Seat, now: float) -> None:
+        if seat.cache:
+            seat.cache.tick(now)
+        if not (seat.cache and seat.cache.restorer):
+            for transfer in seat.waiting:
+                self._scheduler.unhold(transfer)
+            seat.waiting.clear()
+
+
+def _keeping(group: Group, charter: pb.Charter, given: Terms) -> Transfer:
+    return Transfer(group, None, None, *given, route="", memo=charter.SerializeToString())
+
+
+def _read_charter(memo: bytes, group: Group) -> pb.Charter | None:
+    try:
+        charter = pb.Charter.FromString(memo)
+        charter.spec.CopyFrom(read_spec(charter.spec, group.format))
+    except (DecodeError, KvferryError):
+        return None
+    return charter if charter.generation else None

@@ -1,0 +1,52 @@
+"""Hits that have been promised. A lease pins its slots until it is released or runs out."""
+
+from dataclasses import dataclass
+
+from kvferry import limits
+from kvferry.errors import LeaseEnded
+from kvferry.ids import Index
+from kvferry_leader.cache.slots import Slots
+from kvferry_leader.cache.tree import Hit
+
+
+@dataclass(slots=True)
+class Lease:
+    hit: Hit
+    slots: Index
+    lasts_s: float
+    used_at: float
+
+
+class Leases:
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self._leases: dict[int, Lease] = {}
+        self._blocks = 0
+
+    def __len__(self) -> int:
+        return len(self._leases)
+
+    def check_room(self, hit: Hit) -> None:
+        limits.LEASES.check(len(self._leases) + 1)
+        limits.LEASED_BLOCKS.check(self._blocks + hit.grid.size)
+
+    def add(self, name: int, lease: Lease) -> None:
+        self._leases[name] = lease
+        self._blocks += lease.hit.grid.size
+        self._slots.pin(lease.slots)
+
+    def find(self, name: int) -> Lease:
+        if name not in self._leases:
+            raise LeaseEnded("the lease has ended; look the prompt up again")
+        return self._leases[name]
+
+    def release(self, name: int) -> None:
+        if lease := self._leases.pop(name, None):
+            self._blocks -= lease.hit.grid.size
+            self._slots.unpin(lease.slots)
+
+    def expire(self, now: float) -> None:
+        for name in [
+            n for n, lease in self._leases.items() if now >= lease.used_at + lease.lasts_s
+        ]:
+            self.release(name)

@@ -1,0 +1,116 @@
+"""The fields of a request to a cache, checked and made into arrays. Nothing here changes state."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kvferry import limits
+from kvferry.errors import InvalidRequest
+from kvferry.format import Format, mismatch
+from kvferry.ids import ID, Index
+from kvferry.keys import KEY_BYTES
+from kvferry.v1 import cache_pb2 as pb
+from kvferry_leader.cache.index import Keys, first_of_each
+from kvferry_leader.cache.rules import Rules
+from kvferry_leader.cache.tree import Tail
+
+_SHARED_FIELDS = "block_tokens", "layer_groups", "reserved_host_blocks", "reserved_disk_blocks"
+
+
+class Cells(NamedTuple):
+    """An engine's blocks, by position and then by layer group."""
+
+    positions: Index
+    groups: Index
+    ids: Index
+
+
+def read_spec(given: pb.CacheSpec, format: Format) -> pb.CacheSpec:
+    """With the defaults filled in."""
+    spec = pb.CacheSpec()
+    spec.CopyFrom(given)
+    spec.DiscardUnknownFields()
+    spec.block_tokens = given.block_tokens or format.block_tokens
+    if not spec.block_tokens:
+        raise InvalidRequest("give block_tokens, since the group's format does not")
+    if format.block_tokens not in (0, spec.block_tokens):
+        raise mismatch("block_tokens", format.block_tokens, spec.block_tokens)
+    limits.BLOCK_TOKENS.check(spec.block_tokens)
+    limits.LAYER_GROUPS.check(len(spec.layer_groups))
+    if not spec.layer_groups:
+        spec.layer_groups.add(attention=pb.ATTENTION_FULL)
+    for group in spec.layer_groups:
+        known = group.attention and group.attention in pb.Attention.values()
+        if not known or (group.attention == pb.ATTENTION_SLIDING_WINDOW) != bool(
+            group.window_tokens
+        ):
+            raise InvalidRequest("a layer group needs an attention, and only a window has a size")
+    if spec.policy not in pb.EvictionPolicy.values():
+        raise InvalidRequest(f"there is no eviction policy {spec.policy}")
+    return spec
+
+
+def check_same_spec(ours: pb.CacheSpec, theirs: pb.CacheSpec) -> None:
+    def shown(spec: pb.CacheSpec, field: str) -> str:
+        if field != "layer_groups":
+            return str(getattr(spec, field))
+        names = {pb.ATTENTION_FULL: "full", pb.ATTENTION_RECURRENT: "recurrent"}
+        groups = spec.layer_groups
+        return ", ".join(names.get(g.attention, f"window {g.window_tokens}") for g in groups)
+
+    for field in _SHARED_FIELDS:
+        if getattr(ours, field) != getattr(theirs, field):
+            error = mismatch(field, shown(ours, field), shown(theirs, field))
+            raise type(error)(f"{error}; a reset may change that", field=field)
+
+
+def read_keys(data: bytes, rules: Rules) -> Keys:
+    if len(data) % KEY_BYTES:
+        raise InvalidRequest(f"a key has {KEY_BYTES} bytes")
+    limits.BLOCKS_PER_CACHE_CALL.check(len(data) // KEY_BYTES * rules.groups)
+    keys = np.frombuffer(data, "<u8").reshape(-1, 2)
+    if len(first_of_each(keys)) < len(keys):
+        raise InvalidRequest("a key occurs twice, though each must name a whole prefix")
+    return keys
+
+
+def read_key(data: bytes) -> Keys:
+    if len(data) not in (0, KEY_BYTES):
+        raise InvalidRequest(f"a key has {KEY_BYTES} bytes")
+    return np.frombuffer(data or bytes(KEY_BYTES), "<u8").reshape(1, 2)
+
+
+def read_tail(position: int, tokens: int, key: bytes, rules: Rules, keys: int) -> Tail:
+    if not (0 < tokens < rules.block_tokens and 0 <= position <= keys):
+        raise InvalidRequest(f"no prompt of {keys} keys has a tail of {tokens} at {position}")
+    return Tail(position, tokens, read_key(key))
+
+
+def check_retention(ranges: Sequence[pb.Retention]) -> Sequence[pb.Retention]:
+    limits.RETENTION_RANGES.check(len(ranges))
+    for span in ranges:
+        if span.priority > limits.MAX_RETENTION or not span.duration_s >= 0:
+            raise InvalidRequest(
+                f"a retention runs from 0 to {limits.MAX_RETENTION}, for a time of 0 or more"
+            )
+        limits.RETENTION_S.check(span.duration_s)
+    return ranges
+
+
+def read_tables(tables: Sequence[pb.BlockTable], rules: Rules, first: int, end: int) -> Cells:
+    """Positions must lie from `first` to before `end`."""
+    if len(tables) != rules.groups:
+        raise InvalidRequest(f"the cache has {rules.groups} layer groups, not {len(tables)}")
+    columns = []
+    for group, table in enumerate(tables):
+        positions, ids = table.positions, table.ids
+        if len(positions) != len(ids) or len(ids) % ID.itemsize:
+            raise InvalidRequest("a block table needs a position for each id")
+        at = np.frombuffer(positions, ID).astype(np.intp)
+        if len(at) and (at[0] < first or at[-1] >= end or np.count_nonzero(at[1:] <= at[:-1])):
+            raise InvalidRequest(f"a block table's positions must rise from {first} to below {end}")
+        columns.append((at, np.full(len(at), group), np.frombuffer(ids, ID).astype(np.intp)))
+    cells = Cells(*map(np.concatenate, zip(*columns, strict=True)))
+    order = cells.positions.argsort(kind="stable")
+    return Cells(*(column[order] for column in cells))

@@ -1,0 +1,38 @@
+"""How much of a prompt can be reused, given which of its blocks are there."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvferry.ids import Index
+from kvferry.v1.cache_pb2 import ATTENTION_FULL, ATTENTION_RECURRENT, LayerGroup
+
+Presence = NDArray[np.bool_]  # by position and layer group
+
+
+class Rules:
+    """Each layer group looks back over so many tokens: all, its window's, or the last one."""
+
+    def __init__(self, layer_groups: Iterable[LayerGroup], block_tokens: int) -> None:
+        reach = {ATTENTION_FULL: 1 << 48, ATTENTION_RECURRENT: 1}
+        self._reach = np.array([reach.get(g.attention, g.window_tokens - 1) for g in layer_groups])
+        self.block_tokens = block_tokens
+        self.groups = len(self._reach)
+
+    def needed(self, tail_tokens: int = 0) -> Index:
+        """For each layer group, the most full blocks that must come before a tail or the end."""
+        needed: Index = np.maximum(-((tail_tokens - self._reach) // self.block_tokens), 0)
+        return needed
+
+    def accepts(self, present: Presence, tail_tokens: int = 0) -> NDArray[np.bool_]:
+        """For each count of blocks from zero up, whether all layer groups accept it at once."""
+        counts = np.arange(len(present) + 1)
+        accepted = np.ones(len(counts), bool)
+        for group, needed in enumerate(self.needed(tail_tokens)):
+            after_last_hole = np.maximum.accumulate(counts[1:] * ~present[:, group])
+            accepted[1:] &= after_last_hole <= np.maximum(counts[1:] - needed, 0)
+        return accepted
+
+    def longest(self, present: Presence) -> int:
+        return len(present) - int(self.accepts(present)[::-1].argmax())

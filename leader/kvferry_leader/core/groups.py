@@ -1,0 +1,125 @@
+"""The workers that together hold one model replica's KV, and the pools they have in common.
+
+The members present always agree on the format and on what kind of pool each name is.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from kvferry.errors import GroupNotReady, PoolDetached, PoolExists, UnknownPool
+from kvferry.format import Format, mismatch
+from kvferry.ids import Index
+from kvferry.v1 import transfer_pb2
+from kvferry.v1.worker_pb2 import PoolSpec
+from kvferry_leader.core.members import Member
+from kvferry_leader.core.pools import Pool
+
+if TYPE_CHECKING:
+    from kvferry_leader.core.transfer import Transfer
+
+
+class Group:
+    def __init__(self, name: str, ranks: int) -> None:
+        self.name = name
+        self.ranks = ranks
+        self.members: dict[int, Member] = {}
+        self.transfers: dict[int, Transfer] = {}  # by stamp, until nothing is left of them
+        self.format = Format()  # of the members present, or else of the last
+        self.ready = False
+        self.last_present_at = 0.0
+        self.pools: dict[str, Pool] = {}  # that any rank has
+        self._common: dict[str, Pool] = {}
+        self._attachment_ids: set[int] = set()
+
+    @property
+    def tiers(self) -> list[Pool]:
+        """The pools that a cache can have, the faster first."""
+        pools = (self._common.get(name) for name in ("host", "disk"))
+        return [pool for pool in pools if pool and not pool.attached]
+
+    def check_ready(self) -> None:
+        if not self.ready:
+            absent = sorted(set(range(self.ranks)) - set(self.members))
+            why = f"lacks ranks {absent}" if absent else "is shutting down"
+            raise GroupNotReady(f"group {self.name} {why}", group=self.name)
+
+    def pool(self, name: str) -> Pool:
+        self.check_ready()
+        if name not in self._common:
+            rank = min(rank for rank, member in self.members.items() if name not in member.pools)
+            has = ", ".join(self.members[rank].pools) or "none"
+            raise UnknownPool(
+                f"rank {rank} of group {self.name} has no pool {name!r:.60}; it has: {has}",
+                rank=rank,
+            )
+        return self._common[name]
+
+    def check_attached(self, attachment_ids: Iterable[int]) -> None:
+        if self.ready and not self._attachment_ids.issuperset(attachment_ids):
+            raise PoolDetached("a pool has been detached since the request was made")
+
+    def check_same_model(self, member: Member) -> None:
+        if member.ranks != self.ranks:
+            raise mismatch("ranks", self.ranks, member.ranks)
+        self.format.merge(member.format)
+
+    def check_fit(self, format: Format, specs: Iterable[PoolSpec]) -> None:
+        self.format.merge(format)
+        for spec in specs:
+            if self._holders(spec.name) and not self.pools[spec.name].matches(spec):
+                raise PoolExists(f"another rank has a pool {spec.name} of another kind")
+
+    def take_in(self, member: Member, specs: Iterable[PoolSpec]) -> dict[str, Index]:
+        """Add a member or more of its pools. Returns, by pool, the labels for all to forget."""
+        self.members[member.rank] = member
+        stale = {}
+        for spec in specs:
+            labels = member.labels.pop(spec.name, None)
+            if spec.name not in self.pools or not self.pools[spec.name].matches(spec):
+                self.pools[spec.name] = Pool(spec, labels)
+            stale[spec.name] = self.pools[spec.name].take_in(spec, labels)
+        self.refresh()
+        return stale
+
+    def refresh(self) -> None:
+        """Call after any change to the members."""
+        if self.members:
+            self.format = reduce(Format.merge, (m.format for m in self.members.values()))
+        complete = len(self.members) == self.ranks
+        self.ready = complete and not any(member.leaving for member in self.members.values())
+        self._attachment_ids = {
+            spec.attachment_id for member in self.members.values() for spec in member.pools.values()
+        }
+        self._common = {}
+        for name, pool in list(self.pools.items()):
+            holders = self._holders(name)
+            if holders and len(holders) == len(self.members):
+                pool.capacity = min(spec.capacity for spec in holders)
+                self._common[name] = pool
+            elif not holders and (pool.attached or complete):
+                # An owned pool outlasts its ranks' absence: a write that failed meanwhile must
+                # not leave the old content in place when they return.
+                del self.pools[name]
+
+    def describe(self) -> transfer_pb2.GroupState:
+        states = Counter(t.state for t in self.transfers.values() if not t.settled)
+        waiting = states.pop(transfer_pb2.TRANSFER_STATE_WAITING, 0)
+        running = states.pop(transfer_pb2.TRANSFER_STATE_RUNNING, 0)
+        return transfer_pb2.GroupState(
+            name=self.name,
+            ready=self.ready,
+            ranks=self.ranks,
+            format=self.format.to_proto(),
+            workers=[self.members[rank].describe() for rank in sorted(self.members)],
+            pools=[pool.describe() for pool in self._common.values()],
+            waiting=waiting,
+            running=running,
+            unsettled=states.total(),
+        )
+
+    def _holders(self, name: str) -> list[PoolSpec]:
+        return [member.pools[name] for member in self.members.values() if name in member.pools]

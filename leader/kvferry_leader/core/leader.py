@@ -1,0 +1,243 @@
+"""The core's one door: every event comes in here, with the time.
+
+A method either raises a KvferryError and changes nothing, or has drawn all its consequences and
+left them in `effects`.
+"""
+
+from collections.abc import Iterable
+
+from kvferry import limits
+from kvferry.errors import (
+    Cancelled,
+    FormatMismatch,
+    InvalidRequest,
+    KvferryError,
+    LeaderLost,
+    PoolDetached,
+    RankTaken,
+    WorkerLost,
+)
+from kvferry.format import Format
+from kvferry.streams import Silence
+from kvferry.v1.cache_pb2 import CacheRequest
+from kvferry.v1.transfer_pb2 import GetStateResponse, TransferRequest
+from kvferry.v1.types_pb2 import Welcome
+from kvferry.v1.worker_pb2 import Hello, Holdings, Notice, Order, PoolSpec, Verdict
+from kvferry_leader.cache.caches import Caches
+from kvferry_leader.core.admission import Request, admit, admit_stuck, find_group
+from kvferry_leader.core.effects import Dismissed, Effect, Send, forget
+from kvferry_leader.core.groups import Group
+from kvferry_leader.core.members import Member
+from kvferry_leader.core.requests import RequestTable
+from kvferry_leader.core.scheduler import Scheduler
+from kvferry_leader.core.transfer import Transfer
+
+
+class Leader:
+    def __init__(self, epoch: int, silence_limit_s: float) -> None:
+        """`epoch` is random, from 1 to 2**63: stamps count up from it."""
+        self.epoch = epoch
+        self.welcome = Welcome(epoch=epoch, silence_limit_s=silence_limit_s)
+        self.effects: list[Effect] = []
+        self.groups: dict[str, Group] = {}
+        self.requests = RequestTable()
+        self.scheduler = Scheduler(epoch, self.effects, silence_limit_s, self.requests.settled)
+        self.caches = Caches(self.scheduler)
+        self.draining = False
+        self._members: dict[Member, None] = {}  # joined or joining
+
+    # Callers
+
+    def submit(self, request: Request | CacheRequest, now: float) -> Transfer:
+        if isinstance(request, TransferRequest):
+            self._check_epoch(request.epoch)
+        if original := self.requests.original_of(request):
+            return original
+        if self.draining:
+            raise LeaderLost("the leader is shutting down")
+        try:
+            if isinstance(request, CacheRequest):
+                transfer = self.caches.call(request, find_group(request.group, self.groups), now)
+            elif sides := (transfer := admit(request, self.groups)).sides:
+                self.scheduler.check_room(1, len(sides[0].ids) * len(sides))
+            transfer.stamp = self.scheduler.new_stamp()
+            self.requests.add(request, transfer)
+            self.scheduler.accept(transfer, now)
+            return transfer
+        finally:
+            self.scheduler.advance(now)
+
+    def find(self, request_id: str, epoch: int) -> Transfer:
+        self._check_epoch(epoch)
+        return self.requests.find(request_id)
+
+    def cancel(self, request_id: str, epoch: int, now: float) -> Transfer | None:
+        self._check_epoch(epoch)
+        if transfer := self.requests.find_or_bar(request_id, now):
+            self.stop(transfer, Cancelled("the caller asked"), now)
+        return transfer
+
+    def stop(self, transfer: Transfer, error: KvferryError, now: float) -> None:
+        self.scheduler.stop(transfer, error)
+        self.scheduler.advance(now)
+
+    def describe(self, name: str = "") -> GetStateResponse:
+        names = [other for other in sorted(self.groups) if name in ("", other)]
+        state = GetStateResponse(
+            epoch=self.epoch, groups=[self.groups[n].describe() for n in names]
+        )
+        for group in state.groups:
+            self.caches.describe(group)
+        return state
+
+    # Workers
+
+    def greet(self, hello: Hello, now: float) -> Member:
+        limits.WORKERS.check(len(self._members) + 1)
+        member = Member(hello, Silence(self.welcome.silence_limit_s, now))
+        self._members[member] = None
+        return member
+
+    def hear(self, member: Member, notices: Iterable[Notice], now: float) -> None:
+        """Take one message from a member. If this raises, end its link and call `lose`."""
+        if member not in self._members:
+            return
+        member.silence.heard(now)
+        try:
+            for notice in notices:
+                self._take_notice(member, notice, now)
+        finally:
+            self.scheduler.advance(now)
+
+    def lose(self, member: Member, why: str, now: float) -> None:
+        self._members.pop(member, None)
+        if member.present:
+            member.present = False
+            group = self.groups[member.group_name]
+            del group.members[member.rank]
+            group.last_present_at = now
+            group.refresh()
+            self.scheduler.lost(group, member, why, now)
+            self.scheduler.advance(now)
+
+    # Time
+
+    def tick(self, now: float) -> None:
+        """Call it at least ten times within the silence limit."""
+        for member in list(self._members):
+            if member.silence.too_long(now):
+                self._dismiss(member, f"was silent for {member.silence.limit_s:g} s", now)
+            elif member.leaving and self._is_idle(self.groups[member.group_name]):
+                self.lose(member, "has left", now)
+                self.effects.append(Dismissed(member, None))
+        for group in list(self.groups.values()):
+            if not group.members and now - group.last_present_at >= limits.ABSENCE_LIMIT_S:
+                self._forget_group(group)
+        self.caches.tick(now)
+        self.scheduler.ring_alarms(now)
+        self.scheduler.advance(now)
+        self.requests.expire(now)
+
+    @property
+    def idle(self) -> bool:
+        return all(map(self._is_idle, self.groups.values()))
+
+    def _is_idle(self, group: Group) -> bool:
+        return all(transfer.ended for transfer in group.transfers.values())
+
+    def _check_epoch(self, epoch: int) -> None:
+        if epoch not in (0, self.epoch):
+            raise LeaderLost("the leader that was asked before is gone, and the outcome with it")
+
+    def _take_notice(self, member: Member, notice: Notice, now: float) -> None:
+        match member.present, notice.WhichOneof("kind"):
+            case True, "report":
+                self.scheduler.report(member, notice.report)
+            case True, "add_pools":
+                self._add_pools(member, notice.add_pools, now)
+            case True, "drop_pool":
+                self._drop_pool(member, notice.drop_pool)
+            case True, "leave":
+                member.leaving = True
+                self.groups[member.group_name].refresh()
+            case False, "labels":
+                member.take_labels(notice.labels)
+            case False, "stuck":
+                member.take_stuck(notice.stuck)
+            case False, "join":
+                self._join(member, now)
+            case _, kind:
+                raise InvalidRequest(f"a worker's notice {kind} is out of turn")
+
+    def _join(self, member: Member, now: float) -> None:
+        group = self.groups.get(member.group_name)
+        if group and (former := group.members.get(member.rank)):
+            if former.incarnation != member.incarnation:
+                holder = former.describe()
+                raise RankTaken(f"{member} is held by process {holder.pid} on {holder.hostname}")
+            self._dismiss(former, "lost its link", now)
+        try:
+            if group:
+                group.check_same_model(member)
+        except FormatMismatch:
+            if not group or group.members:
+                raise
+            self._forget_group(group)  # the name has passed to another model
+            group = None
+        if group is None:
+            limits.GROUPS.check(len(self.groups) + 1)
+            group = self.groups[member.group_name] = Group(member.group_name, member.ranks)
+        group.check_fit(member.format, member.pools.values())
+        member.present = True
+        self.effects.append(Send([member], Order(welcome=self.welcome)))
+        self.scheduler.replaced(group, member.rank, member)
+        self._take_in(group, member, list(member.pools.values()))
+        while member.stuck:
+            stamp, copy = member.stuck.popitem()
+            self.scheduler.stand_in_for(admit_stuck(copy, member, group), member, stamp, now)
+        self.caches.restore(group, now)
+
+    def _add_pools(self, member: Member, holdings: Holdings, now: float) -> None:
+        group, verdict = self.groups[member.group_name], Verdict()
+        try:
+            member.check(holdings)
+            group.check_fit(format := Format.from_proto(holdings.format), holdings.pools)
+            if any(pool.describe().used for pool in group.pools.values()):
+                # The worker cannot know of blocks that are only on their way.
+                group.format.check_same(group.format.merge(format))
+        except KvferryError as error:
+            verdict.error.CopyFrom(error.to_proto())
+        self.effects.append(Send([member], Order(verdict=verdict)))
+        if not verdict.HasField("error"):
+            member.add(holdings)
+            self._take_in(group, member, list(holdings.pools))
+            if not all(spec.memory_id for spec in holdings.pools):
+                self.caches.restore(group, now)
+
+    def _take_in(self, group: Group, member: Member, specs: list[PoolSpec]) -> None:
+        for pool, stale in group.take_in(member, specs).items():
+            self.effects += forget(group.members.values(), pool, stale)
+        for spec in specs:
+            if spec.memory_id:
+                self.scheduler.attached(spec.memory_id)
+
+    def _drop_pool(self, member: Member, name: str) -> None:
+        if name not in member.pools or not member.pools[name].memory_id:
+            raise InvalidRequest(f"the worker has no attached pool {name!r:.60} to drop")
+        group = self.groups[member.group_name]
+        del member.pools[name]
+        group.refresh()
+        for transfer in group.transfers.values():
+            if any(side.pool.name == name for side in transfer.sides):
+                error = PoolDetached(f"pool {name} was detached from {member}", rank=member.rank)
+                self.scheduler.stop(transfer, error)
+
+    def _dismiss(self, member: Member, why: str, now: float) -> None:
+        self.effects.append(Dismissed(member, WorkerLost(f"{member} {why}")))
+        self.lose(member, why, now)
+
+    def _forget_group(self, group: Group) -> None:
+        for rank in range(group.ranks):
+            self.scheduler.replaced(group, rank, None)
+        self.caches.forget(group)
+        del self.groups[group.name]

@@ -1,0 +1,36 @@
+"""Tells Prometheus where the workers' metrics are, so that a new worker needs no edit."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+from kvferry.daemon.monitoring import Page
+from kvferry.daemon.settings import HostPort
+from kvferry_leader.core.groups import Group
+
+_EVERY_INTERFACE = "0.0.0.0", "::"
+
+
+def reachable_address(announced: str, peer: str) -> str:
+    """A worker that listens on every interface is found where its link came from."""
+    try:
+        address = HostPort.parse(announced)
+    except ValueError:
+        return ""
+    if address.host in _EVERY_INTERFACE:
+        with contextlib.suppress(ValueError):
+            origin = HostPort.parse(unquote(peer).partition(":")[2])
+            address = address._replace(host=origin.host)
+    return str(address)
+
+
+def targets_page(groups: Iterable[Group]) -> Page:
+    """In the form of Prometheus's HTTP service discovery."""
+    targets = [
+        {"targets": [address], "labels": {"group": group.name, "rank": str(rank)}}
+        for group in groups
+        for rank, member in group.members.items()
+        if (address := member.describe().metrics_address)
+    ]
+    return Page(json.dumps(targets).encode(), content_type="application/json")

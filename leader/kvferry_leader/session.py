@@ -1,0 +1,80 @@
+"""One caller's two-way stream: calls are taken in order, and answered as they end."""
+
+import asyncio
+from collections.abc import AsyncIterable
+from functools import partial
+
+from kvferry.daemon.lifecycle import first_of
+from kvferry.errors import Cancelled, KvferryError
+from kvferry.streams import Outbox
+from kvferry.v1.transfer_pb2 import Answer, Call, SessionRequest, SessionResponse
+from kvferry.wire import encode_item
+from kvferry_leader.core.transfer import Transfer
+from kvferry_leader.handlers import Context
+from kvferry_leader.hub import Hub
+
+_CALLS_PER_TURN = 256
+# A caller that does not read its answers is not read from either.
+_MAX_UNSENT_ANSWERS = 10_000
+_MAX_UNANSWERED_CALLS = 200_000
+
+
+class Session:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._outbox = Outbox()
+        self._unanswered = 0
+        self._open: dict[int, Transfer] = {}  # by tag
+        self._answered = asyncio.Event()
+
+    async def run(self, requests: AsyncIterable[SessionRequest], context: Context) -> None:
+        await context.write(SessionResponse(welcome=self._hub.core.welcome))
+        with self._hub.heartbeats(self._outbox):
+            await first_of(self._read(requests), self._outbox.send_all(context.write))
+
+    async def _read(self, requests: AsyncIterable[SessionRequest]) -> None:
+        async for request in requests:
+            calls = request.calls
+            for start in range(0, len(calls), _CALLS_PER_TURN):
+                if start:
+                    await asyncio.sleep(0)
+                await self._outbox.shorter_than(_MAX_UNSENT_ANSWERS)
+                await self._unanswered_below(_MAX_UNANSWERED_CALLS)
+                with self._hub.turn() as now:
+                    for call in calls[start : start + _CALLS_PER_TURN]:
+                        self._take(call, now)
+        await self._unanswered_below(1)
+        self._outbox.close()
+        await asyncio.Future()  # the writer ends the session, once it has sent the rest
+
+    async def _unanswered_below(self, count: int) -> None:
+        while self._unanswered >= count:
+            self._answered.clear()
+            await self._answered.wait()
+
+    def _take(self, call: Call, now: float) -> None:
+        try:
+            if (kind := call.WhichOneof("request")) in ("transfer", "cache"):
+                transfer = self._hub.submit(call.cache if kind == "cache" else call.transfer, now)
+                self._unanswered += 1
+                self._open[call.tag] = transfer
+                if transfer.ended:
+                    self._answer(call.tag, transfer)
+                else:
+                    self._hub.watch(transfer, partial(self._answer, call.tag))
+                return
+            if kind == "cancel" and call.cancel in self._open:
+                self._hub.core.stop(self._open[call.cancel], Cancelled("the caller asked"), now)
+            self._outbox.put(encode_item(Answer(tag=call.tag)))
+        except KvferryError as error:
+            self._outbox.put(encode_item(Answer(tag=call.tag, error=error.to_proto())))
+
+    def _answer(self, tag: int, transfer: Transfer) -> None:
+        answer = Answer(tag=tag)
+        transfer.describe(self._hub.core.epoch, answer.result)
+        if transfer.error is not None:
+            answer.error.CopyFrom(transfer.error.to_proto())
+        self._outbox.put(encode_item(answer))
+        self._unanswered -= 1
+        self._open.pop(tag, None)
+        self._answered.set()
