@@ -1,0 +1,136 @@
+"""Carries out the leader's orders to copy, and reports on each once it has stopped.
+
+A target's label is cleared before its first byte is written, and set after its last.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from kvferry.daemon.outcomes import Outcomes
+from kvferry.errors import Cancelled, KvferryError
+from kvferry.v1.worker_pb2 import Copy, Notice
+from kvferry_worker.copying.copier import Copier
+from kvferry_worker.disk.mover import DiskMover
+from kvferry_worker.inventory import Inventory
+from kvferry_worker.plan import Plan, plan_copy
+from kvferry_worker.pools import Pool
+from kvferry_worker.relay import Relay
+from kvferry_worker.scheduler import Scheduler
+from kvferry_worker.work import Finish, StreamWork, ThreadWork, Work
+
+_CHUNK_BYTES = 4 << 20
+# So little is copied in less time than it takes to hand it to a thread.
+_INLINE_BYTES = 64 << 10
+_STUCK_AFTER_S = 0.5
+
+
+class _Running(NamedTuple):
+    order: Copy
+    plan: Plan
+    work: Work
+
+
+class Copies:
+    def __init__(
+        self, inventory: Inventory, copier: Copier, threads: int, outcomes: Outcomes
+    ) -> None:
+        self._inventory = inventory
+        self._copier = copier
+        self._mover = DiskMover(copier)
+        self._scheduler = Scheduler(threads, "copy")
+        self._outcomes = outcomes
+        self._running: dict[int, _Running] = {}
+        self._one_stopped = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def start(self, order: Copy, relay: Relay, send: Callable[[Notice], None]) -> None:
+        finish = partial(self._finish, order.stamp, time.perf_counter(), send)
+        try:
+            plan = plan_copy(order, self._inventory.pools)
+        except KvferryError as error:
+            finish(None, error, 0)
+            return
+        if plan is None:
+            finish(None, None, 0)
+            return
+        if plan.target:
+            plan.target.pool.forget(plan.target.ids)
+            plan.target.pool.notes.put(plan.target.ids, order.notes)
+        if work := self._begin(plan, relay, partial(finish, plan)):
+            self._running[plan.stamp] = _Running(order, plan, work)
+
+    def stop(self, stamp: int) -> None:
+        if running := self._running.get(stamp):
+            running.work.stop(Cancelled("the leader stopped the copy"))
+
+    def hurry(self, stamp: int, priority: int) -> None:
+        if running := self._running.get(stamp):
+            running.plan.priority = priority
+            running.work.hurry(priority)
+
+    async def stop_all(self, error: KvferryError, pool: Pool | None = None) -> None:
+        """Stop every copy, or all that touch `pool`, and wait for all but those on a stuck disk."""
+        chosen = [r for r in self._running.values() if not pool or r.plan.touches(pool)]
+        for running in chosen:
+            running.work.stop(error)
+        await self._wait_for(r.plan.stamp for r in chosen if not r.plan.disk)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._wait_for(r.plan.stamp for r in chosen), _STUCK_AFTER_S)
+
+    def still_running(self) -> Iterator[Copy]:
+        """Their orders, less any end whose pool has gone: another may have taken its name."""
+        for order, plan, _ in self._running.values():
+            for blocks, end in ((order.source, plan.source), (order.target, plan.target)):
+                if end and self._inventory.pools.get(blocks.pool) is not end.pool:
+                    blocks.Clear()
+            yield order
+
+    async def _wait_for(self, stamps: Iterable[int]) -> None:
+        for stamp in stamps:
+            while stamp in self._running:
+                self._one_stopped.clear()
+                await self._one_stopped.wait()
+
+    def _begin(self, plan: Plan, relay: Relay, finish: Finish) -> Work | None:
+        if plan.source is None or plan.target is None:
+            return StreamWork(partial(relay.run, plan, self._mover.windows(plan)), finish)
+        if plan.disk:
+            return self._mover.start(plan, finish)
+        step = partial(self._copier.copy, plan.source.span, plan.target.span)
+        if plan.total_bytes > _INLINE_BYTES:
+            return ThreadWork(self._scheduler, plan, step, _CHUNK_BYTES, finish)
+        step(0, plan.total_bytes)
+        finish(None, plan.total_bytes)
+        return None
+
+    def _finish(
+        self,
+        stamp: int,
+        started_at: float,
+        send: Callable[[Notice], None],
+        plan: Plan | None,
+        error: KvferryError | None,
+        moved_bytes: int,
+    ) -> None:
+        notice = Notice()
+        report = notice.report
+        if error is not None:
+            report.error.CopyFrom(error.to_proto())
+            if plan and plan.source:
+                report.lost_ids = plan.source.pool.unlabelled(plan.source.ids).tobytes()
+            if plan and plan.target:
+                plan.target.pool.forget(plan.target.ids)
+        elif plan and plan.target:
+            plan.target.pool.label(plan.target.ids, stamp)
+        if self._running.pop(stamp, None):
+            self._one_stopped.set()
+        report.stamp, report.bytes = stamp, moved_bytes
+        report.seconds = seconds = time.perf_counter() - started_at
+        send(notice)
+        self._outcomes.record(stamp, plan.route if plan else "none", error, moved_bytes, seconds)

@@ -1,0 +1,1 @@
+"""Moves bytes between scattered blocks, with the GIL released."""

@@ -1,0 +1,66 @@
+#include "kernels.h"
+
+#include <stdint.h>
+#include <string.h>
+
+static void copy_portable(char *target, const char *source, size_t length, const char *next) {
+    __builtin_prefetch(next);
+    memcpy(target, source, length);
+}
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+enum {
+    LINE = 64,
+    /* Below this, most of a piece is partial lines, which streaming stores handle badly. */
+    MIN_STREAMED = 4 * LINE,
+    READ_AHEAD = 2048,
+};
+
+/* A block is not read again soon, so whole lines go past the cache with non-temporal stores, which
+ * also saves reading them first. The processor cannot guess where the next piece lies, so reading
+ * ahead runs on from the end of this piece into that one. */
+#define STREAMING_KERNEL(name, instructions, Vector, load, store)                                  \
+    __attribute__((target(instructions))) static void name(char *target, const char *source,       \
+                                                           size_t length, const char *next) {      \
+        if (length < MIN_STREAMED) {                                                               \
+            copy_portable(target, source, length, next);                                           \
+            return;                                                                                \
+        }                                                                                          \
+        const size_t ahead = length < READ_AHEAD ? length : READ_AHEAD;                            \
+        size_t at = -(uintptr_t)target % LINE;                                                     \
+        memcpy(target, source, at);                                                                \
+        for (; at + LINE <= length; at += LINE) {                                                  \
+            const uintptr_t base = at + ahead < length ? (uintptr_t)source                         \
+                                                       : (uintptr_t)next - length;                 \
+            __builtin_prefetch((const void *)(base + at + ahead));                                 \
+            for (size_t i = at; i < at + LINE; i += sizeof(Vector))                                \
+                store((Vector *)(target + i), load((const Vector *)(source + i)));                 \
+        }                                                                                          \
+        memcpy(target + at, source + at, length - at);                                             \
+    }
+
+STREAMING_KERNEL(copy_avx512, "avx512f", __m512i, _mm512_loadu_si512, _mm512_stream_si512)
+STREAMING_KERNEL(copy_avx2, "avx2", __m256i, _mm256_loadu_si256, _mm256_stream_si256)
+STREAMING_KERNEL(copy_sse2, "sse2", __m128i, _mm_loadu_si128, _mm_stream_si128)
+#endif
+
+size_t find_kernels(Kernel kernels[MAX_KERNELS]) {
+    size_t count = 0;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f")) kernels[count++] = (Kernel){"avx512", copy_avx512};
+    if (__builtin_cpu_supports("avx2")) kernels[count++] = (Kernel){"avx2", copy_avx2};
+    kernels[count++] = (Kernel){"sse2", copy_sse2};
+#endif
+    kernels[count++] = (Kernel){"portable", copy_portable};
+    return count;
+}
+
+void finish_stores(void) {
+#if defined(__x86_64__)
+    _mm_sfence();
+#else
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+#endif
+}

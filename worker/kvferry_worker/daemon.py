@@ -1,0 +1,115 @@
+"""The worker as a process."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import socket
+from dataclasses import replace
+from functools import partial
+
+from kvferry.daemon.lifecycle import announce, first_of, run_daemon
+from kvferry.daemon.monitoring import serve_pages, standard_pages
+from kvferry.daemon.outcomes import Outcomes
+from kvferry.daemon.settings import refusals_stop_startup
+from kvferry.errors import WorkerLost
+from kvferry.format import Format
+from kvferry.v1.types_pb2 import POOL_KIND_DEVICE, POOL_KIND_HOST
+from kvferry.v1.worker_pb2 import Hello
+from kvferry_worker import memory, socket_file
+from kvferry_worker.attaching import AttachServer
+from kvferry_worker.copies import Copies
+from kvferry_worker.copying.copier import Copier
+from kvferry_worker.disk.header import Header
+from kvferry_worker.disk.volume import Volume
+from kvferry_worker.inventory import Inventory
+from kvferry_worker.link import Link
+from kvferry_worker.metrics import WorkerGauges
+from kvferry_worker.settings import WorkerSettings
+
+log = logging.getLogger("kvferry.worker")
+
+_LAST_WORDS_S = 1.0
+
+
+def run_worker(settings: WorkerSettings) -> None:
+    """Run a worker: one rank of a group, with its pools."""
+    run_daemon(partial(_serve, settings), settings)
+
+
+async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
+    settings.check_worker_access(metrics=settings.metrics)
+    leader, copier = settings.endpoint(settings.leader), Copier(settings.copy_path)
+    with refusals_stop_startup():
+        inventory = await asyncio.to_thread(_stock, settings, copier)
+    outcomes = Outcomes("kvferry_worker", log)
+    copies = Copies(inventory, copier, settings.copy_threads, outcomes)
+    hello = Hello(
+        group=settings.group,
+        rank=settings.rank,
+        ranks=settings.ranks,
+        incarnation=secrets.randbits(64),
+        hostname=socket.gethostname(),
+        pid=os.getpid(),
+        copy_path=copier.path,
+        disk_mode=inventory.volume.mode if inventory.volume else "",
+    )
+    link = Link(leader, hello, inventory, copies, copier)
+    engines = AttachServer((settings.group, settings.rank), inventory, link, copies, copier)
+    collectors = outcomes, WorkerGauges(inventory, copies, link)
+
+    async def announce_once_joined(metrics: str) -> None:
+        await link.has_joined.wait()
+        announce(hello.socket_path, metrics)
+        await asyncio.Future()
+
+    async def drain_when_told() -> None:
+        """The leader ends the link, and so the worker, once the group's transfers have ended."""
+        await stopping.wait()
+        if link.joined:
+            log.info("draining")
+            link.leave()
+            await asyncio.sleep(settings.drain_timeout)
+            await copies.stop_all(WorkerLost("the worker shut down"))
+            await asyncio.sleep(_LAST_WORDS_S)
+
+    with contextlib.ExitStack() as stack:
+        pages = standard_pages(collectors, lambda: link.joined and not stopping.is_set())
+        metrics = stack.enter_context(serve_pages(settings.metrics, pages))
+        hello.metrics_address = settings.metrics_advertise or metrics
+        name, mode = f"{settings.group}.{settings.rank}", int(settings.socket_mode, 8)
+        listener, path = stack.enter_context(socket_file.listen(settings.socket_dir, name, mode))
+        hello.socket_path = str(path)
+        try:
+            await first_of(
+                link.run(),
+                engines.serve(listener),
+                announce_once_joined(metrics),
+                drain_when_told(),
+            )
+        finally:
+            await copies.stop_all(WorkerLost("the worker shut down"))
+
+
+def _stock(settings: WorkerSettings, copier: Copier) -> Inventory:
+    shape = settings.read_model()
+    format = replace(shape.format if shape else Format(), model_id=settings.model_id)
+    block_bytes = (shape or settings).block_bytes or 0
+    sizes = {POOL_KIND_DEVICE: settings.device_size, POOL_KIND_HOST: settings.host_size}
+    memory.check_available(sum(sizes.values()))
+    volume = None
+    if settings.disk_dir:
+        configured = [name for name, value in vars(format).items() if value]
+        place = settings.group, settings.rank, settings.ranks
+        wanted = Header(*place, block_bytes, format, configured)
+        volume = Volume(settings.disk_dir, settings.disk_size, wanted, settings.disk_reset)
+    owned = {kind: memory.allocate(size) for kind, size in sizes.items() if size}
+    inventory = Inventory(copier, format, owned, volume)
+    if volume:
+        format, block_bytes = volume.header.format, volume.header.block_bytes
+    if block_bytes:
+        inventory.add(inventory.prepare(format, block_bytes, segments=(shape or settings).segments))
+    elif volume:
+        volume.resize(volume.room_bytes, 0)
+    return inventory

@@ -1,0 +1,1 @@
+"""A pool in two files, which outlives its worker. docs/disk.md describes their format."""

@@ -1,0 +1,111 @@
+"""The pools that a worker has, and the format that they all share.
+
+Memory and disk space are taken at start. They are cut into blocks once their size is known: from
+the settings, the disk pool's files, or else the first engine that attaches.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvferry import limits
+from kvferry.errors import FormatMismatch, KvferryError, PoolExists
+from kvferry.format import Format, mismatch
+from kvferry.layout import Layout
+from kvferry.state import kind_name
+from kvferry.v1.types_pb2 import POOL_KIND_DEVICE, PoolKind
+from kvferry.v1.worker_pb2 import Holdings
+from kvferry_worker.copying.copier import Copier
+from kvferry_worker.disk.pool import DiskPool
+from kvferry_worker.disk.volume import Volume
+from kvferry_worker.pools import MemoryPool, Pool, count_blocks
+
+
+@dataclass(frozen=True)
+class Addition:
+    """A change to the inventory that has been checked, and not yet made."""
+
+    format: Format
+    block_bytes: int
+    pools: list[Pool]
+
+    def to_proto(self) -> Holdings:
+        specs = [pool.spec for pool in self.pools]
+        return Holdings(format=self.format.to_proto(), block_bytes=self.block_bytes, pools=specs)
+
+
+class Inventory:
+    def __init__(
+        self,
+        copier: Copier,
+        format: Format,
+        memory: dict[PoolKind.ValueType, NDArray[np.uint8]],
+        volume: Volume | None = None,
+    ) -> None:
+        self.format = self._configured = format
+        self.block_bytes = 0
+        self.pools: dict[str, Pool] = {}
+        self._copier = copier
+        self._memory = memory
+        self.volume = volume
+        self.memo = bytes.fromhex(volume.header.memo) if volume else b""
+
+    def prepare(
+        self, format: Format, block_bytes: int, attached: Iterable[Pool] = (), segments: int = 1
+    ) -> Addition:
+        """The first call may wait for the disk, so keep it off the event loop."""
+        try:
+            merged = self._merge(format, block_bytes)
+        except FormatMismatch as error:
+            if self.volume is None or not self.volume.sealed:
+                raise
+            cause = f"{error}; so says {self.volume.index.path}, which --disk-reset erases"
+            raise FormatMismatch(cause, **error.metadata) from None
+        pools: list[Pool] = []
+        if not self.block_bytes:
+            pools += [self._cut(kind, block_bytes, segments) for kind in self._memory]
+            pools += [DiskPool(self.volume, block_bytes)] if self.volume else []
+        for pool in attached:
+            if pool.name in [*self.pools, *(other.name for other in pools)]:
+                raise PoolExists(f"the worker already has a pool {pool.name}")
+            pools.append(pool)
+        limits.POOLS_PER_WORKER.check(len(self.pools) + len(pools))
+        return Addition(merged, block_bytes, pools)
+
+    def add(self, addition: Addition) -> None:
+        self.format, self.block_bytes = addition.format, addition.block_bytes
+        self.pools.update({pool.name: pool for pool in addition.pools})
+        if self.volume:
+            self.volume.describe(format=self.format, block_bytes=self.block_bytes)
+
+    def keep(self, memo: bytes, done: Callable[[KvferryError | None], object]) -> None:
+        """`done` is called once the memo would survive what the blocks do."""
+        self.memo = memo
+        if self.volume and isinstance(disk := self.pools.get("disk"), DiskPool):
+            self.volume.describe(memo=memo.hex())
+            loop = asyncio.get_running_loop()
+            disk.seal_soon(lambda error: loop.call_soon_threadsafe(done, error))
+        else:
+            done(None)
+
+    def to_proto(self) -> Holdings:
+        return Addition(self.format, self.block_bytes, list(self.pools.values())).to_proto()
+
+    def _merge(self, format: Format, block_bytes: int) -> Format:
+        merged = self.format.merge(format)
+        if any(pool.attached or pool.used for pool in list(self.pools.values())):
+            # What is here was made under the format as it stood: no more stated, and no less.
+            self.format.check_same(self._configured.merge(format))
+        if self.block_bytes not in (0, block_bytes):
+            raise mismatch("block_bytes", self.block_bytes, block_bytes)
+        return merged
+
+    def _cut(self, kind: PoolKind.ValueType, block_bytes: int, segments: int) -> Pool:
+        name, memory = kind_name(kind), self._memory[kind]
+        blocks = count_blocks(name, len(memory), block_bytes)
+        layout = Layout.split(blocks, block_bytes, segments if kind == POOL_KIND_DEVICE else 1)
+        rows = memory.data if len(layout.segments) == 1 else None
+        return MemoryPool(name, kind, layout, self._copier.region([memory], layout), rows=rows)

@@ -1,0 +1,197 @@
+"""The worker's membership: one stream to the leader, made again whenever it breaks.
+
+Between two streams all work stops, so joining tells the leader that nothing old is still running,
+but for what it names as stuck.
+"""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import time
+from functools import partial
+from typing import Any, TypeAlias
+
+import grpc
+import numpy as np
+
+from kvferry import limits
+from kvferry.channels import Endpoint, retry_delays
+from kvferry.daemon.lifecycle import first_of
+from kvferry.daemon.settings import StartupError
+from kvferry.errors import KvferryError, LeaderLost, WorkerLost
+from kvferry.ids import ID
+from kvferry.status import from_status
+from kvferry.streams import HEARTBEATS_PER_SILENCE_LIMIT, Outbox, Silence
+from kvferry.v1.worker_pb2 import Hello, Join, Leave, LinkResponse, Notice, Order, Report, Verdict
+from kvferry.v1.worker_pb2_grpc import WorkerServiceStub
+from kvferry.wire import encode_item
+from kvferry_worker.copies import Copies
+from kvferry_worker.copying.copier import Copier
+from kvferry_worker.inventory import Addition, Inventory
+from kvferry_worker.relay import Relay
+
+log = logging.getLogger("kvferry.worker")
+
+Stream: TypeAlias = "grpc.aio.StreamStreamCall[Any, LinkResponse]"
+_PATH = "/kvferry.v1.WorkerService/Link"
+_TICK_S = 0.05
+
+
+class Link:
+    def __init__(
+        self, leader: Endpoint, hello: Hello, inventory: Inventory, copies: Copies, copier: Copier
+    ) -> None:
+        self.joined = False
+        self.has_joined = asyncio.Event()
+        self._leader = leader
+        self._hello = hello
+        self._inventory = inventory
+        self._copies = copies
+        self._copier = copier
+        self._outbox = Outbox()
+        self._silence = Silence(limits.DEFAULT_SILENCE_LIMIT_S, time.monotonic())
+        self._proposal: tuple[Addition, asyncio.Future[None]] | None = None
+        self._awake_at = 0.0
+        self._leaving = False
+
+    async def run(self) -> None:
+        """Returns after `leave`. Raises StartupError if the leader will not have this worker."""
+        delays, last_complaint = retry_delays(), ""
+        while not self._leaving:
+            error = await self._stay_linked()
+            if self.joined:
+                delays, self.joined = retry_delays(), False
+            await self._copies.stop_all(LeaderLost("the worker lost its leader"))
+            gc.collect()  # a closed channel keeps its socket while a traceback holds a call
+            if not isinstance(error, LeaderLost | WorkerLost):
+                raise StartupError(
+                    f"the leader at {self._leader.address} refuses this worker: {error}"
+                )
+            if str(error) != last_complaint and not self._leaving:
+                log.warning("no link to the leader at %s: %s", self._leader.address, error)
+            last_complaint = str(error)
+            await asyncio.sleep(next(delays))
+
+    def leave(self) -> None:
+        self._leaving = True
+        self._send(Notice(leave=Leave()))
+
+    async def add(self, addition: Addition) -> None:
+        """Add pools to the inventory, if the leader agrees. One call at a time."""
+        if not self.joined or self._leaving:
+            raise LeaderLost("the worker is not a member of its group just now")
+        answer: asyncio.Future[None] = asyncio.Future()
+        self._proposal = addition, answer
+        self._send(Notice(add_pools=addition.to_proto()))
+        await asyncio.shield(answer)
+
+    def drop(self, pool: str) -> None:
+        del self._inventory.pools[pool]
+        self._send(Notice(drop_pool=pool))
+
+    async def _stay_linked(self) -> KvferryError:
+        """One stream, from start to end. Returns why it ended."""
+        self._outbox = Outbox()  # what was queued for the last leader means nothing to this one
+        self._introduce()
+        self._awake_at = time.monotonic()
+        self._silence.heard(self._awake_at)
+        error: KvferryError = LeaderLost("the leader ended the stream")
+        try:
+            async with self._leader.dial_async() as channel:
+                link = channel.stream_stream(_PATH, bytes, LinkResponse.FromString)
+                call: Stream = link(metadata=self._leader.metadata)
+                relay = Relay(
+                    WorkerServiceStub(channel),
+                    self._leader.metadata,
+                    self._hello.rank,
+                    self._copier,
+                )
+                await first_of(self._obey(call, relay), self._speak(call), self._keep_time())
+        except KvferryError as failure:
+            error = failure
+        self._take_verdict(Verdict(error=LeaderLost("the worker lost its leader").to_proto()))
+        return error
+
+    def _send(self, notice: Notice) -> None:
+        self._outbox.put(encode_item(notice))
+
+    def _introduce(self) -> None:
+        self._hello.holdings.CopyFrom(self._inventory.to_proto())
+        self._hello.memo = self._inventory.memo
+        self._send(Notice(hello=self._hello))
+        for pool in self._inventory.pools.values():
+            for page in pool.label_pages():
+                self._send(Notice(labels=page))
+        for order in self._copies.still_running():
+            self._send(Notice(stuck=order))
+        self._send(Notice(join=Join()))
+
+    async def _speak(self, call: Stream) -> None:
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            await self._outbox.send_all(call.write)
+        await asyncio.Future()  # the stream has ended, and its reader will say why
+
+    async def _obey(self, call: Stream, relay: Relay) -> None:
+        try:
+            while isinstance(response := await call.read(), LinkResponse):
+                self._check_awake(now := time.monotonic())
+                self._silence.heard(now)
+                for order in response.orders:
+                    self._carry_out(order, relay)
+        except grpc.RpcError as error:
+            raise from_status(error) from None
+
+    def _carry_out(self, order: Order, relay: Relay) -> None:
+        match order.WhichOneof("kind"):
+            case "copy":
+                self._copies.start(order.copy, relay, self._send)
+            case "stop":
+                self._copies.stop(order.stop.stamp)
+            case "hurry":
+                self._copies.hurry(order.hurry.stamp, order.hurry.priority)
+            case "forget":
+                pool = self._inventory.pools[order.forget.pool]
+                ids = np.frombuffer(order.forget.ids, ID)
+                pool.forget(ids[ids < pool.capacity])  # other ranks' pools may be larger
+            case "keep":
+                self._inventory.keep(order.keep.memo, partial(self._report, order.keep.stamp))
+            case "verdict":
+                self._take_verdict(order.verdict)
+            case "welcome":
+                self._silence.limit_s = order.welcome.silence_limit_s
+                self.joined = True
+                self.has_joined.set()
+                log.info("joined", extra={"group": self._hello.group, "rank": self._hello.rank})
+
+    def _report(self, stamp: int, error: KvferryError | None) -> None:
+        if self.joined:
+            self._send(
+                Notice(report=Report(stamp=stamp, error=error.to_proto() if error else None))
+            )
+
+    def _take_verdict(self, verdict: Verdict) -> None:
+        if self._proposal is None:
+            return
+        (addition, answer), self._proposal = self._proposal, None
+        if verdict.HasField("error"):
+            answer.set_exception(KvferryError.from_proto(verdict.error))
+        else:
+            self._inventory.add(addition)  # here and now: the next order may name these pools
+            answer.set_result(None)
+
+    async def _keep_time(self) -> None:
+        beaten_at = time.monotonic()
+        while not self._silence.too_long(now := time.monotonic()):
+            self._check_awake(now)
+            self._awake_at = now
+            if now - beaten_at >= self._silence.limit_s / HEARTBEATS_PER_SILENCE_LIMIT:
+                self._outbox.beat()
+                beaten_at = now
+            await asyncio.sleep(_TICK_S)
+        raise LeaderLost(f"the leader was silent for {self._silence.limit_s:g} s")
+
+    def _check_awake(self, now: float) -> None:
+        """After a long pause the leader has given up on this worker, and on the orders unread."""
+        if now - self._awake_at > self._silence.limit_s:
+            raise LeaderLost("this process was paused for too long")

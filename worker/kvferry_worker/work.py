@@ -1,0 +1,87 @@
+"""The ways in which a plan's bytes get moved. Each calls `finish` once, when it has stopped."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, Protocol
+
+from kvferry.errors import Cancelled, IoError, KvferryError
+from kvferry_worker.plan import Plan
+from kvferry_worker.scheduler import Job, Scheduler
+
+log = logging.getLogger("kvferry.worker")
+
+Finish = Callable[[KvferryError | None, int], None]  # with the error, and the bytes moved
+
+
+class Work(Protocol):
+    def stop(self, error: KvferryError) -> None: ...
+
+    def hurry(self, priority: int) -> None: ...
+
+
+class ThreadWork:
+    """Chunks on a scheduler's threads."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        plan: Plan,
+        step: Callable[[int, int], None],
+        chunk_bytes: int,
+        finish: Finish,
+    ) -> None:
+        loop = asyncio.get_running_loop()
+
+        def on_stopped(job: Job) -> None:
+            loop.call_soon_threadsafe(finish, job.error, job.done_bytes)
+
+        job = Job(step, plan.total_bytes, chunk_bytes, plan.priority, plan.deadline, on_stopped)
+        self.stop = partial(scheduler.stop, job)
+        self.hurry = partial(scheduler.hurry, job)
+        scheduler.submit(job)
+
+
+async def see_through(start: Callable[[Finish], Work]) -> None:
+    """Do some work within a coroutine. Even a cancelled one is left only once that has stopped."""
+    stopped: asyncio.Future[KvferryError | None] = asyncio.Future()
+    work = start(lambda error, _: stopped.set_result(error))
+    try:
+        await asyncio.shield(stopped)
+    except asyncio.CancelledError:
+        work.stop(Cancelled("its stream was stopped"))
+        await asyncio.shield(stopped)
+        raise
+    if error := stopped.result():
+        raise error
+
+
+class StreamWork:
+    """A coroutine on the event loop, paced by the caller at its other end."""
+
+    def __init__(
+        self, run: Callable[[Callable[[int], None]], Coroutine[Any, Any, None]], finish: Finish
+    ) -> None:
+        """`run` is given a function to call with the bytes that it has moved so far."""
+        self._error: KvferryError | None = None
+        self._moved_bytes = 0
+        self._task = asyncio.create_task(run(partial(setattr, self, "_moved_bytes")))
+        self._task.add_done_callback(lambda _: finish(self._outcome(), self._moved_bytes))
+
+    def stop(self, error: KvferryError) -> None:
+        if self._error is None:
+            self._error = error
+            self._task.cancel()
+
+    def hurry(self, priority: int) -> None:
+        """It waits in no queue."""
+
+    def _outcome(self) -> KvferryError | None:
+        if self._task.cancelled():
+            return self._error or IoError("the stream to the leader was closed")
+        error = self._task.exception()
+        if error is None or isinstance(error, KvferryError):
+            return error
+        log.error("a stream failed", exc_info=error)
+        return IoError(f"a stream failed: {error}")
