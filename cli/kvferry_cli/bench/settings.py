@@ -1,0 +1,31 @@
+"""What `kvferry bench` can be told."""
+
+import tempfile
+from pathlib import Path
+from typing import Literal, get_args
+
+from pydantic import Field
+
+from kvferry.daemon.settings import StartupError
+from kvferry_cli.calling import OutputSettings
+
+Part = Literal["copying", "control", "disk", "recovery", "cache"]
+
+
+class BenchSettings(OutputSettings):
+    only: Part | None = Field(None, description=f"Run one part: {', '.join(get_args(Part))}.")
+    quick: bool = Field(False, description="Tiny sizes, to see that it runs. Not for figures.")
+    disk_dir: Path | None = Field(
+        None, description="A folder on the disk to measure; by default the temporary one."
+    )
+    chaos: bool = Field(
+        False, description="Instead: kill and freeze daemons under load, and check every byte."
+    )
+    faults: int = Field(200, ge=1, description="With --chaos: how many kills and freezes.")
+    seed: int | None = Field(None, description="With --chaos: picks the faults and the load.")
+
+    def scratch_folder(self) -> "tempfile.TemporaryDirectory[str]":
+        try:
+            return tempfile.TemporaryDirectory(prefix="kvferry-bench-", dir=self.disk_dir)
+        except OSError as error:
+            raise StartupError(f"cannot write in {self.disk_dir}: {error.strerror}") from None

@@ -1,0 +1,22 @@
+"""The list of commands. Each is imported only when needed, so that a daemon restarts sooner."""
+
+import pkgutil
+from collections.abc import Callable
+
+COMMANDS = {
+    "leader": "kvferry_leader.server:run_leader",
+    "worker": "kvferry_worker.daemon:run_worker",
+    "up": "kvferry_cli.up:run",
+    "status": "kvferry_cli.status:run",
+    "transfer": "kvferry_cli.transfer:run",
+    "layout": "kvferry_cli.layout:run",
+    "replay": "kvferry_cli.replay.run:run",
+    "demo": "kvferry_cli.demo:run",
+    "load": "kvferry_cli.load:run",
+    "bench": "kvferry_cli.bench.run:run",
+}
+
+
+def find_command(name: str) -> Callable[..., None]:
+    run: Callable[..., None] = pkgutil.resolve_name(COMMANDS[name])
+    return run

@@ -1,0 +1,57 @@
+"""The entry point, and the one place where an error becomes a line and an exit status."""
+
+import os
+import sys
+
+# Before gRPC is imported: its own log lines are neither for people nor JSON.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# No command does linear algebra, and numpy would start a spinning thread for each core.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# gRPC's event engine hands each message through one more thread, which costs a small transfer a
+# tenth of its time. A version without this switch ignores it.
+if sys.argv[1:2] == ["worker"]:
+    os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_client")
+
+import typer
+
+from kvferry.daemon.logs import printable
+from kvferry.daemon.settings import StartupError
+from kvferry.errors import KvferryError
+from kvferry_cli.commands import COMMANDS, find_command
+from kvferry_cli.options import add_command
+from kvferry_cli.processes import BAD_SETTING, DaemonExited
+from kvferry_cli.workload import BrokenPromise
+
+
+def _kvferry() -> None:
+    """Moves the KV-cache blocks of LLM engines. Each flag is also a KVFERRY_* variable (--host-size
+    is KVFERRY_HOST_SIZE) and a key of the TOML file given as --config."""
+
+
+def main() -> None:
+    arguments = sys.argv[1:] or ["--help"]
+    app = typer.Typer(callback=_kvferry, add_completion=False, pretty_exceptions_enable=False)
+    for name in arguments[:1] if arguments[0] in COMMANDS else COMMANDS:
+        add_command(app, name, find_command(name))
+    try:
+        sys.exit(app(arguments, prog_name="kvferry", standalone_mode=False))
+    except DaemonExited as error:
+        if error.status == BAD_SETTING:  # it has said why
+            sys.exit(BAD_SETTING)
+        _fail(str(error), 1)
+    except BrokenPromise as error:
+        _fail(str(error), 1)
+    except StartupError as error:
+        _fail(str(error), BAD_SETTING)
+    except KvferryError as error:
+        _fail(f"{error.reason}: {error}", 1)
+    except Exception as error:
+        # Typer's usage errors: their base class has moved between its versions.
+        if not hasattr(error, "format_message"):
+            raise
+        _fail(error.format_message(), BAD_SETTING)
+
+
+def _fail(message: str, status: int) -> None:
+    print(f"kvferry: {printable(message)}", file=sys.stderr)
+    sys.exit(status)
