@@ -1,0 +1,20 @@
+# Build from the repository's root: docker build -f deploy/Dockerfile .
+ARG PYTHON_IMAGE=python:3.11-slim
+
+FROM ${PYTHON_IMAGE} AS build
+RUN command -v cc || (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev)
+COPY . /source
+# The import fails the build if the C extension was left out.
+RUN python -m venv /opt/kvferry \
+ && /opt/kvferry/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source \
+ && /opt/kvferry/bin/python -c 'import kvferry_worker.copying._native' \
+ && /opt/kvferry/bin/pip uninstall --yes pip setuptools
+
+FROM ${PYTHON_IMAGE}
+RUN useradd --uid 10001 --create-home kvferry \
+ && install -d -o kvferry -g kvferry -m 700 /run/kvferry /var/lib/kvferry
+COPY --from=build /opt/kvferry /opt/kvferry
+ENV PATH=/opt/kvferry/bin:$PATH
+USER 10001
+ENTRYPOINT ["kvferry"]
+CMD ["--help"]

@@ -1,0 +1,90 @@
+groups:
+  - name: kvferry
+    rules:
+      - alert: KvferryLeaderDown
+        expr: up{job="kvferry-leader"} == 0 or absent(up{job="kvferry-leader"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The leader cannot be scraped; no transfer runs without it.
+
+      - alert: KvferryRankMissing
+        expr: kvferry_group_ranks - kvferry_group_ranks_present > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Group {{ $labels.group }} lacks {{ $value }} of its ranks, and refuses transfers.
+
+      - alert: KvferryBytesDamaged
+        # A reason has no series until it first happens, and increase() misses that first step.
+        expr: >-
+          sum(
+            increase(kvferry_transfers_total{outcome="checksum_mismatch"}[15m]) > 0
+            or (
+              kvferry_transfers_total{outcome="checksum_mismatch"}
+              unless kvferry_transfers_total{outcome="checksum_mismatch"} offset 15m
+            )
+          ) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Damaged bytes were caught, and not served. Check disks and the network.
+
+      - alert: KvferryDiskLosingBlocks
+        expr: increase(kvferry_worker_disk_blocks_lost_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The disk of rank {{ $labels.rank }} of group {{ $labels.group }} has lost blocks.
+
+      - alert: KvferryTransfersFailing
+        expr: >-
+          sum(rate(kvferry_transfers_total{outcome!~"ok|cancelled"}[5m]))
+          / sum(rate(kvferry_transfers_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of transfers fail or are refused."
+
+      - alert: KvferryTransfersUnsettled
+        expr: kvferry_transfers_in_flight{state="unsettled"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Group {{ $labels.group }} has a lost process or stuck I/O that holds blocks.
+
+      - alert: KvferryTransfersSlow
+        expr: >-
+          histogram_quantile(0.99,
+            sum by (route, le) (rate(kvferry_transfer_duration_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One transfer in a hundred on {{ $labels.route }} takes more than 5 s.
+
+      - record: rank:kvferry_worker_transfer_duration_seconds:mean5m
+        expr: >-
+          sum by (group, rank) (rate(kvferry_worker_transfer_duration_seconds_sum[5m]))
+          / sum by (group, rank) (rate(kvferry_worker_transfer_duration_seconds_count[5m]))
+
+      - alert: KvferryRankLagging
+        expr: >-
+          rank:kvferry_worker_transfer_duration_seconds:mean5m > 0.01
+          and rank:kvferry_worker_transfer_duration_seconds:mean5m
+          > on (group) group_left 3 * min by (group) (rank:kvferry_worker_transfer_duration_seconds:mean5m)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Rank {{ $labels.rank }} of group {{ $labels.group }} takes over three times as long as the fastest.
+
+      - alert: KvferryCacheDeclining
+        expr: rate(kvferry_cache_declined_blocks_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The cache of group {{ $labels.group }} is too small for what is pinned at once.
+
+      - alert: KvferryCallersTurnedAway
+        expr: rate(kvferry_unauthenticated_calls_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Someone keeps calling the leader without the right token.
