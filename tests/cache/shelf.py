@@ -1,0 +1,62 @@
+"""A tree whose stores finish at once, with plain values for keys."""
+
+import numpy as np
+
+from kvferry import FullAttention
+from kvferry_leader.cache.policy import Policy
+from kvferry_leader.cache.rules import Rules
+from kvferry_leader.cache.tree import Tail, Tree, flatten
+from tests.cache.invariants import check_tree
+
+ROOT = 0
+
+
+def as_keys(names):
+    return np.array([[name, 1] for name in names], np.uint64).reshape(-1, 2)
+
+
+class Shelf:
+    def __init__(self, capacity, layers=()):
+        rules = Rules([layer.to_proto() for layer in layers or [FullAttention()]], block_tokens=4)
+        self.tree, self.now = Tree(rules, [capacity], Policy()), 0.0
+        self.tree.slots.unpin(np.arange(capacity) + 1)
+
+    def admit(self, names, wanted=None, retention=(), first=0, tail=None):
+        """`wanted` has a string of ones and zeros for each layer group."""
+        wanted = wanted or ["1" * len(names)] * self.tree.rules.groups
+        wanted = np.array([[bit == "1" for bit in bits] for bits in wanted], bool).T
+        tail = tail and Tail(len(names) - 1, tail[0], as_keys([tail[1]]))
+        ranges = [span.to_proto() for span in retention]
+        return self.tree.admit(as_keys(names), first, wanted, self.now, ranges, tail)
+
+    def store(self, *arguments, **options):
+        admitted = self.admit(*arguments, **options)
+        self.tree.fill(admitted.slots)
+        self.tree.slots.unpin(admitted.slots)
+        check_tree(self.tree)
+        return admitted
+
+    def match(self, names, tails=()):
+        tails = [Tail(position, tokens, as_keys([name])) for position, tokens, name in tails]
+        return self.tree.match(as_keys(names), as_keys([ROOT]), tails)
+
+    def lookup(self, names, retention=(), tails=()):
+        hit = self.match(names, tails)
+        self.tree.use(
+            hit.grid,
+            self.tree.slots.policy.asked_for(as_keys(names)),
+            0,
+            [r.to_proto() for r in retention],
+            self.now,
+        )
+        return hit
+
+    def slots(self, name):
+        return flatten(self.tree._grid[self.tree._index.find(as_keys([name]))])
+
+    def holds(self, *names):
+        return [name for name in names if len(self.slots(name))]
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.tree.slots.sweep(self.now)

@@ -1,0 +1,145 @@
+"""The rules of docs/cache.md, on the tree alone."""
+
+import pytest
+
+from kvferry import FullAttention, RecurrentState, Retention, SlidingWindow
+from tests.cache.shelf import Shelf
+
+FULL, SNAPSHOTS = FullAttention(), RecurrentState()
+NEEDS_2, NEEDS_3 = SlidingWindow(9), SlidingWindow(12)  # with blocks of 4 tokens
+CHAIN = [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("layers", "cached", "hit"),
+    [
+        ([NEEDS_3], ["011111"], 6),
+        ([NEEDS_3], ["111011"], 3),
+        ([NEEDS_3], ["101101"], 1),
+        ([NEEDS_3], ["011101"], 4),
+        ([NEEDS_3], ["011011"], 0),
+        ([FULL, NEEDS_2], ["111110", "011011"], 3),
+        ([FULL, NEEDS_2], ["111100", "000011"], 0),
+        ([NEEDS_3, NEEDS_2], ["110111", "111110"], 2),
+        ([NEEDS_3, NEEDS_2], ["000111", "001110"], 0),
+        ([FULL, SNAPSHOTS], ["111110", "010101"], 4),
+    ],
+)
+def test_the_hit_is_the_most_that_all_layer_groups_accept_at_once(layers, cached, hit):
+    shelf = Shelf(12, layers)
+    shelf.store(CHAIN, cached)
+    assert shelf.match(CHAIN).blocks == hit
+
+
+@pytest.mark.parametrize(("window", "needed"), [(1, 0), (2, 1), (5, 1), (6, 2), (9, 2), (10, 3)])
+def test_a_hit_names_only_the_blocks_that_are_needed(window, needed):
+    shelf = Shelf(18, [FULL, SlidingWindow(window), SNAPSHOTS])
+    shelf.store(CHAIN)
+    named = (shelf.match(CHAIN).grid[:, :, 0] != 0).T.tolist()
+    assert named == [[position >= 6 - n for position in range(6)] for n in (6, needed, 1)]
+
+
+def test_a_windows_tail_is_reused_when_its_head_is_gone():
+    shelf = Shelf(6, [NEEDS_3])
+    for position, name in enumerate(CHAIN):
+        shelf.store([name], first=position)
+    shelf.store([7], first=6)
+    assert shelf.holds(*CHAIN) == CHAIN[1:]
+    assert [shelf.match(CHAIN[:1]).blocks, shelf.match(CHAIN).blocks] == [0, 6]
+    assert shelf.match([*CHAIN, 7]).blocks == 7
+
+
+def test_evicting_empties_one_slot_and_descendants_stay_under_the_hole():
+    shelf = Shelf(6, [FULL, FULL])
+    shelf.store([1, 2, 3], retention=[Retention(0, end=4)])
+    shelf.store([9], ["1", "0"], [Retention(1)])
+    assert [len(shelf.slots(name)) for name in (1, 2, 3)] == [1, 2, 2]
+    assert shelf.match([1, 2, 3]).blocks == 0
+    assert shelf.store([1]).skipped == 1
+    assert shelf.match([1, 2, 3]).blocks == 3
+
+
+def test_a_placeholder_takes_nothing_and_leaves_its_slot_alone():
+    shelf = Shelf(3, [NEEDS_2])
+    shelf.store([1])
+    admitted = shelf.store([1, 2, 3, 4], ["0011"])
+    assert (len(admitted.slots), admitted.skipped, admitted.declined) == (2, 0, 0)
+    assert (shelf.holds(1, 2, 3, 4), len(shelf.tree)) == ([1, 3, 4], 3)
+    shelf.store([9])
+    assert shelf.holds(1, 3, 4) == [3, 4]  # it had not been counted as used
+
+
+def test_a_head_outlives_its_tail():
+    shelf = Shelf(4)
+    shelf.store([1, 2, 3])
+    shelf.store([7, 8, 9])
+    assert shelf.holds(1, 2, 3) == [1]
+
+
+def test_an_interior_block_of_low_priority_goes_before_a_leaf_of_high():
+    shelf = Shelf(5)
+    shelf.store([1, 2], retention=[Retention(0, end=4), Retention(90, start=4)])
+    shelf.store([11, 12, 13, 14])
+    assert shelf.holds(1, 2, 11, 12, 13, 14) == [2, 11, 12, 13, 14]
+
+
+def test_a_block_takes_the_range_of_its_first_token_and_the_default_is_35():
+    shelf = Shelf(4)
+    shelf.store([1, 2, 3, 4], retention=[Retention(90, 1, 9), Retention(70, 8, 9)], first=0)
+    assert [shelf.tree.slots.retention[shelf.slots(n)][0] for n in (1, 2, 3, 4)] == [35, 90, 70, 35]
+
+
+@pytest.mark.parametrize(("idle_s", "kept"), [(9, [1]), (10, [2])])
+def test_a_priority_lasts_for_its_duration_from_the_last_use(idle_s, kept):
+    shelf = Shelf(2)
+    shelf.store([1], retention=[Retention(90, duration=10)])
+    shelf.wait(9)
+    shelf.lookup([1])  # states no priority
+    shelf.wait(idle_s)
+    assert shelf.holds(1) == [1]
+    shelf.store([2], retention=[Retention(50)])
+    shelf.store([3])
+    assert shelf.holds(1, 2) == kept
+
+
+def test_a_low_priority_returns_to_the_default_too():
+    shelf = Shelf(2)
+    shelf.store([1], retention=[Retention(0, duration=1)])
+    shelf.store([2], retention=[Retention(20)])
+    shelf.wait(1)
+    shelf.store([3])
+    assert shelf.holds(1, 2) == [1]
+
+
+def test_a_hit_may_state_a_new_priority():
+    shelf = Shelf(2)
+    shelf.store([1])
+    shelf.lookup([1], [Retention(36)])
+    for name in (2, 3):
+        shelf.store([name])
+    assert shelf.holds(1, 2, 3) == [1, 3]
+
+
+def test_a_prompt_longer_than_the_cache_keeps_its_head():
+    shelf = Shelf(4)
+    assert shelf.store(CHAIN).declined == 2
+    assert (shelf.store(CHAIN).declined, shelf.match(CHAIN).blocks) == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("layer", "cached", "tokens", "usable"),
+    [
+        (FULL, "011", 1, False),
+        (FULL, "111", 1, True),
+        (SlidingWindow(7), "011", 1, False),
+        (SlidingWindow(7), "011", 2, True),
+        (SlidingWindow(4), "001", 3, True),
+        (SNAPSHOTS, "001", 1, True),
+    ],
+)
+def test_a_partly_filled_block_needs_what_its_tokens_look_back_on(layer, cached, tokens, usable):
+    shelf = Shelf(3, [layer])
+    shelf.store([1, 2, 30], [cached], tail=(tokens, 2))
+    hit = shelf.match([1, 2, 3], tails=[(2, tokens, 30)])
+    assert ((hit.blocks, hit.tail_tokens) == (2, tokens)) == usable
+    assert not usable or (2, tokens) in shelf.match([1, 2, 3]).hints

@@ -1,0 +1,154 @@
+import contextlib
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from kvferry import Client
+from tests.support import ANY_PORT, BLOCK_BYTES, http_get, kvferry, up, wait_until
+
+SMALL = ["--ranks=2", "--block-bytes=4k", "--host-size=1m"]
+
+
+def running(pid):
+    try:
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+
+
+def processes_marked(mark):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            found += [path] if mark.encode() in path.read_bytes() else []
+    return found
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status"),
+    [("up", signal.SIGTERM, 0), ("up", signal.SIGKILL, -9), ("worker", signal.SIGKILL, 1)],
+)
+def test_up_starts_a_ready_group_and_leaves_nothing_behind(victim, number, status):
+    with up(*SMALL) as (process, line), Client(line["address"]) as client:
+        group = client.state().groups["default"]
+        assert (group.ready, group.pools["host"].capacity) == (True, 256)
+        assert http_get(line["metrics"], "/readyz")[0] == 200
+        pids = [line["pid"], *(worker.pid for worker in group.workers.values())]
+        os.kill(process.pid if victim == "up" else pids[-1], number)
+        assert process.wait(60) == status
+        wait_until(lambda: not any(map(running, pids)))
+
+
+def test_up_can_add_workers_to_a_leader_that_runs_already(cluster, client):
+    with up(*SMALL, "--leader", cluster.address, "--group", "added") as (_, line):
+        assert line["address"] == cluster.address
+        assert client.state().groups["added"].ready
+
+
+def test_status_shows_groups_pools_and_workers(cluster, group):
+    text = kvferry("status", "--leader", cluster.address).stdout
+    assert "group default: ready, 2 of 2 ranks" in text
+    assert f"{group.workers[1].pid} on" in text
+    state = json.loads(kvferry("status", "--leader", cluster.address, "--json").stdout)
+    assert state["groups"]["default"]["pools"]["host"]["capacity"] == 64
+
+
+def test_transfer_copies_and_says_why_not(cluster, group):
+    data, leader = group.fill("device", range(4)), f"--leader={cluster.address}"
+    done = kvferry("transfer", "device:0-3", "default/host:8-11", leader, "--json")
+    assert json.loads(done.stdout)["bytes"] == 8 * BLOCK_BYTES
+    assert group.read("host", range(8, 12)) == data
+    refused = kvferry("transfer", "device:0-3", "host:8", leader)
+    assert refused.returncode == 1
+    assert refused.stderr == "kvferry: COUNT_MISMATCH: 4 source blocks but 1 target blocks\n"
+
+
+def test_layout_gives_one_ranks_share(tmp_path):
+    config = {"model_type": "gpt2", "n_layer": 12, "n_head": 12, "n_embd": 768}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    arguments = "layout", "--model", tmp_path, "--ranks", 2, "--dtype", "half"
+    assert json.loads(kvferry(*arguments, "--json").stdout)["block_bytes"] == 12 * 768 * 16 * 2
+    assert "288 KiB on each rank" in kvferry(*arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("worker --host-size lots", "--host-size cannot be 'lots'"),
+        ("worker --host-size 900T", "the pools need 900 TiB of memory"),
+        ("up --ranks 2 --host-size 400T", "the pools need 800 TiB of memory"),
+        ("worker --rank 2 --ranks 2", "--rank 2 needs --ranks of 3"),
+        ("worker --block-bytes 1m --host-size 1k", "less than one block"),
+        ("worker --disk-size 1g", "needs both --disk-size and --disk-dir"),
+        ("worker --block-bytes 1m --disk-size 1m --disk-dir .", "less than one block"),
+        ("worker --disk-size 1 --disk-dir .", "less than one block"),
+        ("worker --disk-size 900P --disk-dir .", "has room for only"),
+        ("worker --disk-size 1g --disk-dir /dev/null/pool", "Not a directory"),
+        ("worker --block-bytes 10 --segments 3", "3 equal --segments"),
+        ("worker --model /no/such/config.json", "No such file"),
+        ("worker --group ../up", "not a group name"),
+        ("leader --listen 7420", "HOST:PORT"),
+        ("leader --lisen x", "--lisen"),
+        ("leader --config /no/such.toml", "No such file"),
+        ("layout", "give --model"),
+    ],
+)
+def test_a_wrong_setting_gets_one_clear_line(cluster, tmp_path, arguments, cause):
+    environment = os.environ | {"KVFERRY_LEADER": cluster.address}
+    result = kvferry(*arguments.split(), env=environment, cwd=tmp_path)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (2, "")
+    assert cause in line
+
+
+@pytest.mark.parametrize("command", ["leader", "up"])
+@pytest.mark.parametrize("port", ["listen", "metrics"])
+def test_a_second_leader_on_a_taken_port_exits_and_names_it(cluster, command, port):
+    taken = cluster.address if port == "listen" else cluster.leader.metrics
+    result = kvferry(command, *ANY_PORT, f"--{port}", taken)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2
+    assert f"{taken}: Address already in use" in line
+
+
+def test_the_demo_checks_its_bytes_and_leaves_nothing_running(tmp_path):
+    result = kvferry("demo", env=os.environ | {"MARK": str(tmp_path)})
+    assert (result.returncode, result.stderr) == (0, "")
+    for words in (
+        "GB/s",
+        "byte for byte",
+        "empty transfer",
+        "CountMismatch: 3 source",
+        "lookup: 1024 tokens",
+    ):
+        assert words in result.stdout
+    assert not processes_marked(f"MARK={tmp_path}")
+
+
+@pytest.mark.needs
+@pytest.mark.timeout(300)
+def test_the_benchmark_gives_each_figure_with_its_baseline():
+    figures = json.loads(kvferry("bench", "--quick", "--json").stdout)["figures"]
+    by_name = {figure["name"]: figure for figure in figures}
+    assert all(figure["value"] > 0 for figure in figures)
+    for name in (
+        "device to host, shape A",
+        "host to attached, shape B",
+        "small transfers, pipelined",
+        "a new leader ready, 10,000 blocks",
+        "the same lookup",
+    ):
+        assert by_name[name]["ratio"] == by_name[name]["value"] / by_name[name]["baseline"]
+
+
+@pytest.mark.needs
+def test_a_short_chaos_run_survives():
+    result = kvferry("bench", "--chaos", "--faults=6", "--seed=1", "--json")
+    assert result.returncode == 0, result.stderr
+    survived = json.loads(result.stdout)
+    assert sum(survived["faults"].values()) == 6
+    assert survived["checked_bytes"] > 0
+    assert {"leader_lost", "worker_lost", "group_not_ready"} & set(survived["outcomes"])

@@ -1,0 +1,49 @@
+import struct
+from hashlib import blake2b
+
+import numpy as np
+import pytest
+
+from kvferry import InvalidRequest, Media, Prompt
+
+
+def test_keys_never_change():
+    plain = Prompt(range(9), 4)
+    rich = Prompt([7, 2**32 - 1], 2, salt="é", adapter=b"\0", media=[Media(1, 5, "cat")])
+    assert [key.hex() for key in (plain.root, *plain.keys, plain.key_at(2, 1), *rich.keys)] == [
+        "15b5fe95901fa9780681c0612fad992f",
+        "2031b8e8c0e99005834e88f032640a46",
+        "a35c8f1739250bf1ab34ab824848fd8d",
+        "2ff24616a8dc42d8bc8bf7508cbd50c4",
+        "ea925dd1f22137f5c7743b42e090ddd7",
+    ]
+
+
+def test_keys_are_spelt_as_documented():
+    def digest(**fields):
+        spelt = (t.encode() + struct.pack("<Q", len(v)) + v for t, v in fields.items())
+        return blake2b(b"".join(spelt), digest_size=16, person=b"kvferry.key.1").digest()
+
+    root = digest(B=struct.pack("<I", 1), S=b"salt", A=b"")
+    first = digest(P=root, T=struct.pack("<I", 5), M=struct.pack("<qQ", 0, 2) + b"cat")
+    second = digest(P=first, T=struct.pack("<I", 6), M=struct.pack("<qQ", -1, 2) + b"cat")
+    assert Prompt([5, 6], 1, salt="salt", media=[Media(0, 2, b"cat")]).keys == [first, second]
+
+
+def test_media_changes_the_keys_from_its_own_block_on():
+    plain, shown = Prompt(range(12), 4), Prompt(range(12), 4, media=[Media(5, 1, "cat")])
+    assert [a == b for a, b in zip(plain.keys, shown.keys, strict=True)] == [True, False, False]
+    assert [plain.key_at(1, n) == shown.key_at(1, n) for n in (1, 2)] == [True, False]
+
+
+def test_a_prompt_may_grow_and_take_any_kind_of_sequence():
+    prompt = Prompt(np.arange(3), 4)
+    prompt.extend(iter([3, 4]))
+    prompt.extend((5, 6, 7))
+    assert (prompt.keys, repr(prompt)) == (Prompt(range(8), 4).keys, "<Prompt of 8 tokens>")
+
+
+@pytest.mark.parametrize("tokens", ["text", [-1], [2**32], [1.0], [[1]]])
+def test_what_is_not_tokens_is_refused(tokens):
+    with pytest.raises(InvalidRequest, match="tokens must be"):
+        Prompt(tokens, 4)

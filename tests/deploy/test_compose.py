@@ -1,0 +1,133 @@
+"""The Compose files, on whatever Docker there is."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+
+import pytest
+import yaml
+
+import kvferry
+from kvferry import Client
+from tests.support import ROOT, Group, http_get, wait_until
+
+DEPLOY = ROOT / "deploy"
+DAEMONS = ["leader", "default-0", "default-1", "second-0", "second-1"]
+
+
+class Project:
+    """A Compose project under a name of the test's own, removed with all that it made."""
+
+    def __init__(self, file, **variables):
+        name = f"kvferry-test-{os.getpid()}-{file.replace('.', '-')}"
+        self._command = ["docker", "compose", "--project-name", name, "--file", DEPLOY / file]
+        self._environment = os.environ | variables
+
+    def __call__(self, *arguments):
+        result = subprocess.run(
+            [*self._command, *arguments], env=self._environment, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout.strip()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        print(self("logs", "--tail=20"))
+        self("--profile=*", "down", "--volumes", "--timeout=1")
+
+
+def free_port():
+    """Not port 0, with which Docker would move a service at each restart."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
+def test_ports_are_published_on_loopback_and_long_lived_services_look_after_themselves():
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+    ports = [port for service in services.values() for port in service.get("ports", [])]
+    assert [re.sub(r"\$\{\w+:-(.*?)}", r"\1", port) for port in ports] == [
+        f"127.0.0.1:{port}:{port}" for port in (7420, 9090, 3000)
+    ]
+    for name in (*DAEMONS, "prometheus", "grafana"):
+        assert services[name]["restart"] == "unless-stopped"
+        assert services[name]["healthcheck"]["test"]
+    for volume in services["grafana"]["volumes"][:2]:
+        assert any((DEPLOY / volume.split(":")[0]).iterdir())
+
+
+@pytest.mark.needs("docker")
+@pytest.mark.timeout(1200)
+def test_the_cluster_comes_up_and_survives_the_loss_of_a_container():
+    if subprocess.run(["docker", "info"], capture_output=True).returncode:
+        pytest.skip("no Docker engine answers")
+    with Project("compose.yaml", LEADER_PORT=free_port(), PROMETHEUS_PORT=free_port()) as compose:
+        compose("up", "--build", "--detach", *DAEMONS[1:])  # the workers first
+        compose("up", "--wait", *DAEMONS, "prometheus")
+        assert compose("run", "--rm", "demo").count("byte for byte") == 2
+        assert compose("exec", "-T", "leader", "id", "-u") != "0"
+        assert "2 of 2 groups ready" in compose("exec", "-T", "leader", "kvferry", "status")
+        compose("up", "--detach", "load")
+
+        leader = compose("port", "leader", "7420")
+        with Client(leader) as stranger, pytest.raises(kvferry.Unauthenticated):
+            stranger.state()
+        token = compose("exec", "-T", "leader", "cat", "/run/kvferry/token")
+        with Client(leader, token=token) as client:
+            lose_a_container(compose, client)
+            add_a_machine(client, leader, token)
+
+        def workers_under_load():
+            query = "count(sum(rate(kvferry_worker_transfers_total[15s]))by(instance)>0)"
+            _, body = http_get(
+                compose("port", "prometheus", "9090"), f"/api/v1/query?query={query}"
+            )
+            return [result["value"][1] for result in json.loads(body)["data"]["result"]] == ["4"]
+
+        wait_until(workers_under_load, 90)
+
+
+def lose_a_container(compose, client):
+    group, other = Group(client, []), Group(client, [], "second")
+    assert group.state().workers[0].copy_path != "numpy"
+    kept = group.fill("disk", [0])
+    group.fill("device", [0])
+    compose("kill", "--signal=SIGSTOP", "default-1")
+    future = group.copy("device", [0], "host", [0])
+    compose("kill", "default-1")
+    assert isinstance(future.exception(), kvferry.WorkerLost)
+    assert other.fill("host", [0]) == other.read("host", [0])
+
+    compose("start", "default-1")
+    client.wait_ready(timeout=90)
+    assert group.read("disk", [0]) == kept
+    data = group.fill("device", [0])
+    group.copy("device", [0], "host", [0]).result()
+    assert group.read("host", [0]) == data
+
+    # A process that ends by itself is brought back by the restart policy.
+    epoch = client.state().epoch
+    compose("exec", "--detach", "leader", "sh", "-c", "kill 1")
+    wait_until(lambda: client.wait_ready(timeout=90) and epoch_of(client) not in (None, epoch), 90)
+    client.wait_ready(timeout=90)
+    assert group.read("host", [0]) == data
+
+
+def epoch_of(client):
+    try:
+        return client.state().epoch
+    except kvferry.LeaderLost:
+        return None
+
+
+def add_a_machine(client, leader, token):
+    variables = {"KVFERRY_LEADER": leader, "KVFERRY_TOKEN": token, "KVFERRY_GROUP": "third"}
+    with Project(
+        "compose.workers.yaml", KVFERRY_RANKS="1", METRICS_PORT=free_port(), **variables
+    ) as compose:
+        compose("up", "--wait")
+        group = Group(client, [], "third")
+        assert group.fill("host", [0]) == group.read("host", [0])

@@ -1,0 +1,86 @@
+"""Machines for tests: network namespaces that are joined to each other and to nothing else."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+HERE = "10.0.0.1"
+_INSIDE = "IN_OWN_NETWORK"
+_serials = itertools.count(2)
+
+
+def run(command):
+    subprocess.run(command.split(), check=True)
+
+
+def in_own_network(test):
+    """Runs the test again in a new namespace, on a machine whose address is HERE."""
+
+    @functools.wraps(test)
+    def outside(**fixtures):
+        if os.environ.get(_INSIDE):
+            run("ip link set lo up")
+            run("ip link add switch type bridge")
+            run(f"ip address add {HERE}/24 dev switch")
+            run("ip link set switch up")
+            return test(**fixtures)
+        if not all(map(shutil.which, ("ip", "unshare"))):
+            pytest.skip("ip and unshare are not installed")
+        if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+            pytest.skip("making a network namespace needs root")
+        name = os.environ["PYTEST_CURRENT_TEST"].removesuffix(" (call)")
+        command = ["unshare", "--net", sys.executable, "-m", "pytest", "-q", name]
+        subprocess.run(command, cwd=ROOT, env=os.environ | {_INSIDE: "1"}, check=True)
+        return None
+
+    return outside
+
+
+class Machine:
+    """Another machine on the same switch. It lasts as long as the test's process."""
+
+    def __init__(self):
+        serial = next(_serials)
+        self.address, self._port = f"10.0.0.{serial}", f"port{serial}"
+        command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+        self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._holder.stdout.readline()
+        run(f"ip link add {self._port} type veth peer name eth0 netns {self._holder.pid}")
+        run(f"ip link set {self._port} master switch up")
+        with self.entered():
+            run("ip link set lo up")
+            run(f"ip address add {self.address}/24 dev eth0")
+            run("ip link set eth0 up")
+
+    @contextlib.contextmanager
+    def entered(self):
+        """Processes that are started within run on this machine."""
+        libc = ctypes.CDLL(None)
+        with (
+            Path("/proc/thread-self/ns/net").open() as home,
+            Path(f"/proc/{self._holder.pid}/ns/net").open() as there,
+        ):
+            assert libc.setns(there.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert libc.setns(home.fileno(), 0) == 0
+
+    @contextlib.contextmanager
+    def cut_off(self):
+        """Its packets vanish. No connection is closed, and it sees no link go down."""
+        run(f"ip link set {self._port} nomaster")
+        try:
+            yield
+        finally:
+            run(f"ip link set {self._port} master switch")

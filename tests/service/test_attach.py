@@ -1,0 +1,242 @@
+"""Engines lend their memory to real workers."""
+
+import asyncio
+import os
+import socket
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kvferry
+from kvferry import AsyncClient, Client, Format, shared_array
+from kvferry.frames import receive_frame, send_frame, socket_address
+from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse, Segment
+from tests.support import BLOCK_BYTES, frozen, restart, wait_until
+
+
+def random_cache(*shape):
+    cache = shared_array(shape)
+    cache[...] = np.random.default_rng().integers(256, size=shape, dtype=np.uint8)
+    return cache
+
+
+def engine_mappings(worker):
+    return Path(f"/proc/{worker.pid}/maps").read_text().count("memfd:kvferry")
+
+
+def test_blocks_go_between_engines_of_different_layouts(group):
+    # Layers, keys and values, blocks, bytes; and blocks, heads, padded bytes.
+    per_layer = [random_cache(3, 2, 8, BLOCK_BYTES // 6) for _ in range(2)]
+    padded = [shared_array((8, 4, BLOCK_BYTES // 4 + 5)) for _ in range(2)]
+    for rank in range(2):
+        group.client.attach("engine-a", list(per_layer[rank]), rank=rank, block_axis=1)
+        group.client.attach("engine-b", padded[rank][:, :, 3:-2], rank=rank)
+    group.copy("engine-a", [6, 1], "host", [0, 1])
+    group.copy("host", [0, 1], "engine-b", [2, 3]).result()
+    group.copy("engine-a", [4], "engine-b", [4]).result()
+    for ours, theirs in zip(per_layer, padded, strict=True):
+        expected = np.zeros_like(theirs)
+        expected[2:5, :, 3:-2] = np.moveaxis(ours, 2, 0)[[6, 1, 4]].reshape(3, 4, -1)
+        assert np.array_equal(theirs, expected)
+
+
+def test_torch_tensors_are_attached_without_a_copy(new_group):
+    torch = pytest.importorskip("torch")
+    group = new_group(host_size="1m")
+    layers = {f"layer.{n}": torch.randn(2, 6, 16, 8).bfloat16().share_memory_() for n in range(3)}
+    with group.client.attach("engine", layers, group=group.name, block_axis=1):
+        group.copy("engine", [1], "host", [0])
+        group.copy("host", [0], "engine", [4]).result()
+    assert all(torch.equal(layer[:, 1], layer[:, 4]) for layer in layers.values())
+
+
+def test_a_worker_with_no_format_takes_it_from_the_first_to_attach(new_group):
+    group, format = new_group(host_size=10_000), Format(model_id="m", dtype="float16")
+
+    def attach(name, block_bytes, format):
+        return group.client.attach(
+            name, shared_array((4, block_bytes)), group=group.name, format=format
+        )
+
+    assert not group.state().pools
+    with pytest.raises(kvferry.InvalidLayout, match="less than one block"):
+        attach("too-large", 20_000, format)
+    attach("first", 1000, format).close()
+    assert (group.state().format, group.state().pools["host"].capacity) == (format, 10)
+    with pytest.raises(kvferry.FormatMismatch, match="dtype"):
+        attach("second", 1000, Format(dtype="bfloat16"))
+    with pytest.raises(kvferry.FormatMismatch, match="block_bytes"):
+        attach("second", 500, format)
+
+
+def test_ranks_cannot_take_formats_that_disagree(new_group):
+    group = new_group(2, host_size=10_000)
+    where = {"pool": "engine", "tensors": shared_array((4, 100)), "group": group.name}
+    group.client.attach(**where, rank=0, format=Format(model_id="a"))
+    with pytest.raises(kvferry.FormatMismatch, match="model_id"):
+        group.client.attach(**where, rank=1, format=Format(model_id="b"))
+    assert group.state().workers[1].block_bytes == 0
+
+
+def test_a_name_in_use_or_a_rank_that_cannot_exist_is_refused(group):
+    with pytest.raises(kvferry.PoolExists):
+        group.client.attach("host", shared_array((1, BLOCK_BYTES)))
+    with pytest.raises(kvferry.InvalidRequest, match="no rank 2"):
+        group.client.attach("engine", shared_array((1, BLOCK_BYTES)), rank=2)
+
+
+def test_tensors_whose_blocks_overlap_are_refused(group):
+    half = shared_array((4, BLOCK_BYTES // 2))
+    with pytest.raises(kvferry.InvalidLayout, match="overlap"):
+        group.client.attach("engine", [half, half])
+
+
+@pytest.mark.parametrize(
+    ("segment", "copies", "cause"),
+    [
+        (Segment(offset=1, stride=BLOCK_BYTES, length=BLOCK_BYTES), 1, "outside"),
+        (Segment(stride=2**64 - 1, length=BLOCK_BYTES), 1, "outside"),
+        (Segment(buffer=1, stride=BLOCK_BYTES, length=BLOCK_BYTES), 1, "no buffer"),
+        (Segment(stride=BLOCK_BYTES - 1, length=BLOCK_BYTES), 1, "overlap"),
+        (Segment(stride=BLOCK_BYTES, length=BLOCK_BYTES), 2, "of one file"),
+    ],
+)
+def test_the_worker_checks_a_layout_itself(group, tmp_path, segment, copies, cause):
+    request = AttachRequest(group="default", pool="raw", memory_id=1, blocks=2, segments=[segment])
+    with (tmp_path / "memory").open("w+b") as file, socket.socket(socket.AF_UNIX) as connection:
+        file.truncate(2 * BLOCK_BYTES)
+        with socket_address(Path(group.workers[0].address)) as address:
+            connection.connect(address)
+        send_frame(connection, request.SerializeToString(), [file.fileno()] * copies)
+        with receive_frame(connection) as (answer, _):
+            error = kvferry.KvferryError.from_proto(AttachResponse.FromString(answer).error)
+    assert isinstance(error, kvferry.InvalidLayout)
+    assert cause in str(error)
+
+
+def test_nothing_lands_after_a_cancelled_load_has_settled(new_group):
+    group = new_group(copy_threads=1, block_bytes="4m", host_size="4m")
+    group.fill("host", [0])
+    cache = shared_array((100, 4 << 20))
+    with group.client.attach("engine", cache, group=group.name):
+        with frozen(group.workers[0]):
+            future = group.copy("host", [0] * 100, "engine", range(100))
+            future.cancel()
+            group.copy("nowhere", [0], "host", [0]).exception()  # so the cancel has arrived
+            assert not future.done()
+        error = future.exception()
+        cache[:] = 7
+        group.copy("host", [0], "engine", [0], priority=-1).result()  # behind any that remain
+    assert (error.reason, error.settled) == ("CANCELLED", True)
+    assert (cache[1:] == 7).all()
+
+
+def test_detaching_fails_what_was_bound_to_the_pool_and_lets_go_of_the_memory(group):
+    group.fill("device", [0])
+    caches = [shared_array((4, BLOCK_BYTES)) for _ in range(2)]
+    first, _ = (group.client.attach("engine", caches[rank], rank=rank) for rank in range(2))
+    with frozen(group.workers[1]):
+        group.copy("device", [0], "host", [0])
+        bound = group.copy("host", [0], "engine", [0])
+        group.wait_for(waiting=1)
+        assert first.close()
+        assert engine_mappings(group.workers[0]) == 0
+        assert bound.exception().reason == "POOL_DETACHED"
+    assert not caches[0].any()
+
+
+@pytest.mark.parametrize("successor", ["the same memory", "another engine"])
+def test_what_was_submitted_before_a_fence_never_lands_after_it(cluster, new_group, successor):
+    group, cache = new_group(block_bytes=8, host_size=8), shared_array((5000, 8))
+    group.fill("host", [0])
+    attachment = group.client.attach("engine", cache, group=group.name)
+    with Client(cluster.address) as other:
+        with frozen(cluster.leader):
+            futures = [group.copy("host", [0], "engine", [block]) for block in range(5000)]
+            assert attachment.fence(30) if successor == "the same memory" else attachment.close(30)
+        if successor == "another engine":
+            other.attach("engine", cache, group=group.name)
+        assert {future.exception().reason for future in futures} == {"POOL_DETACHED"}
+    assert not cache.any()
+
+
+def test_blocks_made_under_no_stated_format_are_not_given_one_later(new_group):
+    group = new_group(block_bytes=100, host_size=100)
+    group.fill("host", [0])
+    with pytest.raises(kvferry.FormatMismatch, match="dtype: it is unstated, not 'float32'"):
+        group.client.attach(
+            "engine", shared_array((1, 100)), group=group.name, format=Format(dtype="float32")
+        )
+
+
+def test_a_dead_engine_is_let_go_even_if_its_forked_child_lives(cluster, new_group):
+    group = new_group(host_size="1m")
+    script = f"""
+import os, sys, kvferry
+client = kvferry.Client({cluster.address!r})
+client.attach("engine", kvferry.shared_array((4, 100)), group={group.name!r})
+if os.fork():
+    print(flush=True)
+sys.stdin.read()
+os._exit(0)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as engine:
+        engine.stdout.readline()
+        assert engine_mappings(group.workers[0]) == 1
+        engine.kill()
+        wait_until(lambda: engine_mappings(group.workers[0]) == 0)
+        assert group.client.attach("engine", shared_array((4, 100)), group=group.name).attached
+
+
+def test_an_engine_attaches_again_after_its_worker_restarts(new_group):
+    group, cache = new_group(host_size="1m"), random_cache(4, 100)
+    with group.client.attach("engine", cache, group=group.name):
+        with frozen(group.workers[0]):
+            lost = group.copy("engine", [0], "engine", [1])
+            group.wait_for(running=1)
+            restart(group.workers[0])
+        assert (lost.exception().reason, lost.wait_settled(30)) == ("WORKER_LOST", True)
+        group.copy("engine", [0], "host", [0]).result()
+        assert group.read("host", [0]) == [cache[0].tobytes()]
+
+
+def test_an_engine_gets_proof_without_the_leader(fragile):
+    cluster, group = fragile
+    attachment = group.client.attach("engine", shared_array((4, BLOCK_BYTES)))
+    cluster.leader.kill()
+    with frozen(group.workers[0]):
+        assert not attachment.fence(0.1)
+    assert attachment.fence(30)
+    assert engine_mappings(group.workers[0]) == 0
+    restart(cluster.leader)
+    assert attachment.wait_attached(30)
+
+
+def test_the_asyncio_client_attaches_too(cluster, new_group):
+    group, cache = new_group(host_size="1m"), random_cache(2, 100)
+
+    async def main():
+        async with (
+            AsyncClient(cluster.address) as client,
+            client.attach("engine", cache, group=group.name),
+        ):
+            await client.transfer(group.blocks("engine", [0]), group.blocks("engine", [1]))
+
+    asyncio.run(main())
+    assert np.array_equal(cache[0], cache[1])
+
+
+def test_the_socket_is_its_owners_alone_and_none_pile_up(new_group, tmp_path):
+    folder = tmp_path / ("deep " * 30)
+    group = new_group(host_size="1m", socket_dir=folder)
+    restart(group.workers[0])
+    (path,) = folder.iterdir()
+    assert (stat.S_IMODE(path.stat().st_mode), path.stat().st_uid) == (0o600, os.getuid())
+    assert group.client.attach("engine", shared_array((1, 100)), group=group.name).close()
+    group.workers[0].terminate()
+    assert (group.workers[0].wait(), list(folder.iterdir())) == (0, [])

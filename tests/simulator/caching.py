@@ -1,0 +1,142 @@
+"""An engine that uses a group's cache, among all else that happens in the world."""
+
+import struct
+from collections import defaultdict
+from unittest import mock
+
+import numpy as np
+
+from kvferry import FullAttention, KvferryError, SlidingWindow
+from kvferry.v1 import cache_pb2 as pb
+from tests.cache.invariants import check_tree
+from tests.simulator.model import BLOCKS, BY_ID
+
+ACTIONS = {"store": 10, "lookup": 10, "load": 10, "release": 4, "reset": 0.3}
+LEASE_S = 2
+
+
+def table(cells):
+    positions, ids = (np.array([cell[i] for cell in cells], np.uint32).tobytes() for i in (0, 1))
+    return pb.BlockTable(positions=positions, ids=ids)
+
+
+class CacheUser:
+    def __init__(self, world, group):
+        self._world, self._rng, self._group = world, world.rng, group
+        layers = self._rng.choice([[FullAttention()], [FullAttention(), SlidingWindow(3)]])
+        self._spec = pb.CacheSpec(
+            block_tokens=2,
+            layer_groups=[layer.to_proto() for layer in layers],
+            reserved_host_blocks=BY_ID,
+            reserved_disk_blocks=BY_ID,
+            policy=pb.EVICTION_POLICY_LRU,
+            spare_disk=self._rng.random() < 0.3,
+        )
+        self._layers = range(len(layers))
+        self._stores = defaultdict(list)  # by key and layer group: a record and a place in it
+        self._resets = []
+        self._leases = []
+
+    def act(self):
+        getattr(self, self._rng.choices(list(ACTIONS), list(ACTIONS.values()))[0])()
+        if (seat := self._world.core.caches.seats.get(self._group)) and self._rng.random() < 0.2:
+            check_tree(seat.cache.tree)
+
+    def store(self, keys=None, pool=None):
+        keys, pool = keys or self._prompt(), pool or self._rng.choice(["host", "engine"])
+        cells = [(p, g, self._rng.randrange(BY_ID)) for p in range(len(keys)) for g in self._layers]
+        tables = [table([(p, i) for p, g, i in cells if g == layer]) for layer in self._layers]
+        if transfer := self._call(store=pb.Store(keys=b"".join(keys), pool=pool, tables=tables)):
+            sources = [(self._group, pool, block) for *_, block in cells]
+            record = self._accepted(transfer, sources, [], checked=False)
+            self._world.seen["declined"] += transfer.answer.declined
+            for place, (position, layer, _) in enumerate(cells):
+                self._stores[keys[position], layer].append((record, place))
+        return transfer
+
+    def lookup(self):
+        keys = self._prompt()
+        if not (transfer := self._call(lookup=pb.Lookup(keys=b"".join(keys), lease_s=LEASE_S))):
+            return
+        hit, given = transfer.answer, {}
+        since = max((reset.serial for reset in self._resets if reset.done), default=-1)
+        for layer in self._layers:
+            for position in range(hit.needed_from[layer], hit.blocks):
+                stores = [s for s in self._stores[keys[position], layer] if s[0].serial > since]
+                epoch = self._world.core.epoch
+                finished = any(
+                    s.transfer.group and (s.ended or s.epoch != epoch) for s, _ in stores
+                )
+                assert finished, "a block was a hit though no store had finished"
+                given[position, layer] = stores
+        if hit.blocks:
+            self._world.seen["hit"] += 1
+            self._leases = [*self._leases[-3:], (hit.lease, given)]
+
+    def load(self):
+        if not self._leases:
+            return
+        (lease, given), pool = self._rng.choice(self._leases), self._rng.choice(["host", "engine"])
+        cells = sorted(self._rng.sample(list(given), self._rng.randint(1, min(len(given), BY_ID))))
+        ids = dict(zip(cells, self._rng.sample(range(BY_ID), len(cells)), strict=True))
+        tables = [table([(p, ids[p, g]) for p, g in cells if g == layer]) for layer in self._layers]
+        pasts = {block: given[cell] for cell, block in ids.items()}
+        scheduler, parts = self._world.core.scheduler, []
+
+        def note_parts(transfer, now):
+            """A part that fails at once has let go of its blocks when the call returns."""
+            parts.extend((part, part.target.ids.tolist()) for part in transfer.parts)
+            type(scheduler).accept(scheduler, transfer, now)
+
+        with mock.patch.object(scheduler, "accept", note_parts):
+            whole = self._call(load=pb.Load(lease=lease, pool=pool, tables=tables))
+        if whole:
+            self._accepted(whole, [], [], checked=False)
+        for part, blocks in parts:
+            sources = [(self._group, "cache", None)] * len(blocks)
+            targets = [(self._group, pool, block) for block in blocks]
+            self._accepted(part, sources, targets, pasts=[pasts[block] for block in blocks])
+            assert part.route or self._world.may_damage(self._group), "a promised block was gone"
+
+    def release(self):
+        if self._leases:
+            self._call(release=pb.Release(lease=self._rng.choice(self._leases)[0]))
+
+    def reset(self):
+        if transfer := self._call(reset=pb.Reset()):
+            self._resets.append(self._accepted(transfer, [], [], checked=False))
+
+    def check_drained(self, calm_down):
+        """Leases run out by themselves, nothing stays pinned, and every block can be used."""
+        for _ in range(100):
+            state = self._world.core.describe(self._group).groups[0].cache
+            if not (state.leases or state.backlog or any(tier.pinned for tier in state.tiers)):
+                break
+            calm_down()
+        else:
+            raise AssertionError("the cache never drained")
+        count = (BLOCKS - BY_ID) // len(self._layers)
+        store = self.store([struct.pack("<QQ", 0, n + 1) for n in range(count)], "engine")
+        calm_down()
+        assert (store.error, store.answer.stored) == (None, BLOCKS - BY_ID), "blocks leaked"
+        check_tree(self._world.core.caches.seats[self._group].cache.tree)
+
+    def _prompt(self):
+        """A path down a binary tree."""
+        path, keys = 1, []
+        for _ in range(self._rng.randint(1, 3)):
+            path = 2 * path + (self._rng.random() < 0.3)
+            keys.append(struct.pack("<QQ", path, 0))
+        return keys
+
+    def _call(self, **call):
+        world, timeout_s = self._world, self._rng.choice([3, 20])
+        request = pb.CacheRequest(group=self._group, spec=self._spec, timeout_s=timeout_s, **call)
+        try:
+            return world.core.submit(request, world.now)
+        except KvferryError as error:
+            world.seen[f"refused {error.reason}"] += 1
+            return None
+
+    def _accepted(self, transfer, *ends, **options):
+        return self._world.oracle.accepted(transfer, self._world.core.epoch, *ends, **options)

@@ -1,0 +1,146 @@
+"""What the promises allow, worked out from what callers asked and were told.
+
+It never looks at a stamp in a label or at the leader's tables.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from kvferry_leader.core.transfer import DONE
+from tests.simulator.model import BLOCKS, TORN
+
+ANYTHING = None  # what attached memory holds after a failure
+
+
+@dataclass(eq=False)
+class Record:
+    """An accepted transfer. Blocks are (group, pool, id), or (group, "cache", key)."""
+
+    transfer: object
+    epoch: int
+    serial: int
+    sources: list
+    targets: list
+    # For each source, the writes to it that were accepted before.
+    pasts: list
+    checked: bool = True  # whether it copies each of its sources, in order
+    done: bool = False
+    ended: bool = False
+    settled: bool = False
+    copied: dict = field(default_factory=lambda: defaultdict(list))  # by rank
+    allowed: dict = field(default_factory=dict)  # by index
+
+
+class Oracle:
+    def __init__(self):
+        self.records = {}  # by stamp
+        self.open = {}  # those that have not settled
+        self._replaced_at = {}  # by process: the serial at which another last took its rank
+        self._holders = {}  # by group and rank: the process that joined last
+        self._writes = defaultdict(list)  # by block: each a record and an index into its targets
+        self._void_before = {}  # by block: what was written before this serial may be gone
+
+    def accepted(self, transfer, epoch, sources, targets, pasts=None, checked=True):
+        pasts = pasts or [list(self._writes[block]) for block in sources]
+        record = Record(transfer, epoch, len(self.records), sources, targets, pasts, checked)
+        self.records[transfer.stamp] = self.open[transfer.stamp] = record
+        for index, block in enumerate(targets):
+            self._writes[block].append((record, index))
+        return record
+
+    def refused_as_empty(self, sources):
+        assert not all(map(self.must_hold, sources)), "a block that was written has been lost"
+
+    def ended(self, transfer, ranks):
+        if (record := self.records.get(transfer.stamp)) is None:  # the leader's own
+            return
+        assert not record.ended, "a future ended twice"
+        record.ended, record.done = True, transfer.state == DONE
+        assert len(transfer.outcomes) == ranks or not transfer.group, "a result lacks a rank"
+        if record.done and record.checked:
+            self._check_bytes(record, ranks)
+        elif record.checked and transfer.error.reason == "BLOCK_EMPTY":
+            held = map(self.must_hold, record.sources, record.pasts)
+            assert not all(held), "a block that was written has been lost"
+        if transfer.settled:
+            self.settled(transfer.stamp)
+
+    def settled(self, stamp):
+        if record := self.open.pop(stamp, None):
+            record.ended = record.settled = True
+
+    def joined(self, worker):
+        former = self._holders.get((worker.group, worker.rank), worker)
+        self._holders[worker.group, worker.rank] = worker
+        if former is not worker:
+            self._replaced_at[former] = len(self.records)
+        for name in ("host", "disk"):
+            if former.pools[name] is not worker.pools[name]:
+                self.may_be_gone((worker.group, name, block) for block in range(BLOCKS))
+
+    def may_be_gone(self, blocks):
+        self._void_before.update(dict.fromkeys(blocks, len(self.records)))
+
+    def must_hold(self, block, writes=None):
+        writes = self._writes[block] if writes is None else writes
+        if block[1] in ("engine", "cache"):
+            return block[1] == "engine"
+        last = writes[-1][0] if writes else None
+        return bool(last and last.done and last.serial >= self._void_before.get(block, 0))
+
+    # What the workers really do
+
+    def starts(self, worker, copy):
+        def blocks(pool, ids):
+            return {(pool, block) for block in ids}
+
+        reads, writes = blocks(copy.source, copy.source_ids), blocks(copy.target, copy.target_ids)
+        for other in worker.copies.values():
+            theirs = blocks(other.target, other.target_ids)
+            clash = theirs & (reads | writes) or writes & blocks(other.source, other.source_ids)
+            assert not clash, "two copies were given one block at once"
+
+    def touches(self, worker, copy):
+        """A worker's own memory is nobody's once it has been replaced, until it is trusted anew."""
+        if (record := self.records.get(copy.order.stamp)) is None:
+            return
+        seen = copy.target.memory_id or record.serial >= self._replaced_at.get(worker, 0)
+        assert not (seen and record.settled), "a write landed after settling"
+
+    def copied(self, worker, copy):
+        if record := self.records.get(copy.order.stamp):
+            record.copied[worker.rank].append(copy.value)
+
+    def _check_bytes(self, record, ranks):
+        for index in range(max(len(record.sources), len(record.targets))):
+            assert all(index < len(record.copied[r]) for r in range(ranks)), "a rank did not copy"
+            found = {record.copied[rank][index] for rank in range(ranks)}
+            if (allowed := self._allowed(record, index)) is not ANYTHING:
+                assert len(found) == 1, "the ranks served different writes"
+                assert TORN not in found, "a half-written block was served"
+                assert found <= allowed, "wrong bytes were served"
+
+    def _allowed(self, record, index):
+        if index not in record.allowed:
+            record.allowed[index] = self._look_back(record, index)
+        return record.allowed[index]
+
+    def _look_back(self, record, index):
+        if not record.sources:
+            return {(record.transfer.stamp, index)}
+        (_, pool, block), allowed = record.sources[index], set()
+        if pool == "cache":  # whatever any store gave that key
+            given = [self._allowed(store, place) for store, place in record.pasts[index]]
+            return ANYTHING if ANYTHING in given else allowed.union(*given)
+        for write, place in reversed(record.pasts[index]):
+            if not write.done and pool == "engine":
+                return ANYTHING
+            if not write.done and write.epoch == record.epoch:
+                return allowed
+            if (theirs := self._allowed(write, place)) is ANYTHING:
+                return ANYTHING
+            # A leader that died may have left a failed write undone, or done.
+            allowed |= theirs
+            if write.done:
+                return allowed
+        return {(pool, block)} if pool == "engine" else allowed

@@ -1,0 +1,111 @@
+from collections import Counter
+
+import pytest
+
+from kvferry_leader.cache import caches, leases, tree
+from kvferry_leader.core import members, order, pools, scheduler
+from tests.simulator.world import World
+
+SEEDS = 200
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, 100))
+def test_the_promises_hold_whatever_happens(first):
+    seen = Counter()
+    for seed in range(first, first + 100):
+        print(f"python -m tests.simulator {seed}")
+        seen += World(seed).run().seen
+    outcomes = (
+        "WORKER_LOST CANCELLED DEADLINE_EXCEEDED DEPENDENCY_FAILED CHECKSUM_MISMATCH IO_ERROR"
+    )
+    assert {*outcomes.split(), "ok", "unsettled", "stuck at joining", "hit", "declined"} <= set(
+        seen
+    )
+
+
+def test_a_seed_replays():
+    assert World(1).run().seen == World(1).run().seen
+
+
+def writes_do_not_wait_for_reads(patch):
+    wait_for = order.Claim.wait_for
+    patch(
+        order.Claim,
+        "wait_for",
+        lambda self, other: other and other.writes and wait_for(self, other),
+    )
+
+
+def the_first_rank_to_join_is_believed(patch):
+    take_in = pools.Pool.take_in
+
+    def believe(self, spec, labels):
+        return take_in(
+            self, spec, members.Labels(self.stamps, None) if len(self.stamps) else labels
+        )[:0]
+
+    patch(pools.Pool, "take_in", believe)
+
+
+def a_lost_worker_counts_as_stopped(patch):
+    lost = scheduler.Scheduler.lost
+
+    def forget(self, group, member, why, now):
+        lost(self, group, member, why, now)
+        for transfer in group.transfers.values():
+            transfer.busy.pop(member.rank, None)
+
+    patch(scheduler.Scheduler, "lost", forget)
+
+
+def stuck_copies_are_ignored_on_joining(patch):
+    patch(members.Member, "take_stuck", lambda self, copy: None)
+
+
+def a_failed_rank_counts_as_done(patch):
+    patch(scheduler, "_blame", lambda member, report: None)
+
+
+def a_worker_that_returns_loses_its_disk(patch):
+    patch(members.Member, "take_labels", lambda self, page: None)
+
+
+def a_block_is_a_hit_before_it_is_written(patch):
+    patch(tree.Tree, "_filled_slots", lambda self, nodes: self._grid[nodes])
+
+
+def a_lease_pins_nothing(patch):
+    init = leases.Lease.__init__
+    patch(
+        leases.Lease, "__init__", lambda self, hit, slots, *rest: init(self, hit, slots[:0], *rest)
+    )
+
+
+def a_reset_keeps_its_generation(patch):
+    build = caches.Caches._build
+
+    def keep(self, group, charter, now):
+        charter.generation = 1
+        return build(self, group, charter, now)
+
+    patch(caches.Caches, "_build", keep)
+
+
+@pytest.mark.parametrize(
+    ("break_rule", "symptom"),
+    [
+        (writes_do_not_wait_for_reads, "one block at once"),
+        (the_first_rank_to_join_is_believed, "labels leaked|wrong bytes"),
+        (a_lost_worker_counts_as_stopped, "landed after settling"),
+        (stuck_copies_are_ignored_on_joining, "landed after settling|one block at once"),
+        (a_failed_rank_counts_as_done, "a rank did not copy"),
+        (a_worker_that_returns_loses_its_disk, "has been lost"),
+        (a_block_is_a_hit_before_it_is_written, "no store had finished"),
+        (a_lease_pins_nothing, "wrong bytes|a promised block"),
+        (a_reset_keeps_its_generation, "no store had finished"),
+    ],
+)
+def test_a_broken_rule_is_caught(monkeypatch, break_rule, symptom):
+    break_rule(monkeypatch.setattr)
+    with pytest.raises(AssertionError, match=symptom):
+        list(map(World.run, map(World, range(SEEDS))))

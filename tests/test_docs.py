@@ -1,0 +1,53 @@
+"""The manual says what the product does."""
+
+import re
+import shlex
+import subprocess
+
+import pytest
+
+from kvferry import KvferryError, limits
+from tests.support import ROOT, documented_cluster
+
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/cache.md"])
+def test_the_python_examples_run(page):
+    text = (ROOT / page).read_text()
+    examples = re.findall(r"```python\n(.*?)```", text, re.S)
+    assert examples
+    with documented_cluster(text) as address:
+        exec("\n".join(examples).replace("127.0.0.1:7420", address), {})
+
+
+@pytest.mark.needs("grpcurl")
+def test_the_grpcurl_lines_give_the_answers_shown():
+    text = (ROOT / "docs/grpc.md").read_text()
+    steps = re.findall(r"```console\n\$ (.*?)\n(.*?)```", text, re.S)
+    assert len(steps) == 5
+    with documented_cluster(text) as address:
+        for command, shown in steps:
+            arguments = shlex.split(command.replace("127.0.0.1:7420", address))
+            result = subprocess.run(arguments, capture_output=True, text=True)
+            for line in shown.splitlines():
+                assert line.strip() in result.stdout + result.stderr
+
+
+def test_every_limit_and_reason_is_stated():
+    text = (ROOT / "docs/concepts.md").read_text()
+    for limit in vars(limits).values():
+        if isinstance(limit, limits.Limit):
+            assert f"| `{limit.name}` | {limit.maximum:,} |" in text
+    for error in KvferryError.__subclasses__():
+        assert re.search(f"`{error.reason}`.*\\| {error.code} \\|", text)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]

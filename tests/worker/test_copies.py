@@ -1,0 +1,91 @@
+"""The worker's local copy, with no leader to check anything first."""
+
+import asyncio
+import logging
+
+import numpy as np
+import pytest
+
+from kvferry import Format, KvferryError
+from kvferry.daemon.outcomes import Outcomes
+from kvferry.ids import as_ids
+from kvferry.v1 import types_pb2
+from kvferry.v1.worker_pb2 import Copy, LocalBlocks
+from kvferry_worker.copies import Copies
+from kvferry_worker.copying.copier import Copier
+from kvferry_worker.inventory import Inventory
+
+BLOCK = 1 << 20
+
+
+class Worker:
+    """Every device block is full of ones and bears the stamp 7; every host block the stamp 5."""
+
+    def __init__(self):
+        self.host = np.zeros(8 * BLOCK, np.uint8)
+        memory = {types_pb2.POOL_KIND_DEVICE: self.host + 1, types_pb2.POOL_KIND_HOST: self.host}
+        inventory = Inventory(Copier(), Format(), memory)
+        inventory.add(inventory.prepare(Format(), BLOCK))
+        self.pools = inventory.pools
+        self.pools["device"].label(as_ids(range(8)), 7)
+        self.pools["host"].label(as_ids(range(8)), 5)
+        self.copies = Copies(inventory, Copier(), 2, Outcomes("test", logging.getLogger("test")))
+
+    def copy(self, source, target, expected=7, timeout_s=60):
+        order = Copy(
+            stamp=9,
+            source=LocalBlocks(pool="device", ids=as_ids(source).tobytes()),
+            target=LocalBlocks(pool="host", ids=as_ids(target).tobytes()),
+            source_stamps=np.full(len(source), expected, np.uint64).tobytes(),
+            timeout_s=timeout_s,
+        )
+
+        async def run():
+            notices = asyncio.Queue()
+            self.copies.start(order, None, notices.put_nowait)
+            return (await notices.get()).report
+
+        return asyncio.run(run())
+
+    def host_labels(self):
+        (page,) = self.pools["host"].label_pages()
+        return np.frombuffer(page.stamps, np.uint64).tolist()
+
+
+def test_the_worker_alone_finishes_an_empty_copy_and_warns(caplog):
+    report = Worker().copy([], [])
+    assert not report.HasField("error")
+    assert report.bytes == 0
+    assert "empty transfer" in caplog.text
+
+
+@pytest.mark.parametrize("counts", [(0, 1), (1, 0), (3, 2)])
+def test_the_worker_alone_refuses_unequal_counts(counts):
+    worker = Worker()
+    error = KvferryError.from_proto(worker.copy(range(counts[0]), range(counts[1])).error)
+    assert (error.reason, error.source_count, error.target_count) == ("COUNT_MISMATCH", *counts)
+    assert worker.host_labels() == [5] * 8
+    assert not worker.host.any()
+
+
+def test_a_finished_copy_labels_its_targets():
+    worker = Worker()
+    assert worker.copy([0, 0], [1, 3]).bytes == 2 * BLOCK
+    assert worker.host_labels() == [5, 9, 5, 9, 5, 5, 5, 5]
+    assert worker.host.reshape(8, -1).sum(axis=1).tolist() == [0, BLOCK, 0, BLOCK, 0, 0, 0, 0]
+
+
+def test_a_copy_that_stops_leaves_its_targets_without_labels():
+    worker = Worker()
+    assert worker.copy([0], [1], timeout_s=-1).error.reason == types_pb2.REASON_DEADLINE_EXCEEDED
+    assert worker.host_labels() == [5, 0, 5, 5, 5, 5, 5, 5]
+
+
+def test_a_source_with_another_stamp_is_not_served():
+    worker = Worker()
+    assert worker.copy([0], [1], expected=8).error.reason == types_pb2.REASON_BLOCK_EMPTY
+    assert not worker.host.any()
+
+
+def test_an_id_outside_the_pool_is_refused():
+    assert Worker().copy([0], [8]).error.reason == types_pb2.REASON_BLOCK_OUT_OF_RANGE

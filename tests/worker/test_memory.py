@@ -1,0 +1,33 @@
+import pytest
+
+from kvferry.daemon.settings import StartupError
+from kvferry_worker.memory import check_available
+
+GIB = 1 << 30
+MACHINE = {"proc/meminfo": "MemTotal: 99999999 kB\nMemAvailable: 16777216 kB\n"}
+V2 = {
+    "proc/self/cgroup": "0::/pod/box\n",
+    "sys/fs/cgroup/pod/box/memory.max": "max\n",
+    "sys/fs/cgroup/pod/memory.max": str(4 * GIB),
+    "sys/fs/cgroup/pod/memory.current": str(3 * GIB),
+    "sys/fs/cgroup/pod/memory.stat": f"anon 1\ninactive_file {GIB}\n",
+}
+V1 = {
+    "proc/self/cgroup": "5:cpu:/other\n4:memory:/docker/not-visible-inside\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": str(3 * GIB),
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": str(GIB),
+    "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 0\n",
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "room", "cause"),
+    [({}, 16, "on this machine"), (V2, 2, "container"), (V1, 2, "container")],
+)
+def test_pools_must_fit_the_machine_and_the_container(tmp_path, files, room, cause):
+    for name, text in (MACHINE | files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    check_available(room * GIB, tmp_path)
+    with pytest.raises(StartupError, match=f"only {room} GiB is available.*{cause}"):
+        check_available(room * GIB + 1, tmp_path)

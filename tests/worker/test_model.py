@@ -1,0 +1,101 @@
+import json
+
+import pytest
+
+from kvferry.daemon.settings import StartupError
+from kvferry_worker.model import read_model
+
+
+def config(family, layers, heads, hidden, **more):
+    sizes = {"num_hidden_layers": layers, "num_attention_heads": heads, "hidden_size": hidden}
+    return {"model_type": family, "torch_dtype": "bfloat16"} | sizes | more
+
+
+def without(document, key):
+    return {name: value for name, value in document.items() if name != key}
+
+
+LLAMA_8B = config("llama", 32, 32, 4096, num_key_value_heads=8)
+LLAMA_70B = config("llama", 80, 64, 8192, num_key_value_heads=8)
+QWEN3 = config("qwen3", 28, 16, 1024, num_key_value_heads=8, head_dim=128)
+MISTRAL = config("mistral", 32, 32, 4096, num_key_value_heads=8, head_dim=None)
+DEEPSEEK = config(
+    "deepseek_v3", 61, 128, 7168, num_key_value_heads=128, kv_lora_rank=512, qk_rope_head_dim=64
+)
+FALCON_7B = config("falcon", 32, 71, 4544, multi_query=True, num_kv_heads=71)
+FALCON_40B = config(
+    "falcon", 60, 128, 8192, multi_query=True, num_kv_heads=8, new_decoder_architecture=True
+)
+GPT2 = {"model_type": "gpt2", "n_layer": 12, "n_head": 12, "n_embd": 768}
+NESTED = {"dtype": "float32", "text_config": without(QWEN3, "torch_dtype"), "vision_config": GPT2}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(document, ranks=1, block_tokens=16, dtype="auto"):
+        (tmp_path / "config.json").write_text(json.dumps(document))
+        return read_model(tmp_path, ranks, block_tokens, dtype)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("document", "options", "block_bytes", "segments"),
+    [
+        (LLAMA_8B, {}, 2 << 20, 64),
+        (LLAMA_8B, {"dtype": "fp8", "block_tokens": 64}, 4 << 20, 64),
+        (LLAMA_70B, {"ranks": 8}, 640 << 10, 160),
+        (LLAMA_70B, {"ranks": 16}, 640 << 10, 160),
+        (without(LLAMA_8B, "num_key_value_heads"), {}, 8 << 20, 64),
+        (QWEN3, {}, 28 * 2 * 8 * 128 * 16 * 2, 56),
+        (MISTRAL, {"ranks": 2}, 1 << 20, 64),
+        (DEEPSEEK, {"ranks": 8}, 61 * 576 * 16 * 2, 61),
+        (FALCON_7B, {}, 32 * 2 * 64 * 16 * 2, 64),
+        (FALCON_40B, {}, 60 * 2 * 8 * 64 * 16 * 2, 120),
+        (GPT2, {"dtype": "float32"}, 12 * 2 * 768 * 16 * 4, 24),
+        (NESTED, {}, 28 * 2 * 8 * 128 * 16 * 4, 56),
+    ],
+)
+def test_a_block_is_sized_from_the_config(read, document, options, block_bytes, segments):
+    shape = read(document, **options)
+    assert (shape.block_bytes, shape.segments) == (block_bytes, segments)
+
+
+@pytest.mark.parametrize(
+    ("document", "cause"),
+    [
+        (without(QWEN3, "head_dim"), "head_dim is left to a default"),
+        (without(MISTRAL, "num_key_value_heads"), "num_key_value_heads is left"),
+        (without(DEEPSEEK, "kv_lora_rank"), "kv_lora_rank is left"),
+        (without(FALCON_7B, "multi_query"), "multi_query is left"),
+        ({"text_config": {"model_type": "llama"}}, "num_hidden_layers is left"),
+        (
+            {"model_type": "gemma3", "text_config": without(LLAMA_8B, "model_type")},
+            "head_dim is left",
+        ),
+        (LLAMA_8B | {"num_key_value_heads_per_layer": [4, 2]}, "unequal layers"),
+        (GPT2, "give --dtype"),
+        (LLAMA_8B | {"torch_dtype": "int3"}, "int3"),
+        (LLAMA_8B | {"mamba_d_state": 16}, "mamba_d_state shows recurrent"),
+        (QWEN3 | {"layer_types": ["full_attention", "linear_attention"]}, "recurrent"),
+        (DEEPSEEK | {"index_head_dim": 128}, "index_head_dim"),
+        (LLAMA_8B | {"num_key_value_heads": [8, 4]}, "one positive whole number"),
+        (LLAMA_8B | {"num_hidden_layers": 0}, "num_hidden_layers must be"),
+        ([], "JSON object"),
+    ],
+)
+def test_what_cannot_be_worked_out_is_refused_by_name(read, document, cause):
+    with pytest.raises(StartupError, match=cause):
+        read(document)
+
+
+def test_heads_must_split_evenly(read):
+    with pytest.raises(StartupError, match="8 KV heads cannot be split evenly over 3 ranks"):
+        read(LLAMA_8B, ranks=3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    text = json.dumps(LLAMA_8B | {"note": "café"}, indent=2, ensure_ascii=False)
+    (file := tmp_path / "my model.json").write_text(f"\n{text}\n\n", encoding, newline="\r\n")
+    assert read_model(file, 1, 16, "auto").block_bytes == 2 << 20
