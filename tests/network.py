@@ -34,8 +34,8 @@ def in_own_network(test):
             run(f"ip address add {HERE}/24 dev switch")
             run("ip link set switch up")
             return test(**fixtures)
-        if not all(map(shutil.which, ("ip", "unshare"))):
-            pytest.skip("ip and unshare are not installed")
+        if not all(map(shutil.which, ("ip", "tc", "unshare"))):
+            pytest.skip("ip, tc and unshare are not installed")
         if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
             pytest.skip("making a network namespace needs root")
         name = os.environ["PYTEST_CURRENT_TEST"].removesuffix(" (call)")
@@ -84,3 +84,23 @@ class Machine:
             yield
         finally:
             run(f"ip link set {self._port} master switch")
+
+    @contextlib.contextmanager
+    def kept_from(self, other):
+        """Packets between the two vanish, and both still reach HERE."""
+        for machine in (self, other):
+            run(f"ip link set {machine._port} type bridge_slave isolated on")
+        try:
+            yield
+        finally:
+            for machine in (self, other):
+                run(f"ip link set {machine._port} type bridge_slave isolated off")
+
+    @contextlib.contextmanager
+    def slowed_down(self):
+        """It receives 2.5 MB a second."""
+        run(f"tc qdisc add dev {self._port} root tbf rate 20mbit burst 128k latency 20ms")
+        try:
+            yield
+        finally:
+            run(f"tc qdisc del dev {self._port} root")

@@ -25,6 +25,7 @@ POOLS = {
     "device_size": BLOCKS * BLOCK_BYTES,
     "host_size": BLOCKS * BLOCK_BYTES,
 }
+PORT = {"peer_listen": "127.0.0.1:0"}
 HEADER_BYTES, RECORD_BYTES = 8192, 64
 KVFERRY = [sys.executable, "-m", "kvferry_cli"]
 ANY_PORT = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
@@ -109,6 +110,27 @@ def frozen(daemon):
         daemon.thaw()
 
 
+def listening_ports(daemon):
+    """But for that of its metrics."""
+    links = set()
+    for path in Path(f"/proc/{daemon.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links.add(str(path.readlink()))
+    tables = (Path(f"/proc/{daemon.pid}/net/{name}") for name in ("tcp", "tcp6"))
+    rows = [row.split() for t in tables if t.exists() for row in t.read_text().splitlines()]
+    ports = {int(r[1][-4:], 16) for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in links}
+    return sorted(ports - {int(daemon.metrics.rpartition(":")[2])})
+
+
+def start_groups(cluster, client, ranks, **settings_by_name):
+    """Side by side, which is quicker."""
+    workers = {
+        name: [cluster.add_worker(group=name, rank=r, ranks=ranks, **own) for r in range(ranks)]
+        for name, own in settings_by_name.items()
+    }
+    return [Group(client, [w.wait_ready() for w in each], name) for name, each in workers.items()]
+
+
 class Group:
     """A running group, as a test sees it."""
 
@@ -136,7 +158,10 @@ class Group:
         return self.client.read(self.blocks(pool, ids))
 
     def copy(self, source, source_ids, target, target_ids, **options):
-        ends = self.blocks(source, source_ids), self.blocks(target, target_ids)
+        return self.send(source, source_ids, self, target, target_ids, **options)
+
+    def send(self, source, source_ids, receiver, target, target_ids, **options):
+        ends = self.blocks(source, source_ids), receiver.blocks(target, target_ids)
         return self.client.transfer(*ends, **options)
 
     def open_cache(self, **options):
@@ -146,7 +171,7 @@ class Group:
         wait_until(lambda: counts.items() <= vars(self.state()).items())
 
     def assert_drained(self):
-        self.wait_for(ready=True, waiting=0, running=0, unsettled=0)
+        self.wait_for(ready=True, waiting=0, running=0, unsettled=0, offers=0)
         if self.state().cache:
             wait_until(lambda: not any(t.pinned for t in self.state().cache.tiers.values()))
             assert (self.state().cache.leases, self.state().cache.backlog) == (0, 0)

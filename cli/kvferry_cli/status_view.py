@@ -73,8 +73,13 @@ def _group(group: GroupState, before: GroupState | None) -> Iterator[RenderableT
 
     if group.cache:
         yield Text(f"  cache: {_cache(group.cache, before.cache if before else None)}")
+    if group.offers or group.handoffs:
+        over = "".join(
+            f", {count:,} {outcome}" for outcome, count in sorted(group.handoffs.items())
+        )
+        yield Text(f"  handoffs: {group.offers:,} on offer{over}")
 
-    workers = _table("rank", "process", "block", "copy path", "disk", "mean copy")
+    workers = _table("rank", "process", "block", "copy path", "disk", "data port", "mean copy")
     for rank in range(group.ranks):
         if (worker := group.workers.get(rank)) is None:
             workers.add_row(str(rank), "missing", style="red")
@@ -82,7 +87,8 @@ def _group(group: GroupState, before: GroupState | None) -> Iterator[RenderableT
         block = format_size(worker.block_bytes) if worker.block_bytes else "no format yet"
         pace = _pace(worker, before.workers.get(rank) if before else None)
         process = f"{worker.pid} on {worker.hostname}"
-        cells = process, block, worker.copy_path, worker.disk_mode or "-", pace
+        port = f"{worker.peer_transport} {worker.peer_address}" if worker.peer_address else "-"
+        cells = process, block, worker.copy_path, worker.disk_mode or "-", port, pace
         workers.add_row(str(rank), *(Text(printable(cell)) for cell in cells))
     yield workers
 

@@ -51,11 +51,18 @@ def run(settings: UpSettings) -> None:
 
 def _start_workers(cluster: LocalCluster, settings: UpSettings) -> None:
     shared = _part(settings, GroupSettings)
-    host, port = HostPort.parse(settings.worker_metrics)
+    firsts = {name: shared[name] for name in ("peer_listen", "peer_advertise") if shared[name]}
+    firsts["metrics"] = settings.worker_metrics
     for rank in range(settings.ranks):
-        cluster.add_worker(rank=rank, metrics=HostPort(host, port and port + rank), **shared)
+        own = {name: _next_port(address, rank) for name, address in firsts.items()}
+        cluster.add_worker(rank=rank, **shared | own)
     for worker in cluster.workers:
         worker.wait_ready(None)  # a leader elsewhere may take any time to appear
+
+
+def _next_port(address: str, steps: int) -> HostPort:
+    host, port = HostPort.parse(address)
+    return HostPort(host, port and port + steps)
 
 
 def _part(settings: UpSettings, kind: type[Settings]) -> dict[str, Any]:

@@ -36,6 +36,7 @@ from kvferry.errors import (
     SizeMismatch,
     Unauthenticated,
     UnknownGroup,
+    UnknownHandoff,
     UnknownPool,
     UnknownTransfer,
     Unsupported,
@@ -45,7 +46,7 @@ from kvferry.format import Format
 from kvferry.keys import Media, Prompt
 from kvferry.layers import FullAttention, RecurrentState, Retention, SlidingWindow
 from kvferry.layout import Layout, Segment
-from kvferry.results import RankResult, TransferResult
+from kvferry.results import Freed, RankResult, Taken, TransferResult
 from kvferry.sharing import shared_array
 from kvferry.state import (
     CacheState,
@@ -80,6 +81,7 @@ __all__ = [
     "DuplicateTarget",
     "Format",
     "FormatMismatch",
+    "Freed",
     "FullAttention",
     "GroupNotReady",
     "GroupState",
@@ -109,6 +111,7 @@ __all__ = [
     "SizeMismatch",
     "SlidingWindow",
     "Stored",
+    "Taken",
     "TierState",
     "Tls",
     "TrackedSequence",
@@ -116,6 +119,7 @@ __all__ = [
     "TransferResult",
     "Unauthenticated",
     "UnknownGroup",
+    "UnknownHandoff",
     "UnknownPool",
     "UnknownTransfer",
     "Unsupported",

@@ -76,6 +76,13 @@ def check_name(name: str, what: str) -> str:
     return name
 
 
+def check_handoff_id(name: str) -> str:
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise InvalidRequest(f"a handoff id is printable text, not {name!r:.60}")
+    limits.REQUEST_ID_BYTES.check(len(name.encode()))
+    return name
+
+
 def check_timeout(timeout_s: float) -> float:
     if timeout_s is None or not timeout_s > 0:
         raise InvalidRequest(f"a timeout must be above zero, not {timeout_s}")

@@ -126,7 +126,7 @@ class FormatMismatch(KvferryError, reason="FORMAT_MISMATCH", code="FAILED_PRECON
 
 
 class RequestIdReused(KvferryError, reason="REQUEST_ID_REUSED", code="ALREADY_EXISTS"):
-    """The request id names a different transfer."""
+    """The request id names a different transfer, or the handoff id has been used."""
 
 
 class PoolExists(KvferryError, reason="POOL_EXISTS", code="ALREADY_EXISTS"):
@@ -170,7 +170,7 @@ class DependencyFailed(KvferryError, reason="DEPENDENCY_FAILED", code="ABORTED")
 
 
 class Unsupported(KvferryError, reason="UNSUPPORTED", code="UNIMPLEMENTED"):
-    """This version cannot do that."""
+    """This version, or a worker as it was started, cannot do that."""
 
 
 class Unauthenticated(KvferryError, reason="UNAUTHENTICATED", code="UNAUTHENTICATED"):
@@ -187,3 +187,7 @@ class CacheNotOpen(KvferryError, reason="CACHE_NOT_OPEN", code="FAILED_PRECONDIT
 
 class LeaseEnded(KvferryError, reason="LEASE_ENDED", code="FAILED_PRECONDITION"):
     """The lease was released, ran out, or ended with a reset or a restart."""
+
+
+class UnknownHandoff(KvferryError, reason="UNKNOWN_HANDOFF", code="NOT_FOUND"):
+    """Nothing is on offer under that id: it never came, is over, or has another taker."""

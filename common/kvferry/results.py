@@ -46,6 +46,30 @@ class TransferResult:
 
 
 @dataclass(frozen=True, slots=True)
+class Freed:
+    """An offer whose blocks are free again. It was `taken`, or else declined or empty."""
+
+    taken: bool
+    transfer: TransferResult
+
+    @classmethod
+    def from_proto(cls, result: transfer_pb2.TransferResult) -> Self:
+        return cls(result.handoff.taken, TransferResult.from_proto(result))
+
+
+@dataclass(frozen=True, slots=True)
+class Taken:
+    """`prefilled` is set only when KV has arrived. Without it, the request takes the usual path."""
+
+    prefilled: bool
+    transfer: TransferResult
+
+    @classmethod
+    def from_proto(cls, result: transfer_pb2.TransferResult) -> Self:
+        return cls(result.handoff.prefilled, TransferResult.from_proto(result))
+
+
+@dataclass(frozen=True, slots=True)
 class Handle:
     """What it takes to ask after a transfer, of its own leader or of a later one."""
 

@@ -13,9 +13,10 @@ def kind_name(kind: types_pb2.PoolKind.ValueType) -> str:
 
 
 @functools.cache
-def route_name(source_kind: str | None, target_kind: str | None) -> str:
-    """As in metrics and logs. An end with no pool is the caller."""
-    return f"{source_kind or 'caller'}_to_{target_kind or 'caller'}"
+def route_name(source_kind: str | None, target_kind: str | None, crossing: bool = False) -> str:
+    """As in metrics and logs. An end with no pool is the caller, or else another group."""
+    other = "peer" if crossing else "caller"
+    return f"{source_kind or other}_to_{target_kind or other}"
 
 
 def _values(cls: Any, message: object, **converted: object) -> dict[str, Any]:
@@ -35,6 +36,8 @@ class WorkerState:
     copy_seconds: float
     silent_seconds: float
     disk_mode: str
+    peer_address: str
+    peer_transport: str
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class CacheState:
     stored_blocks: int
     skipped_blocks: int
     declined_blocks: int
+    borrowed_blocks: int
 
     @classmethod
     def from_proto(cls, cache: cache_pb2.CacheState) -> Self:
@@ -83,6 +87,8 @@ class GroupState:
     waiting: int
     running: int
     unsettled: int
+    offers: int
+    handoffs: dict[str, int]
     cache: CacheState | None = None
 
     @classmethod
@@ -93,7 +99,8 @@ class GroupState:
         }
         format = Format.from_proto(group.format)
         cache = CacheState.from_proto(group.cache) if group.HasField("cache") else None
-        return cls(**_values(cls, group, format=format, workers=workers, pools=pools, cache=cache))
+        parts = {"workers": workers, "pools": pools, "handoffs": dict(group.handoffs)}
+        return cls(**_values(cls, group, format=format, cache=cache, **parts))
 
 
 @dataclass(frozen=True)

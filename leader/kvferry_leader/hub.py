@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from kvferry.daemon.outcomes import Outcomes
 from kvferry.errors import KvferryError
 from kvferry.streams import HEARTBEATS_PER_SILENCE_LIMIT, Outbox
-from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.transfer_pb2 import TransferResult
 from kvferry.wire import encode_item
-from kvferry_leader.core.admission import Request
+from kvferry_leader.core.admission import AnyRequest
 from kvferry_leader.core.effects import Dismissed, Ended, Send
 from kvferry_leader.core.leader import Leader
 from kvferry_leader.core.members import Member
@@ -69,7 +68,7 @@ class Hub:
         finally:
             self._carry_out_effects()
 
-    def submit(self, request: Request | CacheRequest, now: float) -> Transfer:
+    def submit(self, request: AnyRequest, now: float) -> Transfer:
         """Call within a turn."""
         try:
             return self.core.submit(request, now)

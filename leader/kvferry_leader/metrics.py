@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvferry_leader.core.handoffs import OUTCOMES
 from kvferry_leader.core.leader import Leader
 
 # A metric's name and kind, the field that it shows, and its description.
@@ -12,6 +13,7 @@ _Table = list[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str
 _OF_CACHES: _Table = [
     ("asked_blocks", CounterMetricFamily, "asked_blocks", "Blocks of prompts that were looked up."),
     ("hit_blocks", CounterMetricFamily, "hit_blocks", "Those of them that could be reused."),
+    ("borrowed_blocks", CounterMetricFamily, "borrowed_blocks", "Hits owed to other groups."),
     ("stored_blocks", CounterMetricFamily, "stored_blocks", "Blocks that stores copied."),
     ("skipped_blocks", CounterMetricFamily, "skipped_blocks", "Blocks that were there already."),
     ("declined_blocks", CounterMetricFamily, "declined_blocks", "Blocks that found no room."),
@@ -39,7 +41,14 @@ class LeaderGauges(Collector):
         queue = gauge("transfers_in_flight", "Transfers waiting, running or unsettled.", "state")
         capacity = gauge("pool_capacity_blocks", "Blocks that every rank has.", "pool")
         used = gauge("pool_used_blocks", "Blocks that hold something, or are about to.", "pool")
+        offers = gauge("offers", "Offers of a handoff that wait for a receiver.")
+        handoffs = CounterMetricFamily(
+            "kvferry_handoffs", "The group's offers that are over.", labels=["group", "outcome"]
+        )
         for group in self._core.describe().groups:
+            offers.add_metric([group.name], group.offers)
+            for outcome in OUTCOMES:
+                handoffs.add_metric([group.name, outcome], group.handoffs[outcome])
             ranks.add_metric([group.name], group.ranks)
             present.add_metric([group.name], len(group.workers))
             for state in ("waiting", "running", "unsettled"):
@@ -48,7 +57,7 @@ class LeaderGauges(Collector):
                 if not pool.attached:  # engines name those
                     capacity.add_metric([group.name, pool.name], pool.capacity)
                     used.add_metric([group.name, pool.name], pool.used)
-        yield from (ranks, present, queue, capacity, used)
+        yield from (ranks, present, queue, capacity, used, offers, handoffs)
 
 
 class CacheMetrics(Collector):

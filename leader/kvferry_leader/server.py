@@ -49,7 +49,7 @@ def run_leader(settings: LeaderSettings) -> None:
 
 async def _serve(settings: LeaderSettings, stopping: asyncio.Event) -> None:
     gate = Gate(settings)
-    core = Leader(1 + secrets.randbits(63), settings.silence_limit)
+    core = Leader(1 + secrets.randbits(63), settings.silence_limit, secrets.token_bytes(32))
     outcomes = Outcomes("kvferry", log)
     hub = Hub(core, outcomes)
     relays = Relays(hub)

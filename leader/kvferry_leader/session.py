@@ -54,8 +54,8 @@ class Session:
 
     def _take(self, call: Call, now: float) -> None:
         try:
-            if (kind := call.WhichOneof("request")) in ("transfer", "cache"):
-                transfer = self._hub.submit(call.cache if kind == "cache" else call.transfer, now)
+            if (kind := call.WhichOneof("request")) not in (None, "cancel"):
+                transfer = self._hub.submit(getattr(call, str(kind)), now)
                 self._unanswered += 1
                 self._open[call.tag] = transfer
                 if transfer.ended:

@@ -11,7 +11,9 @@ from kvferry.errors import Cancelled, DeadlineExceeded, InvalidRequest, KvferryE
 from kvferry.status import to_status
 from kvferry.v1 import transfer_pb2 as pb
 from kvferry.v1.cache_pb2 import CacheRequest
+from kvferry.v1.handoff_pb2 import HandoffRequest
 from kvferry_leader.core import transfer as core
+from kvferry_leader.core.admission import AnyRequest
 from kvferry_leader.handlers import Context
 from kvferry_leader.hub import Hub
 from kvferry_leader.relay import Relay, Relays
@@ -28,6 +30,9 @@ class TransferService:
         return await self._see_through(request, context)
 
     async def Cache(self, request: CacheRequest, context: Context) -> pb.TransferResult:
+        return await self._see_through(request, context)
+
+    async def Handoff(self, request: HandoffRequest, context: Context) -> pb.TransferResult:
         return await self._see_through(request, context)
 
     async def Submit(self, request: pb.TransferRequest, context: Context) -> pb.TransferResult:
@@ -85,9 +90,7 @@ class TransferService:
             state.routes.extend(self._hub.outcomes.describe_routes())
         return state
 
-    async def _see_through(
-        self, request: pb.TransferRequest | CacheRequest, context: Context
-    ) -> pb.TransferResult:
+    async def _see_through(self, request: AnyRequest, context: Context) -> pb.TransferResult:
         """What has no name cannot be asked after, so it lasts no longer than its call."""
         nameless = not request.request_id
         if nameless and not request.timeout_s and (left_s := context.time_remaining()):

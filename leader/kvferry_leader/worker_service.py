@@ -27,6 +27,8 @@ class WorkerService:
             raise InvalidRequest("a worker's first notice must be Hello")
         hello = first.notices[0].hello
         hello.metrics_address = reachable_address(hello.metrics_address, context.peer())
+        if (port := hello.data_port).address:
+            port.address = reachable_address(port.address, context.peer())
         with hub.turn() as now:
             member = hub.core.greet(hello, now)
         link = hub.links[member] = WorkerLink()

@@ -32,17 +32,18 @@ def holdings(pools, memory_id=0, **format):
 
 class Script:
     def __init__(self):
-        self.core = Leader(EPOCH, SILENCE_S)
+        self.core = Leader(EPOCH, SILENCE_S, b"secret")
         self.now = 0.0
         self.members = {}
 
-    def join(self, rank=0, ranks=2, group="default", labels=(), incarnation=None, **holds):
+    def join(self, rank=0, ranks=2, group="default", labels=(), incarnation=None, port="", **holds):
         """`labels` are the host pool's; `holds` may give other `pools`, and a format."""
         hello = Hello(
             group=group,
             rank=rank,
             ranks=ranks,
             incarnation=incarnation or next(_incarnations),
+            data_port={"address": port},
             holdings=holdings(**{"pools": {"device": 8, "host": 8}} | holds),
         )
         member = self.core.greet(hello, self.now)
@@ -58,9 +59,9 @@ class Script:
         self.core.lose(self.members["default", rank], "was killed", self.now)
         return self.members["default", rank]
 
-    def submit(self, source, source_ids, target, target_ids, group="", **fields):
+    def submit(self, source, source_ids, target, target_ids, group="", target_group="", **fields):
         source = Blocks(group=group, pool=source, ids=source_ids)
-        target = Blocks(group=group, pool=target, ids=target_ids)
+        target = Blocks(group=target_group or group, pool=target, ids=target_ids)
         return self.core.submit(TransferRequest(source=source, target=target, **fields), self.now)
 
     def fill(self, pool, ids, group="default"):

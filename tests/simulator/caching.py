@@ -36,6 +36,15 @@ class CacheUser:
         self._stores = defaultdict(list)  # by key and layer group: a record and a place in it
         self._resets = []
         self._leases = []
+        self._sharers = [self]
+
+    def share_with(self, other):
+        other._spec, other._layers = self._spec, self._layers
+        self._sharers = other._sharers = [self, other]
+
+    def stores_since_reset(self, key, layer):
+        since = max((reset.serial for reset in self._resets if reset.done), default=-1)
+        return [store for store in self._stores[key, layer] if store[0].serial > since]
 
     def act(self):
         getattr(self, self._rng.choices(list(ACTIONS), list(ACTIONS.values()))[0])()
@@ -59,10 +68,11 @@ class CacheUser:
         if not (transfer := self._call(lookup=pb.Lookup(keys=b"".join(keys), lease_s=LEASE_S))):
             return
         hit, given = transfer.answer, {}
-        since = max((reset.serial for reset in self._resets if reset.done), default=-1)
         for layer in self._layers:
             for position in range(hit.needed_from[layer], hit.blocks):
-                stores = [s for s in self._stores[keys[position], layer] if s[0].serial > since]
+                stores = [
+                    s for u in self._sharers for s in u.stores_since_reset(keys[position], layer)
+                ]
                 epoch = self._world.core.epoch
                 finished = any(
                     s.transfer.group and (s.ended or s.epoch != epoch) for s, _ in stores
@@ -96,7 +106,9 @@ class CacheUser:
             sources = [(self._group, "cache", None)] * len(blocks)
             targets = [(self._group, pool, block) for block in blocks]
             self._accepted(part, sources, targets, pasts=[pasts[block] for block in blocks])
-            assert part.route or self._world.may_damage(self._group), "a promised block was gone"
+            self._world.seen["borrowed"] += part.route.startswith("peer")
+            may_be_lost = self._world.may_damage(self._group) or len(self._sharers) > 1
+            assert part.route or may_be_lost, "a promised block was gone"
 
     def release(self):
         if self._leases:

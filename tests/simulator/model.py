@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvferry import BlockEmpty, Cancelled, ChecksumMismatch, KvferryError, PoolDetached
+from kvferry import BlockEmpty, Cancelled, ChecksumMismatch, KvferryError, PoolDetached, WorkerLost
 from kvferry.notes import NOTE
 from kvferry.v1 import worker_pb2 as pb
 from tests.leader.script import holdings
@@ -61,6 +61,7 @@ class Copy:
     value: object = None  # of the block in hand
     error: KvferryError | None = None
     stuck: bool = False
+    tries: int = 0
 
     def __post_init__(self):
         self.source_ids, self.target_ids = (
@@ -68,12 +69,14 @@ class Copy:
             ids_of(self.order.target.ids),
         )
         self.count = max(len(self.source_ids), len(self.target_ids))
+        self.serves = self.order.HasField("ticket") and self.target is None
 
 
 class Worker:
-    def __init__(self, group, rank, ranks, incarnation, disk, engine, witness):
+    def __init__(self, group, rank, ranks, incarnation, disk, engine, witness, peers):
         self.group, self.rank, self.ranks, self.incarnation = group, rank, ranks, incarnation
         self.engine, self.witness = engine, witness
+        self.peers = peers  # the workers that it can reach; None if it has no data port
         disk.labels = list(disk.records)
         self.pools = {"host": Pool("host"), "disk": disk}
         self.copies = {}
@@ -103,6 +106,8 @@ class Worker:
         hello = pb.Hello(
             group=self.group, rank=self.rank, ranks=self.ranks, incarnation=self.incarnation
         )
+        if self.peers is not None:
+            hello.data_port.address = str(self.incarnation)
         hello.memo = self.pools["disk"].memo
         for pool in self.pools.values():
             hello.holdings.MergeFrom(pool.holdings())
@@ -154,7 +159,7 @@ class Worker:
         """As in the real one, a block that has been begun is finished, stop or no stop."""
         if copy.value is not None:
             self._end_block(copy)
-        elif copy.error is None:
+        elif copy.error is None and not copy.serves:
             self._begin_block(copy)
         if copy.value is None and (copy.error or copy.done == copy.count):
             self._finish(copy)
@@ -172,15 +177,34 @@ class Worker:
             for block in copy.target_ids:
                 copy.target.labels[block] = 0
 
+    def _read(self, copy, index):
+        if (value := copy.source.values[block := copy.source_ids[index]]) != DAMAGED:
+            return value
+        copy.source.labels[block] = 0
+        copy.error = ChecksumMismatch("damaged")
+        return None
+
+    def _pull(self, copy):
+        ticket = copy.order.ticket
+        for sender in self.peers:
+            if str(sender.incarnation) == ticket.senders[self.rank].address and not sender.frozen:
+                for theirs in sender.copies.values():
+                    if theirs.order.ticket.code == ticket.code and not theirs.error:
+                        return sender._read(theirs, copy.done)
+        copy.tries += 1
+        if copy.tries > 30:
+            copy.error = WorkerLost("cannot pull")
+        return None
+
     def _begin_block(self, copy):
-        if copy.source is None:
-            copy.value = copy.order.stamp, copy.done
-        elif (value := copy.source.values[block := copy.source_ids[copy.done]]) == DAMAGED:
-            copy.source.labels[block] = 0
-            copy.error = ChecksumMismatch("damaged")
-            return
+        if copy.order.HasField("ticket"):
+            copy.value = self._pull(copy)
         else:
-            copy.value = value
+            copy.value = (
+                self._read(copy, copy.done) if copy.source else (copy.order.stamp, copy.done)
+            )
+        if copy.value is None:
+            return
         if copy.target:
             copy.target.record(block := copy.target_ids[copy.done], 0)
             note = copy.order.notes[copy.done * NOTE.itemsize :][: NOTE.itemsize]

@@ -41,12 +41,15 @@ class Oracle:
         self._void_before = {}  # by block: what was written before this serial may be gone
 
     def accepted(self, transfer, epoch, sources, targets, pasts=None, checked=True):
-        pasts = pasts or [list(self._writes[block]) for block in sources]
+        pasts = pasts or self.pasts(sources)
         record = Record(transfer, epoch, len(self.records), sources, targets, pasts, checked)
         self.records[transfer.stamp] = self.open[transfer.stamp] = record
         for index, block in enumerate(targets):
             self._writes[block].append((record, index))
         return record
+
+    def pasts(self, blocks):
+        return [list(self._writes[block]) for block in blocks]
 
     def refused_as_empty(self, sources):
         assert not all(map(self.must_hold, sources)), "a block that was written has been lost"

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from kvferry_leader.cache import caches, leases, tree
+from kvferry_leader.cache import caches, leases, sharing, tree
 from kvferry_leader.core import members, order, pools, scheduler
 from tests.simulator.world import World
 
@@ -15,12 +15,11 @@ def test_the_promises_hold_whatever_happens(first):
     for seed in range(first, first + 100):
         print(f"python -m tests.simulator {seed}")
         seen += World(seed).run().seen
-    outcomes = (
+    failures = (
         "WORKER_LOST CANCELLED DEADLINE_EXCEEDED DEPENDENCY_FAILED CHECKSUM_MISMATCH IO_ERROR"
     )
-    assert {*outcomes.split(), "ok", "unsettled", "stuck at joining", "hit", "declined"} <= set(
-        seen
-    )
+    events = "ok unsettled hit declined crossed borrowed prefilled UNKNOWN_HANDOFF"
+    assert {*failures.split(), *events.split(), "stuck at joining"} <= set(seen)
 
 
 def test_a_seed_replays():
@@ -91,6 +90,21 @@ def a_reset_keeps_its_generation(patch):
     patch(caches.Caches, "_build", keep)
 
 
+def a_cache_that_has_closed_still_lends(patch):
+    patch(sharing.Holder, "lends_to", lambda self, other: other.group.can_pull_from(self.group))
+
+
+def a_take_goes_to_the_back_of_the_line(patch):
+    hand_over = scheduler.Scheduler.hand_over
+
+    def requeue(self, hold, take, now):
+        self._due += hold.source.claim.release()
+        take.reader.source.inherited = None
+        hand_over(self, hold, take, now)
+
+    patch(scheduler.Scheduler, "hand_over", requeue)
+
+
 @pytest.mark.parametrize(
     ("break_rule", "symptom"),
     [
@@ -103,6 +117,8 @@ def a_reset_keeps_its_generation(patch):
         (a_block_is_a_hit_before_it_is_written, "no store had finished"),
         (a_lease_pins_nothing, "wrong bytes|a promised block"),
         (a_reset_keeps_its_generation, "no store had finished"),
+        (a_cache_that_has_closed_still_lends, "wrong bytes|one block at once"),
+        (a_take_goes_to_the_back_of_the_line, "wrong bytes|has been lost"),
     ],
 )
 def test_a_broken_rule_is_caught(monkeypatch, break_rule, symptom):

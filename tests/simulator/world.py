@@ -10,12 +10,14 @@ from kvferry.v1.types_pb2 import Blocks
 from kvferry_leader.core.effects import Dismissed, Ended, Send
 from kvferry_leader.core.leader import Leader
 from tests.simulator.caching import CacheUser
+from tests.simulator.handing import HandoffUser
 from tests.simulator.model import BLOCKS, BY_ID, DAMAGED, Engine, Pool, Worker
 from tests.simulator.oracle import Oracle
 
 SILENCE_S, TICK_S = 2.0, 0.2
 POOLS = "host", "disk", "engine"
 CALM = "calm"  # a group whose workers and links never fail
+TWIN = "twin"  # in every other world: a second wild group, and both have data ports
 
 # How often each of World's methods is what happens next.
 EVERYDAY = {"submit": 12, "deliver": 50, "work": 30, "tick": 3, "cancel": 1, "dial": 6, "mend": 2}
@@ -40,13 +42,20 @@ class World:
         self.oracle = Oracle()
         self.seen = Counter()
         self.ranks = {"wild": rng.randint(1, 3), CALM: 1}
+        if seed % 2:
+            self.ranks[TWIN] = self.ranks["wild"]
         self.workers = []
         self.links = {}  # by member
         self._numbers = itertools.count(1)
         # Each seed has its own few kinds of fault, which digs deeper than a little of all.
-        self._weights = EVERYDAY | {name: rng.choice([0, 1, 3]) * n for name, n in FAULTS.items()}
+        rates = [0, 0.3, 1] if TWIN in self.ranks else [0, 1, 3]  # or both would seldom be up
+        self._weights = EVERYDAY | {name: rng.choice(rates) * n for name, n in FAULTS.items()}
         self._weights["use_cache"] = rng.choice([0, 10, 20])
+        self._weights["hand_off"] = rng.choice([0, 5, 10])
         self._cache_users = [CacheUser(self, group) for group in self.ranks]
+        if TWIN in self.ranks:
+            self._cache_users[0].share_with(self._cache_users[2])
+        self._handoffs = HandoffUser(self)
         self._start_leader()
         for group, ranks in self.ranks.items():
             for rank in range(ranks):
@@ -69,20 +78,29 @@ class World:
     def may_damage(self, group):
         return group != CALM and self._weights["damage"]
 
+    def two_groups(self):
+        """One to copy from and one to copy to, which is often the same."""
+        if self.rng.random() < 0.2:
+            return CALM, CALM
+        return self.rng.choices([group for group in self.ranks if group != CALM], k=2)
+
     # Everyday life
 
     def submit(self):
         rng = self.rng
-        group, count = rng.choice(["wild", "wild", "wild", CALM]), rng.randint(1, 3)
+        (sender, group), count = self.two_groups(), rng.randint(1, 3)
         source, target = rng.choice([*POOLS, None, None]), rng.choice(POOLS)
         if source and rng.random() < 0.2:
             target = None
         ids = rng.sample(range(BY_ID), 2 * count)
         options = {"priority": rng.randint(-1, 1), "timeout_s": rng.choice([0.5, 3, 20])}
-        self._submit(group, source, ids[:count], target, ids[count:], **options)
+        self._submit(group, source, ids[:count], target, ids[count:], sender, **options)
+
+    def hand_off(self):
+        self._handoffs.act()
 
     def use_cache(self):
-        self.rng.choices(self._cache_users, [3, 1])[0].act()
+        self.rng.choices(self._cache_users, [3, 1, 3][: len(self.ranks)])[0].act()
 
     def cancel(self):
         records = [r for r in self.oracle.open.values() if r.epoch == self.core.epoch]
@@ -141,7 +159,11 @@ class World:
 
     def replace(self):
         """A second process for a rank. Never for all ranks: see docs/architecture.md."""
-        if (worker := self._victim()).rank and worker.frozen and len(self.workers) < 6:
+        if (
+            (worker := self._victim()).rank
+            and worker.frozen
+            and len(self.workers) < 3 * len(self.ranks)
+        ):
             self._start_worker(worker.group, worker.rank, Pool("disk"), worker.engine)
 
     def cut_link(self):
@@ -173,12 +195,13 @@ class World:
 
     def _start_leader(self):
         epoch = random.Random(next(self._numbers)).getrandbits(62)  # as far apart as real ones
-        self.core = Leader(epoch, SILENCE_S)
+        self.core = Leader(epoch, SILENCE_S, b"secret")
         self.links = {}
 
     def _start_worker(self, group, rank, disk, engine):
         place = group, rank, self.ranks[group]
-        self.workers.append(Worker(*place, next(self._numbers), disk, engine, self.oracle))
+        peers = self.workers if TWIN in self.ranks and group != CALM else None
+        self.workers.append(Worker(*place, next(self._numbers), disk, engine, self.oracle, peers))
 
     def _awake(self):
         return [worker for worker in self.workers if not (worker.frozen or worker.dead)]
@@ -199,11 +222,14 @@ class World:
         else:
             worker.pools["disk"].records = list(worker.pools["disk"].labels)
 
-    def _submit(self, group, source, source_ids, target, target_ids, **options):
-        ends = {"source": (source, source_ids), "target": (target, target_ids)}
-        given = {k: Blocks(group=group, pool=p, ids=ids) for k, (p, ids) in ends.items() if p}
+    def _submit(self, group, source, source_ids, target, target_ids, sender=None, **options):
+        ends = {
+            "source": (sender if sender and target else group, source, source_ids),
+            "target": (group, target, target_ids),
+        }
+        given = {k: Blocks(group=g, pool=p, ids=ids) for k, (g, p, ids) in ends.items() if p}
         kind = TransferRequest if source and target else ReadRequest if source else WriteRequest
-        sources, targets = ([(group, p, i) for i in ids if p] for p, ids in ends.values())
+        sources, targets = ([(g, p, i) for i in ids if p] for g, p, ids in ends.values())
         try:
             transfer = self.core.submit(kind(**given, **options), self.now)
         except KvferryError as error:
@@ -267,6 +293,8 @@ class World:
     def _ended(self, transfer):
         reason = transfer.error.reason if transfer.error else "ok"
         self.seen.update([reason, "settled" if transfer.settled else "unsettled"])
+        self.seen["crossed"] += transfer.route.startswith("peer") and not transfer.error
+        self._handoffs.ended(transfer)
         group = transfer.group and transfer.group.name
         assert (group, reason) != (CALM, "WORKER_LOST"), "another group noticed"
         self.oracle.ended(transfer, self.ranks.get(group))
@@ -281,7 +309,8 @@ class World:
                 self.oracle.settled(stamp)
             elif group := groups.get(record.transfer.group.name):
                 # As kvferry.client.settling concludes it, of a later leader.
-                pools = {pool for _, pool, _ in record.sources + record.targets} - {"cache"}
+                pools = {p for g, p, _ in record.sources + record.targets if g == group.name}
+                pools -= {"cache"}
                 if group.ready and not group.unsettled and pools <= {p.name for p in group.pools}:
                     self.oracle.settled(stamp)
 
@@ -292,7 +321,7 @@ class World:
                 self._mend(worker)
             self.dial()
             self.tick()
-            while any(worker.copies for worker in self._awake()):
+            while any(c.error or not c.serves for w in self._awake() for c in w.copies.values()):
                 self.work()
                 for worker in self.workers:
                     self._exchange(worker)
@@ -324,4 +353,5 @@ class World:
         self.core.tick(self.now + limits.REQUEST_ID_RETENTION_S)
         scheduler = self.core.scheduler
         left = scheduler.transfers, scheduler.ids_in_flight, len(self.core.requests)
+        left += len(self.core.handoffs), *(group.offers for group in self.core.groups.values())
         assert not any(left), "something leaked in the leader"

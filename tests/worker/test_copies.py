@@ -14,6 +14,8 @@ from kvferry.v1.worker_pb2 import Copy, LocalBlocks
 from kvferry_worker.copies import Copies
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.inventory import Inventory
+from kvferry_worker.peers.peers import Peers
+from kvferry_worker.settings import WorkerSettings
 
 BLOCK = 1 << 20
 
@@ -29,7 +31,13 @@ class Worker:
         self.pools = inventory.pools
         self.pools["device"].label(as_ids(range(8)), 7)
         self.pools["host"].label(as_ids(range(8)), 5)
-        self.copies = Copies(inventory, Copier(), 2, Outcomes("test", logging.getLogger("test")))
+        self.copies = Copies(
+            inventory,
+            Copier(),
+            Peers(WorkerSettings(), Copier()),
+            2,
+            Outcomes("test", logging.getLogger("test")),
+        )
 
     def copy(self, source, target, expected=7, timeout_s=60):
         order = Copy(

@@ -113,8 +113,10 @@ class AttachServer:
             limits.SEGMENTS_PER_BLOCK.check(len(request.segments))
             segments = (Segment(s.buffer, s.offset, s.stride, s.length) for s in request.segments)
             layout = Layout(request.blocks, tuple(segments))
-            region = self._copier.region(_map(descriptors, layout), layout)
-        pool = MemoryPool(name, POOL_KIND_DEVICE, layout, region, memory_id=request.memory_id)
+            region = self._copier.region(buffers := _map(descriptors, layout), layout)
+        pool = MemoryPool(
+            name, POOL_KIND_DEVICE, layout, region, buffers=buffers, memory_id=request.memory_id
+        )
         pool.spec.attachment_id = request.attachment_id
         return _Offer(pool, format)
 

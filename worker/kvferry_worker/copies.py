@@ -16,6 +16,7 @@ from kvferry.v1.worker_pb2 import Copy, Notice
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.disk.mover import DiskMover
 from kvferry_worker.inventory import Inventory
+from kvferry_worker.peers.peers import Peers
 from kvferry_worker.plan import Plan, plan_copy
 from kvferry_worker.pools import Pool
 from kvferry_worker.relay import Relay
@@ -36,10 +37,11 @@ class _Running(NamedTuple):
 
 class Copies:
     def __init__(
-        self, inventory: Inventory, copier: Copier, threads: int, outcomes: Outcomes
+        self, inventory: Inventory, copier: Copier, peers: Peers, threads: int, outcomes: Outcomes
     ) -> None:
         self._inventory = inventory
         self._copier = copier
+        self._peers = peers
         self._mover = DiskMover(copier)
         self._scheduler = Scheduler(threads, "copy")
         self._outcomes = outcomes
@@ -50,7 +52,7 @@ class Copies:
         return len(self._running)
 
     def start(self, order: Copy, relay: Relay, send: Callable[[Notice], None]) -> None:
-        finish = partial(self._finish, order.stamp, time.perf_counter(), send)
+        finish = partial(self._finish, order, time.perf_counter(), send)
         try:
             plan = plan_copy(order, self._inventory.pools)
         except KvferryError as error:
@@ -62,8 +64,11 @@ class Copies:
         if plan.target:
             plan.target.pool.forget(plan.target.ids)
             plan.target.pool.notes.put(plan.target.ids, order.notes)
-        if work := self._begin(plan, relay, partial(finish, plan)):
+        if work := self._begin(order, plan, relay, partial(finish, plan)):
             self._running[plan.stamp] = _Running(order, plan, work)
+
+    def bear_silence(self, seconds: float) -> None:
+        self._peers.transport.patience_s = seconds
 
     def stop(self, stamp: int) -> None:
         if running := self._running.get(stamp):
@@ -97,7 +102,9 @@ class Copies:
                 self._one_stopped.clear()
                 await self._one_stopped.wait()
 
-    def _begin(self, plan: Plan, relay: Relay, finish: Finish) -> Work | None:
+    def _begin(self, order: Copy, plan: Plan, relay: Relay, finish: Finish) -> Work | None:
+        if plan.crossing:
+            return self._peers.start(plan, order.ticket, finish)
         if plan.source is None or plan.target is None:
             return StreamWork(partial(relay.run, plan, self._mover.windows(plan)), finish)
         if plan.disk:
@@ -111,7 +118,7 @@ class Copies:
 
     def _finish(
         self,
-        stamp: int,
+        order: Copy,
         started_at: float,
         send: Callable[[Notice], None],
         plan: Plan | None,
@@ -119,7 +126,7 @@ class Copies:
         moved_bytes: int,
     ) -> None:
         notice = Notice()
-        report = notice.report
+        report, stamp = notice.report, order.stamp
         if error is not None:
             report.error.CopyFrom(error.to_proto())
             if plan and plan.source:
@@ -133,4 +140,5 @@ class Copies:
         report.stamp, report.bytes = stamp, moved_bytes
         report.seconds = seconds = time.perf_counter() - started_at
         send(notice)
-        self._outcomes.record(stamp, plan.route if plan else "none", error, moved_bytes, seconds)
+        name, route = order.ticket.stamp or stamp, plan.route if plan else "none"
+        self._outcomes.record(name, route, error, moved_bytes, seconds)

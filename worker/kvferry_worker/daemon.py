@@ -26,6 +26,7 @@ from kvferry_worker.disk.volume import Volume
 from kvferry_worker.inventory import Inventory
 from kvferry_worker.link import Link
 from kvferry_worker.metrics import WorkerGauges
+from kvferry_worker.peers.peers import Peers
 from kvferry_worker.settings import WorkerSettings
 
 log = logging.getLogger("kvferry.worker")
@@ -42,9 +43,10 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
     settings.check_worker_access(metrics=settings.metrics)
     leader, copier = settings.endpoint(settings.leader), Copier(settings.copy_path)
     with refusals_stop_startup():
+        peers = Peers(settings, copier)
         inventory = await asyncio.to_thread(_stock, settings, copier)
     outcomes = Outcomes("kvferry_worker", log)
-    copies = Copies(inventory, copier, settings.copy_threads, outcomes)
+    copies = Copies(inventory, copier, peers, settings.copy_threads, outcomes)
     hello = Hello(
         group=settings.group,
         rank=settings.rank,
@@ -54,6 +56,8 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
         pid=os.getpid(),
         copy_path=copier.path,
         disk_mode=inventory.volume.mode if inventory.volume else "",
+        data_port=peers.data_port,
+        peer_transport=settings.peer_transport,
     )
     link = Link(leader, hello, inventory, copies, copier)
     engines = AttachServer((settings.group, settings.rank), inventory, link, copies, copier)
@@ -84,6 +88,7 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
         try:
             await first_of(
                 link.run(),
+                peers.run(),
                 engines.serve(listener),
                 announce_once_joined(metrics),
                 drain_when_told(),

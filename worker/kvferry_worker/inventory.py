@@ -107,5 +107,6 @@ class Inventory:
         name, memory = kind_name(kind), self._memory[kind]
         blocks = count_blocks(name, len(memory), block_bytes)
         layout = Layout.split(blocks, block_bytes, segments if kind == POOL_KIND_DEVICE else 1)
-        rows = memory.data if len(layout.segments) == 1 else None
-        return MemoryPool(name, kind, layout, self._copier.region([memory], layout), rows=rows)
+        return MemoryPool(
+            name, kind, layout, self._copier.region([memory], layout), buffers=[memory]
+        )

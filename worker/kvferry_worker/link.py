@@ -160,6 +160,7 @@ class Link:
                 self._take_verdict(order.verdict)
             case "welcome":
                 self._silence.limit_s = order.welcome.silence_limit_s
+                self._copies.bear_silence(order.welcome.silence_limit_s)
                 self.joined = True
                 self.has_joined.set()
                 log.info("joined", extra={"group": self._hello.group, "rank": self._hello.rank})

@@ -5,14 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvferry.checks import check_range, has_work
 from kvferry.errors import PoolDetached
 from kvferry.ids import ID, Ids
+from kvferry.layout import Layout
 from kvferry.state import route_name
+from kvferry.v1.types_pb2 import POOL_KIND_HOST
 from kvferry.v1.worker_pb2 import Copy, LocalBlocks
-from kvferry_worker.copying.copier import Span
+from kvferry_worker.copying.copier import Copier, Span
 from kvferry_worker.disk.pool import DiskPool
+from kvferry_worker.memory import allocate
 from kvferry_worker.pools import MemoryPool, Pool
 
 
@@ -26,14 +30,29 @@ class End:
         assert isinstance(self.pool, MemoryPool)
         return self.pool.region, self.ids
 
-    def lend_block(self, index: int, use: Callable[[Span], None]) -> None:
+    @property
+    def bytes(self) -> int:
+        return len(self.ids) * self.pool.block_bytes
+
+    def part(self, first: int, count: int) -> "End":
+        return End(self.pool, self.ids[first : first + count])
+
+    def lend(self, use: Callable[[Span], None]) -> None:
         assert isinstance(self.pool, MemoryPool)
-        self.pool.lend(lambda region: use((region, self.ids[index : index + 1])))
+        self.pool.lend(lambda region: use((region, self.ids)))
+
+
+def scratch(copier: Copier, blocks: int, block_bytes: int) -> tuple[End, NDArray[np.uint8]]:
+    """New blocks that lie back to back in aligned memory, and that memory."""
+    memory, layout = allocate(blocks * block_bytes), Layout.split(blocks, block_bytes)
+    region = copier.region([memory], layout)
+    pool = MemoryPool("scratch", POOL_KIND_HOST, layout, region, buffers=[memory])
+    return End(pool, np.arange(blocks, dtype=ID)), memory
 
 
 @dataclass(slots=True)
 class Plan:
-    """An end is None if it is the caller."""
+    """An end is None if it is the caller or, if the plan is `crossing`, another group."""
 
     stamp: int
     source: End | None
@@ -41,12 +60,15 @@ class Plan:
     total_bytes: int
     priority: int
     deadline: float
+    crossing: bool = False
 
     @property
     def route(self) -> str:
         source, target = self.source, self.target
         return route_name(
-            source.pool.kind_name if source else None, target.pool.kind_name if target else None
+            source.pool.kind_name if source else None,
+            target.pool.kind_name if target else None,
+            self.crossing,
         )
 
     @property
@@ -74,9 +96,8 @@ def plan_copy(order: Copy, pools: Mapping[str, Pool]) -> Plan | None:
         reads.pool.check_labels(reads.ids, order.source_stamps)
     either = reads or writes
     assert either is not None
-    total_bytes = len(either.ids) * either.pool.block_bytes
-    deadline = time.monotonic() + order.timeout_s
-    return Plan(order.stamp, reads, writes, total_bytes, order.priority, deadline)
+    deadline, crossing = time.monotonic() + order.timeout_s, order.HasField("ticket")
+    return Plan(order.stamp, reads, writes, either.bytes, order.priority, deadline, crossing)
 
 
 def _find(blocks: LocalBlocks, ids: Ids, pools: Mapping[str, Pool]) -> End:

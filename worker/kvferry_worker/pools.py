@@ -4,7 +4,8 @@ A block of an owned pool has a label only while it holds all of the write that t
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -67,7 +68,7 @@ class Pool:
 
 
 class MemoryPool(Pool):
-    """`rows` is the same memory as `region`, if it is the worker's own and its blocks lie whole."""
+    """`buffers` are the same memory as `region`, if the processor can reach it."""
 
     def __init__(
         self,
@@ -76,14 +77,20 @@ class MemoryPool(Pool):
         layout: Layout,
         region: object,
         *,
-        rows: memoryview | None = None,
+        buffers: Sequence[Any] = (),
         memory_id: int = 0,
     ) -> None:
         super().__init__(name, kind, layout.blocks, layout.block_bytes, memory_id)
-        self.region = region
-        self.rows = rows
+        self.layout, self.region = layout, region
+        self.buffers = [memoryview(buffer) for buffer in buffers]
         self._borrowers = 0
         self._returned = threading.Condition()
+
+    def pieces(self, block: int) -> list[memoryview]:
+        return [
+            self.buffers[buffer][offset + block * stride :][:length]
+            for buffer, offset, stride, length in self.layout.segments
+        ]
 
     def lend(self, use: Callable[[object], None]) -> None:
         """Call `use` with the region, for a thread that must not hold it if it hangs later."""
@@ -102,7 +109,7 @@ class MemoryPool(Pool):
     def close(self) -> None:
         """Let go of the memory, once it has been returned. Unmapping can take a while."""
         with self._returned:
-            self.region = None
+            self.region, self.buffers = None, []
             self._returned.wait_for(lambda: not self._borrowers)
 
 

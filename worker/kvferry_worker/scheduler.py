@@ -15,6 +15,8 @@ from kvferry.errors import DeadlineExceeded, IoError, KvferryError
 
 log = logging.getLogger("kvferry.worker")
 
+_IDLE_LIMIT_S = 60
+
 
 @dataclass(eq=False, slots=True)
 class Job:
@@ -59,13 +61,16 @@ class Scheduler:
             self._halt(job, error)
 
     def _run(self) -> None:
-        while True:
-            self._run_chunk(*self._take_chunk())
+        while chunk := self._take_chunk():
+            self._run_chunk(*chunk)
+            del chunk
 
-    def _take_chunk(self) -> tuple[Job, int, int]:
+    def _take_chunk(self) -> tuple[Job, int, int] | None:
+        """None ends the thread. It is started again with the next job."""
         with self._lock:
-            job = self._work.wait_for(self._most_urgent)
-            assert job is not None
+            if (job := self._work.wait_for(self._most_urgent, _IDLE_LIMIT_S)) is None:
+                self._unstarted.append(threading.current_thread().name)
+                return None
             start = job.taken_bytes
             job.taken_bytes = min(start + job.chunk_bytes, job.total_bytes)
             job.threads_inside += 1

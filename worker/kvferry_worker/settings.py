@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -10,7 +10,7 @@ from kvferry import limits
 from kvferry.channels import DEFAULT_LEADER
 from kvferry.checks import DEFAULT_GROUP
 from kvferry.daemon.access import DialSettings, refuse_exposure
-from kvferry.daemon.settings import Address, DaemonSettings, GroupName, Settings, Size
+from kvferry.daemon.settings import Address, AnyCase, DaemonSettings, GroupName, Settings, Size
 from kvferry_worker.copying.copier import PATHS
 from kvferry_worker.model import BlockShape, parse_dtype, read_model
 
@@ -78,14 +78,31 @@ class GroupSettings(DaemonSettings, DialSettings, ModelSettings):
     socket_mode: Annotated[str, AfterValidator(_mode)] = Field(
         "600", description="The attach socket's permissions, in octal."
     )
+    peer_listen: Address | None = Field(
+        None, description="Open a data port here, from which other groups can pull blocks."
+    )
+    peer_advertise: Address | None = Field(
+        None, description="Where they reach it, if it is behind an address translation."
+    )
+    peer_transport: Annotated[Literal["tcp", "nixl"], AnyCase] = Field(
+        "tcp", description="tcp, or nixl: that is used with the peers that have it too."
+    )
 
     def check_worker_access(self, **addresses: str) -> None:
+        if self.peer_listen:
+            addresses["peer_listen"] = self.peer_listen
         refuse_exposure(bool(self.read_token() or self.tls_cert or self.insecure), **addresses)
 
     @model_validator(mode="after")
     def _disk_has_size_and_place(self) -> Self:
         if bool(self.disk_size) != bool(self.disk_dir) or (self.disk_reset and not self.disk_dir):
             raise ValueError("a disk pool needs both --disk-size and --disk-dir")
+        return self
+
+    @model_validator(mode="after")
+    def _advertises_only_a_port_that_it_has(self) -> Self:
+        if self.peer_advertise and not self.peer_listen:
+            raise ValueError("--peer-advertise goes with --peer-listen")
         return self
 
     @model_validator(mode="after")

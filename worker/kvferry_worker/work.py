@@ -1,12 +1,14 @@
 """The ways in which a plan's bytes get moved. Each calls `finish` once, when it has stopped."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol
 
 from kvferry.errors import Cancelled, IoError, KvferryError
+from kvferry_worker.disk.pool import DiskPool
 from kvferry_worker.plan import Plan
 from kvferry_worker.scheduler import Job, Scheduler
 
@@ -41,6 +43,25 @@ class ThreadWork:
         self.stop = partial(scheduler.stop, job)
         self.hurry = partial(scheduler.hurry, job)
         scheduler.submit(job)
+
+
+def by_blocks(
+    scheduler: Scheduler, plan: Plan, move: Callable[[int, int], None], count: int, finish: Finish
+) -> Work:
+    """`move(first, count)` gets whole blocks. A target on disk is committed after the last."""
+    end = plan.target
+    assert end is not None
+    block_bytes, chunks_left = (
+        end.pool.block_bytes,
+        itertools.count((len(end.ids) - 1) // count, -1),
+    )
+
+    def step(start: int, length: int) -> None:
+        move(start // block_bytes, length // block_bytes)
+        if next(chunks_left) == 0 and isinstance(end.pool, DiskPool):
+            end.pool.commit(end.ids, plan.stamp)
+
+    return ThreadWork(scheduler, plan, step, count * block_bytes, finish)
 
 
 async def see_through(start: Callable[[Finish], Work]) -> None:

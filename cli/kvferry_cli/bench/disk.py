@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from kvferry import Client
-from kvferry_cli.bench import nixl_posix
+from kvferry_cli.bench import nixl
 from kvferry_cli.bench.figures import A, B, Figure, Shape, medians
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.bench.traffic import Traffic
@@ -35,16 +35,16 @@ def _measure_shape(
     direct = client.wait_ready().workers[0].disk_mode.startswith("direct")
     with contextlib.ExitStack() as stack:
         traffic = stack.enter_context(Traffic(client, shape, blocks, ["device", "host", "disk"]))
-        nixl = None
-        if direct and nixl_posix.installed():
-            nixl = nixl_posix.NixlPosix(folder / "nixl", shape, blocks, traffic.count)
-            stack.enter_context(nixl)
+        rival = None
+        if direct and nixl.installed():
+            rival = nixl.NixlPosix(folder / "nixl", shape, blocks, traffic.count)
+            stack.enter_context(rival)
         for source, target in _ROUTES:
             segmented = "device" in (source, target)
             contenders: list[Callable[[], float]] = [partial(traffic.rate, source, target)]
-            if nixl:
+            if rival:
                 operation = "WRITE" if target == "disk" else "READ"
-                contenders.append(partial(nixl.rate, operation, segmented))
+                contenders.append(partial(rival.rate, operation, segmented))
             value, *baselines = medians(rounds, *contenders)
             name = f"{source} to {target}{'' if direct else ' (buffered)'}, shape {shape.name}"
             if not baselines:

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvferry.daemon.settings import format_size
-from kvferry_cli.bench import cache, chaos, control, copying, disk, recovery
+from kvferry_cli.bench import cache, chaos, control, copying, disk, peers, recovery
 from kvferry_cli.bench.figures import Figure
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.calling import console, print_json
@@ -21,6 +21,7 @@ _PARTS = {
     "copying": copying.measure,
     "control": control.measure,
     "disk": disk.measure,
+    "peers": peers.measure,
     "recovery": recovery.measure,
     "cache": cache.measure,
 }

@@ -1,7 +1,7 @@
 """Timed transfers of scattered blocks, between pools that are full of random bytes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,10 @@ _BLOCKS_PER_TRANSFER = 256
 
 
 class Traffic:
-    """Adds the pool "attached" to `pools`, each of which has `blocks` blocks or more."""
+    """Adds the pool "attached" to `pools`, each of which has `blocks` blocks or more.
+
+    A pool of another group than the default one is named as GROUP/POOL.
+    """
 
     def __init__(self, client: Client, shape: Shape, blocks: int, pools: Sequence[str]) -> None:
         self.count = min(_BLOCKS_PER_TRANSFER, blocks // 2)
@@ -24,7 +27,7 @@ class Traffic:
             layer[:] = self._random.bit_generator.random_raw(layer.shape)
         self._attachment = client.attach("attached", self._engine, block_axis=1)
         for pool in pools:
-            ends = Blocks("attached", range(blocks)), Blocks(pool, range(blocks))
+            ends = Blocks("attached", range(blocks)), _blocks(pool, range(blocks))
             client.transfer(*ends, timeout=600).result()
 
     def __enter__(self) -> Self:
@@ -49,4 +52,9 @@ class Traffic:
             raise ChecksumMismatch(f"blocks of shape {self._shape.name} came back changed")
 
     def _anywhere(self, pool: str) -> Blocks:
-        return Blocks(pool, self._random.choice(self._blocks, self.count, replace=False))
+        return _blocks(pool, self._random.choice(self._blocks, self.count, replace=False))
+
+
+def _blocks(place: str, ids: Iterable[int]) -> Blocks:
+    group, _, pool = place.rpartition("/")
+    return Blocks(pool, ids, group)

@@ -87,7 +87,7 @@ class AsyncAttachment:
 class AsyncClient:
     """`Client`, with each method that waits made a coroutine.
 
-    `transfer` and a cache's calls do not wait: they submit at once, and their futures are awaited.
+    What returns a future does not wait: it submits at once, and the future is awaited.
     A write or a read takes its place in the order when its coroutine starts.
     """
 
@@ -100,6 +100,10 @@ class AsyncClient:
 
     transfer = _at_once(Client.transfer)
     open_cache = _at_once(Client.open_cache)
+    offer = _at_once(Client.offer)
+    take = _at_once(Client.take)
+    decline = _at_once(Client.decline)
+    locate = _at_once(Client.locate)
     attach = _attaching(Client.attach)
     state = _in_thread(Client.state)
     wait_ready = _in_thread(Client.wait_ready)

@@ -7,7 +7,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from kvferry import limits
@@ -15,6 +15,7 @@ from kvferry.blocks import Blocks
 from kvferry.channels import DEFAULT_LEADER, Endpoint, Tls, retry_delays
 from kvferry.checks import (
     DEFAULT_GROUP,
+    check_handoff_id,
     check_name,
     check_priority,
     check_targets,
@@ -22,19 +23,22 @@ from kvferry.checks import (
     has_work,
 )
 from kvferry.client.attachment import Attachment
-from kvferry.client.cache import Cache
+from kvferry.client.cache import LOAD_PRIORITY, Cache, Keys
 from kvferry.client.future import TransferFuture
 from kvferry.client.payload import Read, Write
 from kvferry.client.session import Reader, Session
 from kvferry.client.settling import has_settled
 from kvferry.errors import GroupNotReady, InvalidRequest, KvferryError, LeaderLost, UnknownGroup
 from kvferry.format import Format
+from kvferry.ids import as_ids
+from kvferry.keys import KEY_BYTES, Prompt, join_keys
 from kvferry.layers import POLICIES, FullAttention, LayerGroup
 from kvferry.limits import DEFAULT_SILENCE_LIMIT_S, DEFAULT_TIMEOUT_S
-from kvferry.results import TransferResult
+from kvferry.results import Freed, Taken, TransferResult
 from kvferry.state import ClusterState, GroupState
 from kvferry.v1.attach_pb2 import AttachRequest
-from kvferry.v1.cache_pb2 import CacheRequest, CacheSpec, Open
+from kvferry.v1.cache_pb2 import CacheRequest, CacheSpec, Locate, Open
+from kvferry.v1.handoff_pb2 import Decline, HandoffRequest
 from kvferry.v1.transfer_pb2 import (
     Call,
     GetStateRequest,
@@ -92,7 +96,11 @@ class Client:
             limits.REQUEST_ID_BYTES.check(len(request_id.encode()))
         request.no_retry = not request_id
         request.epoch = epoch
-        pools = source.pool, target.pool
+        if source.group == target.group:
+            pools: tuple[str, ...] = source.pool, target.pool
+        else:
+            pools = (target.pool,)
+            self._bind(request, source.group, source.pool)
         self._bind(request, target.group, *pools)
         self._session.send(call, future, check_timeout(timeout), target.group, pools)
         future.tag = call.tag
@@ -198,6 +206,53 @@ class Client:
             else cache._open(CacheRequest(open=Open()), timeout)
         )
 
+    def offer(
+        self, handoff_id: str, source: Blocks, *, timeout: float = DEFAULT_TIMEOUT_S
+    ) -> TransferFuture[Freed]:
+        """Offer blocks to whoever knows `handoff_id`, for `timeout` seconds.
+
+        They are free again when the future has settled, however it ends.
+        """
+        request = HandoffRequest()
+        source.write_to(request.offer)
+        return self._hand_off(handoff_id, request, source, Freed.from_proto, timeout)
+
+    def take(
+        self,
+        handoff_id: str,
+        target: Blocks,
+        *,
+        only: Iterable[int] | None = None,
+        timeout: float = DEFAULT_TIMEOUT_S,
+        priority: int = LOAD_PRIORITY,
+    ) -> TransferFuture[Taken]:
+        """Copy what is offered under `handoff_id`, all or none, and so free the sender.
+
+        `only` picks some of the offered blocks, by their places from zero: one for each target.
+        """
+        request = HandoffRequest()
+        target.write_to(request.take.target)
+        if only is not None and (len(places := as_ids(only)) or len(target)):
+            has_work(len(places), len(target))
+            request.take.places.extend(places.tolist())
+        check_targets(target.ids)
+        return self._hand_off(handoff_id, request, target, Taken.from_proto, timeout, priority)
+
+    def decline(self, handoff_id: str) -> TransferFuture[TransferResult]:
+        """Free the sender, even if its offer has yet to arrive."""
+        request = HandoffRequest(handoff_id=check_handoff_id(handoff_id), decline=Decline())
+        return self._call(request, TransferResult.from_proto, DEFAULT_TIMEOUT_S)
+
+    def locate(
+        self, prompt: Keys, *, group: str = DEFAULT_GROUP, timeout: float = DEFAULT_TIMEOUT_S
+    ) -> TransferFuture[dict[str, int]]:
+        """For a router: how many of the prompt's tokens each group with the format of `group`
+        has in its own cache. It changes nothing."""
+        keys = join_keys(prompt.keys if isinstance(prompt, Prompt) else prompt)
+        request = CacheRequest(group=check_name(group, "group"), locate=Locate(keys=keys))
+        limits.BLOCKS_PER_CACHE_CALL.check(len(keys) // KEY_BYTES)
+        return self._call(request, lambda result: dict(result.cache.tokens_by_group), timeout)
+
     def state(self, *, timeout: float = DEFAULT_SILENCE_LIMIT_S) -> ClusterState:
         """The groups, their workers and their pools."""
         return self._state("", check_timeout(timeout))
@@ -279,20 +334,35 @@ class Client:
         self._bind(request, source.group, source.pool)
         return Read(self._session, request, source, timeout_s)
 
-    def _call_cache(
+    def _hand_off(
         self,
-        request: CacheRequest,
-        read: Reader,
+        handoff_id: str,
+        request: HandoffRequest,
+        blocks: Blocks,
+        read: Reader[T],
         timeout_s: float,
-        priority: int,
-        future: TransferFuture[T] | None,
+        priority: int = 0,
     ) -> TransferFuture[T]:
+        request.handoff_id = check_handoff_id(handoff_id)
+        pools = (blocks.pool,) if len(blocks) else ()
+        return self._call(request, read, timeout_s, priority, blocks.group, pools)
+
+    def _call(
+        self,
+        request: CacheRequest | HandoffRequest,
+        read: Reader[T],
+        timeout_s: float,
+        priority: int = 0,
+        group: str = "",
+        pools: tuple[str, ...] = (),
+        future: TransferFuture[T] | None = None,
+    ) -> TransferFuture[T]:
+        """`pools` are those of `group` that it may touch."""
         future = future or self._new_future()
         request.request_id, request.priority = future.request_id, check_priority(priority)
-        pools = tuple(filter(None, (request.load.pool, request.store.pool)))
-        self._bind(request, request.group, *pools)
-        call = Call(cache=request)
-        self._session.send(call, future, check_timeout(timeout_s), request.group, pools, read)
+        self._bind(request, group, *pools)
+        call = Call(cache=request) if isinstance(request, CacheRequest) else Call(handoff=request)
+        self._session.send(call, future, check_timeout(timeout_s), group, pools, read)
         future.tag = max(future.tag, call.tag)
         return future
 
@@ -306,7 +376,7 @@ class Client:
 
     def _bind(
         self,
-        request: TransferRequest | WriteRequest | ReadRequest | CacheRequest,
+        request: TransferRequest | WriteRequest | ReadRequest | CacheRequest | HandoffRequest,
         group: str,
         *pools: str,
     ) -> None:

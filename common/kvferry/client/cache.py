@@ -198,7 +198,8 @@ class Cache:
     ) -> TransferFuture[T]:
         request.group = self.group
         request.spec.CopyFrom(self._spec)
-        return self._client._call_cache(request, read, timeout_s, priority, future)
+        pools = tuple(filter(None, (request.load.pool, request.store.pool)))
+        return self._client._call(request, read, timeout_s, priority, self.group, pools, future)
 
 
 class Lease:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
@@ -26,6 +26,7 @@ from kvferry.status import from_status
 from kvferry.streams import Silence
 from kvferry.v1 import transfer_pb2
 from kvferry.v1.cache_pb2 import CacheRequest
+from kvferry.v1.handoff_pb2 import HandoffRequest
 from kvferry.v1.transfer_pb2 import Answer, Call, SessionResponse, TransferRequest
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 from kvferry.wire import encode_item, take_batch
@@ -70,7 +71,8 @@ class Connection:
             raise from_status(error) from None
 
 
-Reader = Callable[[transfer_pb2.TransferResult], Any]
+T = TypeVar("T")
+Reader = Callable[[transfer_pb2.TransferResult], T | None]
 
 
 @dataclass(slots=True)
@@ -78,16 +80,15 @@ class _Pending:
     call: Call
     future: Future[Any]
     deadline: float
-    read: Reader
+    read: Reader[Any]
     group: str
     pools: tuple[str, ...]
     sent_in_epoch: int = 0
 
     @property
-    def request(self) -> TransferRequest | CacheRequest | None:
-        if self.call.HasField("transfer"):
-            return self.call.transfer
-        return self.call.cache if self.call.HasField("cache") else None
+    def request(self) -> TransferRequest | CacheRequest | HandoffRequest | None:
+        kind = self.call.WhichOneof("request")
+        return None if kind in (None, "cancel") else getattr(self.call, str(kind))
 
     def deliver(self, answer: Answer) -> None:
         if answer.HasField("error"):
@@ -130,7 +131,7 @@ class Session:
         timeout_s: float,
         group: str = "",
         pools: tuple[str, ...] = (),
-        read: Reader = TransferResult.from_proto,
+        read: Reader[Any] = TransferResult.from_proto,
     ) -> None:
         """Gives the call its tag. One with no request is a turn: see `end_turn`.
 

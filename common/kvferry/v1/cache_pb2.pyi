@@ -85,6 +85,7 @@ class CacheRequest(_message.Message):
     STORE_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     RESET_FIELD_NUMBER: _builtins.int
+    LOCATE_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """Empty means "default"."""
     timeout_s: _builtins.float
@@ -112,6 +113,8 @@ class CacheRequest(_message.Message):
     def release(self) -> Global___Release: ...
     @_builtins.property
     def reset(self) -> Global___Reset: ...
+    @_builtins.property
+    def locate(self) -> Global___Locate: ...
     def __init__(
         self,
         *,
@@ -127,12 +130,13 @@ class CacheRequest(_message.Message):
         store: Global___Store | None = ...,
         release: Global___Release | None = ...,
         reset: Global___Reset | None = ...,
+        locate: Global___Locate | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "load", b"load", "lookup", b"lookup", "open", b"open", "release", b"release", "reset", b"reset", "spec", b"spec", "store", b"store"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "release", b"release", "reset", b"reset", "spec", b"spec", "store", b"store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call", b"call", "group", b"group", "load", b"load", "lookup", b"lookup", "open", b"open", "priority", b"priority", "release", b"release", "request_id", b"request_id", "reset", b"reset", "spec", b"spec", "store", b"store", "timeout_s", b"timeout_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call", b"call", "group", b"group", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "priority", b"priority", "release", b"release", "request_id", b"request_id", "reset", b"reset", "spec", b"spec", "store", b"store", "timeout_s", b"timeout_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["open", "lookup", "load", "store", "release", "reset"]  # noqa: Y015
+    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["open", "lookup", "load", "store", "release", "reset", "locate"]  # noqa: Y015
     _WhichOneofArgType_call: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_call) -> _WhichOneofReturnType_call | None: ...
 
@@ -243,7 +247,9 @@ Global___Reset: _TypeAlias = Reset  # noqa: Y015
 
 @_typing.final
 class Lookup(_message.Message):
-    """Asks how much of a prompt can be reused, and pins that under a lease."""
+    """Asks how much of a prompt can be reused, and pins that under a lease. If the group's workers have
+    data ports, what it lacks may be found in like caches of other groups that have them too.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -284,6 +290,30 @@ class Lookup(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Lookup: _TypeAlias = Lookup  # noqa: Y015
+
+@_typing.final
+class Locate(_message.Message):
+    """Asks how much of a prompt each ready group of this one's format holds itself. It changes nothing,
+    and this group needs no cache.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    keys: _builtins.bytes
+    """As in Lookup."""
+    def __init__(
+        self,
+        *,
+        keys: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Locate: _TypeAlias = Locate  # noqa: Y015
 
 @_typing.final
 class Tail(_message.Message):
@@ -483,6 +513,26 @@ class CacheResult(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TokensByGroupEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SPEC_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     TAIL_TOKENS_FIELD_NUMBER: _builtins.int
@@ -492,6 +542,7 @@ class CacheResult(_message.Message):
     STORED_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
     DECLINED_FIELD_NUMBER: _builtins.int
+    TOKENS_BY_GROUP_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     """Lookup: the full blocks of the hit. Load: those that the engine can now use."""
     tail_tokens: _builtins.int
@@ -514,6 +565,10 @@ class CacheResult(_message.Message):
     def hints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tail]:
         """Lookup: partly filled blocks that would make the hit longer, if their tokens are the prompt's."""
 
+    @_builtins.property
+    def tokens_by_group(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Locate: tokens, by group, for each that has a cache."""
+
     def __init__(
         self,
         *,
@@ -526,10 +581,11 @@ class CacheResult(_message.Message):
         stored: _builtins.int = ...,
         skipped: _builtins.int = ...,
         declined: _builtins.int = ...,
+        tokens_by_group: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "declined", b"declined", "hints", b"hints", "lease", b"lease", "needed_from", b"needed_from", "skipped", b"skipped", "spec", b"spec", "stored", b"stored", "tail_tokens", b"tail_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "declined", b"declined", "hints", b"hints", "lease", b"lease", "needed_from", b"needed_from", "skipped", b"skipped", "spec", b"spec", "stored", b"stored", "tail_tokens", b"tail_tokens", "tokens_by_group", b"tokens_by_group"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -550,6 +606,7 @@ class CacheState(_message.Message):
     STORED_BLOCKS_FIELD_NUMBER: _builtins.int
     SKIPPED_BLOCKS_FIELD_NUMBER: _builtins.int
     DECLINED_BLOCKS_FIELD_NUMBER: _builtins.int
+    BORROWED_BLOCKS_FIELD_NUMBER: _builtins.int
     leases: _builtins.int
     restoring: _builtins.int
     """Blocks whose labels have yet to be read."""
@@ -562,6 +619,8 @@ class CacheState(_message.Message):
     """Blocks that stores copied, skipped, and found no room for."""
     skipped_blocks: _builtins.int
     declined_blocks: _builtins.int
+    borrowed_blocks: _builtins.int
+    """Of hit_blocks, those that it owed to other groups."""
     @_builtins.property
     def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierState]: ...
     def __init__(
@@ -576,10 +635,11 @@ class CacheState(_message.Message):
         stored_blocks: _builtins.int = ...,
         skipped_blocks: _builtins.int = ...,
         declined_blocks: _builtins.int = ...,
+        borrowed_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_blocks", b"asked_blocks", "backlog", b"backlog", "declined_blocks", b"declined_blocks", "hit_blocks", b"hit_blocks", "leases", b"leases", "restoring", b"restoring", "skipped_blocks", b"skipped_blocks", "stored_blocks", b"stored_blocks", "tiers", b"tiers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_blocks", b"asked_blocks", "backlog", b"backlog", "borrowed_blocks", b"borrowed_blocks", "declined_blocks", b"declined_blocks", "hit_blocks", b"hit_blocks", "leases", b"leases", "restoring", b"restoring", "skipped_blocks", b"skipped_blocks", "stored_blocks", b"stored_blocks", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from kvferry.v1 import cache_pb2 as kvferry_dot_v1_dot_cache__pb2
+from kvferry.v1 import handoff_pb2 as kvferry_dot_v1_dot_handoff__pb2
 from kvferry.v1 import types_pb2 as kvferry_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvferry/v1/transfer.proto\x12\nkvferry.v1\x1a\x16kvferry/v1/cache.proto\x1a\x16kvferry/v1/types.proto\"\xc8\x01\n\x0fTransferRequest\x12\"\n\x06source\x18\x01 \x01(\x0b\x32\x12.kvferry.v1.Blocks\x12\"\n\x06target\x18\x02 \x01(\x0b\x32\x12.kvferry.v1.Blocks\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\x12\x10\n\x08priority\x18\x04 \x01(\x11\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\r\n\x05\x65poch\x18\x06 \x01(\x06\x12\x10\n\x08no_retry\x18\x07 \x01(\x08\x12\x13\n\x0b\x61ttachments\x18\x08 \x03(\x06\"\xe3\x01\n\x0eTransferResult\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x06\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.kvferry.v1.TransferState\x12\x0f\n\x07settled\x18\x05 \x01(\x08\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\x12%\n\x05ranks\x18\x07 \x03(\x0b\x32\x16.kvferry.v1.RankResult\x12&\n\x05\x63\x61\x63he\x18\x08 \x01(\x0b\x32\x17.kvferry.v1.CacheResult\"^\n\nRankResult\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\"\n\x06reason\x18\x02 \x01(\x0e\x32\x12.kvferry.v1.Reason\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"Z\n\x0bWaitRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x06\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\x12\x15\n\runtil_settled\x18\x04 \x01(\x08\"2\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x06\":\n\x0e\x43\x61ncelResponse\x12(\n\x05state\x18\x01 \x01(\x0e\x32\x19.kvferry.v1.TransferState\"1\n\x0eSessionRequest\x12\x1f\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x10.kvferry.v1.Call\"\x8c\x01\n\x04\x43\x61ll\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12/\n\x08transfer\x18\x02 \x01(\x0b\x32\x1b.kvferry.v1.TransferRequestH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x04H\x00\x12)\n\x05\x63\x61\x63he\x18\x04 \x01(\x0b\x32\x18.kvferry.v1.CacheRequestH\x00\x42\t\n\x07request\"\\\n\x0fSessionResponse\x12#\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x12.kvferry.v1.Answer\x12$\n\x07welcome\x18\x02 \x01(\x0b\x32\x13.kvferry.v1.Welcome\"c\n\x06\x41nswer\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12*\n\x06result\x18\x02 \x01(\x0b\x32\x1a.kvferry.v1.TransferResult\x12 \n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.kvferry.v1.Error\"\xb2\x01\n\x0cWriteRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvferry.v1.Blocks\x12\x11\n\ttimeout_s\x18\x02 \x01(\x01\x12\x10\n\x08priority\x18\x03 \x01(\x11\x12\r\n\x05sizes\x18\x04 \x03(\x04\x12!\n\x06\x63hunks\x18\x05 \x03(\x0b\x32\x11.kvferry.v1.Chunk\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x07 \x03(\x06\"\x7f\n\x0bReadRequest\x12\"\n\x06source\x18\x01 \x01(\x0b\x32\x12.kvferry.v1.Blocks\x12\x11\n\ttimeout_s\x18\x02 \x01(\x01\x12\x10\n\x08priority\x18\x03 \x01(\x11\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x05 \x03(\x06\"h\n\x0cReadResponse\x12\"\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.ChunkH\x00\x12,\n\x06result\x18\x02 \x01(\x0b\x32\x1a.kvferry.v1.TransferResultH\x00\x42\x06\n\x04part\" \n\x0fGetStateRequest\x12\r\n\x05group\x18\x01 \x01(\t\"r\n\x10GetStateResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12&\n\x06groups\x18\x02 \x03(\x0b\x32\x16.kvferry.v1.GroupState\x12\'\n\x06routes\x18\x03 \x03(\x0b\x32\x17.kvferry.v1.RouteTotals\"\x81\x02\n\x0bRouteTotals\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x37\n\x08outcomes\x18\x02 \x03(\x0b\x32%.kvferry.v1.RouteTotals.OutcomesEntry\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x39\n\tdurations\x18\x04 \x03(\x0b\x32&.kvferry.v1.RouteTotals.DurationsEntry\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0e\x44urationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x88\x02\n\nGroupState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\r\n\x05ranks\x18\x03 \x01(\r\x12\"\n\x06\x66ormat\x18\x04 \x01(\x0b\x32\x12.kvferry.v1.Format\x12(\n\x07workers\x18\x05 \x03(\x0b\x32\x17.kvferry.v1.WorkerState\x12$\n\x05pools\x18\x06 \x03(\x0b\x32\x15.kvferry.v1.PoolState\x12\x0f\n\x07waiting\x18\x07 \x01(\r\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x11\n\tunsettled\x18\t \x01(\r\x12%\n\x05\x63\x61\x63he\x18\n \x01(\x0b\x32\x16.kvferry.v1.CacheState\"\xe1\x01\n\x0bWorkerState\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x10\n\x08hostname\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\x04\x12\x13\n\x0bsocket_path\x18\x05 \x01(\t\x12\x17\n\x0fmetrics_address\x18\x06 \x01(\t\x12\x11\n\tcopy_path\x18\x07 \x01(\t\x12\x0e\n\x06\x63opies\x18\x08 \x01(\x04\x12\x14\n\x0c\x63opy_seconds\x18\t \x01(\x01\x12\x16\n\x0esilent_seconds\x18\n \x01(\x01\x12\x11\n\tdisk_mode\x18\x0b \x01(\t\"o\n\tPoolState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.kvferry.v1.PoolKind\x12\x10\n\x08\x61ttached\x18\x03 \x01(\x08\x12\x10\n\x08\x63\x61pacity\x18\x04 \x01(\r\x12\x0c\n\x04used\x18\x05 \x01(\r*\x9b\x01\n\rTransferState\x12\x1e\n\x1aTRANSFER_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16TRANSFER_STATE_WAITING\x10\x01\x12\x1a\n\x16TRANSFER_STATE_RUNNING\x10\x02\x12\x17\n\x13TRANSFER_STATE_DONE\x10\x03\x12\x19\n\x15TRANSFER_STATE_FAILED\x10\x04\x32\xe3\x04\n\x0fTransferService\x12\x43\n\x08Transfer\x12\x1b.kvferry.v1.TransferRequest\x1a\x1a.kvferry.v1.TransferResult\x12\x41\n\x06Submit\x12\x1b.kvferry.v1.TransferRequest\x1a\x1a.kvferry.v1.TransferResult\x12;\n\x04Wait\x12\x17.kvferry.v1.WaitRequest\x1a\x1a.kvferry.v1.TransferResult\x12?\n\x06\x43\x61ncel\x12\x19.kvferry.v1.CancelRequest\x1a\x1a.kvferry.v1.CancelResponse\x12\x46\n\x07Session\x12\x1a.kvferry.v1.SessionRequest\x1a\x1b.kvferry.v1.SessionResponse(\x01\x30\x01\x12?\n\x05Write\x12\x18.kvferry.v1.WriteRequest\x1a\x1a.kvferry.v1.TransferResult(\x01\x12;\n\x04Read\x12\x17.kvferry.v1.ReadRequest\x1a\x18.kvferry.v1.ReadResponse0\x01\x12=\n\x05\x43\x61\x63he\x12\x18.kvferry.v1.CacheRequest\x1a\x1a.kvferry.v1.TransferResult\x12\x45\n\x08GetState\x12\x1b.kvferry.v1.GetStateRequest\x1a\x1c.kvferry.v1.GetStateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvferry/v1/transfer.proto\x12\nkvferry.v1\x1a\x16kvferry/v1/cache.proto\x1a\x18kvferry/v1/handoff.proto\x1a\x16kvferry/v1/types.proto\"\xc8\x01\n\x0fTransferRequest\x12\"\n\x06source\x18\x01 \x01(\x0b\x32\x12.kvferry.v1.Blocks\x12\"\n\x06target\x18\x02 \x01(\x0b\x32\x12.kvferry.v1.Blocks\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\x12\x10\n\x08priority\x18\x04 \x01(\x11\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\r\n\x05\x65poch\x18\x06 \x01(\x06\x12\x10\n\x08no_retry\x18\x07 \x01(\x08\x12\x13\n\x0b\x61ttachments\x18\x08 \x03(\x06\"\x8f\x02\n\x0eTransferResult\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x06\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.kvferry.v1.TransferState\x12\x0f\n\x07settled\x18\x05 \x01(\x08\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\x12%\n\x05ranks\x18\x07 \x03(\x0b\x32\x16.kvferry.v1.RankResult\x12&\n\x05\x63\x61\x63he\x18\x08 \x01(\x0b\x32\x17.kvferry.v1.CacheResult\x12*\n\x07handoff\x18\t \x01(\x0b\x32\x19.kvferry.v1.HandoffResult\"^\n\nRankResult\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\"\n\x06reason\x18\x02 \x01(\x0e\x32\x12.kvferry.v1.Reason\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"Z\n\x0bWaitRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x06\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\x12\x15\n\runtil_settled\x18\x04 \x01(\x08\"2\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x06\":\n\x0e\x43\x61ncelResponse\x12(\n\x05state\x18\x01 \x01(\x0e\x32\x19.kvferry.v1.TransferState\"1\n\x0eSessionRequest\x12\x1f\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x10.kvferry.v1.Call\"\xbb\x01\n\x04\x43\x61ll\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12/\n\x08transfer\x18\x02 \x01(\x0b\x32\x1b.kvferry.v1.TransferRequestH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x04H\x00\x12)\n\x05\x63\x61\x63he\x18\x04 \x01(\x0b\x32\x18.kvferry.v1.CacheRequestH\x00\x12-\n\x07handoff\x18\x05 \x01(\x0b\x32\x1a.kvferry.v1.HandoffRequestH\x00\x42\t\n\x07request\"\\\n\x0fSessionResponse\x12#\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x12.kvferry.v1.Answer\x12$\n\x07welcome\x18\x02 \x01(\x0b\x32\x13.kvferry.v1.Welcome\"c\n\x06\x41nswer\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12*\n\x06result\x18\x02 \x01(\x0b\x32\x1a.kvferry.v1.TransferResult\x12 \n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.kvferry.v1.Error\"\xb2\x01\n\x0cWriteRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvferry.v1.Blocks\x12\x11\n\ttimeout_s\x18\x02 \x01(\x01\x12\x10\n\x08priority\x18\x03 \x01(\x11\x12\r\n\x05sizes\x18\x04 \x03(\x04\x12!\n\x06\x63hunks\x18\x05 \x03(\x0b\x32\x11.kvferry.v1.Chunk\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x07 \x03(\x06\"\x7f\n\x0bReadRequest\x12\"\n\x06source\x18\x01 \x01(\x0b\x32\x12.kvferry.v1.Blocks\x12\x11\n\ttimeout_s\x18\x02 \x01(\x01\x12\x10\n\x08priority\x18\x03 \x01(\x11\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x05 \x03(\x06\"h\n\x0cReadResponse\x12\"\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.ChunkH\x00\x12,\n\x06result\x18\x02 \x01(\x0b\x32\x1a.kvferry.v1.TransferResultH\x00\x42\x06\n\x04part\" \n\x0fGetStateRequest\x12\r\n\x05group\x18\x01 \x01(\t\"r\n\x10GetStateResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12&\n\x06groups\x18\x02 \x03(\x0b\x32\x16.kvferry.v1.GroupState\x12\'\n\x06routes\x18\x03 \x03(\x0b\x32\x17.kvferry.v1.RouteTotals\"\x81\x02\n\x0bRouteTotals\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x37\n\x08outcomes\x18\x02 \x03(\x0b\x32%.kvferry.v1.RouteTotals.OutcomesEntry\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x39\n\tdurations\x18\x04 \x03(\x0b\x32&.kvferry.v1.RouteTotals.DurationsEntry\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0e\x44urationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x81\x03\n\nGroupState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\r\n\x05ranks\x18\x03 \x01(\r\x12\"\n\x06\x66ormat\x18\x04 \x01(\x0b\x32\x12.kvferry.v1.Format\x12(\n\x07workers\x18\x05 \x03(\x0b\x32\x17.kvferry.v1.WorkerState\x12$\n\x05pools\x18\x06 \x03(\x0b\x32\x15.kvferry.v1.PoolState\x12\x0f\n\x07waiting\x18\x07 \x01(\r\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x11\n\tunsettled\x18\t \x01(\r\x12%\n\x05\x63\x61\x63he\x18\n \x01(\x0b\x32\x16.kvferry.v1.CacheState\x12\x0e\n\x06offers\x18\x0b \x01(\r\x12\x36\n\x08handoffs\x18\x0c \x03(\x0b\x32$.kvferry.v1.GroupState.HandoffsEntry\x1a/\n\rHandoffsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x8f\x02\n\x0bWorkerState\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x10\n\x08hostname\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\x04\x12\x13\n\x0bsocket_path\x18\x05 \x01(\t\x12\x17\n\x0fmetrics_address\x18\x06 \x01(\t\x12\x11\n\tcopy_path\x18\x07 \x01(\t\x12\x0e\n\x06\x63opies\x18\x08 \x01(\x04\x12\x14\n\x0c\x63opy_seconds\x18\t \x01(\x01\x12\x16\n\x0esilent_seconds\x18\n \x01(\x01\x12\x11\n\tdisk_mode\x18\x0b \x01(\t\x12\x14\n\x0cpeer_address\x18\x0c \x01(\t\x12\x16\n\x0epeer_transport\x18\r \x01(\t\"o\n\tPoolState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.kvferry.v1.PoolKind\x12\x10\n\x08\x61ttached\x18\x03 \x01(\x08\x12\x10\n\x08\x63\x61pacity\x18\x04 \x01(\r\x12\x0c\n\x04used\x18\x05 \x01(\r*\x9b\x01\n\rTransferState\x12\x1e\n\x1aTRANSFER_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16TRANSFER_STATE_WAITING\x10\x01\x12\x1a\n\x16TRANSFER_STATE_RUNNING\x10\x02\x12\x17\n\x13TRANSFER_STATE_DONE\x10\x03\x12\x19\n\x15TRANSFER_STATE_FAILED\x10\x04\x32\xa6\x05\n\x0fTransferService\x12\x43\n\x08Transfer\x12\x1b.kvferry.v1.TransferRequest\x1a\x1a.kvferry.v1.TransferResult\x12\x41\n\x06Submit\x12\x1b.kvferry.v1.TransferRequest\x1a\x1a.kvferry.v1.TransferResult\x12;\n\x04Wait\x12\x17.kvferry.v1.WaitRequest\x1a\x1a.kvferry.v1.TransferResult\x12?\n\x06\x43\x61ncel\x12\x19.kvferry.v1.CancelRequest\x1a\x1a.kvferry.v1.CancelResponse\x12\x46\n\x07Session\x12\x1a.kvferry.v1.SessionRequest\x1a\x1b.kvferry.v1.SessionResponse(\x01\x30\x01\x12?\n\x05Write\x12\x18.kvferry.v1.WriteRequest\x1a\x1a.kvferry.v1.TransferResult(\x01\x12;\n\x04Read\x12\x17.kvferry.v1.ReadRequest\x1a\x18.kvferry.v1.ReadResponse0\x01\x12=\n\x05\x43\x61\x63he\x12\x18.kvferry.v1.CacheRequest\x1a\x1a.kvferry.v1.TransferResult\x12\x41\n\x07Handoff\x12\x1a.kvferry.v1.HandoffRequest\x1a\x1a.kvferry.v1.TransferResult\x12\x45\n\x08GetState\x12\x1b.kvferry.v1.GetStateRequest\x1a\x1c.kvferry.v1.GetStateResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,50 +38,54 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ROUTETOTALS_OUTCOMESENTRY']._serialized_options = b'8\001'
   _globals['_ROUTETOTALS_DURATIONSENTRY']._loaded_options = None
   _globals['_ROUTETOTALS_DURATIONSENTRY']._serialized_options = b'8\001'
-  _globals['_TRANSFERSTATE']._serialized_start=2646
-  _globals['_TRANSFERSTATE']._serialized_end=2801
-  _globals['_TRANSFERREQUEST']._serialized_start=90
-  _globals['_TRANSFERREQUEST']._serialized_end=290
-  _globals['_TRANSFERRESULT']._serialized_start=293
-  _globals['_TRANSFERRESULT']._serialized_end=520
-  _globals['_RANKRESULT']._serialized_start=522
-  _globals['_RANKRESULT']._serialized_end=616
-  _globals['_WAITREQUEST']._serialized_start=618
-  _globals['_WAITREQUEST']._serialized_end=708
-  _globals['_CANCELREQUEST']._serialized_start=710
-  _globals['_CANCELREQUEST']._serialized_end=760
-  _globals['_CANCELRESPONSE']._serialized_start=762
-  _globals['_CANCELRESPONSE']._serialized_end=820
-  _globals['_SESSIONREQUEST']._serialized_start=822
-  _globals['_SESSIONREQUEST']._serialized_end=871
-  _globals['_CALL']._serialized_start=874
-  _globals['_CALL']._serialized_end=1014
-  _globals['_SESSIONRESPONSE']._serialized_start=1016
-  _globals['_SESSIONRESPONSE']._serialized_end=1108
-  _globals['_ANSWER']._serialized_start=1110
-  _globals['_ANSWER']._serialized_end=1209
-  _globals['_WRITEREQUEST']._serialized_start=1212
-  _globals['_WRITEREQUEST']._serialized_end=1390
-  _globals['_READREQUEST']._serialized_start=1392
-  _globals['_READREQUEST']._serialized_end=1519
-  _globals['_READRESPONSE']._serialized_start=1521
-  _globals['_READRESPONSE']._serialized_end=1625
-  _globals['_GETSTATEREQUEST']._serialized_start=1627
-  _globals['_GETSTATEREQUEST']._serialized_end=1659
-  _globals['_GETSTATERESPONSE']._serialized_start=1661
-  _globals['_GETSTATERESPONSE']._serialized_end=1775
-  _globals['_ROUTETOTALS']._serialized_start=1778
-  _globals['_ROUTETOTALS']._serialized_end=2035
-  _globals['_ROUTETOTALS_OUTCOMESENTRY']._serialized_start=1938
-  _globals['_ROUTETOTALS_OUTCOMESENTRY']._serialized_end=1985
-  _globals['_ROUTETOTALS_DURATIONSENTRY']._serialized_start=1987
-  _globals['_ROUTETOTALS_DURATIONSENTRY']._serialized_end=2035
-  _globals['_GROUPSTATE']._serialized_start=2038
-  _globals['_GROUPSTATE']._serialized_end=2302
-  _globals['_WORKERSTATE']._serialized_start=2305
-  _globals['_WORKERSTATE']._serialized_end=2530
-  _globals['_POOLSTATE']._serialized_start=2532
-  _globals['_POOLSTATE']._serialized_end=2643
-  _globals['_TRANSFERSERVICE']._serialized_start=2804
-  _globals['_TRANSFERSERVICE']._serialized_end=3415
+  _globals['_GROUPSTATE_HANDOFFSENTRY']._loaded_options = None
+  _globals['_GROUPSTATE_HANDOFFSENTRY']._serialized_options = b'8\001'
+  _globals['_TRANSFERSTATE']._serialized_start=2930
+  _globals['_TRANSFERSTATE']._serialized_end=3085
+  _globals['_TRANSFERREQUEST']._serialized_start=116
+  _globals['_TRANSFERREQUEST']._serialized_end=316
+  _globals['_TRANSFERRESULT']._serialized_start=319
+  _globals['_TRANSFERRESULT']._serialized_end=590
+  _globals['_RANKRESULT']._serialized_start=592
+  _globals['_RANKRESULT']._serialized_end=686
+  _globals['_WAITREQUEST']._serialized_start=688
+  _globals['_WAITREQUEST']._serialized_end=778
+  _globals['_CANCELREQUEST']._serialized_start=780
+  _globals['_CANCELREQUEST']._serialized_end=830
+  _globals['_CANCELRESPONSE']._serialized_start=832
+  _globals['_CANCELRESPONSE']._serialized_end=890
+  _globals['_SESSIONREQUEST']._serialized_start=892
+  _globals['_SESSIONREQUEST']._serialized_end=941
+  _globals['_CALL']._serialized_start=944
+  _globals['_CALL']._serialized_end=1131
+  _globals['_SESSIONRESPONSE']._serialized_start=1133
+  _globals['_SESSIONRESPONSE']._serialized_end=1225
+  _globals['_ANSWER']._serialized_start=1227
+  _globals['_ANSWER']._serialized_end=1326
+  _globals['_WRITEREQUEST']._serialized_start=1329
+  _globals['_WRITEREQUEST']._serialized_end=1507
+  _globals['_READREQUEST']._serialized_start=1509
+  _globals['_READREQUEST']._serialized_end=1636
+  _globals['_READRESPONSE']._serialized_start=1638
+  _globals['_READRESPONSE']._serialized_end=1742
+  _globals['_GETSTATEREQUEST']._serialized_start=1744
+  _globals['_GETSTATEREQUEST']._serialized_end=1776
+  _globals['_GETSTATERESPONSE']._serialized_start=1778
+  _globals['_GETSTATERESPONSE']._serialized_end=1892
+  _globals['_ROUTETOTALS']._serialized_start=1895
+  _globals['_ROUTETOTALS']._serialized_end=2152
+  _globals['_ROUTETOTALS_OUTCOMESENTRY']._serialized_start=2055
+  _globals['_ROUTETOTALS_OUTCOMESENTRY']._serialized_end=2102
+  _globals['_ROUTETOTALS_DURATIONSENTRY']._serialized_start=2104
+  _globals['_ROUTETOTALS_DURATIONSENTRY']._serialized_end=2152
+  _globals['_GROUPSTATE']._serialized_start=2155
+  _globals['_GROUPSTATE']._serialized_end=2540
+  _globals['_GROUPSTATE_HANDOFFSENTRY']._serialized_start=2493
+  _globals['_GROUPSTATE_HANDOFFSENTRY']._serialized_end=2540
+  _globals['_WORKERSTATE']._serialized_start=2543
+  _globals['_WORKERSTATE']._serialized_end=2814
+  _globals['_POOLSTATE']._serialized_start=2816
+  _globals['_POOLSTATE']._serialized_end=2927
+  _globals['_TRANSFERSERVICE']._serialized_start=3088
+  _globals['_TRANSFERSERVICE']._serialized_end=3766
 # @@protoc_insertion_point(module_scope)

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from kvferry.v1 import cache_pb2 as _cache_pb2
+from kvferry.v1 import handoff_pb2 as _handoff_pb2
 from kvferry.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -56,7 +57,8 @@ class TransferRequest(_message.Message):
     """Copy source.ids[i] to target.ids[i], for all i, on every rank.
 
     With both lists empty it is done at once, whatever the pools are. A source may repeat. Once it
-    is accepted, the targets' old content is gone: if it fails, they are empty.
+    is accepted, the targets' old content is gone: if it fails, they are empty. Between two groups,
+    the formats must be the same, and the source's workers must have data ports.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -131,6 +133,7 @@ class TransferResult(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    HANDOFF_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
     """The leader's name for it, as in the logs."""
     request_id: _builtins.str
@@ -151,6 +154,10 @@ class TransferResult(_message.Message):
     def cache(self) -> _cache_pb2.CacheResult:
         """For a CacheRequest that succeeded."""
 
+    @_builtins.property
+    def handoff(self) -> _handoff_pb2.HandoffResult:
+        """For a HandoffRequest that succeeded."""
+
     def __init__(
         self,
         *,
@@ -162,10 +169,11 @@ class TransferResult(_message.Message):
         seconds: _builtins.float = ...,
         ranks: _abc.Iterable[Global___RankResult] | None = ...,
         cache: _cache_pb2.CacheResult | None = ...,
+        handoff: _handoff_pb2.HandoffResult | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "epoch", b"epoch", "ranks", b"ranks", "request_id", b"request_id", "seconds", b"seconds", "settled", b"settled", "state", b"state", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "epoch", b"epoch", "handoff", b"handoff", "ranks", b"ranks", "request_id", b"request_id", "seconds", b"seconds", "settled", b"settled", "state", b"state", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -315,6 +323,7 @@ class Call(_message.Message):
     TRANSFER_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    HANDOFF_FIELD_NUMBER: _builtins.int
     tag: _builtins.int
     """Chosen by the caller, and repeated in the answer."""
     cancel: _builtins.int
@@ -323,6 +332,8 @@ class Call(_message.Message):
     def transfer(self) -> Global___TransferRequest: ...
     @_builtins.property
     def cache(self) -> _cache_pb2.CacheRequest: ...
+    @_builtins.property
+    def handoff(self) -> _handoff_pb2.HandoffRequest: ...
     def __init__(
         self,
         *,
@@ -330,12 +341,13 @@ class Call(_message.Message):
         transfer: Global___TransferRequest | None = ...,
         cancel: _builtins.int = ...,
         cache: _cache_pb2.CacheRequest | None = ...,
+        handoff: _handoff_pb2.HandoffRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "cancel", b"cancel", "request", b"request", "transfer", b"transfer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "cancel", b"cancel", "handoff", b"handoff", "request", b"request", "transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "cancel", b"cancel", "request", b"request", "tag", b"tag", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "cancel", b"cancel", "handoff", b"handoff", "request", b"request", "tag", b"tag", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["transfer", "cancel", "cache"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["transfer", "cancel", "cache", "handoff"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
@@ -624,7 +636,9 @@ class RouteTotals(_message.Message):
     BYTES_FIELD_NUMBER: _builtins.int
     DURATIONS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Such as "device_to_host" or "caller_to_host"; "none" for refused and empty transfers."""
+    """Such as "device_to_host", "caller_to_host" or, from another group, "peer_to_host"; "none" for
+    refused and empty transfers.
+    """
     bytes: _builtins.int
     """Of those that succeeded."""
     @_builtins.property
@@ -657,6 +671,26 @@ class GroupState(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class HandoffsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
@@ -667,6 +701,8 @@ class GroupState(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     UNSETTLED_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    OFFERS_FIELD_NUMBER: _builtins.int
+    HANDOFFS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     ready: _builtins.bool
     """Every rank has joined, none is shutting down, and its cache is not being restored."""
@@ -677,6 +713,8 @@ class GroupState(_message.Message):
     """Transfers with the workers."""
     unsettled: _builtins.int
     """Transfers that have ended and still hold blocks."""
+    offers: _builtins.int
+    """Its offers that wait for a receiver."""
     @_builtins.property
     def format(self) -> _types_pb2.Format: ...
     @_builtins.property
@@ -691,6 +729,10 @@ class GroupState(_message.Message):
     def cache(self) -> _cache_pb2.CacheState:
         """Absent if none has been opened."""
 
+    @_builtins.property
+    def handoffs(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Those that are over, by "taken", "declined", "expired" or "dropped"."""
+
     def __init__(
         self,
         *,
@@ -704,10 +746,12 @@ class GroupState(_message.Message):
         running: _builtins.int = ...,
         unsettled: _builtins.int = ...,
         cache: _cache_pb2.CacheState | None = ...,
+        offers: _builtins.int = ...,
+        handoffs: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "format", b"format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "format", b"format", "name", b"name", "pools", b"pools", "ranks", b"ranks", "ready", b"ready", "running", b"running", "unsettled", b"unsettled", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "format", b"format", "handoffs", b"handoffs", "name", b"name", "offers", b"offers", "pools", b"pools", "ranks", b"ranks", "ready", b"ready", "running", b"running", "unsettled", b"unsettled", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -730,6 +774,8 @@ class WorkerState(_message.Message):
     COPY_SECONDS_FIELD_NUMBER: _builtins.int
     SILENT_SECONDS_FIELD_NUMBER: _builtins.int
     DISK_MODE_FIELD_NUMBER: _builtins.int
+    PEER_ADDRESS_FIELD_NUMBER: _builtins.int
+    PEER_TRANSPORT_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     hostname: _builtins.str
     pid: _builtins.int
@@ -747,6 +793,10 @@ class WorkerState(_message.Message):
     """Since the leader last heard from it."""
     disk_mode: _builtins.str
     """"direct" or "buffered", a comma, and "reserved" or "sparse"; empty with no disk pool."""
+    peer_address: _builtins.str
+    """Its data port, from which other groups pull; empty if it has none."""
+    peer_transport: _builtins.str
+    """"tcp" or "nixl"."""
     def __init__(
         self,
         *,
@@ -761,10 +811,12 @@ class WorkerState(_message.Message):
         copy_seconds: _builtins.float = ...,
         silent_seconds: _builtins.float = ...,
         disk_mode: _builtins.str = ...,
+        peer_address: _builtins.str = ...,
+        peer_transport: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "copies", b"copies", "copy_path", b"copy_path", "copy_seconds", b"copy_seconds", "disk_mode", b"disk_mode", "hostname", b"hostname", "metrics_address", b"metrics_address", "pid", b"pid", "rank", b"rank", "silent_seconds", b"silent_seconds", "socket_path", b"socket_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "copies", b"copies", "copy_path", b"copy_path", "copy_seconds", b"copy_seconds", "disk_mode", b"disk_mode", "hostname", b"hostname", "metrics_address", b"metrics_address", "peer_address", b"peer_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "silent_seconds", b"silent_seconds", "socket_path", b"socket_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

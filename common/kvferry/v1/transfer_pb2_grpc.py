@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from kvferry.v1 import cache_pb2 as kvferry_dot_v1_dot_cache__pb2
+from kvferry.v1 import handoff_pb2 as kvferry_dot_v1_dot_handoff__pb2
 from kvferry.v1 import transfer_pb2 as kvferry_dot_v1_dot_transfer__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
@@ -74,6 +75,11 @@ class TransferServiceStub(object):
         self.Cache = channel.unary_unary(
                 '/kvferry.v1.TransferService/Cache',
                 request_serializer=kvferry_dot_v1_dot_cache__pb2.CacheRequest.SerializeToString,
+                response_deserializer=kvferry_dot_v1_dot_transfer__pb2.TransferResult.FromString,
+                _registered_method=True)
+        self.Handoff = channel.unary_unary(
+                '/kvferry.v1.TransferService/Handoff',
+                request_serializer=kvferry_dot_v1_dot_handoff__pb2.HandoffRequest.SerializeToString,
                 response_deserializer=kvferry_dot_v1_dot_transfer__pb2.TransferResult.FromString,
                 _registered_method=True)
         self.GetState = channel.unary_unary(
@@ -147,6 +153,14 @@ class TransferServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Handoff(self, request, context):
+        """Offers blocks to another engine, takes them or declines them. Likewise, with
+        TransferResult.handoff set.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetState(self, request, context):
         """Describes the groups, their workers and their pools.
         """
@@ -195,6 +209,11 @@ def add_TransferServiceServicer_to_server(servicer, server):
             'Cache': grpc.unary_unary_rpc_method_handler(
                     servicer.Cache,
                     request_deserializer=kvferry_dot_v1_dot_cache__pb2.CacheRequest.FromString,
+                    response_serializer=kvferry_dot_v1_dot_transfer__pb2.TransferResult.SerializeToString,
+            ),
+            'Handoff': grpc.unary_unary_rpc_method_handler(
+                    servicer.Handoff,
+                    request_deserializer=kvferry_dot_v1_dot_handoff__pb2.HandoffRequest.FromString,
                     response_serializer=kvferry_dot_v1_dot_transfer__pb2.TransferResult.SerializeToString,
             ),
             'GetState': grpc.unary_unary_rpc_method_handler(
@@ -419,6 +438,33 @@ class TransferService(object):
             target,
             '/kvferry.v1.TransferService/Cache',
             kvferry_dot_v1_dot_cache__pb2.CacheRequest.SerializeToString,
+            kvferry_dot_v1_dot_transfer__pb2.TransferResult.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Handoff(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvferry.v1.TransferService/Handoff',
+            kvferry_dot_v1_dot_handoff__pb2.HandoffRequest.SerializeToString,
             kvferry_dot_v1_dot_transfer__pb2.TransferResult.FromString,
             options,
             channel_credentials,

@@ -6,6 +6,7 @@ The callers' side of the leader. docs/concepts.md states the promises and the li
 from collections import abc as _abc
 from grpc import aio as _aio
 from kvferry.v1 import cache_pb2 as _cache_pb2
+from kvferry.v1 import handoff_pb2 as _handoff_pb2
 from kvferry.v1 import transfer_pb2 as _transfer_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -57,6 +58,10 @@ class TransferServiceStub:
     """A transfer whose target is the caller; likewise. The chunks count only if the call ends with OK."""
     Cache: _grpc.UnaryUnaryMultiCallable[_cache_pb2.CacheRequest, _transfer_pb2.TransferResult]
     """A call on a group's prefix cache. It ends as a transfer does, with TransferResult.cache set."""
+    Handoff: _grpc.UnaryUnaryMultiCallable[_handoff_pb2.HandoffRequest, _transfer_pb2.TransferResult]
+    """Offers blocks to another engine, takes them or declines them. Likewise, with
+    TransferResult.handoff set.
+    """
     GetState: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.GetStateRequest, _transfer_pb2.GetStateResponse]
     """Describes the groups, their workers and their pools."""
 
@@ -88,6 +93,10 @@ class TransferServiceAsyncStub(TransferServiceStub):
     """A transfer whose target is the caller; likewise. The chunks count only if the call ends with OK."""
     Cache: _aio.UnaryUnaryMultiCallable[_cache_pb2.CacheRequest, _transfer_pb2.TransferResult]  # type: ignore[assignment]
     """A call on a group's prefix cache. It ends as a transfer does, with TransferResult.cache set."""
+    Handoff: _aio.UnaryUnaryMultiCallable[_handoff_pb2.HandoffRequest, _transfer_pb2.TransferResult]  # type: ignore[assignment]
+    """Offers blocks to another engine, takes them or declines them. Likewise, with
+    TransferResult.handoff set.
+    """
     GetState: _aio.UnaryUnaryMultiCallable[_transfer_pb2.GetStateRequest, _transfer_pb2.GetStateResponse]  # type: ignore[assignment]
     """Describes the groups, their workers and their pools."""
 
@@ -164,6 +173,16 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.TransferResult, _abc.Awaitable[_transfer_pb2.TransferResult]]:
         """A call on a group's prefix cache. It ends as a transfer does, with TransferResult.cache set."""
+
+    @_abc_1.abstractmethod
+    def Handoff(
+        self,
+        request: _handoff_pb2.HandoffRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.TransferResult, _abc.Awaitable[_transfer_pb2.TransferResult]]:
+        """Offers blocks to another engine, takes them or declines them. Likewise, with
+        TransferResult.handoff set.
+        """
 
     @_abc_1.abstractmethod
     def GetState(

@@ -56,7 +56,7 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     REASON_FORMAT_MISMATCH: _Reason.ValueType  # 14
     """[FAILED_PRECONDITION] The bytes would mean something else there. Metadata: field."""
     REASON_REQUEST_ID_REUSED: _Reason.ValueType  # 15
-    """[ALREADY_EXISTS] The request id names a different transfer."""
+    """[ALREADY_EXISTS] The request id names a different transfer, or the handoff id has been used."""
     REASON_POOL_EXISTS: _Reason.ValueType  # 16
     """[ALREADY_EXISTS] A pool of that name exists."""
     REASON_RANK_TAKEN: _Reason.ValueType  # 17
@@ -78,7 +78,7 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     REASON_DEPENDENCY_FAILED: _Reason.ValueType  # 25
     """[ABORTED] The transfer that was to fill a source failed."""
     REASON_UNSUPPORTED: _Reason.ValueType  # 26
-    """[UNIMPLEMENTED] This version cannot do that."""
+    """[UNIMPLEMENTED] This version, or a worker as it was started, cannot do that."""
     REASON_UNAUTHENTICATED: _Reason.ValueType  # 27
     """[UNAUTHENTICATED] The leader has a token, and the call's "authorization" metadata is not
     "Bearer " followed by it.
@@ -89,6 +89,8 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     """[FAILED_PRECONDITION] The group has no cache, and the request has no spec to open one with."""
     REASON_LEASE_ENDED: _Reason.ValueType  # 30
     """[FAILED_PRECONDITION] The lease was released, ran out, or ended with a reset or a restart."""
+    REASON_UNKNOWN_HANDOFF: _Reason.ValueType  # 31
+    """[NOT_FOUND] Nothing is on offer under that id: it never came, is over, or has another taker."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a request was refused or a transfer failed. Each reason has one gRPC code, in brackets.
@@ -129,7 +131,7 @@ REASON_LIMIT_EXCEEDED: Reason.ValueType  # 13
 REASON_FORMAT_MISMATCH: Reason.ValueType  # 14
 """[FAILED_PRECONDITION] The bytes would mean something else there. Metadata: field."""
 REASON_REQUEST_ID_REUSED: Reason.ValueType  # 15
-"""[ALREADY_EXISTS] The request id names a different transfer."""
+"""[ALREADY_EXISTS] The request id names a different transfer, or the handoff id has been used."""
 REASON_POOL_EXISTS: Reason.ValueType  # 16
 """[ALREADY_EXISTS] A pool of that name exists."""
 REASON_RANK_TAKEN: Reason.ValueType  # 17
@@ -151,7 +153,7 @@ REASON_IO_ERROR: Reason.ValueType  # 24
 REASON_DEPENDENCY_FAILED: Reason.ValueType  # 25
 """[ABORTED] The transfer that was to fill a source failed."""
 REASON_UNSUPPORTED: Reason.ValueType  # 26
-"""[UNIMPLEMENTED] This version cannot do that."""
+"""[UNIMPLEMENTED] This version, or a worker as it was started, cannot do that."""
 REASON_UNAUTHENTICATED: Reason.ValueType  # 27
 """[UNAUTHENTICATED] The leader has a token, and the call's "authorization" metadata is not
 "Bearer " followed by it.
@@ -162,6 +164,8 @@ REASON_CACHE_NOT_OPEN: Reason.ValueType  # 29
 """[FAILED_PRECONDITION] The group has no cache, and the request has no spec to open one with."""
 REASON_LEASE_ENDED: Reason.ValueType  # 30
 """[FAILED_PRECONDITION] The lease was released, ran out, or ended with a reset or a restart."""
+REASON_UNKNOWN_HANDOFF: Reason.ValueType  # 31
+"""[NOT_FOUND] Nothing is on offer under that id: it never came, is over, or has another taker."""
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 class _PoolKind:

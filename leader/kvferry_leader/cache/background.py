@@ -13,11 +13,12 @@ from kvferry.errors import LimitExceeded
 from kvferry.ids import Index
 from kvferry_leader.cache.tiers import Tier
 from kvferry_leader.cache.tree import Tree
-from kvferry_leader.core.admission import join_sides
+from kvferry_leader.core.admission import Terms, join_sides
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.scheduler import Scheduler
 from kvferry_leader.core.transfer import DONE, Transfer
 
+_TERMS = Terms(-limits.MAX_PRIORITY, limits.ABSENCE_LIMIT_S)
 _TRANSFERS_AT_ONCE = 2
 _BYTES_PER_TRANSFER = 64 << 20
 _BLOCKS_PER_TRANSFER = 4096
@@ -96,7 +97,7 @@ class Background:
             slots.duration_s[sources],
         )
         ends = self._source.side(sources), self._target.side(targets, notes.tobytes())
-        transfer = join_sides(self._group, *ends, -limits.MAX_PRIORITY, limits.ABSENCE_LIMIT_S)
+        transfer = join_sides(self._group, *ends, _TERMS)
         transfer.on_ended = partial(conclude_writing, self._tree, targets)
         transfer.on_gone = partial(self._let_go, sources, targets)
         self._transfers += 1

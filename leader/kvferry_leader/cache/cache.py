@@ -4,7 +4,9 @@ Each call checks all that it can refuse before it changes anything, and returns 
 scheduler to accept. A slot stays pinned for as long as a worker may touch it.
 """
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -18,24 +20,19 @@ from kvferry_leader.cache import reading
 from kvferry_leader.cache.background import Background, conclude_writing
 from kvferry_leader.cache.index import Keys
 from kvferry_leader.cache.leases import Lease, Leases
-from kvferry_leader.cache.loading import MOST_PARTS, Loading
+from kvferry_leader.cache.loading import Loading
 from kvferry_leader.cache.policy import Policy
 from kvferry_leader.cache.restoring import Restorer
 from kvferry_leader.cache.rules import Rules
+from kvferry_leader.cache.sharing import Holder, Share, borrow
 from kvferry_leader.cache.tiers import NOTE_FIELDS, Tier
 from kvferry_leader.cache.tree import Admitted, Tail, Tree
-from kvferry_leader.core.admission import check_writable, join_sides
+from kvferry_leader.core.admission import Terms, answered, check_writable, join_sides
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.scheduler import Scheduler
 from kvferry_leader.core.transfer import DONE, Side, Transfer
 
-Terms = tuple[int, float]  # a priority and a timeout
 _HITS_OF_A_HOT_BLOCK = 2
-
-
-def answered(terms: Terms, answer: pb.CacheResult) -> Transfer:
-    """One that ends as soon as it is accepted."""
-    return Transfer(None, None, None, *terms, route="", answer=answer)
 
 
 class Cache:
@@ -53,6 +50,7 @@ class Cache:
         self._generation = charter.generation
         self._rules = Rules(charter.spec.layer_groups, charter.spec.block_tokens)
         self.tree = Tree(self._rules, [tier.capacity for tier in tiers], policy)
+        self.holder = Holder(group, tiers, self.tree)
         self.leases = Leases(self.tree.slots)
         self.restorer = Restorer(self.tree, tiers, group, charter.generation)
         self._stores: dict[Transfer, None] = {}
@@ -73,6 +71,8 @@ class Cache:
     def close(self) -> None:
         """Its loads go on. All else stops, and the pools are left to its successor."""
         self.tree.slots.on_freed = lambda _: None
+        self.holder.closed = True
+        self.leases.expire(math.inf)  # for the sake of those that it has borrowed from
         for tier, evicted in zip(self.tiers, self.tree.slots.evicted, strict=True):
             tier.pool.on_lost = None
             self._totals[tier.pool.name] += evicted
@@ -81,7 +81,9 @@ class Cache:
         for store in self._stores:
             self._scheduler.stop(store, Cancelled("the cache was reset"))
 
-    def lookup(self, call: pb.Lookup, terms: Terms, now: float) -> Transfer:
+    def lookup(
+        self, call: pb.Lookup, lenders: Sequence[Holder], terms: Terms, now: float
+    ) -> Transfer:
         tree, keys = self.tree, reading.read_keys(call.keys, self._rules)
         retention = reading.check_retention(call.retention)
         lease_s = check_timeout(call.lease_s or limits.DEFAULT_LEASE_S)
@@ -90,11 +92,18 @@ class Cache:
             reading.read_tail(t.position, t.tokens, t.key, self._rules, len(keys))
             for t in call.tails
         ]
-        hit = tree.match(keys, reading.read_key(call.root), tails)
+        own = tree.match(keys, reading.read_key(call.root), tails)
+        hit, loans = borrow(tree, own, keys, () if call.refresh_only else lenders)
         if leased := len(hit.grid) and not call.refresh_only:
-            self.leases.check_room(hit)
+            self.leases.check_room(hit, loans)
         if counted := not (call.refresh_only or tails):
-            self._totals.update(asked_blocks=len(keys), hit_blocks=hit.blocks)
+            self._totals.update(
+                asked_blocks=len(keys),
+                hit_blocks=hit.blocks,
+                borrowed_blocks=hit.blocks - own.blocks,
+            )
+        for lender, grid in loans:
+            lender.tree.use(grid, lender.tree.slots.policy.levels(keys), 0, (), now)
         levels = (tree.slots.policy.asked_for if counted else tree.slots.policy.levels)(keys)
         slots = tree.use(hit.grid, levels, 0, retention, now)
         answer = pb.CacheResult(blocks=hit.blocks, tail_tokens=hit.tail_tokens)
@@ -102,7 +111,7 @@ class Cache:
         answer.hints.extend(pb.Tail(position=at, tokens=tokens) for at, tokens in hit.hints)
         if leased:
             answer.lease = self._scheduler.new_stamp()
-            self.leases.add(answer.lease, Lease(hit, slots, lease_s, now))
+            self.leases.add(answer.lease, Lease(hit, slots, lease_s, now, loans))
             tree.count_hits(slots if counted else hit.grid[hit.blocks :].ravel())
             for to_disk in self._movers[1:]:
                 to_disk.offer(slots, now)
@@ -113,12 +122,13 @@ class Cache:
         cells = reading.read_tables(call.tables, self._rules, call.first, len(lease.hit.grid))
         if len(cells.ids):
             check_writable(Side(pool, cells.ids))
-        self._scheduler.check_room(MOST_PARTS, 2 * len(cells.ids))
-        loading = Loading(self.tree, self.tiers, lease.hit, cells, call.first)
+        shares = [Share(self.holder, lease.hit.grid), *lease.loans]
+        loading = Loading(shares, lease.hit, cells, call.first)
+        self._scheduler.check_room(loading.most_transfers, 2 * len(cells.ids))
         lease.used_at = now
-        transfer = loading.transfer(self._group, pool, *terms)
+        transfer = loading.transfer(pool, terms)
         for to_host in self._movers[:1]:
-            to_host.offer(loading.sources, now)
+            to_host.offer(loading.sources[0], now)
         return transfer
 
     def store(self, call: pb.Store, terms: Terms, now: float) -> Transfer:
@@ -144,15 +154,14 @@ class Cache:
         admitted = self.tree.admit(keys, first, ids >= 0, now, retention, tail)
         slots, places, groups, skipped, declined = admitted
         self._totals.update(skipped_blocks=skipped, declined_blocks=declined)
-        transfer = answered(
-            terms, pb.CacheResult(stored=len(slots), skipped=skipped, declined=declined)
-        )
+        answer = pb.CacheResult(stored=len(slots), skipped=skipped, declined=declined)
         if len(slots):
             target = self.tiers[0].side(slots, self._notes(admitted, keys, first, tail))
-            answer = transfer.answer
-            transfer = join_sides(self._group, Side(pool, ids[places, groups]), target, *terms)
+            transfer = join_sides(self._group, Side(pool, ids[places, groups]), target, terms)
             transfer.answer, transfer.on_gone = answer, lambda _: self.tree.slots.unpin(slots)
             self._stores[transfer] = None
+        else:
+            transfer = answered(terms, answer)
         superseded = call.replaces and not declined and not np.array_equal(replaces, keys[-1:])
         transfer.on_ended = partial(self._stored, slots, replaces if superseded else None)
         return transfer

@@ -14,17 +14,18 @@ from kvferry import limits
 from kvferry.errors import CacheNotOpen, InvalidRequest, KvferryError, UnknownPool
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1.transfer_pb2 import GroupState
-from kvferry_leader.cache.cache import Cache, Terms, answered
+from kvferry_leader.cache.cache import Cache
 from kvferry_leader.cache.learned import LearnedPolicy
 from kvferry_leader.cache.policy import Policy
 from kvferry_leader.cache.reading import check_same_spec, read_spec
+from kvferry_leader.cache.sharing import Holder, locate
 from kvferry_leader.cache.tiers import find_tiers, reserved_blocks
-from kvferry_leader.core.admission import terms
+from kvferry_leader.core.admission import Terms, answered, check_attached, terms
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.scheduler import Scheduler
 from kvferry_leader.core.transfer import Transfer
 
-_TOTALS = "asked_blocks", "hit_blocks", "stored_blocks", "skipped_blocks", "declined_blocks"
+_TOTALS = [f"{n}_blocks" for n in ("asked", "hit", "borrowed", "stored", "skipped", "declined")]
 
 
 def new_policy(kind: pb.EvictionPolicy.ValueType, blocks: int) -> Policy:
@@ -56,15 +57,17 @@ class Caches:
             if seat and seat.cache:
                 seat.cache.leases.release(request.release.lease)
             return answered(given, pb.CacheResult())
+        if kind == "locate":
+            return answered(given, locate(request.locate, self._like(group)))
         group.check_ready()
-        group.check_attached(request.attachments)
+        check_attached(request.attachments, group)
         spec = self._spec(request, group, seat)
         if seat is None or seat.cache is None or kind == "reset":
             seat = self._begin_anew(group, spec, now)
         assert seat.cache is not None
         match kind:
             case "lookup":
-                return seat.cache.lookup(request.lookup, given, now)
+                return seat.cache.lookup(request.lookup, self._lenders(seat.cache), given, now)
             case "load":
                 return seat.cache.load(request.load, given, now)
             case "store":
@@ -100,6 +103,16 @@ class Caches:
                 setattr(state.cache, name, seat.totals[name])
             state.ready &= not state.cache.restoring
 
+    def _like(self, group: Group) -> list[Holder]:
+        holders = (seat.cache.holder for seat in self.seats.values() if seat.cache)
+        return [h for h in holders if h.group.ready and h.group.holds_the_same_as(group)]
+
+    def _lenders(self, cache: Cache) -> list[Holder]:
+        """A group with no data ports has not asked to share, so it borrows nothing either."""
+        own = cache.holder
+        alike = self._like(own.group) if own.group.has_data_ports else []
+        return [h for h in alike if h is not own and h.lends_to(own)]
+
     def _spec(self, request: pb.CacheRequest, group: Group, seat: _Seat | None) -> pb.CacheSpec:
         if seat and (request.spec == seat.charter.spec or not request.HasField("spec")):
             return seat.charter.spec
@@ -134,7 +147,7 @@ class Caches:
             blocks = sum(tier.capacity for tier in tiers)
             seat.policy = seat.policy or new_policy(charter.spec.policy, blocks)
             seat.cache = Cache(group, tiers, charter, seat.policy, seat.totals, self._scheduler)
-        self._scheduler.accept(_keeping(group, charter, (0, limits.DEFAULT_TIMEOUT_S)), now)
+        self._scheduler.accept(_keeping(group, charter, Terms(0, limits.DEFAULT_TIMEOUT_S)), now)
         for transfer in seat.waiting:  # or it would put the earlier charter back
             transfer.memo = charter.SerializeToString()
         self._advance(seat, now)

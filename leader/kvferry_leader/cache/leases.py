@@ -1,12 +1,14 @@
 """Hits that have been promised. A lease pins its slots until it is released or runs out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvferry import limits
 from kvferry.errors import LeaseEnded
 from kvferry.ids import Index
+from kvferry_leader.cache.sharing import Share
 from kvferry_leader.cache.slots import Slots
-from kvferry_leader.cache.tree import Hit
+from kvferry_leader.cache.tree import Hit, flatten
 
 
 @dataclass(slots=True)
@@ -15,6 +17,11 @@ class Lease:
     slots: Index
     lasts_s: float
     used_at: float
+    loans: Sequence[Share] = ()
+
+
+def _size(hit: Hit, loans: Sequence[Share]) -> int:
+    return hit.grid.size + sum(loan.grid.size for loan in loans)
 
 
 class Leases:
@@ -26,14 +33,16 @@ class Leases:
     def __len__(self) -> int:
         return len(self._leases)
 
-    def check_room(self, hit: Hit) -> None:
+    def check_room(self, hit: Hit, loans: Sequence[Share]) -> None:
         limits.LEASES.check(len(self._leases) + 1)
-        limits.LEASED_BLOCKS.check(self._blocks + hit.grid.size)
+        limits.LEASED_BLOCKS.check(self._blocks + _size(hit, loans))
 
     def add(self, name: int, lease: Lease) -> None:
         self._leases[name] = lease
-        self._blocks += lease.hit.grid.size
+        self._blocks += _size(lease.hit, lease.loans)
         self._slots.pin(lease.slots)
+        for lender, grid in lease.loans:
+            lender.tree.slots.pin(flatten(grid))
 
     def find(self, name: int) -> Lease:
         if name not in self._leases:
@@ -42,8 +51,10 @@ class Leases:
 
     def release(self, name: int) -> None:
         if lease := self._leases.pop(name, None):
-            self._blocks -= lease.hit.grid.size
+            self._blocks -= _size(lease.hit, lease.loans)
             self._slots.unpin(lease.slots)
+            for lender, grid in lease.loans:
+                lender.tree.slots.unpin(flatten(grid))
 
     def expire(self, now: float) -> None:
         for name in [

@@ -1,6 +1,6 @@
 """How much of a prompt can be reused, given which of its blocks are there."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,12 @@ Presence = NDArray[np.bool_]  # by position and layer group
 class Rules:
     """Each layer group looks back over so many tokens: all, its window's, or the last one."""
 
-    def __init__(self, layer_groups: Iterable[LayerGroup], block_tokens: int) -> None:
+    def __init__(self, layer_groups: Sequence[LayerGroup], block_tokens: int) -> None:
         reach = {ATTENTION_FULL: 1 << 48, ATTENTION_RECURRENT: 1}
         self._reach = np.array([reach.get(g.attention, g.window_tokens - 1) for g in layer_groups])
         self.block_tokens = block_tokens
         self.groups = len(self._reach)
+        self.signature = block_tokens, [(g.attention, g.window_tokens) for g in layer_groups]
 
     def needed(self, tail_tokens: int = 0) -> Index:
         """For each layer group, the most full blocks that must come before a tail or the end."""

@@ -77,15 +77,14 @@ class Tree:
     def match(self, keys: Keys, root: Keys, tails: Sequence[Tail] = ()) -> Hit:
         """Changes nothing."""
         nodes = self._index.find(np.concatenate([root, keys]))
-        # A partly filled block never passes for a full one, so no slot is in a hit twice.
-        grid = self._filled_slots(nodes[1:] * (self._tail_tokens.take(nodes[1:]) == 0))
-        present = _any_tier(grid)
+        grid = self._full_blocks(nodes[1:])
+        present = any_tier(grid)
         blocks, tokens = self.rules.longest(present), 0
         for tail in sorted(tails, key=lambda tail: tail[:2], reverse=True):
             if tail.position < blocks:
                 break
             last = self._filled_slots(node := self._index.find(tail.key))
-            whole = self._tail_tokens[node[0]] == tail.tokens and _any_tier(last).all()
+            whole = self._tail_tokens[node[0]] == tail.tokens and any_tier(last).all()
             if whole and self.rules.accepts(present[: tail.position], tail.tokens)[-1]:
                 blocks, tokens = tail.position, tail.tokens
                 grid = np.concatenate([grid[:blocks], last])
@@ -94,6 +93,10 @@ class Tree:
         for group, needed in enumerate(self.rules.needed(tokens)):
             grid[: max(blocks - needed, 0), group] = 0
         return Hit(blocks, tokens, grid, [] if tails else self._hints(nodes, present, blocks))
+
+    def held(self, keys: Keys) -> Grid:
+        """The slots of all that it has of these full blocks, hit or no hit. Changes nothing."""
+        return self._full_blocks(self._index.find(keys))
 
     def use(
         self, grid: Grid, levels: Levels, first: int, retention: Sequence[Retention], now: float
@@ -127,7 +130,7 @@ class Tree:
     ) -> Admitted:
         """Find room in the first tier for what is wanted and is not there, from the head on."""
         held = self._grid.take(self._index.find(keys), axis=0) * wanted[:, :, None]
-        missing = np.flatnonzero(wanted & ~_any_tier(held))
+        missing = np.flatnonzero(wanted & ~any_tier(held))
         self.slots.pin(kept := flatten(held))
         slots = self.slots.take(0, len(missing), self._unlink)
         places, groups = np.divmod(missing[: len(slots)], self.rules.groups)
@@ -186,6 +189,10 @@ class Tree:
         if self._tail_tokens[node := self._index.find(key)[0]]:
             self.drop(flatten(self._grid[node]))
 
+    def _full_blocks(self, nodes: Index) -> Grid:
+        """A partly filled block never passes for a full one, so no slot is in a hit twice."""
+        return self._filled_slots(nodes * (self._tail_tokens.take(nodes) == 0))
+
     def _filled_slots(self, nodes: Index) -> Grid:
         grid = self._grid.take(nodes, axis=0)
         return grid * self.filled.take(grid)
@@ -243,5 +250,5 @@ class Tree:
         return np.concatenate([nodes[:1], nodes[1:][nodes[1:] != nodes[:-1]]])
 
 
-def _any_tier(grid: Grid) -> Presence:
+def any_tier(grid: Grid) -> Presence:
     return (grid[:, :, 0] | grid[:, :, -1]).astype(bool)  # there are two at most

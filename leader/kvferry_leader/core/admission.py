@@ -1,6 +1,7 @@
 """Turns a request into a transfer, or refuses it. Nothing here changes any state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from kvferry import limits
 from kvferry.checks import (
@@ -11,9 +12,10 @@ from kvferry.checks import (
     check_timeout,
     has_work,
 )
-from kvferry.errors import SizeMismatch, UnknownGroup, Unsupported
+from kvferry.errors import PoolDetached, SizeMismatch, UnknownGroup
 from kvferry.state import route_name
-from kvferry.v1.cache_pb2 import CacheRequest
+from kvferry.v1.cache_pb2 import CacheRequest, CacheResult
+from kvferry.v1.handoff_pb2 import HandoffRequest, HandoffResult
 from kvferry.v1.transfer_pb2 import ReadRequest, TransferRequest, WriteRequest
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.v1.worker_pb2 import Copy
@@ -23,6 +25,12 @@ from kvferry_leader.core.members import Member
 from kvferry_leader.core.transfer import Side, Transfer
 
 Request = TransferRequest | WriteRequest | ReadRequest
+AnyRequest = Request | CacheRequest | HandoffRequest
+
+
+class Terms(NamedTuple):
+    priority: int
+    timeout_s: float
 
 
 def admit(request: Request, groups: Mapping[str, Group]) -> Transfer:
@@ -36,23 +44,35 @@ def admit(request: Request, groups: Mapping[str, Group]) -> Transfer:
     if not work:
         transfer = Transfer(None, None, None, *given)
     else:
-        group = _common_group(find_group(first.group, groups), find_group(last.group, groups))
-        if request.attachments:
-            group.check_attached(request.attachments)
-        reads = None if source is None else _side(source, group)
-        writes = None if target is None else _side(target, group)
+        sender, group = find_group(first.group, groups), find_group(last.group, groups)
+        check_attached(request.attachments, sender, group)
+        reads = None if source is None else read_side(source, sender)
+        writes = None if target is None else read_side(target, group)
+        if sender is not group:
+            group.check_can_pull_from(sender)
         if writes:
             check_writable(writes, reads)
-        transfer = join_sides(group, reads, writes, *given)
+        transfer = join_sides(group, reads, writes, given, sender)
     if isinstance(request, WriteRequest) and request.sizes:
         _check_sizes(list(request.sizes), payload_sizes(transfer))
     return transfer
 
 
-def terms(request: Request | CacheRequest) -> tuple[int, float]:
-    """Its priority and its timeout."""
+def terms(request: AnyRequest) -> Terms:
     timeout_s = check_timeout(request.timeout_s or limits.DEFAULT_TIMEOUT_S)
-    return check_priority(request.priority), timeout_s
+    return Terms(check_priority(request.priority), timeout_s)
+
+
+def answered(given: Terms, answer: CacheResult | HandoffResult) -> Transfer:
+    """One that ends as soon as it is accepted."""
+    return Transfer(None, None, None, *given, route="", answer=answer)
+
+
+def check_attached(attachment_ids: Sequence[int], *groups: Group) -> None:
+    if not attachment_ids or not all(group.ready for group in groups):
+        return
+    if set(attachment_ids).difference(*(group.attachment_ids for group in groups)):
+        raise PoolDetached("a pool has been detached since the request was made")
 
 
 def find_group(name: str, groups: Mapping[str, Group]) -> Group:
@@ -68,14 +88,26 @@ def check_writable(writes: Side, reads: Side | None = None) -> None:
 
 
 def join_sides(
-    group: Group, reads: Side | None, writes: Side | None, priority: int, timeout_s: float
+    group: Group, reads: Side | None, writes: Side | None, given: Terms, sender: Group | None = None
 ) -> Transfer:
+    """`sender` is the source's group, which may be another."""
     if reads:
         reads.stamps = reads.pool.check_source(reads.ids)
-    route = route_name(
-        reads.pool.kind_name if reads else None, writes.pool.kind_name if writes else None
-    )
-    return Transfer(group, reads, writes, priority, timeout_s, route)
+    transfer = Transfer(group, None, writes, *given)
+    give_source(transfer, reads, sender or group)
+    return transfer
+
+
+def give_source(transfer: Transfer, reads: Side | None, sender: Group) -> None:
+    target_kind = transfer.target.pool.kind_name if transfer.target else None
+    if sender is transfer.group:
+        transfer.source = reads
+        transfer.route = route_name(reads.pool.kind_name if reads else None, target_kind)
+    else:
+        transfer.route = route_name(None, target_kind, crossing=True)
+        transfer.partner = Transfer(
+            sender, reads, None, transfer.priority, transfer.timeout_s, route="", partner=transfer
+        )
 
 
 def admit_stuck(copy: Copy, member: Member, group: Group) -> Transfer:
@@ -93,18 +125,10 @@ def payload_sizes(transfer: Transfer) -> list[int]:
     """The bytes that each rank moves, for a transfer that has just been admitted."""
     if transfer.group is None:
         return []
-    count, members = len(transfer.sides[0].ids), transfer.group.members
-    return [count * members[rank].block_bytes for rank in sorted(members)]
+    return [len(transfer.sides[0].ids) * size for size in transfer.group.block_bytes]
 
 
-def _common_group(first: Group, last: Group) -> Group:
-    if first is not last:
-        first.format.merge(last.format)
-        raise Unsupported(f"blocks cannot cross from group {first.name} to group {last.name}")
-    return first
-
-
-def _side(blocks: Blocks, group: Group) -> Side:
+def read_side(blocks: Blocks, group: Group) -> Side:
     return Side(group.pool(blocks.pool), read_ids(blocks))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import TYPE_CHECKING
 
-from kvferry.errors import GroupNotReady, PoolDetached, PoolExists, UnknownPool
+from kvferry.errors import GroupNotReady, PoolExists, UnknownPool, Unsupported
 from kvferry.format import Format, mismatch
 from kvferry.ids import Index
 from kvferry.v1 import transfer_pb2
@@ -29,11 +29,15 @@ class Group:
         self.members: dict[int, Member] = {}
         self.transfers: dict[int, Transfer] = {}  # by stamp, until nothing is left of them
         self.format = Format()  # of the members present, or else of the last
+        self.block_bytes: list[int] = []  # by rank, while it is ready
         self.ready = False
+        self.has_data_ports = False
+        self.offers = 0
+        self.handoffs: Counter[str] = Counter()
         self.last_present_at = 0.0
         self.pools: dict[str, Pool] = {}  # that any rank has
+        self.attachment_ids: set[int] = set()
         self._common: dict[str, Pool] = {}
-        self._attachment_ids: set[int] = set()
 
     @property
     def tiers(self) -> list[Pool]:
@@ -58,9 +62,23 @@ class Group:
             )
         return self._common[name]
 
-    def check_attached(self, attachment_ids: Iterable[int]) -> None:
-        if self.ready and not self._attachment_ids.issuperset(attachment_ids):
-            raise PoolDetached("a pool has been detached since the request was made")
+    def holds_the_same_as(self, other: Group) -> bool:
+        return (self.format, self.block_bytes) == (other.format, other.block_bytes)
+
+    def can_pull_from(self, sender: Group) -> bool:
+        return sender.ready and sender.has_data_ports and self.holds_the_same_as(sender)
+
+    def check_can_pull_from(self, sender: Group) -> None:
+        """Stricter than among ranks: by way of a group that states less, any two could meet."""
+        sender.check_ready()
+        if self.can_pull_from(sender):
+            return
+        self.format.check_same(sender.format)
+        for field in ("ranks", "block_bytes"):
+            if getattr(self, field) != getattr(sender, field):
+                raise mismatch(field, getattr(self, field), getattr(sender, field))
+        closed = next(m for m in sender.members.values() if not m.data_port.address)
+        raise Unsupported(f"{closed} has no data port to pull from; start it with --peer-listen")
 
     def check_same_model(self, member: Member) -> None:
         if member.ranks != self.ranks:
@@ -91,7 +109,9 @@ class Group:
             self.format = reduce(Format.merge, (m.format for m in self.members.values()))
         complete = len(self.members) == self.ranks
         self.ready = complete and not any(member.leaving for member in self.members.values())
-        self._attachment_ids = {
+        self.block_bytes = [self.members[rank].block_bytes for rank in sorted(self.members)]
+        self.has_data_ports = all(member.data_port.address for member in self.members.values())
+        self.attachment_ids = {
             spec.attachment_id for member in self.members.values() for spec in member.pools.values()
         }
         self._common = {}
@@ -116,9 +136,11 @@ class Group:
             format=self.format.to_proto(),
             workers=[self.members[rank].describe() for rank in sorted(self.members)],
             pools=[pool.describe() for pool in self._common.values()],
-            waiting=waiting,
+            waiting=waiting - self.offers,
             running=running,
             unsettled=states.total(),
+            offers=self.offers,
+            handoffs=self.handoffs,
         )
 
     def _holders(self, name: str) -> list[PoolSpec]:

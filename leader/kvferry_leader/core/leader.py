@@ -20,13 +20,15 @@ from kvferry.errors import (
 from kvferry.format import Format
 from kvferry.streams import Silence
 from kvferry.v1.cache_pb2 import CacheRequest
+from kvferry.v1.handoff_pb2 import HandoffRequest
 from kvferry.v1.transfer_pb2 import GetStateResponse, TransferRequest
 from kvferry.v1.types_pb2 import Welcome
 from kvferry.v1.worker_pb2 import Hello, Holdings, Notice, Order, PoolSpec, Verdict
 from kvferry_leader.cache.caches import Caches
-from kvferry_leader.core.admission import Request, admit, admit_stuck, find_group
+from kvferry_leader.core.admission import AnyRequest, admit, admit_stuck, find_group
 from kvferry_leader.core.effects import Dismissed, Effect, Send, forget
 from kvferry_leader.core.groups import Group
+from kvferry_leader.core.handoffs import Handoffs
 from kvferry_leader.core.members import Member
 from kvferry_leader.core.requests import RequestTable
 from kvferry_leader.core.scheduler import Scheduler
@@ -34,21 +36,24 @@ from kvferry_leader.core.transfer import Transfer
 
 
 class Leader:
-    def __init__(self, epoch: int, silence_limit_s: float) -> None:
-        """`epoch` is random, from 1 to 2**63: stamps count up from it."""
+    def __init__(self, epoch: int, silence_limit_s: float, secret: bytes) -> None:
+        """`epoch` is random, from 1 to 2**63: stamps count up from it. `secret` makes tickets."""
         self.epoch = epoch
         self.welcome = Welcome(epoch=epoch, silence_limit_s=silence_limit_s)
         self.effects: list[Effect] = []
         self.groups: dict[str, Group] = {}
         self.requests = RequestTable()
-        self.scheduler = Scheduler(epoch, self.effects, silence_limit_s, self.requests.settled)
+        self.scheduler = Scheduler(
+            epoch, secret, self.effects, silence_limit_s, self.requests.settled
+        )
         self.caches = Caches(self.scheduler)
+        self.handoffs = Handoffs(self.scheduler, self.groups, silence_limit_s)
         self.draining = False
         self._members: dict[Member, None] = {}  # joined or joining
 
     # Callers
 
-    def submit(self, request: Request | CacheRequest, now: float) -> Transfer:
+    def submit(self, request: AnyRequest, now: float) -> Transfer:
         if isinstance(request, TransferRequest):
             self._check_epoch(request.epoch)
         if original := self.requests.original_of(request):
@@ -58,11 +63,16 @@ class Leader:
         try:
             if isinstance(request, CacheRequest):
                 transfer = self.caches.call(request, find_group(request.group, self.groups), now)
-            elif sides := (transfer := admit(request, self.groups)).sides:
-                self.scheduler.check_room(1, len(sides[0].ids) * len(sides))
+            elif isinstance(request, HandoffRequest):
+                transfer = self.handoffs.call(request, now)
+            elif (transfer := admit(request, self.groups)).group:
+                ids = sum(len(side.ids) for half in transfer.halves for side in half.sides)
+                self.scheduler.check_room(len(transfer.halves), ids)
             transfer.stamp = self.scheduler.new_stamp()
             self.requests.add(request, transfer)
             self.scheduler.accept(transfer, now)
+            if isinstance(request, HandoffRequest):
+                self.handoffs.pair(request.handoff_id, now)
             return transfer
         finally:
             self.scheduler.advance(now)
@@ -134,6 +144,7 @@ class Leader:
             if not group.members and now - group.last_present_at >= limits.ABSENCE_LIMIT_S:
                 self._forget_group(group)
         self.caches.tick(now)
+        self.handoffs.tick(now)
         self.scheduler.ring_alarms(now)
         self.scheduler.advance(now)
         self.requests.expire(now)
@@ -143,7 +154,7 @@ class Leader:
         return all(map(self._is_idle, self.groups.values()))
 
     def _is_idle(self, group: Group) -> bool:
-        return all(transfer.ended for transfer in group.transfers.values())
+        return all(transfer.ended or transfer.held for transfer in group.transfers.values())
 
     def _check_epoch(self, epoch: int) -> None:
         if epoch not in (0, self.epoch):

@@ -30,7 +30,7 @@ class Member:
         if hello.rank >= hello.ranks:
             raise InvalidRequest(f"a group of {hello.ranks} ranks has no rank {hello.rank}")
         self.rank, self.ranks, self.incarnation = hello.rank, hello.ranks, hello.incarnation
-        self.memo = hello.memo
+        self.memo, self.data_port = hello.memo, hello.data_port
         self.silence = silence
         self.present = False  # from joining until it is lost
         self.leaving = False
@@ -49,8 +49,10 @@ class Member:
             metrics_address=hello.metrics_address,
             copy_path=hello.copy_path,
             disk_mode=hello.disk_mode,
+            peer_address=hello.data_port.address,
+            peer_transport=hello.peer_transport,
         )
-        _DESCRIPTION_BYTES.check(self._description.ByteSize())
+        _DESCRIPTION_BYTES.check(self._description.ByteSize() + self.data_port.ByteSize())
         self.check(hello.holdings)
         self.add(hello.holdings)
 

@@ -10,9 +10,8 @@ from xxhash import xxh3_64_intdigest
 
 from kvferry import limits
 from kvferry.errors import Cancelled, InvalidRequest, RequestIdReused, UnknownTransfer
-from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.transfer_pb2 import TransferRequest
-from kvferry_leader.core.admission import Request
+from kvferry_leader.core.admission import AnyRequest
 from kvferry_leader.core.transfer import Transfer
 
 
@@ -29,7 +28,7 @@ class RequestTable:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def original_of(self, request: Request | CacheRequest) -> Transfer | None:
+    def original_of(self, request: AnyRequest) -> Transfer | None:
         """The transfer that this request is a retry of; None if it is new, and there is room."""
         entry = self._entries.get(request.request_id)
         if entry is None:
@@ -41,7 +40,7 @@ class RequestTable:
             raise RequestIdReused(f"request id {request.request_id!r} names another transfer")
         return entry.transfer
 
-    def add(self, request: Request | CacheRequest, transfer: Transfer) -> None:
+    def add(self, request: AnyRequest, transfer: Transfer) -> None:
         transfer.request_id = request.request_id or transfer.id
         while transfer.request_id in self._entries:  # a caller has guessed the leader's next name
             transfer.request_id += "+"
@@ -81,11 +80,11 @@ class RequestTable:
             limits.REQUEST_IDS.check(len(self._entries) + 1)
 
 
-def _can_be_retried(request: Request | CacheRequest) -> bool:
+def _can_be_retried(request: AnyRequest) -> bool:
     return isinstance(request, TransferRequest) and not request.no_retry
 
 
-def _fingerprint(request: Request | CacheRequest) -> int | None:
+def _fingerprint(request: AnyRequest) -> int | None:
     if not isinstance(request, TransferRequest) or request.no_retry:
         return None
     source = xxh3_64_intdigest(request.source.SerializeToString())

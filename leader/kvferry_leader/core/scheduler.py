@@ -10,14 +10,15 @@ its place in line for its targets, and empties them when its turn comes.
 import heapq
 from collections import deque
 from collections.abc import Callable
+from hashlib import blake2b
 
 import numpy as np
 
 from kvferry import limits
-from kvferry.errors import DeadlineExceeded, DependencyFailed, KvferryError, WorkerLost
+from kvferry.errors import Cancelled, DeadlineExceeded, DependencyFailed, KvferryError, WorkerLost
 from kvferry.ids import ID, STAMP, Index
 from kvferry.v1.types_pb2 import REASON_UNSPECIFIED
-from kvferry.v1.worker_pb2 import Hurry, Order, Report, Stop
+from kvferry.v1.worker_pb2 import Hurry, Order, Report, Stop, Ticket
 from kvferry_leader.core.effects import Effect, Ended, Send, Settled, forget
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.members import Member
@@ -31,6 +32,7 @@ class Scheduler:
     def __init__(
         self,
         epoch: int,
+        secret: bytes,
         effects: list[Effect],
         stop_limit_s: float,
         on_settled: Callable[[Transfer, float], None],
@@ -38,6 +40,7 @@ class Scheduler:
         self.transfers: dict[int, Transfer] = {}
         self.ids_in_flight = 0
         self._last_stamp = epoch
+        self._secret = secret
         self._effects = effects
         self._stop_limit_s = stop_limit_s
         self._on_settled = on_settled
@@ -70,15 +73,22 @@ class Scheduler:
             target.pool.promise(target.ids, transfer.stamp, target.notes)
             target.claim = target.pool.order.write(target.ids, transfer)
             self.ids_in_flight += len(target.ids)
-        if source := transfer.source:
-            source.claim = source.pool.order.read(source.ids, transfer)
-            self.ids_in_flight += len(source.ids)
-            for blocker in source.claim.blockers:
-                if blocker.owner and blocker.owner.state == FAILED:
-                    self.stop(transfer, _dependency_failed(blocker.owner))
-        if transfer.blocked:
-            self._lend_priority(transfer)
-        self._due.append(transfer)
+        self._claim_source(transfer, now)
+
+    def hand_over(self, hold: Transfer, take: Transfer, now: float) -> None:
+        """`take` has been given a source, which inherits the claim of `hold`, and its deadline."""
+        assert hold.source is not None
+        self.ids_in_flight -= len(hold.source.ids)
+        hold.source, take.held = None, False
+        take.timeout_s = min(take.deadline, hold.deadline) - take.accepted_at
+        self._set_alarm(take, take.deadline)
+        self._claim_source(take, now)
+        self.finish(hold, now)
+
+    def finish(self, held: Transfer, now: float) -> None:
+        """End it as done, without its ever running."""
+        self._end(held, now)
+        self._due.append(held)
 
     def stop(self, transfer: Transfer, error: KvferryError) -> None:
         for part in transfer.parts:
@@ -88,6 +98,8 @@ class Scheduler:
         transfer.error = error
         self._tell_busy(transfer, Order(stop=Stop(stamp=transfer.stamp)))
         self._due.append(transfer)
+        if transfer.partner:
+            self.stop(transfer.partner, error)
 
     def unhold(self, transfer: Transfer) -> None:
         transfer.held = False
@@ -183,6 +195,20 @@ class Scheduler:
             if transfer.ended and not transfer.busy and transfer.stamp in self.transfers:
                 self._let_go(transfer, now)
 
+    def _claim_source(self, transfer: Transfer, now: float) -> None:
+        if (reader := transfer.reader) is not transfer:
+            self.accept(reader, now)
+        elif source := transfer.source:
+            source.claim = source.inherited or source.pool.order.read(source.ids, transfer)
+            source.claim.owner = transfer
+            self.ids_in_flight += len(source.ids)
+            for blocker in source.claim.blockers:
+                if blocker.owner and blocker.owner.state == FAILED:
+                    self.stop(transfer, _dependency_failed(blocker.owner))
+        if transfer.blocked:
+            self._lend_priority(transfer)
+        self._due.append(transfer)
+
     def _take_report(self, transfer: Transfer, member: Member, report: Report) -> None:
         if report.lost_ids:
             self._lose_sources(transfer, report.lost_ids)
@@ -211,13 +237,24 @@ class Scheduler:
         self._effects += forget(transfer.group.members.values(), source.pool.name, source.ids[lost])
 
     def _start(self, transfer: Transfer, now: float) -> None:
-        assert transfer.group is not None
         if now >= transfer.deadline:
             self.stop(transfer, _deadline_exceeded(transfer))
             return
-        transfer.state = RUNNING
-        transfer.entrust(transfer.group.members)
-        self._tell_busy(transfer, transfer.order(now))
+        for half in transfer.reader.halves:  # the ticket had best be there before it is shown
+            assert half.group is not None
+            half.state = RUNNING
+            half.entrust(half.group.members)
+            order = half.order(now)
+            if half.partner:
+                self._write_ticket(order.copy.ticket, half, half.partner)
+            self._tell_busy(half, order)
+
+    def _write_ticket(self, ticket: Ticket, half: Transfer, partner: Transfer) -> None:
+        ticket.stamp = half.stamp if half.target else partner.stamp
+        ticket.code = blake2b(ticket.stamp.to_bytes(8), key=self._secret, digest_size=16).digest()
+        if partner.source and (sender := partner.group):
+            ticket.source_kind = partner.source.pool.kind
+            ticket.senders.extend(sender.members[rank].data_port for rank in range(sender.ranks))
 
     def _end(self, transfer: Transfer, now: float) -> None:
         ranks = transfer.group.ranks if transfer.group else 0
@@ -231,6 +268,9 @@ class Scheduler:
                 outcomes.setdefault(rank, Outcome(transfer.error.number))
             self._spread_failure(transfer)
         transfer.seconds = now - transfer.accepted_at
+        if partner := transfer.partner:
+            transfer.partner = partner.partner = None
+            self.stop(partner, Cancelled("the other group's half has ended"))
         if transfer.on_ended:
             transfer.on_ended(transfer, now)
             transfer.on_ended = None
@@ -289,13 +329,14 @@ class Scheduler:
     def _lend_priority(self, lender: Transfer) -> None:
         stack = [lender]
         while stack:
-            for side in stack.pop().sides:
-                for blocker in side.claim.blockers:
-                    if (ahead := blocker.owner) and ahead.priority < lender.priority:
-                        ahead.priority = lender.priority
-                        hurry = Hurry(stamp=ahead.stamp, priority=ahead.priority)
-                        self._tell_busy(ahead, Order(hurry=hurry))
-                        stack.append(ahead)
+            sides = [side for half in stack.pop().halves for side in half.sides]
+            for blocker in (blocker for side in sides for blocker in side.claim.blockers):
+                if (ahead := blocker.owner) and ahead.priority < lender.priority:
+                    for half in ahead.halves:
+                        half.priority = lender.priority
+                        hurry = Hurry(stamp=half.stamp, priority=half.priority)
+                        self._tell_busy(half, Order(hurry=hurry))
+                    stack.append(ahead)
 
     def _tell_busy(self, transfer: Transfer, order: Order) -> None:
         if members := _within_reach(transfer):

@@ -10,6 +10,7 @@ from kvferry.errors import KvferryError
 from kvferry.ids import ID, Index, transfer_id
 from kvferry.v1 import transfer_pb2, types_pb2
 from kvferry.v1.cache_pb2 import CacheResult
+from kvferry.v1.handoff_pb2 import HandoffResult
 from kvferry.v1.worker_pb2 import Keep, Order
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.members import Member
@@ -33,6 +34,7 @@ class Side:
     # Of an attached target, by rank. A worker says that a pool is gone before it has let go of it.
     memory_ids: dict[int, int] | None = None
     claim: Claim[Transfer] = field(init=False)
+    inherited: Claim[Transfer] | None = None  # a source's place in line, if an offer has kept one
 
 
 class Outcome(NamedTuple):
@@ -45,7 +47,11 @@ class Outcome(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Transfer:
-    """A side is None if it is the caller, and again once its blocks have been let go."""
+    """A side is None if it is the caller, and again once its blocks have been let go.
+
+    Between groups there are two, each with one side: they start together and fail together. The
+    one that pulls is the caller's. The one that serves only reads, so nobody waits for it to stop.
+    """
 
     group: Group | None  # None if it needs no worker
     source: Side | None
@@ -58,7 +64,8 @@ class Transfer:
     # One with parts is only their sum: it ends when they all have, and settles likewise.
     parts: Sequence[Transfer] = ()
     whole: Transfer | None = None
-    answer: CacheResult | None = None
+    partner: Transfer | None = None  # the other group's half, until one of them has ended
+    answer: CacheResult | HandoffResult | None = None
     on_ended: Callable[[Transfer, float], None] | None = None
     on_gone: Callable[[float], None] | None = None  # called when it holds no block any more
 
@@ -93,8 +100,19 @@ class Transfer:
         return list(filter(None, (self.source, self.target)))
 
     @property
+    def halves(self) -> tuple[Transfer, ...]:
+        return (self, self.partner) if self.partner else (self,)
+
+    @property
+    def reader(self) -> Transfer:
+        """The half that has the source."""
+        return self.partner if self.partner and self.target else self
+
+    @property
     def blocked(self) -> bool:
-        source, target = self.source, self.target
+        if self.partner and self.target is None:
+            return self.partner.blocked
+        source, target = self.reader.source, self.target
         return self.held or bool(
             (source and source.claim.blockers) or (target and target.claim.blockers)
         )
@@ -132,8 +150,10 @@ class Transfer:
     def describe(self, epoch: int, result: transfer_pb2.TransferResult) -> None:
         result.transfer_id, result.request_id, result.epoch = self.id, self.request_id, epoch
         result.state, result.settled, result.seconds = self.state, self.settled, self.seconds
-        if self.answer is not None and self.state == DONE:
+        if isinstance(self.answer, CacheResult) and self.state == DONE:
             result.cache.CopyFrom(self.answer)
+        elif isinstance(self.answer, HandoffResult) and self.state == DONE:
+            result.handoff.CopyFrom(self.answer)
         if self.ended:
             for rank, (reason, nbytes, seconds) in sorted(self.outcomes.items()):
                 result.ranks.add(rank=rank, reason=reason, bytes=nbytes, seconds=seconds)

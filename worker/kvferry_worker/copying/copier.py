@@ -1,7 +1,7 @@
 """One interface over every copy path. All give the same bytes, at any alignment and length."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,10 @@ class Copier:
             strided.copy if path == "numpy" else partial(_native.copy, _KERNELS.index(path))
         )
 
+    @cached_property
     def caching(self) -> "Copier":
-        """A copier for the same regions that leaves what it writes in the processor's cache."""
+        """A copier for the same regions that leaves what it writes in the processor's cache, for
+        bytes whose checksum comes next."""
         return self if self.path == "numpy" else Copier("portable")
 
     def region(self, buffers: Sequence[Any], layout: Layout) -> object:

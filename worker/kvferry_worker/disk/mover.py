@@ -5,23 +5,17 @@ Any other goes through a slot of the thread's own, so an engine never gets a byt
 passed its checksum, and a disk that hangs has no hold on an engine's memory.
 """
 
-import itertools
 import threading
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
-from kvferry.ids import ID
-from kvferry.layout import Layout
-from kvferry.v1.types_pb2 import POOL_KIND_HOST
 from kvferry_worker import memory
 from kvferry_worker.copying.copier import Copier, Span
 from kvferry_worker.disk.pool import DiskPool
-from kvferry_worker.plan import End, Plan
+from kvferry_worker.plan import End, Plan, scratch
 from kvferry_worker.pools import MemoryPool
-from kvferry_worker.work import Finish, ThreadWork, Work, see_through
+from kvferry_worker.work import Finish, Work, by_blocks, see_through
 
 Windows = AsyncGenerator[tuple[Span, int], None]  # each with its length
 
@@ -32,22 +26,25 @@ _WINDOW_BYTES = 2 << 20
 class DiskMover:
     def __init__(self, copier: Copier) -> None:
         self._copier = copier
-        self._caching_copier = copier.caching()  # for bytes whose checksum comes next
         self._thread = threading.local()
 
     def start(self, plan: Plan, finish: Finish) -> Work:
-        disk = plan.disk
-        assert disk is not None
-        chunk_bytes = max(_CHUNK_BYTES // disk.block_bytes, 1) * disk.block_bytes
-        chunks_left = itertools.count(-(-plan.total_bytes // chunk_bytes) - 1, -1)
+        disk, source, target = plan.disk, plan.source, plan.target
+        assert disk and source and target  # noqa: PT018
 
-        def step(start: int, length: int) -> None:
-            for index in range(start // disk.block_bytes, (start + length) // disk.block_bytes):
-                self._move_block(plan, disk, index)
-            if next(chunks_left) == 0 and plan.target and plan.target.pool is disk:
-                disk.commit(plan.target.ids, plan.stamp)
+        def move(first: int, count: int) -> None:
+            self.move(source.part(first, count), target.part(first, count), plan.stamp)
 
-        return ThreadWork(disk.scheduler, plan, step, chunk_bytes, finish)
+        return by_blocks(
+            disk.scheduler, plan, move, max(_CHUNK_BYTES // disk.block_bytes, 1), finish
+        )
+
+    def move(self, source: End, target: End, stamp: int) -> None:
+        """On this thread. One end at least is on disk."""
+        disk = source.pool if isinstance(source.pool, DiskPool) else target.pool
+        assert isinstance(disk, DiskPool)
+        for index in range(len(source.ids)):
+            self._move_block(source.part(index, 1), target.part(index, 1), disk, stamp)
 
     async def windows(self, plan: Plan) -> Windows:
         """The blocks of a read or a write as memory. Those on disk come and go a few at a time."""
@@ -57,13 +54,10 @@ class DiskMover:
             yield end.span, plan.total_bytes
             return
         count = min(max(_WINDOW_BYTES // disk.block_bytes, 1), len(end.ids))
-        layout = Layout.split(count, disk.block_bytes)
-        region = self._copier.region([np.empty(count * disk.block_bytes, np.uint8)], layout)
-        buffer = MemoryPool("window", POOL_KIND_HOST, layout, region)
+        buffer, _ = scratch(self._copier, count, disk.block_bytes)
         for first in range(0, len(end.ids), count):
-            stored = End(disk, end.ids[first : first + count])
-            window = End(buffer, np.arange(len(stored.ids), dtype=ID))
-            length = len(stored.ids) * disk.block_bytes
+            stored = end.part(first, count)
+            window, length = buffer.part(0, len(stored.ids)), stored.bytes
             if plan.source:
                 await self._run(replace(plan, source=stored, target=window, total_bytes=length))
             yield window.span, length
@@ -73,20 +67,17 @@ class DiskMover:
     async def _run(self, plan: Plan) -> None:
         await see_through(partial(self.start, plan))
 
-    def _move_block(self, plan: Plan, disk: DiskPool, index: int) -> None:
-        source, target, size = plan.source, plan.target, disk.block_bytes
-        assert source is not None
-        assert target is not None
-        in_place = _in_place(source, index, disk) or _in_place(target, index, disk)
+    def _move_block(self, source: End, target: End, disk: DiskPool, stamp: int) -> None:
+        size, in_place = disk.block_bytes, _in_place(source, disk) or _in_place(target, disk)
         slot, staging = (in_place, None) if in_place else self._staging(disk)
         if source.pool is disk:
-            disk.read(int(source.ids[index]), slot)
+            disk.read(int(source.ids[0]), slot)
         elif staging:
-            source.lend_block(index, lambda at: self._caching_copier.copy(at, staging, 0, size))
+            source.lend(lambda at: self._copier.caching.copy(at, staging, 0, size))
         if target.pool is disk:
-            disk.write(int(target.ids[index]), slot, plan.stamp)
+            disk.write(int(target.ids[0]), slot, stamp)
         elif staging:
-            target.lend_block(index, lambda at: self._copier.copy(staging, at, 0, size))
+            target.lend(lambda at: self._copier.copy(staging, at, 0, size))
 
     def _staging(self, disk: DiskPool) -> tuple[memoryview, Span]:
         if not hasattr(self._thread, "slot"):
@@ -95,8 +86,9 @@ class DiskMover:
         return self._thread.slot, self._thread.span
 
 
-def _in_place(end: End, index: int, disk: DiskPool) -> memoryview | None:
-    pool, size = end.pool, disk.slot_bytes
-    if isinstance(pool, MemoryPool) and pool.rows and pool.block_bytes == size:
-        return pool.rows[int(end.ids[index]) * size :][:size]
-    return None
+def _in_place(end: End, disk: DiskPool) -> memoryview | None:
+    pool = end.pool
+    if not isinstance(pool, MemoryPool) or pool.attached or not pool.buffers:
+        return None
+    whole = pool.layout.segments[0].length == disk.slot_bytes
+    return pool.pieces(int(end.ids[0]))[0] if whole else None

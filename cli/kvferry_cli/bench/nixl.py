@@ -1,0 +1,145 @@
+"""NIXL as a baseline: to a file with direct I/O, and to another process over TCP. No checksums."""
+
+import importlib
+import importlib.util
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvferry_cli.bench.figures import Shape
+from kvferry_worker.memory import allocate
+
+# Loopback alone, and the segment size at which it is fastest.
+_OVER_TCP = {
+    "UCX_NET_DEVICES": "lo",
+    "UCX_TLS": "tcp",
+    "UCX_TCP_TX_SEG_SIZE": "256k",
+    "UCX_TCP_RX_SEG_SIZE": "256k",
+}
+
+
+def installed() -> bool:
+    return importlib.util.find_spec("nixl") is not None
+
+
+class _Side:
+    """An agent with a pool of random bytes."""
+
+    def __init__(self, backend: str, size: int, progress_thread: bool = False) -> None:
+        os.environ.update(_OVER_TCP, NIXL_LOG_LEVEL="ERROR")
+        nixl = importlib.import_module("nixl")
+        options = {"enable_prog_thread": progress_thread, "enable_listen_thread": False}
+        config = nixl.nixl_agent_config(backends=[backend], **options)
+        self.agent = nixl.nixl_agent(secrets.token_hex(8), config)
+        self.random = np.random.default_rng(0)
+        self.memory = allocate(size)
+        self.memory.view(np.uint64)[:] = self.random.bit_generator.random_raw(size // 8)
+        self.address = self.memory.ctypes.data
+        self.registered = [self.agent.register_memory([(self.address, size, 0, "")], "DRAM")]
+
+
+class _Baseline(_Side):
+    def __init__(self, backend: str, shape: Shape, blocks: int, count: int) -> None:
+        super().__init__(backend, blocks * shape.block_bytes)
+        self._shape, self._blocks, self._count = shape, blocks, count
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for registered in self.registered:
+            self.agent.deregister_memory(registered)
+
+    def _anywhere(self) -> NDArray[np.int64]:
+        return self.random.choice(self._blocks, (self._count, 1), False)
+
+    def _in_memory(self, address: int, pieces: int) -> Any:
+        length = self._shape.block_bytes // pieces
+        starts = (self._anywhere() + np.arange(pieces) * self._blocks) * length
+        return self._list(address + starts, length, 0, "DRAM")
+
+    def _list(self, starts: NDArray[np.int64], length: int, device: int, kind: str) -> Any:
+        rows = np.stack(np.broadcast_arrays(starts.ravel(), length, device), axis=1)
+        return self.agent.get_xfer_descs(rows.astype(np.uint64), kind)
+
+    def _rate(self, operation: str, ours: Any, theirs: Any, other: str) -> float:
+        """In GB/s, of "WRITE" or "READ". The lists of pieces are made before the clock starts."""
+        started = time.perf_counter()
+        handle = self.agent.initialize_xfer(operation, ours, theirs, other)
+        state = self.agent.transfer(handle)
+        while state == "PROC":
+            state = self.agent.check_xfer_state(handle)
+        took_s = time.perf_counter() - started
+        self.agent.release_xfer_handle(handle)
+        if state != "DONE":
+            raise RuntimeError(f"NIXL's transfer ended as {state}")
+        return self._count * self._shape.block_bytes / took_s / 1e9
+
+
+class NixlPosix(_Baseline):
+    """A pool in memory and one in a file, whose blocks NIXL moves whole or as segments."""
+
+    def __init__(self, path: Path, shape: Shape, blocks: int, count: int) -> None:
+        super().__init__("POSIX", shape, blocks, count)
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+        os.posix_fallocate(self._file, 0, size := len(self.memory))
+        for start in range(0, size, 64 << 20):  # the first write to a file is slow for anyone
+            os.pwrite(self._file, self.memory[start : start + (64 << 20)].data, start)
+        self.registered.append(self.agent.register_memory([(0, size, self._file, "")], "FILE"))
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        os.close(self._file)
+
+    def rate(self, operation: str, segmented: bool) -> float:
+        pieces = self._shape.segments if segmented else 1
+        length = self._shape.block_bytes // pieces
+        in_file = (self._anywhere() * pieces + np.arange(pieces)) * length
+        ends = (
+            self._in_memory(self.address, pieces),
+            self._list(in_file, length, self._file, "FILE"),
+        )
+        return self._rate(operation, *ends, self.agent.name)
+
+
+class NixlTcp(_Baseline):
+    """Pools in two processes, with segments at both ends."""
+
+    def __init__(self, shape: Shape, blocks: int, count: int) -> None:
+        super().__init__("UCX", shape, blocks, count)
+        command = [sys.executable, "-P", "-m", __name__, str(len(self.memory))]
+        self._peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self._peer.stdout is not None
+        address, metadata = self._peer.stdout.readline().split()
+        self._peer_address = int(address)
+        self._peer_name = self.agent.add_remote_agent(bytes.fromhex(metadata.decode()))
+        self._peer.send_signal(signal.SIGSTOP)
+
+    def __exit__(self, *_: object) -> None:
+        self._peer.send_signal(signal.SIGCONT)
+        self.agent.remove_remote_agent(self._peer_name)
+        super().__exit__()
+        self._peer.communicate()
+
+    def rate(self, operation: str) -> float:
+        addresses = self.address, self._peer_address
+        ours, theirs = (self._in_memory(address, self._shape.segments) for address in addresses)
+        self._peer.send_signal(signal.SIGCONT)
+        try:
+            return self._rate(operation, ours, theirs, self._peer_name)
+        finally:
+            self._peer.send_signal(signal.SIGSTOP)  # it spins, and would slow the other contenders
+
+
+if __name__ == "__main__":
+    side = _Side("UCX", int(sys.argv[1]), progress_thread=True)
+    print(side.address, side.agent.get_agent_metadata().hex(), flush=True)
+    sys.stdin.read()

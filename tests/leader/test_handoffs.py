@@ -1,0 +1,170 @@
+"""Crossings and handoffs in the leader's core."""
+
+import pytest
+
+import kvferry
+from kvferry import limits
+from kvferry.v1.handoff_pb2 import Decline, HandoffRequest, Take
+from kvferry.v1.types_pb2 import Blocks
+from kvferry_leader.core.transfer import DONE, RUNNING, WAITING
+from tests.leader.script import SILENCE_S, Script
+
+
+@pytest.fixture
+def script():
+    """Groups of one rank: "default", with device blocks 0 to 3 filled, and "decode"."""
+    script = Script()
+    for group in ("default", "decode"):
+        script.join(ranks=1, group=group, port="port")
+    script.fill("device", range(4))
+    return script
+
+
+def call(script, name="id", **fields):
+    return script.core.submit(HandoffRequest(handoff_id=name, **fields), script.now)
+
+
+def offer(script, ids=(0, 1), **fields):
+    return call(script, offer=Blocks(pool="device", ids=ids), **fields)
+
+
+def take(script, ids=(4, 5), places=(), group="decode", **fields):
+    target = Blocks(group=group, pool="device", ids=ids)
+    return call(script, take=Take(target=target, places=places), **fields)
+
+
+def finish(script, transfer, error=None):
+    serving = transfer.partner
+    script.finish(transfer, error)
+    script.finish(serving)
+
+
+@pytest.mark.parametrize(
+    ("other", "field"),
+    [({"dtype": "float16"}, "dtype"), ({"model_id": "tuned"}, "model_id"), ({"ranks": 2}, "ranks")],
+)
+def test_groups_of_different_formats_are_refused_by_the_field(script, other, field):
+    for rank in range(other.get("ranks", 1)):
+        script.join(rank, **{"ranks": 1, "group": "other"} | other)
+    standing = offer(script)
+    for attempt in (
+        lambda: script.submit("device", [0], "host", [0], target_group="other"),
+        lambda: take(script, group="other"),
+    ):
+        with pytest.raises(kvferry.FormatMismatch, match=field) as refusal:
+            attempt()
+        assert refusal.value.metadata["field"] == field
+    assert not standing.ended
+
+
+def test_a_sender_needs_a_data_port_and_a_receiver_does_not(script):
+    script.join(ranks=1, group="closed")
+    finish(script, script.submit("device", [0], "host", [0], target_group="closed"))
+    with pytest.raises(kvferry.Unsupported, match=r"group closed .* --peer-listen"):
+        script.submit("host", [0], "host", [0], group="closed", target_group="default")
+
+
+def test_each_crossing_has_a_ticket_of_its_own_that_only_its_workers_get(script):
+    for block in range(2):
+        script.submit("device", [0], "host", [block], target_group="decode")
+    codes = [copy.ticket.code for copy in script.orders("copy") if copy.HasField("ticket")]
+    assert codes[0] == codes[1] != codes[2] == codes[3]
+
+
+def test_priority_is_lent_across_groups(script):
+    first = script.submit("device", [0], "host", [0])
+    crossing = script.submit("host", [0], "host", [0], target_group="decode")
+    script.submit("host", [0], "device", [0], group="decode", priority=9)
+    assert (first.priority, crossing.priority) == (9, 9)
+
+
+def test_a_take_gets_what_was_offered_though_a_write_was_accepted_in_between(script):
+    offered, write = offer(script), script.submit("device", [3], "device", [0])
+    taking = take(script)
+    assert (write.state, taking.state) == (WAITING, RUNNING)
+    finish(script, taking)
+    assert (offered.state, write.state) == (DONE, RUNNING)
+
+
+def test_an_offer_may_be_of_blocks_that_are_still_on_their_way(script):
+    filling = script.submit("device", [0], "device", [7])
+    offered, taking = offer(script, [7]), take(script, [0])
+    assert taking.state == WAITING
+    script.finish(filling, kvferry.IoError("no"))
+    assert (taking.error.reason, offered.error.reason) == ("DEPENDENCY_FAILED",) * 2
+    script.assert_drained()
+
+
+def test_a_take_waits_a_while_for_its_offer(script):
+    in_time, too_soon = take(script), take(script, [6], name="never")
+    script.wait(SILENCE_S - 1)
+    offered = offer(script)
+    finish(script, in_time)
+    script.wait(1.5)
+    assert (offered.answer.taken, too_soon.error.reason) == (True, "UNKNOWN_HANDOFF")
+    script.assert_drained()
+
+
+def test_a_refusal_that_comes_first_frees_the_sender_on_arrival(script):
+    call(script, decline=Decline())
+    offered = offer(script)
+    assert (offered.state, offered.settled, offered.answer.taken) == (DONE, True, False)
+    script.assert_drained()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "reason"),
+    [
+        ({"ids": [4]}, "COUNT_MISMATCH"),
+        ({"places": [0]}, "COUNT_MISMATCH"),
+        ({"places": [0, 2]}, "BLOCK_OUT_OF_RANGE"),
+    ],
+)
+@pytest.mark.parametrize("comes_first", [False, True])
+def test_a_wrong_take_leaves_the_offer_standing(script, wrong, reason, comes_first):
+    offered = None if comes_first else offer(script)
+    try:
+        taking = take(script, **wrong)
+    except kvferry.KvferryError as error:
+        taking, found = None, error
+    offered = offered or offer(script)
+    assert (taking.error if taking else found).reason == reason
+    assert not offered.ended
+
+
+def test_a_take_cannot_be_aimed_at_an_offered_block_even_one_that_it_leaves(script):
+    offer(script)
+    with pytest.raises(kvferry.OverlappingBlocks):
+        take(script, [1], [0], group="default")
+
+
+def test_an_id_serves_once_and_is_forgotten_in_time(script):
+    offered, taking = offer(script), take(script)
+    with pytest.raises(kvferry.RequestIdReused):
+        offer(script)
+    with pytest.raises(kvferry.UnknownHandoff, match="has been taken"):
+        take(script, [6, 7])
+    call(script, decline=Decline())
+    assert not offered.ended
+    finish(script, taking)
+    script.wait(limits.REQUEST_ID_RETENTION_S + 1)
+    assert len(script.core.handoffs) == 0
+
+
+def test_with_a_lost_receiver_the_offer_ends_and_settles_only_with_the_take(script):
+    offered, taking = offer(script), take(script)
+    serving, receiver = taking.partner, script.members["decode", 0]
+    script.core.lose(receiver, "was killed", script.now)
+    script.finish(serving)
+    assert (offered.error.reason, offered.settled) == ("WORKER_LOST", False)
+    script.join(ranks=1, group="decode")
+    assert (taking.settled, offered.settled) == (True, True)
+    assert script.core.describe("default").groups[0].handoffs == {"dropped": 1}
+    script.assert_drained()
+
+
+def test_an_offer_does_not_keep_its_worker_from_leaving(script):
+    offered = offer(script, timeout_s=3600)
+    script.tell(0, leave={})
+    script.wait(0.25)
+    assert (offered.error.reason, offered.settled) == ("WORKER_LOST", True)

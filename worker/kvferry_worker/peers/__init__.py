@@ -1,0 +1,1 @@
+"""Blocks between groups; proto/kvferry/v1/peer.proto describes the exchange."""

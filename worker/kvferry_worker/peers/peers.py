@@ -1,0 +1,42 @@
+"""A worker's dealings with other groups. Any worker may pull; only one with a data port sends."""
+
+from kvferry.daemon.lifecycle import first_of
+from kvferry.daemon.settings import HostPort, StartupError
+from kvferry.v1.worker_pb2 import DataPort, Ticket
+from kvferry_worker.copying.copier import Copier
+from kvferry_worker.peers.nixl import Nixl
+from kvferry_worker.peers.receiving import Receiver
+from kvferry_worker.peers.sending import Sender
+from kvferry_worker.peers.tls import Identity
+from kvferry_worker.peers.transport import Transport
+from kvferry_worker.plan import Plan
+from kvferry_worker.settings import WorkerSettings
+from kvferry_worker.work import Finish, Work
+
+
+class Peers:
+    def __init__(self, settings: WorkerSettings, copier: Copier) -> None:
+        tls, by_nixl = settings.endpoint("").tls, settings.peer_transport == "nixl"
+        if tls and by_nixl and not settings.insecure:
+            raise StartupError("NIXL does not encrypt: under TLS, it needs --insecure")
+        self.transport = Transport(settings.rank, copier, Nixl(copier) if by_nixl else None)
+        self._receiver = Receiver(self.transport, max(settings.copy_threads, 2))
+        self._sender: Sender | None = None
+        self.data_port: DataPort | None = None
+        if settings.peer_listen:
+            identity = Identity(tls) if tls else None
+            self._sender = Sender(settings.peer_listen, identity, self.transport)
+            host, port = HostPort.parse(settings.peer_advertise or str(self._sender.address))
+            self.data_port = DataPort(
+                address=str(HostPort(host, port or self._sender.address.port)),
+                certificate_digest=identity.digest if identity else b"",
+            )
+
+    async def run(self) -> None:
+        await first_of(*(end.run() for end in (self._receiver, self._sender) if end))
+
+    def start(self, plan: Plan, ticket: Ticket, finish: Finish) -> Work:
+        if plan.target:
+            return self._receiver.start(plan, ticket, finish)
+        assert self._sender is not None
+        return self._sender.start(plan, ticket.code, finish)

@@ -1,0 +1,186 @@
+"""The data port. It serves the blocks that a live ticket names, and nothing else."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import threading
+import time
+from collections.abc import Iterator
+
+from kvferry import limits
+from kvferry.daemon.settings import HostPort, StartupError
+from kvferry.errors import IoError, KvferryError, UnknownTransfer
+from kvferry.v1.peer_pb2 import Pull, Reply
+from kvferry_worker.peers import staging
+from kvferry_worker.peers.framing import encode_frame
+from kvferry_worker.peers.line import Line, TlsLine
+from kvferry_worker.peers.tls import Identity
+from kvferry_worker.peers.transport import IDLE_LIMIT_S, Connection, Transport
+from kvferry_worker.plan import End, Plan
+from kvferry_worker.work import Finish, Work
+
+log = logging.getLogger("kvferry.worker")
+
+_WAIT_FOR_TICKET_S = 0.5  # a receiver's order may arrive before the sender's
+
+
+class _Serving:
+    """One ticket. It is finished when it has been stopped, and no thread reads its blocks."""
+
+    def __init__(self, plan: Plan, finish: Finish) -> None:
+        assert plan.source is not None
+        self._source, self._deadline, self._finish = plan.source, plan.deadline, finish
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._readers: set[Line] = set()
+        self._sent_bytes = 0
+        self._error: KvferryError | None = None
+
+    def stop(self, error: KvferryError) -> None:
+        with self._lock:
+            if self._error is None:
+                self._error = error
+                for line in self._readers:
+                    line.interrupt()
+                self._finish_if_stopped()
+
+    def hurry(self, priority: int) -> None:
+        """The receiver picks what comes next."""
+
+    @contextlib.contextmanager
+    def reading(self, pull: Pull, line: Line) -> Iterator[End]:
+        """Raises on leaving too, unless the ticket is still live."""
+        most = staging.blocks_per_chunk(self._source.pool.block_bytes)
+        if not 0 < pull.count <= min(most, len(self._source.ids) - pull.first):
+            raise IoError("the ticket does not name those blocks, or not so many at once")
+        with self._lock:
+            self._check_live()
+            self._readers.add(line)
+        failure = None
+        try:
+            yield (end := self._source.part(pull.first, pull.count))
+        except KvferryError as error:
+            failure = error
+            raise
+        finally:
+            with self._lock:
+                self._readers.remove(line)
+                self._finish_if_stopped()
+            if failure:
+                self.stop(failure)
+        with self._lock:
+            self._check_live()
+            self._sent_bytes += end.bytes
+
+    def _check_live(self) -> None:
+        if self._error or time.monotonic() > self._deadline:
+            raise UnknownTransfer("the ticket has ended")
+
+    def _finish_if_stopped(self) -> None:
+        if self._error and not self._readers:
+            total = self._source.bytes
+            error = self._error if self._sent_bytes < total else None
+            self._loop.call_soon_threadsafe(self._finish, error, min(self._sent_bytes, total))
+
+
+class _Guest(Connection):
+    introduced = False  # to the NIXL of this worker, and to its stage
+
+
+class Sender:
+    def __init__(self, address: str, identity: Identity | None, transport: Transport) -> None:
+        place = HostPort.parse(address)
+        try:
+            family = socket.AF_INET6 if ":" in place.host else socket.AF_INET
+            self._listener = socket.create_server(place, family=family)
+        except OSError as error:
+            cause = str(error.strerror).partition(" (")[0]
+            raise StartupError(f"cannot listen on {address}: {cause}") from None
+        self.address = place._replace(port=self._listener.getsockname()[1])
+        self._identity, self._transport = identity, transport
+        self._tickets: dict[bytes, _Serving] = {}
+        self._ticket_came = threading.Condition()
+        self._guests: set[_Guest] = set()
+
+    def start(self, plan: Plan, code: bytes, finish: Finish) -> Work:
+        def retire(error: KvferryError | None, sent_bytes: int) -> None:
+            del self._tickets[code]
+            finish(error, sent_bytes)
+
+        with self._ticket_came:
+            serving = self._tickets[code] = _Serving(plan, retire)
+            self._ticket_came.notify_all()
+        return serving
+
+    async def run(self) -> None:
+        with self._listener:
+            self._listener.setblocking(False)
+            while True:
+                try:
+                    connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                    self._let_in(connection)
+                except OSError as error:
+                    log.warning("cannot accept a peer: %s", error)
+                    await asyncio.sleep(0.1)
+
+    def _let_in(self, connection: socket.socket) -> None:
+        try:
+            limits.PEER_CONNECTIONS.check(len(self._guests) + 1)
+        except KvferryError as error:
+            with connection, contextlib.suppress(OSError):
+                connection.send(encode_frame(Reply(error=error.to_proto())), socket.MSG_NOSIGNAL)
+            return
+        line = self._identity.wrap(connection) if self._identity else Line(connection)
+        self._guests.add(guest := _Guest(line, self._transport))
+        threading.Thread(target=self._attend, args=[guest], name="serve", daemon=True).start()
+
+    def _attend(self, guest: _Guest) -> None:
+        line = guest.line
+        try:
+            with contextlib.suppress(OSError):
+                line.bear_silence(self._transport.patience_s)
+                if isinstance(line, TlsLine):
+                    line.shake_hands()
+                while self._answer(guest):
+                    line.bear_silence(max(2 * IDLE_LIMIT_S, self._transport.patience_s))
+        finally:
+            guest.close()
+            self._guests.remove(guest)
+
+    def _answer(self, guest: _Guest) -> bool:
+        """False after a refusal, which ends the connection."""
+        try:
+            pull = guest.line.read(Pull)
+            with self._find(pull).reading(pull, guest.line) as blocks:
+                checksum = self._send(guest, blocks, pull.by_nixl)
+        except KvferryError as error:
+            guest.line.send(encode_frame(Reply(error=error.to_proto())))
+            return False
+        guest.line.send(encode_frame(Reply(checksum=checksum)))
+        return True
+
+    def _find(self, pull: Pull) -> _Serving:
+        with self._ticket_came:
+            find = self._ticket_came.wait_for
+            serving = find(lambda: self._tickets.get(pull.ticket), _WAIT_FOR_TICKET_S)
+        if serving is None:
+            raise UnknownTransfer("it has no such ticket")
+        if pull.rank != (rank := self._transport.rank):
+            raise IoError(f"it is rank {rank}, not {pull.rank}; is --peer-advertise wrong?")
+        return serving
+
+    def _send(self, guest: _Guest, blocks: End, by_nixl: bool) -> int:
+        reply, nixl = Reply(length=blocks.bytes), self._transport.nixl if by_nixl else None
+        if nixl is None and staging.lies_in_large_pieces(blocks):
+            with staging.in_place(blocks) as views:
+                checksum = staging.checksum(views)
+                guest.line.send(encode_frame(reply), *views)
+            return checksum
+        stage = guest.stage(blocks.pool.block_bytes)
+        checksum = staging.checksum(views := [stage.fill(blocks)])
+        if nixl:
+            reply.shelf.CopyFrom(nixl.shelve(stage, introduce=not guest.introduced))
+            guest.introduced, views = True, []
+        guest.line.send(encode_frame(reply), *views)
+        return checksum

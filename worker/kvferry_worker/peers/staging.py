@@ -1,0 +1,70 @@
+"""A run of blocks as buffers for a socket: in place if their pieces are large, else a copy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from xxhash import xxh3_64
+
+from kvferry_worker.copying.copier import Copier
+from kvferry_worker.disk.mover import DiskMover
+from kvferry_worker.plan import End, scratch
+from kvferry_worker.pools import MemoryPool
+
+_CHUNK_BYTES = 2 << 20
+# Smaller pieces cost more to list and to hash one by one than to copy.
+_LEAST_IN_PLACE_BYTES = 256 << 10
+
+
+def blocks_per_chunk(block_bytes: int) -> int:
+    return max(_CHUNK_BYTES // block_bytes, 1)
+
+
+def checksum(views: list[memoryview]) -> int:
+    digest = xxh3_64()
+    for view in views:
+        digest.update(view)
+    return digest.intdigest()
+
+
+def lies_in_large_pieces(end: End) -> bool:
+    pool = end.pool
+    if not (isinstance(pool, MemoryPool) and pool.buffers):
+        return False
+    return pool.block_bytes >= _LEAST_IN_PLACE_BYTES * len(pool.layout.segments)
+
+
+@contextmanager
+def in_place(end: End) -> Iterator[list[memoryview]]:
+    assert isinstance(end.pool, MemoryPool)
+    views = [view for block in end.ids.tolist() for view in end.pool.pieces(block)]
+    try:
+        yield views
+    finally:
+        for view in views:  # or a traceback would keep an engine's memory mapped
+            view.release()
+
+
+class Stage:
+    """Room for one chunk, for one thread at a time."""
+
+    def __init__(self, copier: Copier, block_bytes: int) -> None:
+        self._copier, self._mover = copier, DiskMover(copier)
+        self._blocks, self.memory = scratch(copier, blocks_per_chunk(block_bytes), block_bytes)
+
+    def view(self, end: End) -> memoryview:
+        return self.memory.data[: end.bytes]
+
+    def fill(self, source: End) -> memoryview:
+        staged = self._blocks.part(0, len(source.ids))
+        if isinstance(source.pool, MemoryPool):
+            self._copier.caching.copy(source.span, staged.span, 0, source.bytes)
+        else:
+            self._mover.move(source, staged, 0)
+        return self.view(source)
+
+    def empty(self, target: End, stamp: int) -> None:
+        staged = self._blocks.part(0, len(target.ids))
+        if isinstance(target.pool, MemoryPool):
+            self._copier.copy(staged.span, target.span, 0, target.bytes)
+        else:
+            self._mover.move(staged, target, stamp)
