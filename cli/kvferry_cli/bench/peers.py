@@ -23,7 +23,7 @@ def measure(settings: BenchSettings) -> Iterator[Figure]:
         with LocalCluster(log_level="warning") as cluster, Client(cluster.address) as client:
             own = shape.pools(device=blocks) | {"peer_listen": "127.0.0.1:0"}
             for group in ("default", "far"):
-                cluster.add_group(group=group, log_level="warning", **own)
+                cluster.add_group(1, group=group, log_level="warning", **own)
             yield from _measure_shape(client, shape, blocks, rounds)
 
 
