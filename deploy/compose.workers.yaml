@@ -24,6 +24,8 @@ services:
       KVFERRY_DISK_SIZE: ${KVFERRY_DISK_SIZE:-256MiB}
       KVFERRY_DISK_DIR: /var/lib/kvferry
       KVFERRY_MODEL_ID: ${KVFERRY_MODEL_ID:-}
+      # Such as 0.0.0.0:7441, for other groups to pull from this one. Ranks count up.
+      KVFERRY_PEER_LISTEN: ${KVFERRY_PEER_LISTEN:-}
       # Set METRICS_HOST to 0.0.0.0 for the leader's Prometheus to reach them. Ranks count up.
       KVFERRY_WORKER_METRICS: ${METRICS_HOST:-127.0.0.1}:${METRICS_PORT:-7431}
     # So that the address which the leader sees is the one that Prometheus can scrape.

@@ -35,6 +35,7 @@ x-worker: &worker
   environment:
     <<: *environment
     KVFERRY_RANKS: 2
+    KVFERRY_PEER_LISTEN: 0.0.0.0:7422
     KVFERRY_BLOCK_BYTES: 1MiB
     KVFERRY_SEGMENTS: 64
     KVFERRY_DEVICE_SIZE: 64MiB
@@ -89,7 +90,7 @@ services:
   demo:
     <<: *kvferry
     profiles: [demo]
-    command: [demo]
+    command: [demo, --cache]
     depends_on:
       default-0: {condition: service_healthy}
       default-1: {condition: service_healthy}

@@ -69,9 +69,13 @@ def up(*arguments):
 
 @contextlib.contextmanager
 def documented_cluster(page):
-    """Runs the `kvferry up` line of a page of the manual, and yields the leader's address."""
-    with up(*re.search(r"kvferry up (--.*)", page)[1].split()) as (_, line):
-        yield line["address"]
+    """Runs the `kvferry up` lines of a page of the manual, and yields the leader's address."""
+    with contextlib.ExitStack() as stack:
+        address = ""
+        for flags in re.findall(r"kvferry up (--.*)", page):
+            flags = flags.replace("127.0.0.1:7420", address).split()
+            address = stack.enter_context(up(*flags))[1]["address"]
+        yield address
 
 
 def http_get(address, path):

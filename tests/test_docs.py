@@ -12,7 +12,7 @@ from tests.support import ROOT, documented_cluster
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/cache.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/cache.md", "docs/groups.md"])
 def test_the_python_examples_run(page):
     text = (ROOT / page).read_text()
     examples = re.findall(r"```python\n(.*?)```", text, re.S)

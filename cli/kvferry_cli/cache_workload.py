@@ -1,41 +1,44 @@
 """Random prompts through a group's cache. A block's bytes follow from its key, and are checked."""
 
 import random
-from typing import TypeVar
 
-from kvferry import Blocks, KvferryError, Prompt, TransferFuture
-from kvferry_cli.workload import TIMEOUT_S, BrokenPromise, Ledger, ids_for_load
-
-T = TypeVar("T")
+from kvferry import Blocks, Cache, Client, GroupState, KvferryError, Prompt
+from kvferry_cli.workload import TIMEOUT_S, BrokenPromise, Ledger, ids_for_load, scratch_ids
 
 _PROMPTS_PER_ROUND = 4
 _MOST_BLOCKS = 6
 _BLOCK_TOKENS = 16  # for a group whose format has none
 
 
+def open_at_the_ends(client: Client, group: GroupState) -> Cache:
+    ends = {p: ids_for_load(group, p).stop for p in ("host", "disk") if p in group.pools}
+    return client.open_cache(
+        group.name,
+        block_tokens=group.format.block_tokens or _BLOCK_TOKENS,
+        reserved_host=ends.get("host", 0),
+        reserved_disk=ends.get("disk", 0),
+    ).result()
+
+
 class CacheWorkload:
     """Takes what `Workload` leaves at the end of each pool. The device pool is the engine's."""
 
-    def __init__(self, ledger: Ledger, seed: int | None = None, resets: float = 0) -> None:
+    def __init__(
+        self, ledger: Ledger, salt: str, seed: int | None = None, resets: float = 0
+    ) -> None:
         """`resets` is the share of rounds that empty the cache."""
-        group = ledger.group
         self._ledger, self._random, self._resets = ledger, random.Random(seed), resets
-        self._ids = range(ids_for_load(group, "device").stop, group.pools["device"].capacity)
-        self._salt = self._random.randbytes(8)
-        self._weights = 0  # changes with each reset, and all bytes with it
-        ends = {p: ids_for_load(group, p).stop for p in ("host", "disk") if p in group.pools}
-        self._cache = ledger.client.open_cache(
-            group.name,
-            block_tokens=group.format.block_tokens or _BLOCK_TOKENS,
-            reserved_host=ends.get("host", 0),
-            reserved_disk=ends.get("disk", 0),
-        ).result()
+        self._ids, self._salt = scratch_ids(ledger.group), salt
+        # It changes with each reset, and all bytes with it; unless other groups keep the old ones.
+        self._weights = 0
+        self._shares = all(worker.peer_address for worker in ledger.group.workers.values())
+        self._cache = open_at_the_ends(ledger.client, ledger.group)
 
     def run_round(self) -> None:
         try:
             if self._weights % 2 or self._random.random() < self._resets:
                 self._weights |= 1  # odd until a reset has succeeded
-                self._see(self._cache.reset(timeout=TIMEOUT_S))
+                self._ledger.see(self._cache.reset(timeout=TIMEOUT_S))
                 self._weights += 1
             for _ in range(_PROMPTS_PER_ROUND):
                 self._serve(self._some_prompt())
@@ -46,15 +49,16 @@ class CacheWorkload:
         """So many can be stored at once."""
         self._ledger.client.write(self._device(self._ids[:1]), self._ledger.content([0]))
         prompt = self._cache.prompt(range(blocks * self._cache.block_tokens), salt="any")
-        if self._see(self._cache.store(prompt, [self._ids[0]] * blocks)).stored != blocks:
+        if self._ledger.see(self._cache.store(prompt, [self._ids[0]] * blocks)).stored != blocks:
             raise BrokenPromise("blocks of the cache stay out of use")
 
     def _serve(self, prompt: Prompt) -> None:
         client, content = self._ledger.client, self._ledger.content
-        identities = [int.from_bytes(key[:7]) + self._weights for key in prompt.keys]
+        weights = 0 if self._shares else self._weights
+        identities = [int.from_bytes(key[:7]) + weights for key in prompt.keys]
         table = self._random.sample(self._ids, len(identities))
-        with self._see(self._cache.lookup(prompt, lease=5, timeout=TIMEOUT_S)) as lease:
-            self._see(lease.load(table, timeout=TIMEOUT_S))
+        with self._ledger.see(self._cache.lookup(prompt, lease=5, timeout=TIMEOUT_S)) as lease:
+            self._ledger.see(lease.load(table, timeout=TIMEOUT_S))
         if hit := lease.blocks:
             data = client.read(self._device(table[:hit]), timeout=TIMEOUT_S)
             if data != content(identities[:hit]):
@@ -63,19 +67,13 @@ class CacheWorkload:
             self._ledger.checked_bytes += sum(map(len, data))
         if table[hit:]:
             client.write(self._device(table[hit:]), content(identities[hit:]), timeout=TIMEOUT_S)
-        self._see(self._cache.store(prompt, table, timeout=TIMEOUT_S))
+        self._ledger.see(self._cache.store(prompt, table, timeout=TIMEOUT_S))
 
     def _some_prompt(self) -> Prompt:
         length = self._random.randint(1, min(_MOST_BLOCKS, len(self._ids)))
         turns = self._random.choices(range(3), [6, 2, 1], k=length)
         tokens = [turn for turn in turns for _ in range(self._cache.block_tokens)]
         return self._cache.prompt(tokens, salt=self._salt)
-
-    def _see(self, future: TransferFuture[T]) -> T:
-        if error := self._ledger.wait(future):
-            raise error
-        self._ledger.note(None)
-        return future.result()
 
     def _device(self, ids: range | list[int]) -> Blocks:
         return Blocks("device", ids, self._cache.group)

@@ -1,11 +1,14 @@
 """`kvferry demo`."""
 
+import contextlib
 import itertools
 import json
 import logging
+import secrets
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +18,11 @@ from kvferry import Blocks, ChecksumMismatch, Client, CountMismatch, GroupState
 from kvferry.checks import DEFAULT_GROUP
 from kvferry.daemon.access import DialSettings
 from kvferry.daemon.settings import Address, format_size
+from kvferry_cli.cache_workload import open_at_the_ends
 from kvferry_cli.calling import connect
-from kvferry_cli.known_bytes import known_bytes
+from kvferry_cli.peer_workload import can_pull
 from kvferry_cli.processes import Daemon, LocalCluster
-from kvferry_cli.workload import half_of
+from kvferry_cli.workload import Ledger, half_of
 
 _LLAMA_3_8B = {
     "model_type": "llama",
@@ -28,12 +32,15 @@ _LLAMA_3_8B = {
     "hidden_size": 4096,
     "torch_dtype": "bfloat16",
 }
-_BLOCKS = 128
+_BLOCKS, _CROSSING_BLOCKS = 128, 16
 
 
 class DemoSettings(DialSettings):
     leader: Address | None = Field(
         None, description="Use this cluster, and overwrite the lower half of its pools."
+    )
+    cache: bool = Field(
+        False, description="With --leader: also hand the pools' ends to caches, and share a hit."
     )
 
 
@@ -42,7 +49,7 @@ def run(settings: DemoSettings) -> None:
     logging.basicConfig(stream=sys.stdout, format="  %(levelname)s %(message)s")
     if settings.leader:
         with connect(settings.endpoint(settings.leader)) as client:
-            _show(client, settings.leader)
+            _show(client, settings.leader, settings.cache)
         return
     with tempfile.TemporaryDirectory() as folder, LocalCluster(log_level="error") as cluster:
         model = Path(folder, "config.json")
@@ -52,18 +59,50 @@ def run(settings: DemoSettings) -> None:
         cluster.add_group(2, model=model, socket_dir=folder, log_level="error", **sizes)
         print("Started a leader and two workers, with a cache shaped like Llama-3-8B's.")
         with Client(cluster.address) as client:
-            _show(client, cluster.address)
+            _show(client, cluster.address, share=False)
             _hit_after_restart(client, cluster)
     print("\nEverything has been stopped.")
 
 
-def _show(client: Client, address: str) -> None:
-    for name in client.state().groups or [DEFAULT_GROUP]:
-        group = client.wait_ready(name)
+def _show(client: Client, address: str, share: bool) -> None:
+    groups = [client.wait_ready(name) for name in client.state().groups or [DEFAULT_GROUP]]
+    for group in groups:
         block = format_size(group.workers[0].block_bytes)
-        print(f"\nGroup {name} at {address} has {group.ranks} ranks, with blocks of {block}.")
+        print(f"\nGroup {group.name} at {address} has {group.ranks} ranks, with blocks of {block}.")
         _round_trip(client, group)
-    _classic_checks(client, group)
+    pairs = itertools.permutations(groups, 2)
+    if pair := next((pair for pair in pairs if can_pull(pair[1], pair[0])), None):
+        _cross(client, *pair, share)
+    _classic_checks(client, groups[0])
+
+
+def _cross(client: Client, sender: GroupState, receiver: GroupState, share: bool) -> None:
+    ids = range(min(_CROSSING_BLOCKS, half_of(sender, "device"), half_of(receiver, "device")))
+    source, target = (Blocks("device", ids, group.name) for group in (sender, receiver))
+
+    @contextlib.contextmanager
+    def checked() -> Iterator[None]:
+        identities = np.random.default_rng().integers(1 << 40, size=len(ids)).tolist()
+        client.write(source, data := Ledger(client, sender).content(identities))
+        yield
+        if client.read(target) != data:
+            raise ChecksumMismatch("the blocks that crossed differ from those written")
+
+    print(f"\nFrom group {sender.name} to group {receiver.name}, each byte checked:")
+    with checked():
+        print(f"  transfer: {format_size(client.transfer(source, target).result().bytes)}")
+    with checked():
+        offer = client.offer(name := secrets.token_hex(8), source)
+        taken, freed = client.take(name, target).result(), offer.result()
+        print(f"  handoff: prefilled {taken.prefilled}; taken {freed.taken}, so the sender is free")
+    if share:
+        theirs, ours = (open_at_the_ends(client, group) for group in (sender, receiver))
+        prompt = ours.prompt(range(len(ids) * ours.block_tokens), salt=name)
+        with checked():
+            theirs.store(prompt, ids).result()
+            print(f"  tokens by group: {client.locate(prompt, group=sender.name).result()}")
+            with ours.lookup(prompt).result() as lease:
+                print(f"  shared cache: {lease.load(ids).result().good_tokens} tokens loaded")
 
 
 def _round_trip(client: Client, group: GroupState) -> None:
@@ -76,7 +115,7 @@ def _round_trip(client: Client, group: GroupState) -> None:
     stops = [Blocks(pool, random.permutation(n)[:count], group.name) for pool, n in tiers.items()]
     second = Blocks("device", device_ids[count : 2 * count], group.name)
     identities = random.integers(1 << 40, size=count).tolist()
-    data = [known_bytes(identities, rank, w.block_bytes) for rank, w in group.workers.items()]
+    data = Ledger(client, group).content(identities)
     size = format_size(sum(map(len, data)))
 
     print(f"Writing {count} blocks ({size}) to scattered places in the device pool.")
@@ -95,7 +134,7 @@ def _round_trip(client: Client, group: GroupState) -> None:
 def _hit_after_restart(client: Client, cluster: LocalCluster) -> None:
     cache, group = client.open_cache().result(), client.wait_ready()
     prompt, table = cache.prompt(range(1024)), range(1024 // cache.block_tokens)
-    data = [known_bytes(table, rank, w.block_bytes) for rank, w in group.workers.items()]
+    data = Ledger(client, group).content(list(table))
     print(f"\nA prompt of {len(prompt)} tokens, in a new prefix cache:")
     print(f"  lookup: {cache.lookup(prompt).result().tokens} tokens")
     client.write(Blocks("device", table), data)

@@ -2,17 +2,20 @@
 
 import contextlib
 import math
+import random
+import secrets
 import time
 from collections import Counter
 
 from pydantic import Field
 
-from kvferry import GroupNotReady, LeaderLost, UnknownGroup, WorkerLost
+from kvferry import GroupNotReady, GroupState, LeaderLost, UnknownGroup, WorkerLost
 from kvferry.daemon.lifecycle import interrupt_on_signals
 from kvferry.daemon.settings import format_size
 from kvferry_cli.cache_workload import CacheWorkload
 from kvferry_cli.calling import CallerSettings
-from kvferry_cli.workload import Ledger, Workload
+from kvferry_cli.peer_workload import PeerWorkload, can_pull
+from kvferry_cli.workload import Ledger, Workload, scratch_ids
 
 
 class LoadSettings(CallerSettings):
@@ -28,18 +31,19 @@ def run(settings: LoadSettings) -> None:
     interrupt_on_signals()
     ledgers: dict[str, Ledger] = {}
     workloads: dict[str, list[Workload | CacheWorkload]] = {}
+    salt = secrets.token_hex(8) if settings.cache else None
     end = time.monotonic() + (settings.duration or math.inf)
     with contextlib.suppress(KeyboardInterrupt), settings.client() as client:
         while time.monotonic() < end:
             with contextlib.suppress(LeaderLost, GroupNotReady, UnknownGroup, WorkerLost):
-                for name, group in client.state().groups.items():
-                    if group.ready and group.pools:
-                        if name not in workloads:
-                            ledgers[name] = ledger = Ledger(client, group)
-                            caching = [CacheWorkload(ledger)] if settings.cache else []
-                            workloads[name] = [Workload(ledger), *caching]
-                        for workload in workloads[name]:
-                            workload.run_round()
+                groups = [g for g in client.state().groups.values() if g.ready and g.pools]
+                for group in groups:
+                    if group.name not in ledgers:
+                        workloads[group.name] = _alone(ledger := Ledger(client, group), salt)
+                        ledgers[group.name] = ledger
+                    for workload in workloads[group.name]:
+                        workload.run_round()
+                    _pull_from_another(ledgers[group.name], groups)
             time.sleep(settings.pause)
     if not workloads:
         raise GroupNotReady(f"no group at {settings.leader} was ready, with pools")
@@ -47,3 +51,15 @@ def run(settings: LoadSettings) -> None:
     checked = format_size(sum(ledger.checked_bytes for ledger in ledgers.values()))
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
     print(f"transfers: {counts}; {checked} read back and right")
+
+
+def _alone(ledger: Ledger, salt: str | None) -> list[Workload | CacheWorkload]:
+    return [Workload(ledger), CacheWorkload(ledger, salt)] if salt else [Workload(ledger)]
+
+
+def _pull_from_another(ledger: Ledger, groups: list[GroupState]) -> None:
+    senders = [g for g in groups if can_pull(ledger.group, g) and "device" in g.pools]
+    if senders and "device" in ledger.group.pools:
+        sender = random.choice(senders)
+        sources, targets = ({"device": scratch_ids(group)} for group in (sender, ledger.group))
+        PeerWorkload(ledger, sender.name, sources, targets).run_round()

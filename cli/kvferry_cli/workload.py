@@ -4,7 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from kvferry import (
 )
 from kvferry_cli.known_bytes import known_bytes
 
+T = TypeVar("T")
 Block = tuple[str, int]  # a pool and an id
 
 ENGINE = "engine"
@@ -59,6 +60,13 @@ class Ledger:
         except TimeoutError:
             raise BrokenPromise("a future did not end by its deadline") from None
 
+    def see(self, future: TransferFuture[T]) -> T:
+        """Counts a success. A failure is raised, for the caller to `note`."""
+        if error := self.wait(future):
+            raise error
+        self.note(None)
+        return future.result()
+
     def note(self, error: BaseException | None) -> None:
         if error is None:
             self.outcomes["ok"] += 1
@@ -74,6 +82,11 @@ def ids_for_load(group: GroupState, pool: str) -> range:
     """They start at the middle, and end by the last quarter, which is left for a cache."""
     half = half_of(group, pool)
     return range(half, half + min(half // 2, _BLOCKS_PER_POOL))
+
+
+def scratch_ids(group: GroupState) -> range:
+    """The rest of the device pool, for workloads that keep nothing there between rounds."""
+    return range(ids_for_load(group, "device").stop, group.pools["device"].capacity)
 
 
 class Workload:

@@ -82,6 +82,15 @@ groups:
         annotations:
           summary: The cache of group {{ $labels.group }} is too small for what is pinned at once.
 
+      - alert: KvferryHandoffsLost
+        expr: >-
+          sum by (group) (rate(kvferry_handoffs_total{outcome=~"expired|dropped"}[5m]))
+          > 0.05 * sum by (group) (rate(kvferry_handoffs_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over one in twenty offers of group {{ $labels.group }} run out or are dropped.
+
       - alert: KvferryCallersTurnedAway
         expr: rate(kvferry_unauthenticated_calls_total[5m]) > 0
         for: 10m

@@ -150,5 +150,6 @@ def test_a_short_chaos_run_survives():
     assert result.returncode == 0, result.stderr
     survived = json.loads(result.stdout)
     assert sum(survived["faults"].values()) == 6
+    assert {"hit", "crossed"} <= set(survived["outcomes"])
     assert survived["checked_bytes"] > 0
     assert {"leader_lost", "worker_lost", "group_not_ready"} & set(survived["outcomes"])

@@ -125,3 +125,17 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, group: a}
             exp_annotations: {summary: The cache of group a is too small for what is pinned at once.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'kvferry_handoffs_total{group="a", outcome="taken"}', values: 0+100x30}
+      - {series: 'kvferry_handoffs_total{group="a", outcome="expired"}', values: 0+10x30}
+      - {series: 'kvferry_handoffs_total{group="b", outcome="declined"}', values: 0+100x30}
+      - {series: 'kvferry_handoffs_total{group="b", outcome="dropped"}', values: 0+1x30}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: KvferryHandoffsLost}
+      - eval_time: 20m
+        alertname: KvferryHandoffsLost
+        exp_alerts:
+          - exp_labels: {severity: warning, group: a}
+            exp_annotations: {summary: Over one in twenty offers of group a run out or are dropped.}

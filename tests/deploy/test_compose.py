@@ -67,7 +67,10 @@ def test_the_cluster_comes_up_and_survives_the_loss_of_a_container():
     with Project("compose.yaml", LEADER_PORT=free_port(), PROMETHEUS_PORT=free_port()) as compose:
         compose("up", "--build", "--detach", *DAEMONS[1:])  # the workers first
         compose("up", "--wait", *DAEMONS, "prometheus")
-        assert compose("run", "--rm", "demo").count("byte for byte") == 2
+        shown = compose("run", "--rm", "demo")
+        assert shown.count("byte for byte") == 2
+        for words in ("transfer: 32 MiB", "prefilled True; taken True", "256 tokens loaded"):
+            assert words in shown
         assert compose("exec", "-T", "leader", "id", "-u") != "0"
         assert "2 of 2 groups ready" in compose("exec", "-T", "leader", "kvferry", "status")
         compose("up", "--detach", "load")

@@ -38,6 +38,7 @@ def test_the_dashboard_asks_the_operators_questions_in_order():
         "How full?",
         "Which rank lags?",
         "Does the cache help?",
+        "What crosses groups?",
     ]
 
 
@@ -82,7 +83,7 @@ def test_the_alerts_fire_when_they_should_and_only_then():
 @pytest.mark.needs("promtool")
 def test_promtool_finds_nothing_wrong_with_the_metrics(fragile):
     cluster, group = fragile
-    CacheWorkload(Ledger(group.client, group.state())).run_round()
+    CacheWorkload(Ledger(group.client, group.state()), "salt").run_round()
     for daemon in (cluster.leader, group.workers[0]):
         assert promtool("check", "metrics", input=http_get(daemon.metrics, "/metrics")[1]) == ""
 
@@ -123,7 +124,7 @@ def query(fragile, tmp_path):
 def test_every_panel_has_data_under_load_and_a_new_worker_shows_up(fragile, query):
     cluster, group = fragile
     ledger = Ledger(group.client, group.state())
-    workload, caching = Workload(ledger), CacheWorkload(ledger)
+    workload, caching = Workload(ledger), CacheWorkload(ledger, "salt")
     without_data = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
     def all_have_data():

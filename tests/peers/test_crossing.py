@@ -147,6 +147,7 @@ def test_a_damaged_disk_block_is_not_sent_and_is_empty_from_then_on(pair):
             group.read(pool, [4])
 
 
+@pytest.mark.needs
 def test_a_data_port_changes_nothing_for_a_group_alone_and_is_not_open_unless_asked_for(tmp_path):
     def run(folder, **port):
         with LocalCluster() as cluster, Client(cluster.address) as client:

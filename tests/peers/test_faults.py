@@ -15,6 +15,8 @@ SIZE = BLOCKS * BLOCK_BYTES
 POOLS = {"block_bytes": BLOCK_BYTES, "segments": 8, "device_size": SIZE, "host_size": SIZE}
 ALL = range(BLOCKS)
 
+pytestmark = pytest.mark.needs
+
 
 class Scene:
     def __init__(self, stack, transport, monkeypatch):

@@ -16,7 +16,6 @@ from kvferry.v1.types_pb2 import POOL_KIND_HOST
 from kvferry.v1.worker_pb2 import Copy, LocalBlocks
 from kvferry_worker.copying.copier import Copier, Span
 from kvferry_worker.disk.pool import DiskPool
-from kvferry_worker.memory import allocate
 from kvferry_worker.pools import MemoryPool, Pool
 
 
@@ -42,12 +41,12 @@ class End:
         self.pool.lend(lambda region: use((region, self.ids)))
 
 
-def scratch(copier: Copier, blocks: int, block_bytes: int) -> tuple[End, NDArray[np.uint8]]:
-    """New blocks that lie back to back in aligned memory, and that memory."""
-    memory, layout = allocate(blocks * block_bytes), Layout.split(blocks, block_bytes)
+def scratch(copier: Copier, memory: NDArray[np.uint8], block_bytes: int) -> End:
+    """Memory as blocks that lie back to back."""
+    layout = Layout.split(blocks := len(memory) // block_bytes, block_bytes)
     region = copier.region([memory], layout)
     pool = MemoryPool("scratch", POOL_KIND_HOST, layout, region, buffers=[memory])
-    return End(pool, np.arange(blocks, dtype=ID)), memory
+    return End(pool, np.arange(blocks, dtype=ID))
 
 
 @dataclass(slots=True)

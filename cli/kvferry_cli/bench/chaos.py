@@ -17,18 +17,23 @@ from rich.progress import track
 from kvferry import Blocks, Client, GroupState, KvferryError, shared_array
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.cache_workload import CacheWorkload
+from kvferry_cli.peer_workload import PeerWorkload
 from kvferry_cli.processes import Daemon, LocalCluster
 from kvferry_cli.workload import ENGINE, BrokenPromise, Ledger, Workload
 
 # With one rank, no other can outvote what its files say.
-_RANKS = {"pair": 2, "single": 1}
+_RANKS = {"pair": 2, "single": 1, "twin": 1}
+_SENDERS = {"single": "twin", "twin": "single"}  # by receiver
+_POOLS = "device", "host", "disk"
 _BLOCK_BYTES = 96 << 10
 _POOL_BYTES = 64 * _BLOCK_BYTES
 _ENGINE_BLOCKS = 8
 _SILENCE_LIMIT_S = 1.0
 _PATIENCE_S = 60
-_EVERYDAY_OUTCOMES = {"ok", "hit", "block_empty", "cancelled", "dependency_failed"}
+_EVERYDAY_OUTCOMES = {"ok", "hit", "crossed", "prefilled"}
+_EVERYDAY_OUTCOMES |= {"block_empty", "cancelled", "dependency_failed"}
 _SPARE_DESCRIPTORS = 8  # connections come and go
+_PEER_DESCRIPTORS = 24  # up to four connections each way are kept, each with its stage
 
 
 @dataclass
@@ -50,14 +55,21 @@ class _Load:
             client.attach(ENGINE, memory, group=group, rank=rank)
         self.ledger = Ledger(client, client.wait_ready(group), _PATIENCE_S)
         self._by_id = Workload(self.ledger, seed, engine, lasting_pools=["disk"], cancels=0.2)
-        self._caching = CacheWorkload(self.ledger, seed, resets=0.01)
+        self._caching = CacheWorkload(self.ledger, "chaos", seed, resets=0.01)
+        self._workloads: list[Workload | CacheWorkload | PeerWorkload] = [
+            self._by_id,
+            self._caching,
+        ]
+        if sender := _SENDERS.get(group):
+            sources, targets = (dict.fromkeys(_POOLS, range(n, n + 8)) for n in (0, 8))
+            self._workloads.append(PeerWorkload(self.ledger, sender, sources, targets, seed))
 
     def run(self, stopping: threading.Event) -> None:
         outcomes = self.ledger.outcomes
         while not stopping.is_set():
             before = outcomes.copy()
-            self._by_id.run_round()
-            self._caching.run_round()
+            for workload in self._workloads:
+                workload.run_round()
             if set(outcomes - before) <= _EVERYDAY_OUTCOMES:
                 self.rounds_without_failure += 1
             else:  # look at everything before it is overwritten
@@ -75,7 +87,7 @@ class _Load:
         if state.cache is None or state.cache.leases or state.cache.backlog:
             return False
         pinned = any(tier.pinned for tier in state.cache.tiers.values())
-        return not (pinned or state.waiting or state.running or state.unsettled)
+        return not (pinned or state.waiting or state.running or state.unsettled or state.offers)
 
     def check_drained(self) -> None:
         """Whatever it holds is right, nothing is held, and every block can be used."""
@@ -100,13 +112,17 @@ def run(settings: BenchSettings) -> Survived:
         folder = Path(stack.enter_context(settings.scratch_folder()))
         cluster = LocalCluster(silence_limit=_SILENCE_LIMIT_S, log_level="error")
         stack.enter_context(cluster)
-        loads = []
+        loads: list[_Load] = []
         for group, ranks in _RANKS.items():
-            sizes = {f"{pool}_size": _POOL_BYTES for pool in ("device", "host", "disk")}
+            sizes = {f"{pool}_size": _POOL_BYTES for pool in _POOLS}
             places = {"disk_dir": folder / "disk", "socket_dir": folder / "sockets"}
-            shape = {"block_bytes": _BLOCK_BYTES, "segments": 6}
-            cluster.add_group(ranks, group=group, log_level="error", **sizes, **places, **shape)
-            loads.append(_Load(stack.enter_context(Client(cluster.address)), group, seed))
+            own = {"block_bytes": _BLOCK_BYTES, "segments": 6, "copy_threads": 2, **sizes, **places}
+            own["peer_listen"] = "127.0.0.1:0" if group in _SENDERS else None
+            workers = cluster.add_group(ranks, group=group, log_level="error", **own)
+            client = stack.enter_context(Client(cluster.address))
+            loads.append(_Load(client, group, seed + len(loads)))
+            for worker, state in zip(workers, loads[-1].ledger.group.workers.values(), strict=True):
+                worker.settings["peer_listen"] = state.peer_address or None  # for its restarts
         before = _descriptors(cluster)
         try:
             faults = _wreak_havoc(cluster, loads, settings.faults, random.Random(seed))
@@ -176,9 +192,11 @@ def _await_recovery(cluster: LocalCluster, loads: list[_Load], running: list[Fut
 
 
 def _check_leaks(cluster: LocalCluster, folder: Path, descriptors_before: list[int]) -> None:
+    kept = [0, *(_PEER_DESCRIPTORS * bool(d.settings.get("peer_listen")) for d in cluster.daemons)]
+
     def descriptors_are_flat() -> bool:
-        pairs = zip(_descriptors(cluster), descriptors_before, strict=True)
-        return all(now <= before + _SPARE_DESCRIPTORS for now, before in pairs)
+        rows = zip(_descriptors(cluster), descriptors_before, kept, strict=True)
+        return all(now <= before + more + _SPARE_DESCRIPTORS for now, before, more in rows)
 
     _wait_until(descriptors_are_flat, "file descriptors have leaked")
     workers = len(cluster.workers)

@@ -54,7 +54,7 @@ class DiskMover:
             yield end.span, plan.total_bytes
             return
         count = min(max(_WINDOW_BYTES // disk.block_bytes, 1), len(end.ids))
-        buffer, _ = scratch(self._copier, count, disk.block_bytes)
+        buffer = scratch(self._copier, memory.allocate(count * disk.block_bytes), disk.block_bytes)
         for first in range(0, len(end.ids), count):
             stored = end.part(first, count)
             window, length = buffer.part(0, len(stored.ids)), stored.bytes

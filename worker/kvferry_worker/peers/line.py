@@ -1,6 +1,7 @@
 """One connection between two workers, for one thread at a time. Its methods raise OSError."""
 
 import contextlib
+import os
 import socket
 import ssl
 import struct
@@ -29,6 +30,13 @@ class Line:
     def send(self, *buffers: Buffer) -> None:
         self._move(self._send_some, buffers)
 
+    def send_file(self, frame: bytes, file: int, content: memoryview) -> None:
+        """`content` shows the file's first bytes. They must stay as they are until received."""
+        self._socket.sendall(frame, socket.MSG_MORE)
+        sent = 0
+        while sent < len(content):
+            sent += os.sendfile(self._socket.fileno(), file, sent, len(content) - sent)
+
     def receive_into(self, *buffers: Buffer) -> None:
         self._move(self._receive_some, buffers)
 
@@ -52,7 +60,7 @@ class Line:
             self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
 
     def _send_some(self, views: list[memoryview]) -> int:
-        return self._socket.sendmsg(views[:_VIEWS_PER_CALL], (), socket.MSG_NOSIGNAL)
+        return self._socket.send(views[0])
 
     def _receive_some(self, views: list[memoryview]) -> int:
         return self._socket.recvmsg_into(views[:_VIEWS_PER_CALL], 0, socket.MSG_WAITALL)[0]
@@ -84,6 +92,9 @@ class TlsLine(Line):
         """Returns the other side's certificate, if it showed one."""
         self._socket.do_handshake()
         return self._socket.getpeercert(binary_form=True) or b""
+
+    def send_file(self, frame: bytes, file: int, content: memoryview) -> None:
+        self.send(frame, content)
 
     def _set_timeout(self, seconds: float) -> None:
         self._socket.settimeout(seconds)

@@ -172,15 +172,12 @@ class Sender:
 
     def _send(self, guest: _Guest, blocks: End, by_nixl: bool) -> int:
         reply, nixl = Reply(length=blocks.bytes), self._transport.nixl if by_nixl else None
-        if nixl is None and staging.lies_in_large_pieces(blocks):
-            with staging.in_place(blocks) as views:
-                checksum = staging.checksum(views)
-                guest.line.send(encode_frame(reply), *views)
-            return checksum
         stage = guest.stage(blocks.pool.block_bytes)
-        checksum = staging.checksum(views := [stage.fill(blocks)])
+        checksum = staging.checksum([content := stage.fill(blocks)])
         if nixl:
             reply.shelf.CopyFrom(nixl.shelve(stage, introduce=not guest.introduced))
-            guest.introduced, views = True, []
-        guest.line.send(encode_frame(reply), *views)
+            guest.line.send(encode_frame(reply))
+            guest.introduced = True
+        else:
+            guest.line.send_file(encode_frame(reply), stage.file, content)
         return checksum

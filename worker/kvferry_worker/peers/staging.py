@@ -1,8 +1,16 @@
-"""A run of blocks as buffers for a socket: in place if their pieces are large, else a copy."""
+"""A run of blocks as buffers for a socket.
 
+A sender gathers them into a stage, which the socket sends with no further copy. A receiver takes
+large pieces straight into its pool, and scatters small ones from a stage.
+"""
+
+import mmap
+import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 from xxhash import xxh3_64
 
 from kvferry_worker.copying.copier import Copier
@@ -45,11 +53,15 @@ def in_place(end: End) -> Iterator[list[memoryview]]:
 
 
 class Stage:
-    """Room for one chunk, for one thread at a time."""
+    """Room for one chunk, for one thread at a time. It is also a `file`, for sendfile."""
 
     def __init__(self, copier: Copier, block_bytes: int) -> None:
         self._copier, self._mover = copier, DiskMover(copier)
-        self._blocks, self.memory = scratch(copier, blocks_per_chunk(block_bytes), block_bytes)
+        self.file = os.memfd_create("kvferry-stage")
+        weakref.finalize(self, os.close, self.file)
+        os.ftruncate(self.file, size := blocks_per_chunk(block_bytes) * block_bytes)
+        self.memory = np.frombuffer(mmap.mmap(self.file, size), np.uint8)
+        self._blocks = scratch(copier, self.memory, block_bytes)
 
     def view(self, end: End) -> memoryview:
         return self.memory.data[: end.bytes]
