@@ -105,6 +105,8 @@ def a_take_goes_to_the_back_of_the_line(patch):
     patch(scheduler.Scheduler, "hand_over", requeue)
 
 
+@pytest.mark.needs
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("break_rule", "symptom"),
     [
@@ -124,4 +126,4 @@ def a_take_goes_to_the_back_of_the_line(patch):
 def test_a_broken_rule_is_caught(monkeypatch, break_rule, symptom):
     break_rule(monkeypatch.setattr)
     with pytest.raises(AssertionError, match=symptom):
-        list(map(World.run, map(World, range(SEEDS))))
+        list(map(World.run, map(World, range(10 * SEEDS))))
