@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard worker/kvferry_worker/copying/*.[ch])
+ON_GPU := -m 'not needs' --numprocesses 2 --dist worksteal tests/cuda tests/peers/test_crossing.py \
+	tests/service/test_attach.py tests/service/test_holding.py tests/service/test_transfers.py
 
-.PHONY: demo test test-peers bench lint format proto clean
+.PHONY: demo test test-peers test-cuda gpu bench lint format proto clean
 
 demo: .venv/installed
 	$(BIN)/kvferry demo
@@ -14,6 +16,14 @@ test: .venv/installed
 # The tests that take long, or run Docker, Prometheus or grpcurl. One whose program is missing is skipped.
 test-peers: .venv/installed
 	$(BIN)/pytest -m needs
+
+# The suites of pools and transfers again, in CUDA memory: here with a stand-in for the driver.
+test-cuda: .venv/cuda-installed
+	$(BIN)/pytest --cuda=stand-in $(ON_GPU)
+
+gpu: .venv/cuda-installed
+	$(BIN)/pytest --cuda=real $(ON_GPU)
+	$(BIN)/kvferry bench --gpu 0
 
 bench: .venv/installed
 	$(BIN)/kvferry bench
@@ -47,4 +57,8 @@ $(BIN)/pip:
 
 .venv/lint-installed: .venv/installed
 	$(INSTALL) --editable '.[lint]'
+	touch $@
+
+.venv/cuda-installed: .venv/installed
+	$(INSTALL) --editable '.[cuda]' nvidia-cuda-runtime
 	touch $@

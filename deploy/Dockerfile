@@ -3,10 +3,11 @@ ARG PYTHON_IMAGE=python:3.11-slim
 
 FROM ${PYTHON_IMAGE} AS build
 RUN command -v cc || (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev)
+ARG EXTRAS=
 COPY . /source
 # The import fails the build if the C extension was left out.
 RUN python -m venv /opt/kvferry \
- && /opt/kvferry/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source \
+ && /opt/kvferry/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source$EXTRAS" \
  && /opt/kvferry/bin/python -c 'import kvferry_worker.copying._native' \
  && /opt/kvferry/bin/pip uninstall --yes pip setuptools
 

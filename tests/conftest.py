@@ -1,11 +1,14 @@
 import os
 import shutil
+from functools import partialmethod
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from kvferry import Client, checks
+from kvferry import Client, checks, shared_array
 from kvferry_cli.processes import LocalCluster
+from tests.cuda import stand_in
+from tests.cuda.arrays import GpuArray
 from tests.support import POOLS, Group, disk
 
 settings.register_profile(
@@ -18,15 +21,33 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cuda",
+        choices=["stand-in", "real"],
+        help="Put every device pool, and the tests' engines, in the memory of GPU 0.",
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_environment(tmp_path_factory):
+def private_environment(pytestconfig, tmp_path_factory):
     """No setting of the person who runs the tests reaches them, and no socket outlives them."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("KVFERRY_")]:
             patch.delenv(name)
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # hundreds of daemons are started
         patch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("run")))
+        if pytestconfig.getoption("cuda"):
+            patch.setattr(LocalCluster, "add_worker", partialmethod(LocalCluster.add_worker, gpu=0))
+        if pytestconfig.getoption("cuda") == "stand-in":
+            stand_in.install(tmp_path_factory.mktemp("driver"), patch)
         yield
+
+
+@pytest.fixture
+def engine_array(pytestconfig):
+    """Makes zeroed bytes of a shape, as an engine's cache. Look at them through `np.asarray`."""
+    return GpuArray if pytestconfig.getoption("cuda") else shared_array
 
 
 @pytest.fixture(autouse=True)

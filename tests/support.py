@@ -114,6 +114,13 @@ def frozen(daemon):
         daemon.thaw()
 
 
+def engine_mappings(worker):
+    """Of shared arrays, and of what the stand-in for CUDA has opened."""
+    maps = Path(f"/proc/{worker.pid}/maps").read_text()
+    own = "--gpu=0" in worker.process.args and "device_size" in worker.settings
+    return maps.count("memfd:kvferry ") + max(maps.count("memfd:gpu ") - own, 0)
+
+
 def listening_ports(daemon):
     """But for that of its metrics."""
     links = set()

@@ -65,10 +65,10 @@ def _group(group: GroupState, before: GroupState | None) -> Iterator[RenderableT
     if stated := [f"{name} {value}" for name, value in asdict(group.format).items() if value]:
         yield Text(printable(f"  format: {'; '.join(stated)}"))
 
-    pools = _table("pool", "kind", "blocks", "used")
+    pools = _table("pool", "kind", "memory", "blocks", "used")
     for pool in group.pools.values():
         used = "attached" if pool.attached else f"{pool.used:,} ({pool.used / pool.capacity:.0%})"
-        pools.add_row(pool.name, pool.kind, f"{pool.capacity:,}", used)
+        pools.add_row(pool.name, pool.kind, pool.memory, f"{pool.capacity:,}", used)
     yield pools if group.pools else Text("  no pool is on every rank")
 
     if group.cache:

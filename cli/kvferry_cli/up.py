@@ -32,7 +32,7 @@ def run(settings: UpSettings) -> None:
     settings.check_worker_access(worker_metrics=settings.worker_metrics)
     if settings.tls_cert and not (settings.leader or settings.tls_ca or settings.tls):
         raise StartupError("the workers must trust the leader's certificate: give --tls-ca")
-    memory.check_available(settings.ranks * (settings.device_size + settings.host_size))
+    memory.check_available(settings.ranks * settings.ordinary_bytes)
     interrupt_on_signals()
     if settings.supervised:
         stop_with_parent()
@@ -55,7 +55,8 @@ def _start_workers(cluster: LocalCluster, settings: UpSettings) -> None:
     firsts["metrics"] = settings.worker_metrics
     for rank in range(settings.ranks):
         own = {name: _next_port(address, rank) for name, address in firsts.items()}
-        cluster.add_worker(rank=rank, **shared | own)
+        gpu = None if settings.gpu is None else settings.gpu + rank
+        cluster.add_worker(rank=rank, **shared | own | {"gpu": gpu})
     for worker in cluster.workers:
         worker.wait_ready(None)  # a leader elsewhere may take any time to appear
 

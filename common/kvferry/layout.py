@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvferry import limits
 from kvferry.errors import InvalidLayout
@@ -48,6 +49,11 @@ class Layout:
     @cached_property
     def block_bytes(self) -> int:
         return sum(segment.length for segment in self.segments)
+
+    @cached_property
+    def table(self) -> NDArray[np.uint64]:
+        """The segments as rows."""
+        return np.array(self.segments, np.uint64)
 
     def check(self, buffer_sizes: Sequence[int]) -> None:
         limits.BLOCKS_PER_POOL.check(self.blocks)

@@ -47,6 +47,7 @@ class PoolState:
     attached: bool
     capacity: int
     used: int
+    memory: str
 
 
 @dataclass(frozen=True)

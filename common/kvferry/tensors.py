@@ -1,4 +1,4 @@
-"""Works out a layout from numpy arrays or torch tensors, without importing torch."""
+"""Works out a layout from numpy, torch or CuPy arrays, without importing the last two."""
 
 import itertools
 import math
@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from kvferry import limits
+from kvferry import cuda, limits
 from kvferry.errors import InvalidLayout, Unsupported
 from kvferry.layout import Layout, Segment
 from kvferry.sharing import SharedMapping, shared_mappings
+
+Buffer = SharedMapping | cuda.Allocation
 
 
 @dataclass(frozen=True)
@@ -21,29 +23,52 @@ class _View:
     address: int
     item_bytes: int
     axes: list[tuple[int, int]]  # count and stride
+    on_gpu: bool
 
     @property
     def end(self) -> int:
         return self.address + self.item_bytes + sum((n - 1) * stride for n, stride in self.axes)
 
 
-def describe(tensors: Any, block_axis: int = 0) -> tuple[Layout, list[SharedMapping]]:
-    """The layout of one tensor or several, and a mapping of each file that it refers to.
+def as_list(tensors: Any) -> list[Any]:
+    if hasattr(tensors, "shape"):
+        return [tensors]
+    return list(tensors.values() if isinstance(tensors, Mapping) else tensors)
+
+
+def describe(tensors: Any, block_axis: int = 0) -> tuple[Layout, list[Buffer]]:
+    """The layout of one tensor or several, and each file or CUDA allocation that it refers to.
 
     Block i is each tensor's slice i along `block_axis`, in row-major order, joined in turn.
     """
-    if isinstance(tensors, Mapping):
-        tensors = tensors.values()
-    views = [_view(tensor) for tensor in ([tensors] if hasattr(tensors, "shape") else tensors)]
+    views = list(map(_view, as_list(tensors)))
     if not views or not all(-len(view.axes) <= block_axis < len(view.axes) for view in views):
         raise InvalidLayout(f"attaching needs one tensor or more, each with an axis {block_axis}")
     counts = sorted({view.axes[block_axis][0] for view in views})
     if len(counts) > 1:
         raise InvalidLayout(f"the tensors differ in length along axis {block_axis}: {counts}")
 
-    mappings = shared_mappings()
-    files: dict[tuple[int, int], SharedMapping] = {}
+    buffers: dict[object, Buffer] = {}
     segments: list[Segment] = []
+    for view, (name, buffer, offset) in zip(views, _locate(views), strict=True):
+        buffers.setdefault(name, buffer)
+        for segment in _segments(view, block_axis, list(buffers).index(name), offset):
+            _append_or_join(segments, segment)
+        limits.SEGMENTS_PER_BLOCK.check(len(segments))
+    limits.BUFFERS_PER_POOL.check(len(buffers))
+    return Layout(counts[0], tuple(segments)), list(buffers.values())
+
+
+def _locate(views: list[_View]) -> Iterator[tuple[object, Buffer, int]]:
+    """For each view its buffer, after a name that tells it from others, and its offset there."""
+    if any(view.on_gpu for view in views):
+        allocations = [cuda.export(view.address) for view in views if view.on_gpu]
+        if len(allocations) < len(views) or len({a.gpu_uuid for a in allocations}) > 1:
+            raise InvalidLayout("a pool's tensors must lie on one device; attach a pool for each")
+        for view, allocation in zip(views, allocations, strict=True):
+            yield allocation.start, allocation, view.address - allocation.start
+        return
+    mappings = shared_mappings()
     for index, view in enumerate(views):
         mapping = next((m for m in mappings if m.start <= view.address < view.end <= m.end), None)
         if mapping is None:
@@ -51,29 +76,28 @@ def describe(tensors: Any, block_axis: int = 0) -> tuple[Layout, list[SharedMapp
                 f"tensor {index} is not in shared memory: allocate it with kvferry.shared_array,"
                 " or call share_memory_() on a torch tensor"
             )
-        files.setdefault(mapping.file, mapping)
-        buffer = list(files).index(mapping.file)
-        offset = mapping.offset + view.address - mapping.start
-        for segment in _segments(view, block_axis, buffer, offset):
-            _append_or_join(segments, segment)
-        limits.SEGMENTS_PER_BLOCK.check(len(segments))
-    limits.BUFFERS_PER_POOL.check(len(files))
-    return Layout(counts[0], tuple(segments)), list(files.values())
+        yield mapping.file, mapping, mapping.offset + view.address - mapping.start
 
 
 def _view(tensor: Any) -> _View:
     if isinstance(tensor, np.ndarray):
         address, item_bytes, strides = tensor.ctypes.data, tensor.itemsize, tensor.strides
-    elif not hasattr(tensor, "data_ptr"):
-        raise InvalidLayout(f"{type(tensor).__name__} is not a numpy array or a torch tensor")
-    elif tensor.device.type != "cpu":
-        raise Unsupported(f"only ordinary memory can be attached, not a tensor on {tensor.device}")
-    else:
+        on_gpu = False
+    elif hasattr(tensor, "data_ptr"):
+        if tensor.device.type not in ("cpu", "cuda"):
+            raise Unsupported(f"a tensor on {tensor.device} cannot be attached")
         address, item_bytes = tensor.data_ptr(), tensor.element_size()
         strides = tuple(stride * item_bytes for stride in tensor.stride())
+        on_gpu = tensor.device.type == "cuda"
+    elif facts := getattr(tensor, "__cuda_array_interface__", None):
+        address, item_bytes, on_gpu = facts["data"][0], np.dtype(facts["typestr"]).itemsize, True
+        dense = (item_bytes * math.prod(tensor.shape[n + 1 :]) for n in range(len(tensor.shape)))
+        strides = facts.get("strides") or tuple(dense)
+    else:
+        raise InvalidLayout(f"{type(tensor).__name__} is not a numpy, torch or CuPy array")
     if 0 in tensor.shape or any(stride < 0 for stride in strides):
         raise InvalidLayout("a tensor that is empty or runs backwards cannot be attached")
-    return _View(address, item_bytes, list(zip(tensor.shape, strides, strict=True)))
+    return _View(address, item_bytes, list(zip(tensor.shape, strides, strict=True)), on_gpu)
 
 
 def _segments(view: _View, block_axis: int, buffer: int, offset: int) -> Iterator[Segment]:

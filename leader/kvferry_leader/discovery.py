@@ -1,6 +1,7 @@
 """Tells Prometheus where the workers' metrics are, so that a new worker needs no edit."""
 
 import contextlib
+import ipaddress
 import json
 from collections.abc import Iterable
 from urllib.parse import unquote
@@ -9,19 +10,21 @@ from kvferry.daemon.monitoring import Page
 from kvferry.daemon.settings import HostPort
 from kvferry_leader.core.groups import Group
 
-_EVERY_INTERFACE = "0.0.0.0", "::"
 
+def reachable_address(announced: str, peer: str, from_afar: bool = False) -> str:
+    """A worker that listens on every interface is found where its link came from.
 
-def reachable_address(announced: str, peer: str) -> str:
-    """A worker that listens on every interface is found where its link came from."""
+    Loopback is of no use `from_afar`. The address then stays, to mean the leader's machine.
+    """
     try:
         address = HostPort.parse(announced)
     except ValueError:
         return ""
-    if address.host in _EVERY_INTERFACE:
+    if address.on_every_interface:
         with contextlib.suppress(ValueError):
             origin = HostPort.parse(unquote(peer).partition(":")[2])
-            address = address._replace(host=origin.host)
+            if not (from_afar and ipaddress.ip_address(origin.host).is_loopback):
+                address = address._replace(host=origin.host)
     return str(address)
 
 

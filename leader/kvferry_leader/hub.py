@@ -68,10 +68,10 @@ class Hub:
         finally:
             self._carry_out_effects()
 
-    def submit(self, request: AnyRequest, now: float) -> Transfer:
+    def submit(self, request: AnyRequest, now: float, held: bool = False) -> Transfer:
         """Call within a turn."""
         try:
-            return self.core.submit(request, now)
+            return self.core.submit(request, now, held)
         except KvferryError as error:
             self.outcomes.refused(error)
             raise

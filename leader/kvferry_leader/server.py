@@ -110,7 +110,8 @@ async def _drain(hub: Hub, relays: Relays, timeout_s: float) -> None:
                 while not hub.core.idle or len(relays):
                     await asyncio.sleep(TICK_S)
 
-    hub.core.draining = True
+    with hub.turn() as now:
+        hub.core.drain(now)
     await idle_within(timeout_s)
     for transfer in list(hub.core.scheduler.transfers.values()):
         hub.stop(transfer, LeaderLost("the leader shut down"))

@@ -25,6 +25,7 @@ class Session:
         self._outbox = Outbox()
         self._unanswered = 0
         self._open: dict[int, Transfer] = {}  # by tag
+        self._held: set[int] = set()
         self._answered = asyncio.Event()
 
     async def run(self, requests: AsyncIterable[SessionRequest], context: Context) -> None:
@@ -54,8 +55,9 @@ class Session:
 
     def _take(self, call: Call, now: float) -> None:
         try:
-            if (kind := call.WhichOneof("request")) not in (None, "cancel"):
-                transfer = self._hub.submit(getattr(call, str(kind)), now)
+            if (kind := call.WhichOneof("request")) in ("transfer", "cache", "handoff"):
+                transfer = self._hub.submit(getattr(call, kind), now, call.held)
+                (self._held.add if call.held else self._held.discard)(call.tag)
                 self._unanswered += 1
                 self._open[call.tag] = transfer
                 if transfer.ended:
@@ -65,6 +67,8 @@ class Session:
                 return
             if kind == "cancel" and call.cancel in self._open:
                 self._hub.core.stop(self._open[call.cancel], Cancelled("the caller asked"), now)
+            if kind == "proceed" and call.proceed in self._held:
+                self._hub.core.proceed(self._open[call.proceed], now)
             self._outbox.put(encode_item(Answer(tag=call.tag)))
         except KvferryError as error:
             self._outbox.put(encode_item(Answer(tag=call.tag, error=error.to_proto())))
@@ -77,4 +81,5 @@ class Session:
         self._outbox.put(encode_item(answer))
         self._unanswered -= 1
         self._open.pop(tag, None)
+        self._held.discard(tag)
         self._answered.set()

@@ -28,7 +28,7 @@ class WorkerService:
         hello = first.notices[0].hello
         hello.metrics_address = reachable_address(hello.metrics_address, context.peer())
         if (port := hello.data_port).address:
-            port.address = reachable_address(port.address, context.peer())
+            port.address = reachable_address(port.address, context.peer(), from_afar=True)
         with hub.turn() as now:
             member = hub.core.greet(hello, now)
         link = hub.links[member] = WorkerLink()

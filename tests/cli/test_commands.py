@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -112,6 +113,13 @@ def test_a_second_leader_on_a_taken_port_exits_and_names_it(cluster, command, po
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2
     assert f"{taken}: Address already in use" in line
+
+
+def test_asking_for_a_gpu_where_there_is_none_is_an_error(cluster):
+    blind = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = kvferry("worker", "--leader", cluster.address, "--gpu", "0", env=blind)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert re.fullmatch("kvferry: (there is no GPU|CUDA needs cuda-bindings).*\n", result.stderr)
 
 
 def test_the_demo_checks_its_bytes_and_leaves_nothing_running(tmp_path):

@@ -18,13 +18,15 @@ def state(transfers, slow_copy_seconds):
     facts = 0, "[red]host\x1b", 7, 4096, "", "", "avx2"
     fast = WorkerState(*facts, transfers, transfers / 1e3, 0, "buffered, sparse", "", "tcp")
     workers = {0: fast, 1: replace(fast, rank=1, copy_seconds=slow_copy_seconds)}
-    pools = {"host": PoolState("host", "host", False, 200, 50)}
+    pools = {"host": PoolState("host", "host", False, 200, 50, "page-locked")}
     routes = {
         "device_to_host": RouteTotals({"ok": transfers}, transfers << 20, {2500: transfers}),
         "none": RouteTotals({"ok": 0, "block_empty": 3}, 0, {}),
     }
     return ClusterState(
-        1, {"a": GroupState("a", False, 3, Format(), workers, pools, 0, 0, 0, 2, {"expired": 1})}, routes
+        1,
+        {"a": GroupState("a", False, 3, Format(), workers, pools, 0, 0, 0, 2, {"expired": 1})},
+        routes,
     )
 
 
@@ -36,7 +38,7 @@ def test_the_view_answers_the_operators_questions_in_order():
         "leader here:1 is up",
         "device to host 100 100 MiB 2.5 ms 2.5 ms",
         "3 block_empty",
-        "host host 200 50 (25%)",
+        "host host page-locked 200 50 (25%)",
         "handoffs: 2 on offer, 1 expired",
         r"0 7 on [red]host\x1b 4 KiB avx2 buffered, sparse - 1 ms",
         "sparse - 40 ms 2 missing",

@@ -60,6 +60,19 @@ def test_ports_are_published_on_loopback_and_long_lived_services_look_after_them
 
 
 @pytest.mark.needs("docker")
+def test_the_overlay_for_gpus_reaches_every_worker_and_the_image():
+    files = "-f", DEPLOY / "compose.yaml", "-f", DEPLOY / "compose.gpu.yaml"
+    result = subprocess.run(
+        ["docker", "compose", *files, "config"], capture_output=True, check=True
+    )
+    services = yaml.safe_load(result.stdout)["services"]
+    assert services["token"]["build"]["args"]["EXTRAS"] == "[cuda]"
+    for worker in (services[name] for name in DAEMONS[1:]):
+        assert {"KVFERRY_GPU": "0", "KVFERRY_RANKS": "2"}.items() <= worker["environment"].items()
+        assert worker["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
+
+
+@pytest.mark.needs("docker")
 @pytest.mark.timeout(1200)
 def test_the_cluster_comes_up_and_survives_the_loss_of_a_container():
     if subprocess.run(["docker", "info"], capture_output=True).returncode:

@@ -4,6 +4,7 @@ import pytest
 
 import kvferry
 from kvferry import limits
+from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import Decline, HandoffRequest, Take
 from kvferry.v1.types_pb2 import Blocks
 from kvferry_leader.core.transfer import DONE, RUNNING, WAITING
@@ -165,6 +166,36 @@ def test_with_a_lost_receiver_the_offer_ends_and_settles_only_with_the_take(scri
 
 def test_an_offer_does_not_keep_its_worker_from_leaving(script):
     offered = offer(script, timeout_s=3600)
+    write = script.submit("device", [3], "device", [0])
     script.tell(0, leave={})
-    script.wait(0.25)
-    assert (offered.error.reason, offered.settled) == ("WORKER_LOST", True)
+    assert (offered.error.reason, offered.settled, write.state) == ("WORKER_LOST", True, RUNNING)
+
+
+@pytest.mark.parametrize("how", ["declines", "gives up"])
+def test_a_receiver_whose_early_take_is_over_does_not_hold_the_sender(script, how):
+    taking = take(script)
+    call(script, decline=Decline()) if how == "declines" else script.wait(SILENCE_S + 1)
+    assert taking.error.reason == "UNKNOWN_HANDOFF"
+    assert offer(script).settled
+
+
+def test_a_take_that_would_wait_for_its_own_offer_fails_at_once(script):
+    script.fill("device", [4], "decode")
+    offer(script)
+    script.submit("device", [4], "device", [0], group="decode", target_group="default")
+    assert take(script).error.reason == "OVERLAPPING_BLOCKS"
+
+
+def test_a_take_gets_the_priority_of_what_waits_for_its_offer(script):
+    offer(script)
+    script.submit("device", [3], "device", [0], priority=9)
+    assert [half.priority for half in take(script, priority=-5).halves] == [9, 9]
+
+
+def test_a_router_is_answered_while_the_group_that_it_names_is_down(script):
+    script.finish(
+        script.core.submit(CacheRequest(group="decode", spec={"block_tokens": 4}, open={}), 0)
+    )
+    script.lose(0)
+    answer = script.core.submit(CacheRequest(locate={}), 0).answer
+    assert answer.tokens_by_group == {"decode": 0}

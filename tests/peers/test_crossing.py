@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kvferry
-from kvferry import Client, shared_array
+from kvferry import Client
 from kvferry_cli.processes import LocalCluster
 from kvferry_cli.workload import Ledger, Workload
 from tests.support import (
@@ -37,9 +37,9 @@ def test_blocks_cross_between_pools_of_any_kind(pair, source, target):
     assert receiver.read(target, theirs) == data
 
 
-def test_engines_memory_crosses_and_one_may_be_detached_under_it(pair):
+def test_engines_memory_crosses_and_one_may_be_detached_under_it(pair, engine_array):
     sender, receiver = pair
-    ours, theirs = (shared_array((2, 3, 8, BLOCK_BYTES // 3)) for _ in pair)
+    ours, theirs = (engine_array((2, 3, 8, BLOCK_BYTES // 3)) for _ in pair)
     ours[:] = np.random.default_rng(0).integers(256, size=ours.shape)
     attached = [
         group.client.attach("engine", memory[rank], group=group.name, rank=rank, block_axis=1)
@@ -47,13 +47,13 @@ def test_engines_memory_crosses_and_one_may_be_detached_under_it(pair):
         for rank in range(2)
     ]
     sender.send("engine", [1, 1, 5], receiver, "engine", [7, 0, 2]).result()
-    assert np.array_equal(theirs[:, :, [7, 0, 2]], ours[:, :, [1, 1, 5]])
+    assert np.array_equal(np.take(theirs, [7, 0, 2], 2), np.take(ours, [1, 1, 5], 2))
     with frozen(receiver.workers[1]):
         future = sender.send("engine", [2], receiver, "engine", [3])
         sender.wait_for(running=1)
         assert attached[1].close()
     assert future.exception().reason == "POOL_DETACHED"
-    assert not theirs[1, :, 3].any()
+    assert not np.asarray(theirs)[1, :, 3].any()
     assert all(attachment.close() for attachment in attached)
 
 
@@ -90,6 +90,19 @@ def test_a_frozen_sender_holds_up_neither_a_stop_nor_other_work(pair, reason):
         pattern = receiver.fill("device", [0])
     sender.assert_drained()
     assert (receiver.read("device", [0]), receiver.read("device", [2, 3])) == (pattern, data)
+
+
+def test_pulls_that_fail_leave_no_descriptor_behind(pair):
+    sender, receiver = pair
+    sender.fill("host", [0])
+    sender.send("host", [0], receiver, "host", [0]).result()
+    descriptors = Path(f"/proc/{receiver.workers[0].pid}/fd")
+    before = len(list(descriptors.iterdir()))
+    for _ in range(20):
+        with frozen(sender.workers[0]):
+            assert sender.send("host", [0], receiver, "host", [0], timeout=0.02).exception()
+        sender.send("host", [0], receiver, "host", [0]).result()
+    assert len(list(descriptors.iterdir())) <= before + 4
 
 
 def test_each_side_counts_its_part_once(two_groups, pair):

@@ -113,3 +113,20 @@ def test_nothing_lands_after_a_cancel_has_settled(scene):
         engine[:] = 7
     scene.check_recovery()
     assert (engine == 7).all()
+
+
+@in_own_network
+def test_a_worker_on_the_leaders_machine_is_found_from_afar(transport, monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "switch")
+    far, own = Machine(), POOLS | transport | {"peer_listen": "0.0.0.0:0", "insecure": True}
+    with LocalCluster(listen="0.0.0.0:0", insecure=True) as cluster:
+        port = cluster.address.rpartition(":")[2]
+        workers = cluster.add_group(group="near", leader=f"127.0.0.1:{port}", **own)
+        monkeypatch.setenv("UCX_NET_DEVICES", "eth0")
+        with far.entered():
+            workers += cluster.add_group(group="far", leader=f"{HERE}:{port}", **own)
+        with Client(f"127.0.0.1:{port}") as client:
+            sender, receiver = Group(client, workers[:1], "near"), Group(client, workers[1:], "far")
+            data = sender.fill("host", [0])
+            sender.send("host", [0], receiver, "host", [0]).result()
+            assert receiver.read("host", [0]) == data

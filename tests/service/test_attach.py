@@ -15,23 +15,23 @@ import kvferry
 from kvferry import AsyncClient, Client, Format, shared_array
 from kvferry.frames import receive_frame, send_frame, socket_address
 from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse, Segment
-from tests.support import BLOCK_BYTES, frozen, restart, wait_until
+from tests.support import BLOCK_BYTES, engine_mappings, frozen, restart, wait_until
 
 
-def random_cache(*shape):
-    cache = shared_array(shape)
-    cache[...] = np.random.default_rng().integers(256, size=shape, dtype=np.uint8)
-    return cache
+@pytest.fixture
+def random_cache(engine_array):
+    def make(*shape):
+        cache = engine_array(shape)
+        cache[...] = np.random.default_rng().integers(256, size=shape, dtype=np.uint8)
+        return cache
+
+    return make
 
 
-def engine_mappings(worker):
-    return Path(f"/proc/{worker.pid}/maps").read_text().count("memfd:kvferry")
-
-
-def test_blocks_go_between_engines_of_different_layouts(group):
+def test_blocks_go_between_engines_of_different_layouts(group, random_cache, engine_array):
     # Layers, keys and values, blocks, bytes; and blocks, heads, padded bytes.
     per_layer = [random_cache(3, 2, 8, BLOCK_BYTES // 6) for _ in range(2)]
-    padded = [shared_array((8, 4, BLOCK_BYTES // 4 + 5)) for _ in range(2)]
+    padded = [engine_array((8, 4, BLOCK_BYTES // 4 + 5)) for _ in range(2)]
     for rank in range(2):
         group.client.attach("engine-a", list(per_layer[rank]), rank=rank, block_axis=1)
         group.client.attach("engine-b", padded[rank][:, :, 3:-2], rank=rank)
@@ -89,8 +89,8 @@ def test_a_name_in_use_or_a_rank_that_cannot_exist_is_refused(group):
         group.client.attach("engine", shared_array((1, BLOCK_BYTES)), rank=2)
 
 
-def test_tensors_whose_blocks_overlap_are_refused(group):
-    half = shared_array((4, BLOCK_BYTES // 2))
+def test_tensors_whose_blocks_overlap_are_refused(group, engine_array):
+    half = engine_array((4, BLOCK_BYTES // 2))
     with pytest.raises(kvferry.InvalidLayout, match="overlap"):
         group.client.attach("engine", [half, half])
 
@@ -118,10 +118,10 @@ def test_the_worker_checks_a_layout_itself(group, tmp_path, segment, copies, cau
     assert cause in str(error)
 
 
-def test_nothing_lands_after_a_cancelled_load_has_settled(new_group):
+def test_nothing_lands_after_a_cancelled_load_has_settled(new_group, engine_array):
     group = new_group(copy_threads=1, block_bytes="4m", host_size="4m")
     group.fill("host", [0])
-    cache = shared_array((100, 4 << 20))
+    cache = engine_array((100, 4 << 20))
     with group.client.attach("engine", cache, group=group.name):
         with frozen(group.workers[0]):
             future = group.copy("host", [0] * 100, "engine", range(100))
@@ -132,12 +132,12 @@ def test_nothing_lands_after_a_cancelled_load_has_settled(new_group):
         cache[:] = 7
         group.copy("host", [0], "engine", [0], priority=-1).result()  # behind any that remain
     assert (error.reason, error.settled) == ("CANCELLED", True)
-    assert (cache[1:] == 7).all()
+    assert (np.asarray(cache)[1:] == 7).all()
 
 
-def test_detaching_fails_what_was_bound_to_the_pool_and_lets_go_of_the_memory(group):
+def test_detaching_fails_what_was_bound_to_the_pool_and_lets_go_of_the_memory(group, engine_array):
     group.fill("device", [0])
-    caches = [shared_array((4, BLOCK_BYTES)) for _ in range(2)]
+    caches = [engine_array((4, BLOCK_BYTES)) for _ in range(2)]
     first, _ = (group.client.attach("engine", caches[rank], rank=rank) for rank in range(2))
     with frozen(group.workers[1]):
         group.copy("device", [0], "host", [0])
@@ -146,12 +146,14 @@ def test_detaching_fails_what_was_bound_to_the_pool_and_lets_go_of_the_memory(gr
         assert first.close()
         assert engine_mappings(group.workers[0]) == 0
         assert bound.exception().reason == "POOL_DETACHED"
-    assert not caches[0].any()
+    assert not np.asarray(caches[0]).any()
 
 
 @pytest.mark.parametrize("successor", ["the same memory", "another engine"])
-def test_what_was_submitted_before_a_fence_never_lands_after_it(cluster, new_group, successor):
-    group, cache = new_group(block_bytes=8, host_size=8), shared_array((5000, 8))
+def test_what_was_submitted_before_a_fence_never_lands_after_it(
+    cluster, new_group, engine_array, successor
+):
+    group, cache = new_group(block_bytes=8, host_size=8), engine_array((5000, 8))
     group.fill("host", [0])
     attachment = group.client.attach("engine", cache, group=group.name)
     with Client(cluster.address) as other:
@@ -161,7 +163,7 @@ def test_what_was_submitted_before_a_fence_never_lands_after_it(cluster, new_gro
         if successor == "another engine":
             other.attach("engine", cache, group=group.name)
         assert {future.exception().reason for future in futures} == {"POOL_DETACHED"}
-    assert not cache.any()
+    assert not np.asarray(cache).any()
 
 
 def test_blocks_made_under_no_stated_format_are_not_given_one_later(new_group):
@@ -193,7 +195,7 @@ os._exit(0)
         assert group.client.attach("engine", shared_array((4, 100)), group=group.name).attached
 
 
-def test_an_engine_attaches_again_after_its_worker_restarts(new_group):
+def test_an_engine_attaches_again_after_its_worker_restarts(new_group, random_cache):
     group, cache = new_group(host_size="1m"), random_cache(4, 100)
     with group.client.attach("engine", cache, group=group.name):
         with frozen(group.workers[0]):
@@ -202,12 +204,12 @@ def test_an_engine_attaches_again_after_its_worker_restarts(new_group):
             restart(group.workers[0])
         assert (lost.exception().reason, lost.wait_settled(30)) == ("WORKER_LOST", True)
         group.copy("engine", [0], "host", [0]).result()
-        assert group.read("host", [0]) == [cache[0].tobytes()]
+        assert group.read("host", [0]) == [np.asarray(cache[0]).tobytes()]
 
 
-def test_an_engine_gets_proof_without_the_leader(fragile):
+def test_an_engine_gets_proof_without_the_leader(fragile, engine_array):
     cluster, group = fragile
-    attachment = group.client.attach("engine", shared_array((4, BLOCK_BYTES)))
+    attachment = group.client.attach("engine", engine_array((4, BLOCK_BYTES)))
     cluster.leader.kill()
     with frozen(group.workers[0]):
         assert not attachment.fence(0.1)
@@ -217,7 +219,7 @@ def test_an_engine_gets_proof_without_the_leader(fragile):
     assert attachment.wait_attached(30)
 
 
-def test_the_asyncio_client_attaches_too(cluster, new_group):
+def test_the_asyncio_client_attaches_too(cluster, new_group, random_cache):
     group, cache = new_group(host_size="1m"), random_cache(2, 100)
 
     async def main():

@@ -9,7 +9,7 @@ from tests.simulator.world import World
 SEEDS = 200
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, 100))
+@pytest.mark.parametrize("first", [0, pytest.param(100, marks=pytest.mark.needs)])
 def test_the_promises_hold_whatever_happens(first):
     seen = Counter()
     for seed in range(first, first + 100):

@@ -10,6 +10,7 @@ import mmap
 import os
 import socket
 import stat
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse
 from kvferry.v1.types_pb2 import POOL_KIND_DEVICE
 from kvferry_worker.copies import Copies
 from kvferry_worker.copying.copier import Copier
+from kvferry_worker.gpu import memory as gpu_memory
 from kvferry_worker.inventory import Inventory
 from kvferry_worker.link import Link
 from kvferry_worker.pools import MemoryPool
@@ -32,6 +34,7 @@ from kvferry_worker.pools import MemoryPool
 log = logging.getLogger("kvferry.worker")
 
 _HANDSHAKE_TIMEOUT_S = 5
+_CLOSE_TIMEOUT_S = 1  # a CUDA handle that will not close is touched no more all the same
 _MAX_CONNECTIONS = 2 * limits.POOLS_PER_WORKER.maximum
 
 
@@ -99,6 +102,8 @@ class AttachServer:
         self._link.drop(pool.name)
         await self._copies.stop_all(PoolDetached(f"pool {pool.name} was detached"), pool)
         await asyncio.to_thread(pool.close)
+        if pool.gpu is not None:
+            await asyncio.to_thread(gpu_memory.wait_given_back, _CLOSE_TIMEOUT_S)
         log.info("detached", extra={"pool": pool.name})
 
     def _receive_offer(self, connection: socket.socket) -> _Offer:
@@ -113,12 +118,23 @@ class AttachServer:
             limits.SEGMENTS_PER_BLOCK.check(len(request.segments))
             segments = (Segment(s.buffer, s.offset, s.stride, s.length) for s in request.segments)
             layout = Layout(request.blocks, tuple(segments))
-            region = self._copier.region(buffers := _map(descriptors, layout), layout)
-        pool = MemoryPool(
-            name, POOL_KIND_DEVICE, layout, region, buffers=buffers, memory_id=request.memory_id
-        )
+            if request.cuda_handles:
+                buffers: Sequence[object] = self._open_on_gpu(request, layout)
+            else:
+                buffers = _map(descriptors, layout)
+        region = self._copier.region(buffers, layout)
+        pool = MemoryPool(name, POOL_KIND_DEVICE, region, request.memory_id)
         pool.spec.attachment_id = request.attachment_id
         return _Offer(pool, format)
+
+    def _open_on_gpu(self, request: AttachRequest, layout: Layout) -> list[gpu_memory.GpuMemory]:
+        limits.BUFFERS_PER_POOL.check(len(request.cuda_handles))
+        ordinal = self._copier.gpus.find(request.gpu_uuid).ordinal
+        buffers = [gpu_memory.open_handle(ordinal, handle) for handle in request.cuda_handles]
+        if len({buffer.address for buffer in buffers}) < len(buffers):
+            raise InvalidLayout("two handles are of one allocation, so their blocks might overlap")
+        layout.check(list(map(len, buffers)))
+        return buffers
 
 
 def _map(descriptors: list[int], layout: Layout) -> list[mmap.mmap | bytes]:

@@ -14,18 +14,14 @@ from kvferry.daemon.outcomes import Outcomes
 from kvferry.errors import Cancelled, KvferryError
 from kvferry.v1.worker_pb2 import Copy, Notice
 from kvferry_worker.copying.copier import Copier
-from kvferry_worker.disk.mover import DiskMover
 from kvferry_worker.inventory import Inventory
+from kvferry_worker.moving import Mover
 from kvferry_worker.peers.peers import Peers
 from kvferry_worker.plan import Plan, plan_copy
 from kvferry_worker.pools import Pool
 from kvferry_worker.relay import Relay
-from kvferry_worker.scheduler import Scheduler
-from kvferry_worker.work import Finish, StreamWork, ThreadWork, Work
+from kvferry_worker.work import Finish, StreamWork, Work
 
-_CHUNK_BYTES = 4 << 20
-# So little is copied in less time than it takes to hand it to a thread.
-_INLINE_BYTES = 64 << 10
 _STUCK_AFTER_S = 0.5
 
 
@@ -40,10 +36,8 @@ class Copies:
         self, inventory: Inventory, copier: Copier, peers: Peers, threads: int, outcomes: Outcomes
     ) -> None:
         self._inventory = inventory
-        self._copier = copier
         self._peers = peers
-        self._mover = DiskMover(copier)
-        self._scheduler = Scheduler(threads, "copy")
+        self._mover = Mover(copier, threads)
         self._outcomes = outcomes
         self._running: dict[int, _Running] = {}
         self._one_stopped = asyncio.Event()
@@ -107,14 +101,7 @@ class Copies:
             return self._peers.start(plan, order.ticket, finish)
         if plan.source is None or plan.target is None:
             return StreamWork(partial(relay.run, plan, self._mover.windows(plan)), finish)
-        if plan.disk:
-            return self._mover.start(plan, finish)
-        step = partial(self._copier.copy, plan.source.span, plan.target.span)
-        if plan.total_bytes > _INLINE_BYTES:
-            return ThreadWork(self._scheduler, plan, step, _CHUNK_BYTES, finish)
-        step(0, plan.total_bytes)
-        finish(None, plan.total_bytes)
-        return None
+        return self._mover.start(plan, finish)
 
     def _finish(
         self,

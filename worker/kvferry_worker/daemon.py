@@ -23,6 +23,7 @@ from kvferry_worker.copies import Copies
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.disk.header import Header
 from kvferry_worker.disk.volume import Volume
+from kvferry_worker.gpu.memory import allocate_on_gpu
 from kvferry_worker.inventory import Inventory
 from kvferry_worker.link import Link
 from kvferry_worker.metrics import WorkerGauges
@@ -78,6 +79,12 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
             await copies.stop_all(WorkerLost("the worker shut down"))
             await asyncio.sleep(_LAST_WORDS_S)
 
+    async def end_with_a_broken_gpu() -> None:
+        """Only a new process gets a new context. First let the failures be reported."""
+        error = await copier.gpus.broken()
+        await asyncio.sleep(_LAST_WORDS_S)
+        raise error
+
     with contextlib.ExitStack() as stack:
         pages = standard_pages(collectors, lambda: link.joined and not stopping.is_set())
         metrics = stack.enter_context(serve_pages(settings.metrics, pages))
@@ -92,6 +99,7 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
                 engines.serve(listener),
                 announce_once_joined(metrics),
                 drain_when_told(),
+                end_with_a_broken_gpu(),
             )
         finally:
             await copies.stop_all(WorkerLost("the worker shut down"))
@@ -101,16 +109,24 @@ def _stock(settings: WorkerSettings, copier: Copier) -> Inventory:
     shape = settings.read_model()
     format = replace(shape.format if shape else Format(), model_id=settings.model_id)
     block_bytes = (shape or settings).block_bytes or 0
-    sizes = {POOL_KIND_DEVICE: settings.device_size, POOL_KIND_HOST: settings.host_size}
-    memory.check_available(sum(sizes.values()))
+    memory.check_available(settings.ordinary_bytes)
+    if settings.gpu is not None:
+        copier.gpus.open(settings.gpu)
     volume = None
     if settings.disk_dir:
         configured = [name for name, value in vars(format).items() if value]
         place = settings.group, settings.rank, settings.ranks
         wanted = Header(*place, block_bytes, format, configured)
         volume = Volume(settings.disk_dir, settings.disk_size, wanted, settings.disk_reset)
-    owned = {kind: memory.allocate(size) for kind, size in sizes.items() if size}
+    on_device = memory.allocate if settings.gpu is None else partial(allocate_on_gpu, settings.gpu)
+    wanted_pools = [
+        (POOL_KIND_DEVICE, settings.device_size, on_device),
+        (POOL_KIND_HOST, settings.host_size, memory.allocate),
+    ]
+    owned = {kind: allocate(size) for kind, size, allocate in wanted_pools if size}
     inventory = Inventory(copier, format, owned, volume)
+    if settings.gpu is not None:
+        inventory.page_lock(settings.gpu)
     if volume:
         format, block_bytes = volume.header.format, volume.header.block_bytes
     if block_bytes:

@@ -5,7 +5,7 @@ the settings, the disk pool's files, or else the first engine that attaches.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,7 @@ from kvferry.v1.worker_pb2 import Holdings
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.disk.pool import DiskPool
 from kvferry_worker.disk.volume import Volume
+from kvferry_worker.gpu.memory import GpuMemory, lock
 from kvferry_worker.pools import MemoryPool, Pool, count_blocks
 
 
@@ -31,10 +32,16 @@ class Addition:
     format: Format
     block_bytes: int
     pools: list[Pool]
+    page_locked: bool
 
     def to_proto(self) -> Holdings:
         specs = [pool.spec for pool in self.pools]
-        return Holdings(format=self.format.to_proto(), block_bytes=self.block_bytes, pools=specs)
+        return Holdings(
+            format=self.format.to_proto(),
+            block_bytes=self.block_bytes,
+            pools=specs,
+            page_locked=self.page_locked,
+        )
 
 
 class Inventory:
@@ -42,7 +49,7 @@ class Inventory:
         self,
         copier: Copier,
         format: Format,
-        memory: dict[PoolKind.ValueType, NDArray[np.uint8]],
+        memory: dict[PoolKind.ValueType, NDArray[np.uint8] | GpuMemory],
         volume: Volume | None = None,
     ) -> None:
         self.format = self._configured = format
@@ -50,11 +57,12 @@ class Inventory:
         self.pools: dict[str, Pool] = {}
         self._copier = copier
         self._memory = memory
+        self._page_locked = False
         self.volume = volume
         self.memo = bytes.fromhex(volume.header.memo) if volume else b""
 
     def prepare(
-        self, format: Format, block_bytes: int, attached: Iterable[Pool] = (), segments: int = 1
+        self, format: Format, block_bytes: int, attached: Sequence[Pool] = (), segments: int = 1
     ) -> Addition:
         """The first call may wait for the disk, so keep it off the event loop."""
         try:
@@ -73,7 +81,17 @@ class Inventory:
                 raise PoolExists(f"the worker already has a pool {pool.name}")
             pools.append(pool)
         limits.POOLS_PER_WORKER.check(len(self.pools) + len(pools))
-        return Addition(merged, block_bytes, pools)
+        for pool in attached:
+            if pool.gpu is not None:
+                self.page_lock(pool.gpu)
+        return Addition(merged, block_bytes, pools, self._page_locked)
+
+    def page_lock(self, gpu: int) -> None:
+        """Now, so that no transfer pays for it. It may take a second for each few GiB."""
+        for memory in self._memory.values():
+            if not isinstance(memory, GpuMemory):
+                lock(gpu, memory)
+        self._page_locked = True
 
     def add(self, addition: Addition) -> None:
         self.format, self.block_bytes = addition.format, addition.block_bytes
@@ -92,7 +110,9 @@ class Inventory:
             done(None)
 
     def to_proto(self) -> Holdings:
-        return Addition(self.format, self.block_bytes, list(self.pools.values())).to_proto()
+        return Addition(
+            self.format, self.block_bytes, list(self.pools.values()), self._page_locked
+        ).to_proto()
 
     def _merge(self, format: Format, block_bytes: int) -> Format:
         merged = self.format.merge(format)
@@ -107,6 +127,5 @@ class Inventory:
         name, memory = kind_name(kind), self._memory[kind]
         blocks = count_blocks(name, len(memory), block_bytes)
         layout = Layout.split(blocks, block_bytes, segments if kind == POOL_KIND_DEVICE else 1)
-        return MemoryPool(
-            name, kind, layout, self._copier.region([memory], layout), buffers=[memory]
-        )
+        lockable = not isinstance(memory, GpuMemory)
+        return MemoryPool(name, kind, self._copier.region([memory], layout, lockable))

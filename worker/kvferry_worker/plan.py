@@ -14,7 +14,8 @@ from kvferry.layout import Layout
 from kvferry.state import route_name
 from kvferry.v1.types_pb2 import POOL_KIND_HOST
 from kvferry.v1.worker_pb2 import Copy, LocalBlocks
-from kvferry_worker.copying.copier import Copier, Span
+from kvferry_worker.copying.copier import Copier
+from kvferry_worker.copying.region import Span
 from kvferry_worker.disk.pool import DiskPool
 from kvferry_worker.pools import MemoryPool, Pool
 
@@ -27,6 +28,7 @@ class End:
     @property
     def span(self) -> Span:
         assert isinstance(self.pool, MemoryPool)
+        assert self.pool.region is not None
         return self.pool.region, self.ids
 
     @property
@@ -41,11 +43,12 @@ class End:
         self.pool.lend(lambda region: use((region, self.ids)))
 
 
-def scratch(copier: Copier, memory: NDArray[np.uint8], block_bytes: int) -> End:
-    """Memory as blocks that lie back to back."""
+def scratch(
+    copier: Copier, memory: NDArray[np.uint8], block_bytes: int, lasting: bool = True
+) -> End:
+    """Memory as blocks that lie back to back. Only what is `lasting` is worth page-locking."""
     layout = Layout.split(blocks := len(memory) // block_bytes, block_bytes)
-    region = copier.region([memory], layout)
-    pool = MemoryPool("scratch", POOL_KIND_HOST, layout, region, buffers=[memory])
+    pool = MemoryPool("scratch", POOL_KIND_HOST, copier.region([memory], layout, lasting))
     return End(pool, np.arange(blocks, dtype=ID))
 
 

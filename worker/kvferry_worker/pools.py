@@ -4,8 +4,7 @@ A block of an owned pool has a label only while it holds all of the write that t
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,16 +12,18 @@ from kvferry import limits
 from kvferry.daemon.settings import format_size
 from kvferry.errors import BlockEmpty, InvalidLayout, PoolDetached
 from kvferry.ids import STAMP, Ids
-from kvferry.layout import Layout
 from kvferry.notes import Notes
 from kvferry.state import kind_name
 from kvferry.v1.types_pb2 import PoolKind
 from kvferry.v1.worker_pb2 import LabelPage, PoolSpec
+from kvferry_worker.copying.region import Region
 
 _LABELS_PER_PAGE = 1 << 14
 
 
 class Pool:
+    gpu: int | None = None
+
     def __init__(
         self,
         name: str,
@@ -68,31 +69,17 @@ class Pool:
 
 
 class MemoryPool(Pool):
-    """`buffers` are the same memory as `region`, if the processor can reach it."""
-
     def __init__(
-        self,
-        name: str,
-        kind: PoolKind.ValueType,
-        layout: Layout,
-        region: object,
-        *,
-        buffers: Sequence[Any] = (),
-        memory_id: int = 0,
+        self, name: str, kind: PoolKind.ValueType, region: Region, memory_id: int = 0
     ) -> None:
-        super().__init__(name, kind, layout.blocks, layout.block_bytes, memory_id)
-        self.layout, self.region = layout, region
-        self.buffers = [memoryview(buffer) for buffer in buffers]
+        super().__init__(name, kind, region.layout.blocks, region.layout.block_bytes, memory_id)
+        self.region: Region | None = region  # until it is closed
+        self.gpu = region.gpu
+        self.spec.on_gpu = region.gpu is not None
         self._borrowers = 0
         self._returned = threading.Condition()
 
-    def pieces(self, block: int) -> list[memoryview]:
-        return [
-            self.buffers[buffer][offset + block * stride :][:length]
-            for buffer, offset, stride, length in self.layout.segments
-        ]
-
-    def lend(self, use: Callable[[object], None]) -> None:
+    def lend(self, use: Callable[[Region], None]) -> None:
         """Call `use` with the region, for a thread that must not hold it if it hangs later."""
         with self._returned:
             if (region := self.region) is None:
@@ -109,7 +96,7 @@ class MemoryPool(Pool):
     def close(self) -> None:
         """Let go of the memory, once it has been returned. Unmapping can take a while."""
         with self._returned:
-            self.region, self.buffers = None, []
+            self.region = None
             self._returned.wait_for(lambda: not self._borrowers)
 
 

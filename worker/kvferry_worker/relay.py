@@ -15,7 +15,7 @@ from kvferry.status import from_status
 from kvferry.v1.types_pb2 import Chunk
 from kvferry.v1.worker_pb2 import DeliverRequest, FetchRequest
 from kvferry_worker.copying.copier import Copier
-from kvferry_worker.disk.mover import Windows
+from kvferry_worker.moving import Windows
 from kvferry_worker.plan import Plan
 
 if TYPE_CHECKING:

@@ -33,6 +33,10 @@ class Job:
     taken_bytes: int = 0
     threads_inside: int = 0
 
+    def end(self) -> None:
+        del self.step  # it may hold memory, and whatever holds this job
+        self.on_stopped(self)
+
 
 class Scheduler:
     def __init__(self, threads: int, name: str) -> None:
@@ -91,8 +95,8 @@ class Scheduler:
         error = None
         try:
             job.step(start, length)
-        except KvferryError as failure:
-            error = failure
+        except KvferryError as failure:  # anew, as a traceback would hold what the step held
+            error = type(failure)(str(failure), **failure.metadata)
         except Exception as failure:  # a thread that died here would leave its job open for ever
             log.exception("a chunk failed")
             error = IoError(f"a chunk failed: {failure}")
@@ -104,13 +108,13 @@ class Scheduler:
                 job.error = job.error or error
                 self._dequeue(job)
             if not job.threads_inside and (job.error or job.done_bytes == job.total_bytes):
-                job.on_stopped(job)
+                job.end()
 
     def _halt(self, job: Job, error: KvferryError) -> None:
         if self._dequeue(job):
             job.error = error
             if not job.threads_inside:
-                job.on_stopped(job)
+                job.end()
 
     def _enqueue(self, job: Job) -> None:
         self._queues.setdefault(job.priority, OrderedDict())[job] = None

@@ -62,6 +62,9 @@ class GroupSettings(DaemonSettings, DialSettings, ModelSettings):
         description="Names the weights, since fine-tunes share a config.",
     )
     device_size: Size = Field(0, description="Each worker's own device pool, such as 8GiB.")
+    gpu: int | None = Field(
+        None, ge=0, description="Put that in this GPU's memory; with up, later ranks take the next."
+    )
     host_size: Size = Field(0, description="Each worker's host pool, such as 64GiB.")
     disk_size: Size = Field(0, description="Each worker's disk pool, files and all, such as 1TB.")
     disk_dir: Path | None = Field(None, description="Its folder, which workers may share.")
@@ -87,6 +90,10 @@ class GroupSettings(DaemonSettings, DialSettings, ModelSettings):
     peer_transport: Annotated[Literal["tcp", "nixl"], AnyCase] = Field(
         "tcp", description="tcp, or nixl: that is used with the peers that have it too."
     )
+
+    @property
+    def ordinary_bytes(self) -> int:
+        return self.host_size + (self.device_size if self.gpu is None else 0)
 
     def check_worker_access(self, **addresses: str) -> None:
         if self.peer_listen:

@@ -64,14 +64,15 @@ def by_blocks(
     return ThreadWork(scheduler, plan, step, count * block_bytes, finish)
 
 
-async def see_through(start: Callable[[Finish], Work]) -> None:
+async def see_through(start: Callable[[Finish], Work | None]) -> None:
     """Do some work within a coroutine. Even a cancelled one is left only once that has stopped."""
     stopped: asyncio.Future[KvferryError | None] = asyncio.Future()
     work = start(lambda error, _: stopped.set_result(error))
     try:
         await asyncio.shield(stopped)
     except asyncio.CancelledError:
-        work.stop(Cancelled("its stream was stopped"))
+        if work:
+            work.stop(Cancelled("its stream was stopped"))
         await asyncio.shield(stopped)
         raise
     if error := stopped.result():

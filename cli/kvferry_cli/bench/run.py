@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvferry.daemon.settings import format_size
-from kvferry_cli.bench import cache, chaos, control, copying, disk, peers, recovery
+from kvferry_cli.bench import cache, chaos, control, copying, disk, gpu, peers, recovery
 from kvferry_cli.bench.figures import Figure
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.calling import console, print_json
@@ -32,17 +32,20 @@ def run(settings: BenchSettings) -> None:
     if settings.chaos:
         _show_chaos(chaos.run(settings), settings)
         return
+    parts = {name: part for name, part in _PARTS.items() if settings.only in (None, name)}
+    machine = _machine()
+    if settings.gpu is not None:
+        parts, machine = {"the GPU": gpu.measure}, f"{gpu.name_of(settings.gpu)}, {machine}"
     figures: list[Figure] = []
     busy_before, stolen_before = _processor_ticks()
     with Console(stderr=True).status("") as progress:
-        for name, measure in _PARTS.items():
-            if settings.only in (None, name):
-                progress.update(f"measuring {name}")
-                figures += measure(settings)
+        for name, measure in parts.items():
+            progress.update(f"measuring {name}")
+            figures += measure(settings)
     busy, stolen = _processor_ticks()
     # On a shared host, time that a hypervisor takes away hits many processes harder than two.
     stolen_share = (stolen - stolen_before) / (busy - busy_before + stolen - stolen_before)
-    machine = f"{_machine()}, {stolen_share:.0%} of the time stolen by a hypervisor"
+    machine += f", {stolen_share:.0%} of the time stolen by a hypervisor"
     if settings.as_json:
         rows = [asdict(f) | {"ratio": f.ratio, "met": f.met} for f in figures]
         print_json({"machine": machine, "quick": settings.quick, "figures": rows})

@@ -18,9 +18,10 @@ from typing import Any, Self
 
 from kvferry import limits
 from kvferry.channels import retry_delays
+from kvferry.cuda import Allocation
 from kvferry.errors import GroupNotReady, KvferryError, LeaderLost, UnknownGroup, WorkerLost
 from kvferry.frames import receive_frame, send_frame, socket_address
-from kvferry.tensors import describe
+from kvferry.tensors import as_list, describe
 from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse, Segment
 
 log = logging.getLogger("kvferry")
@@ -51,7 +52,7 @@ class Attachment:
         timeout_s: float,
     ) -> None:
         self.pool, self.group, self.rank = request.pool, request.group, request.rank
-        self.layout, mappings = describe(tensors, block_axis)
+        self.layout, buffers = describe(tensors := as_list(tensors), block_axis)
         request.memory_id = secrets.randbits(64) | 1
         request.blocks = self.layout.blocks
         request.segments.extend(Segment(**s._asdict()) for s in self.layout.segments)
@@ -63,9 +64,14 @@ class Attachment:
         self.closed = False
         with contextlib.ExitStack() as files:
             self._descriptors = []
-            for mapping in mappings:
-                self._descriptors.append(mapping.open())
-                files.callback(os.close, self._descriptors[-1])
+            files.callback(tensors.clear)  # until then, no allocator may hand their memory on
+            for buffer in buffers:
+                if isinstance(buffer, Allocation):
+                    request.cuda_handles.append(buffer.handle)
+                    request.gpu_uuid = buffer.gpu_uuid
+                else:
+                    self._descriptors.append(buffer.open())
+                    files.callback(os.close, self._descriptors[-1])
             self._attach_within(timeout_s)
             self._files = files.pop_all()
         threading.Thread(target=self._stay_attached, name="kvferry-attach", daemon=True).start()

@@ -25,6 +25,7 @@ from kvferry.checks import (
 from kvferry.client.attachment import Attachment
 from kvferry.client.cache import LOAD_PRIORITY, Cache, Keys
 from kvferry.client.future import TransferFuture
+from kvferry.client.holding import Holder, Synchronizes, check_after
 from kvferry.client.payload import Read, Write
 from kvferry.client.session import Reader, Session
 from kvferry.client.settling import has_settled
@@ -64,6 +65,7 @@ class Client:
         self._serials = itertools.count()
         self._attachments: tuple[Attachment, ...] = ()  # replaced whole, so read with no lock
         self._attaching = threading.Lock()
+        self._holder = Holder(self._tell)
         self._callbacks = concurrent.futures.ThreadPoolExecutor(1, "kvferry-callbacks")
 
     def transfer(
@@ -75,11 +77,13 @@ class Client:
         priority: int = 0,
         request_id: str | None = None,
         epoch: int = 0,
+        after: Synchronizes | None = None,
     ) -> TransferFuture[TransferResult]:
         """Copy `source.ids[i]` to `target.ids[i]`, for all i, on every rank.
 
         Raises at once what it can see alone; the rest comes through the future. A `request_id`
         makes a retry safe, and `epoch` (from `state`) keeps it from running on a later leader.
+        `after` is a CUDA event or stream that must be done before a worker touches the blocks.
         """
         if not has_work(len(source.ids), len(target.ids)):
             return self._ended_future(TransferResult(), request_id)
@@ -102,9 +106,9 @@ class Client:
             pools = (target.pool,)
             self._bind(request, source.group, source.pool)
         self._bind(request, target.group, *pools)
-        self._session.send(call, future, check_timeout(timeout), target.group, pools)
-        future.tag = call.tag
-        return future
+        return self._send(
+            call, future, timeout, target.group, pools, TransferResult.from_proto, after
+        )
 
     def write(
         self,
@@ -134,9 +138,9 @@ class Client:
         format: Format | None = None,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> Attachment:
-        """Lend shared memory to this machine's worker of `rank`, as the device pool `pool`.
+        """Lend shared or CUDA memory to this machine's worker of `rank`, as the device pool `pool`.
 
-        `tensors` is a numpy array or a torch tensor, or a list or dict of them. Block i is each
+        `tensors` is a numpy, torch or CuPy array, or a list or dict of them. Block i is each
         one's slice i along `block_axis`. Waits up to `timeout` for the worker to have joined.
         """
         if not 0 <= rank < limits.RANKS.maximum:
@@ -299,6 +303,7 @@ class Client:
         for attachment in self._attachments:
             attachment.close()
         self._session.close()
+        self._holder.close()
         self._callbacks.shutdown(wait=False)
 
     def __enter__(self) -> Self:
@@ -356,14 +361,30 @@ class Client:
         group: str = "",
         pools: tuple[str, ...] = (),
         future: TransferFuture[T] | None = None,
+        after: Synchronizes | None = None,
     ) -> TransferFuture[T]:
         """`pools` are those of `group` that it may touch."""
         future = future or self._new_future()
         request.request_id, request.priority = future.request_id, check_priority(priority)
         self._bind(request, group, *pools)
         call = Call(cache=request) if isinstance(request, CacheRequest) else Call(handoff=request)
+        return self._send(call, future, timeout_s, group, pools, read, after)
+
+    def _send(
+        self,
+        call: Call,
+        future: TransferFuture[T],
+        timeout_s: float,
+        group: str,
+        pools: tuple[str, ...],
+        read: Reader[T],
+        after: Synchronizes | None,
+    ) -> TransferFuture[T]:
+        call.held = check_after(after)
         self._session.send(call, future, check_timeout(timeout_s), group, pools, read)
         future.tag = max(future.tag, call.tag)
+        if after is not None:
+            self._holder.release_after(after, call.tag)
         return future
 
     def _new_future(self, request_id: str | None = None) -> TransferFuture[Any]:
@@ -385,9 +406,9 @@ class Client:
             if not attachment.closed and attachment.group == group and attachment.pool in pools:
                 request.attachments.append(attachment.id)
 
-    def _ask_to_cancel(self, tag: int) -> None:
+    def _tell(self, call: Call) -> None:
         with contextlib.suppress(InvalidRequest):  # closed, so the future is ending anyway
-            self._session.send(Call(cancel=tag), concurrent.futures.Future(), DEFAULT_TIMEOUT_S)
+            self._session.send(call, concurrent.futures.Future(), DEFAULT_TIMEOUT_S)
 
     def _run_callback(self, callback: Callable[[], None]) -> None:
         try:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from kvferry import limits
 from kvferry.checks import check_name, check_timeout
 from kvferry.client.future import TransferFuture
+from kvferry.client.holding import Synchronizes
 from kvferry.client.sequence import TrackedSequence
 from kvferry.errors import InvalidRequest, KvferryError
 from kvferry.keys import KEY_BYTES, Media, Prompt, join_keys
@@ -115,6 +116,7 @@ class Cache:
         retention: Retentions = (),
         timeout: float = DEFAULT_TIMEOUT_S,
         priority: int = 0,
+        after: Synchronizes | None = None,
     ) -> TransferFuture[Stored]:
         """Keep the full blocks of the first `tokens`, and with `partial_block` the rest too.
 
@@ -126,7 +128,7 @@ class Cache:
         call = self._store_call(prompt, as_tables(tables, len(self.layer_groups)), 0, tokens)
         call.retention.extend(as_ranges(retention))
         call.replaces = self._tail_key(prompt, min(replaces, tokens))
-        return self._store(call, timeout, priority)
+        return self._store(call, timeout, priority, after)
 
     def sequence(
         self, prompt: Prompt, reused: int = 0, *, retention: Retentions = ()
@@ -157,8 +159,10 @@ class Cache:
         call.tables.extend(encode(tables, first, first + len(call.keys) // KEY_BYTES))
         return call
 
-    def _store(self, call: pb.Store, timeout_s: float, priority: int) -> TransferFuture[Stored]:
-        return self._send(pb.CacheRequest(store=call), _stored, timeout_s, priority)
+    def _store(
+        self, call: pb.Store, timeout_s: float, priority: int, after: Synchronizes | None
+    ) -> TransferFuture[Stored]:
+        return self._send(pb.CacheRequest(store=call), _stored, timeout_s, priority, after=after)
 
     def _tail_key(self, prompt: Keys, tokens: int) -> bytes:
         full, rest = divmod(max(tokens, 0), self.block_tokens)
@@ -195,11 +199,14 @@ class Cache:
         timeout_s: float,
         priority: int = 0,
         future: TransferFuture[T] | None = None,
+        after: Synchronizes | None = None,
     ) -> TransferFuture[T]:
         request.group = self.group
         request.spec.CopyFrom(self._spec)
         pools = tuple(filter(None, (request.load.pool, request.store.pool)))
-        return self._client._call(request, read, timeout_s, priority, self.group, pools, future)
+        return self._client._call(
+            request, read, timeout_s, priority, self.group, pools, future, after
+        )
 
 
 class Lease:
@@ -223,6 +230,7 @@ class Lease:
         end: int | None = None,
         timeout: float = DEFAULT_TIMEOUT_S,
         priority: int = LOAD_PRIORITY,
+        after: Synchronizes | None = None,
     ) -> TransferFuture[Loaded]:
         """Fill the engine's blocks from position `first` to before `end`, or the end of the hit.
 
@@ -235,7 +243,9 @@ class Lease:
         if not self._name:
             return cache._client._ended_future(Loaded(0, TransferResult()))
         call = pb.Load(lease=self._name, pool=cache.pool, tables=encoded, first=first)
-        return cache._send(pb.CacheRequest(load=call), cache._loaded, timeout, priority)
+        return cache._send(
+            pb.CacheRequest(load=call), cache._loaded, timeout, priority, after=after
+        )
 
     def release(self) -> TransferFuture[TransferResult]:
         """It may be repeated. Loads that were asked for go on."""

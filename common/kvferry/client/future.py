@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvferry.errors import Cancelled, KvferryError
+from kvferry.v1.transfer_pb2 import Call
 
 if TYPE_CHECKING:
     from kvferry.client.blocking import Client
@@ -40,7 +41,7 @@ class TransferFuture(Future[T]):
         """
         if self.done():
             return False
-        self._client._ask_to_cancel(self.tag)
+        self._client._tell(Call(cancel=self.tag))
         return True
 
     def cancelled(self) -> bool:

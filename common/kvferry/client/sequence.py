@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from kvferry.client.future import TransferFuture
+from kvferry.client.holding import Synchronizes, check_after
 from kvferry.errors import InvalidRequest
 from kvferry.keys import Prompt, as_tokens
 from kvferry.layers import FullAttention, Retentions, SlidingWindow, as_ranges
@@ -39,6 +40,7 @@ class TrackedSequence:
         *,
         new_tokens: Iterable[int] = (),
         resumed: bool = False,
+        after: Synchronizes | None = None,
     ) -> TransferFuture[Stored] | None:
         """Say that the first `computed` tokens have their KV. Sends nothing unless a block filled.
 
@@ -46,6 +48,7 @@ class TrackedSequence:
         has `resumed` after losing its blocks, they are its whole tables. A step that is refused
         with InvalidRequest changes nothing.
         """
+        check_after(after)
         tokens, parts = as_tokens(new_tokens), read_change(new_blocks, len(self.tables), resumed)
         if not 0 <= computed <= (length := len(self.prompt) + len(tokens)):
             raise InvalidRequest(f"{computed} tokens of {length} cannot be computed")
@@ -61,13 +64,13 @@ class TrackedSequence:
         if resumed:  # what earlier stores left out may not be in the new blocks
             self._stores.clear()
             self._let_go = [0] * len(self.tables)
-        future = self._store(computed - computed % self.prompt.block_tokens)
+        future = self._store(computed - computed % self.prompt.block_tokens, after)
         self._let_go_of_old_blocks()
         return future
 
-    def pause(self) -> TransferFuture[Stored] | None:
+    def pause(self, *, after: Synchronizes | None = None) -> TransferFuture[Stored] | None:
         """Store the partly filled last block too. It is replaced when it has grown."""
-        return self._store(self.computed)
+        return self._store(self.computed, after)
 
     def finish(self) -> None:
         """Mark the whole sequence as just used, or its head would be the first to be evicted."""
@@ -75,14 +78,14 @@ class TrackedSequence:
             self._cache._refresh(self.prompt, self.computed)
             self._in_pieces = False
 
-    def _store(self, tokens: int) -> TransferFuture[Stored] | None:
+    def _store(self, tokens: int, after: Synchronizes | None) -> TransferFuture[Stored] | None:
         if tokens <= self._kept:
             return None
         first = self._first_left_out()
         call = self._cache._store_call(self.prompt, self.tables, first, tokens)
         call.retention.extend(self._retention)
         call.replaces = self._cache._tail_key(self.prompt, self._kept)
-        future = self._cache._store(call, DEFAULT_TIMEOUT_S, 0)
+        future = self._cache._store(call, DEFAULT_TIMEOUT_S, 0, after)
         self._stores.append((first, future))
         self._kept, self._in_pieces = tokens, self._in_pieces or first > 0
         return future

@@ -88,7 +88,7 @@ class _Pending:
     @property
     def request(self) -> TransferRequest | CacheRequest | HandoffRequest | None:
         kind = self.call.WhichOneof("request")
-        return None if kind in (None, "cancel") else getattr(self.call, str(kind))
+        return getattr(self.call, kind) if kind in ("transfer", "cache", "handoff") else None
 
     def deliver(self, answer: Answer) -> None:
         if answer.HasField("error"):

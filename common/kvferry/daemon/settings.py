@@ -59,6 +59,10 @@ class HostPort(NamedTuple):
             raise ValueError("expected HOST:PORT, such as 127.0.0.1:7420 or [::1]:7420")
         return cls(match[1] or match[2], int(match[3]))
 
+    @property
+    def on_every_interface(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

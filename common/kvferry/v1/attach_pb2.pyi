@@ -45,6 +45,8 @@ class AttachRequest(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     SEGMENTS_FIELD_NUMBER: _builtins.int
     ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
+    CUDA_HANDLES_FIELD_NUMBER: _builtins.int
+    GPU_UUID_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """The group and rank that the engine believes it has reached."""
     rank: _builtins.int
@@ -56,6 +58,7 @@ class AttachRequest(_message.Message):
     blocks: _builtins.int
     attachment_id: _builtins.int
     """Random, and new for each request; see TransferRequest.attachments."""
+    gpu_uuid: _builtins.bytes
     @_builtins.property
     def format(self) -> _types_pb2.Format:
         """Fields left out are taken to be the worker's; those that the worker lacks, it takes from here."""
@@ -63,6 +66,12 @@ class AttachRequest(_message.Message):
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
         """A block is these, joined in order. No two pieces may share a byte."""
+
+    @_builtins.property
+    def cuda_handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """For a GPU's memory, in place of descriptors: the CUDA IPC handles of whole allocations, which
+        must not be freed while attached; and the GPU's UUID, since processes number GPUs differently.
+        """
 
     def __init__(
         self,
@@ -75,10 +84,12 @@ class AttachRequest(_message.Message):
         blocks: _builtins.int = ...,
         segments: _abc.Iterable[Global___Segment] | None = ...,
         attachment_id: _builtins.int = ...,
+        cuda_handles: _abc.Iterable[_builtins.bytes] | None = ...,
+        gpu_uuid: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "blocks", b"blocks", "format", b"format", "group", b"group", "memory_id", b"memory_id", "pool", b"pool", "rank", b"rank", "segments", b"segments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "blocks", b"blocks", "cuda_handles", b"cuda_handles", "format", b"format", "gpu_uuid", b"gpu_uuid", "group", b"group", "memory_id", b"memory_id", "pool", b"pool", "rank", b"rank", "segments", b"segments"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -86,7 +97,7 @@ Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
 
 @_typing.final
 class Segment(_message.Message):
-    """Block i's piece is `length` bytes at `offset + i * stride` of a file."""
+    """Block i's piece is `length` bytes at `offset + i * stride` of a file or an allocation."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -95,7 +106,7 @@ class Segment(_message.Message):
     STRIDE_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
     buffer: _builtins.int
-    """Which of the descriptors. Each must be a different file, which must not shrink while attached."""
+    """Which of the descriptors or handles, no two of them alike. A file must not shrink."""
     offset: _builtins.int
     stride: _builtins.int
     length: _builtins.int

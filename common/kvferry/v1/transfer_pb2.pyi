@@ -324,10 +324,16 @@ class Call(_message.Message):
     CANCEL_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     HANDOFF_FIELD_NUMBER: _builtins.int
+    PROCEED_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     tag: _builtins.int
     """Chosen by the caller, and repeated in the answer."""
     cancel: _builtins.int
     """The tag of an earlier call on this stream, to be asked to stop."""
+    proceed: _builtins.int
+    """The tag of an earlier call on this stream that is held, and may now run."""
+    held: _builtins.bool
+    """For a transfer, a load or a store: it takes its place in the order, and waits for `proceed`."""
     @_builtins.property
     def transfer(self) -> Global___TransferRequest: ...
     @_builtins.property
@@ -342,12 +348,14 @@ class Call(_message.Message):
         cancel: _builtins.int = ...,
         cache: _cache_pb2.CacheRequest | None = ...,
         handoff: _handoff_pb2.HandoffRequest | None = ...,
+        proceed: _builtins.int = ...,
+        held: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "cancel", b"cancel", "handoff", b"handoff", "request", b"request", "transfer", b"transfer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "cancel", b"cancel", "handoff", b"handoff", "proceed", b"proceed", "request", b"request", "transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "cancel", b"cancel", "handoff", b"handoff", "request", b"request", "tag", b"tag", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "cancel", b"cancel", "handoff", b"handoff", "held", b"held", "proceed", b"proceed", "request", b"request", "tag", b"tag", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["transfer", "cancel", "cache", "handoff"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["transfer", "cancel", "cache", "handoff", "proceed"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
@@ -833,6 +841,7 @@ class PoolState(_message.Message):
     ATTACHED_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     kind: _types_pb2.PoolKind.ValueType
     attached: _builtins.bool
@@ -841,6 +850,8 @@ class PoolState(_message.Message):
     """In blocks: the least over the ranks."""
     used: _builtins.int
     """Blocks that hold something, or that an accepted transfer will fill. Zero if attached."""
+    memory: _builtins.str
+    """"ordinary", "page-locked", "cuda" or "file"; where the ranks differ, several, joined by "+"."""
     def __init__(
         self,
         *,
@@ -849,10 +860,11 @@ class PoolState(_message.Message):
         attached: _builtins.bool = ...,
         capacity: _builtins.int = ...,
         used: _builtins.int = ...,
+        memory: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "capacity", b"capacity", "kind", b"kind", "name", b"name", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "capacity", b"capacity", "kind", b"kind", "memory", b"memory", "name", b"name", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -256,6 +256,7 @@ class DataPort(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     CERTIFICATE_DIGEST_FIELD_NUMBER: _builtins.int
     address: _builtins.str
+    """In a ticket, 0.0.0.0 and [::] stand for the leader's machine."""
     certificate_digest: _builtins.bytes
     """SHA-256 of the certificate that it shows; empty without TLS."""
     def __init__(
@@ -281,8 +282,11 @@ class Holdings(_message.Message):
     FORMAT_FIELD_NUMBER: _builtins.int
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     POOLS_FIELD_NUMBER: _builtins.int
+    PAGE_LOCKED_FIELD_NUMBER: _builtins.int
     block_bytes: _builtins.int
     """Zero until the worker has a format."""
+    page_locked: _builtins.bool
+    """Of all the ordinary memory that it owns."""
     @_builtins.property
     def format(self) -> _types_pb2.Format: ...
     @_builtins.property
@@ -293,10 +297,11 @@ class Holdings(_message.Message):
         format: _types_pb2.Format | None = ...,
         block_bytes: _builtins.int = ...,
         pools: _abc.Iterable[Global___PoolSpec] | None = ...,
+        page_locked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "format", b"format", "pools", b"pools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "format", b"format", "page_locked", b"page_locked", "pools", b"pools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -313,12 +318,14 @@ class PoolSpec(_message.Message):
     CAPACITY_FIELD_NUMBER: _builtins.int
     MEMORY_ID_FIELD_NUMBER: _builtins.int
     ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
+    ON_GPU_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     kind: _types_pb2.PoolKind.ValueType
     capacity: _builtins.int
     memory_id: _builtins.int
     """As in AttachRequest; zero for a pool that the worker owns."""
     attachment_id: _builtins.int
+    on_gpu: _builtins.bool
     def __init__(
         self,
         *,
@@ -327,10 +334,11 @@ class PoolSpec(_message.Message):
         capacity: _builtins.int = ...,
         memory_id: _builtins.int = ...,
         attachment_id: _builtins.int = ...,
+        on_gpu: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "capacity", b"capacity", "kind", b"kind", "memory_id", b"memory_id", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "capacity", b"capacity", "kind", b"kind", "memory_id", b"memory_id", "name", b"name", "on_gpu", b"on_gpu"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

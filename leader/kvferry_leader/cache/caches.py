@@ -58,6 +58,8 @@ class Caches:
                 seat.cache.leases.release(request.release.lease)
             return answered(given, pb.CacheResult())
         if kind == "locate":
+            if not group.block_bytes:  # so nothing can be like it
+                group.check_ready()
             return answered(given, locate(request.locate, self._like(group)))
         group.check_ready()
         check_attached(request.attachments, group)

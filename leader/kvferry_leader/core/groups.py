@@ -29,7 +29,7 @@ class Group:
         self.members: dict[int, Member] = {}
         self.transfers: dict[int, Transfer] = {}  # by stamp, until nothing is left of them
         self.format = Format()  # of the members present, or else of the last
-        self.block_bytes: list[int] = []  # by rank, while it is ready
+        self.block_bytes: list[int] = []  # by rank, when it last had them all
         self.ready = False
         self.has_data_ports = False
         self.offers = 0
@@ -109,7 +109,8 @@ class Group:
             self.format = reduce(Format.merge, (m.format for m in self.members.values()))
         complete = len(self.members) == self.ranks
         self.ready = complete and not any(member.leaving for member in self.members.values())
-        self.block_bytes = [self.members[rank].block_bytes for rank in sorted(self.members)]
+        if complete:
+            self.block_bytes = [self.members[rank].block_bytes for rank in sorted(self.members)]
         self.has_data_ports = all(member.data_port.address for member in self.members.values())
         self.attachment_ids = {
             spec.attachment_id for member in self.members.values() for spec in member.pools.values()
@@ -129,13 +130,16 @@ class Group:
         states = Counter(t.state for t in self.transfers.values() if not t.settled)
         waiting = states.pop(transfer_pb2.TRANSFER_STATE_WAITING, 0)
         running = states.pop(transfer_pb2.TRANSFER_STATE_RUNNING, 0)
+        pools = [pool.describe() for pool in self._common.values()]
+        for pool in pools:
+            pool.memory = "+".join(sorted({m.memory_of(pool.name) for m in self.members.values()}))
         return transfer_pb2.GroupState(
             name=self.name,
             ready=self.ready,
             ranks=self.ranks,
             format=self.format.to_proto(),
             workers=[self.members[rank].describe() for rank in sorted(self.members)],
-            pools=[pool.describe() for pool in self._common.values()],
+            pools=pools,
             waiting=waiting - self.offers,
             running=running,
             unsettled=states.total(),

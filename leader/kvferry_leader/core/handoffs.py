@@ -19,6 +19,7 @@ from kvferry.errors import (
     DeadlineExceeded,
     InvalidRequest,
     KvferryError,
+    OverlappingBlocks,
     RequestIdReused,
     UnknownHandoff,
 )
@@ -75,8 +76,9 @@ class Handoffs:
                 transfer = self._take(request, entry, now)
             case "take" | "decline" as kind:
                 transfer = answered(terms(request), HandoffResult())
-                if not (entry.take or entry.receiver_said):
-                    entry.receiver_said = "taken" if kind == "take" else "declined"
+                entry.receiver_said = entry.receiver_said or (
+                    "taken" if kind == "take" else "declined"
+                )
             case _:
                 raise InvalidRequest("the request names no call")
         self._entries[name] = entry
@@ -90,9 +92,16 @@ class Handoffs:
                 self._scheduler.finish(hold, now)
             elif take and take.error is None:
                 self._hand_over(entry, hold, take, now)
-        elif take and entry.offer:
+        elif take and (entry.offer or entry.receiver_said):
             self._scheduler.stop(take, _not_on_offer(name, entry))
         self._forget_later(name, entry, now)
+
+    def drop(self, error: KvferryError, group: Group | None = None) -> None:
+        """End what waits for another side, all or a group's: that side could only be refused."""
+        for entry in self._entries.values():
+            for waiting in (entry.hold, entry.take):
+                if waiting and group in (None, waiting.group):
+                    self._scheduler.stop(waiting, error)
 
     def tick(self, now: float) -> None:
         while self._early and self._early[0][0] <= now:
@@ -148,9 +157,15 @@ class Handoffs:
     def _hand_over(self, entry: _Handoff, hold: Transfer, take: Transfer, now: float) -> None:
         try:
             sender, offered = _check_fit(hold, take, entry.places)
-        except KvferryError as error:  # it came first, so it could not be refused
+            if hold in take.ahead() or take in hold.ahead():
+                raise OverlappingBlocks(
+                    "the take and its offer wait for each other, through a transfer"
+                )
+        except KvferryError as error:  # it has been accepted, so it cannot be refused
             self._scheduler.stop(take, error)
             return
+        waiting = (claim.owner.priority for claim in offered.claim.followers if claim.owner)
+        take.priority = max([take.priority, *waiting])
         places = slice(None) if entry.places is None else entry.places
         stamps = offered.stamps and np.frombuffer(offered.stamps, STAMP)[places].tobytes()
         give_source(
@@ -172,6 +187,8 @@ class Handoffs:
     def _take_ended(self, name: str, entry: _Handoff, take: Transfer, now: float) -> None:
         if entry.take is take:
             entry.take = entry.places = None
+            if entry.offer is None:  # so that one which comes after all is not kept waiting
+                entry.receiver_said = entry.receiver_said or "declined"
             self._forget_later(name, entry, now)
 
     def _forget_later(self, name: str, entry: _Handoff, now: float) -> None:
@@ -207,7 +224,7 @@ def _conclude(entry: _Handoff, group: Group, offer: Transfer, now: float) -> Non
 
 
 def _not_on_offer(name: str, entry: _Handoff) -> UnknownHandoff:
-    if entry.take and not entry.offer:
+    if entry.take and not (entry.offer or entry.receiver_said):
         why = "another take waits for it"
     elif entry.offer and entry.offer.error:
         why = str(entry.offer.error)

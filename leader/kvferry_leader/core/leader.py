@@ -53,7 +53,10 @@ class Leader:
 
     # Callers
 
-    def submit(self, request: AnyRequest, now: float) -> Transfer:
+    def submit(self, request: AnyRequest, now: float, held: bool = False) -> Transfer:
+        """One that is `held` takes its place in the order, and runs only after `proceed`."""
+        if held and not _can_be_held(request):
+            raise InvalidRequest("only a transfer, a load or a store can be held")
         if isinstance(request, TransferRequest):
             self._check_epoch(request.epoch)
         if original := self.requests.original_of(request):
@@ -68,6 +71,8 @@ class Leader:
             elif (transfer := admit(request, self.groups)).group:
                 ids = sum(len(side.ids) for half in transfer.halves for side in half.sides)
                 self.scheduler.check_room(len(transfer.halves), ids)
+            for part in (transfer.parts or [transfer]) if held else ():
+                part.held = True
             transfer.stamp = self.scheduler.new_stamp()
             self.requests.add(request, transfer)
             self.scheduler.accept(transfer, now)
@@ -76,6 +81,17 @@ class Leader:
             return transfer
         finally:
             self.scheduler.advance(now)
+
+    def proceed(self, transfer: Transfer, now: float) -> None:
+        for part in transfer.parts or [transfer]:
+            self.scheduler.unhold(part)
+        self.scheduler.advance(now)
+
+    def drain(self, now: float) -> None:
+        """Accept nothing new."""
+        self.draining = True
+        self.handoffs.drop(LeaderLost("the leader is shutting down"))
+        self.scheduler.advance(now)
 
     def find(self, request_id: str, epoch: int) -> Transfer:
         self._check_epoch(epoch)
@@ -154,7 +170,7 @@ class Leader:
         return all(map(self._is_idle, self.groups.values()))
 
     def _is_idle(self, group: Group) -> bool:
-        return all(transfer.ended or transfer.held for transfer in group.transfers.values())
+        return all(transfer.ended for transfer in group.transfers.values())
 
     def _check_epoch(self, epoch: int) -> None:
         if epoch not in (0, self.epoch):
@@ -170,7 +186,8 @@ class Leader:
                 self._drop_pool(member, notice.drop_pool)
             case True, "leave":
                 member.leaving = True
-                self.groups[member.group_name].refresh()
+                (group := self.groups[member.group_name]).refresh()
+                self.handoffs.drop(WorkerLost(f"{member} is leaving", rank=member.rank), group)
             case False, "labels":
                 member.take_labels(notice.labels)
             case False, "stuck":
@@ -252,3 +269,9 @@ class Leader:
             self.scheduler.replaced(group, rank, None)
         self.caches.forget(group)
         del self.groups[group.name]
+
+
+def _can_be_held(request: AnyRequest) -> bool:
+    if isinstance(request, CacheRequest):
+        return request.WhichOneof("call") in ("load", "store")
+    return isinstance(request, TransferRequest)

@@ -72,7 +72,7 @@ class Member:
 
     def add(self, holdings: Holdings) -> None:
         self.format = Format.from_proto(holdings.format)
-        self.block_bytes = holdings.block_bytes
+        self.block_bytes, self._page_locked = holdings.block_bytes, holdings.page_locked
         self.pools.update({spec.name: spec for spec in holdings.pools})
 
     def take_labels(self, page: LabelPage) -> None:
@@ -100,6 +100,13 @@ class Member:
         ids = np.frombuffer(blocks.ids, ID).astype(np.intp)
         check_range(ids, blocks.pool, self.pools[blocks.pool].capacity)
         return ids
+
+    def memory_of(self, pool: str) -> str:
+        if (spec := self.pools[pool]).kind == types_pb2.POOL_KIND_DISK:
+            return "file"
+        if spec.on_gpu:
+            return "cuda"
+        return "page-locked" if self._page_locked and not spec.memory_id else "ordinary"
 
     def describe(self) -> WorkerState:
         state = WorkerState(

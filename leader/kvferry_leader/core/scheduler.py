@@ -327,16 +327,10 @@ class Scheduler:
         self._due += side.claim.release()
 
     def _lend_priority(self, lender: Transfer) -> None:
-        stack = [lender]
-        while stack:
-            sides = [side for half in stack.pop().halves for side in half.sides]
-            for blocker in (blocker for side in sides for blocker in side.claim.blockers):
-                if (ahead := blocker.owner) and ahead.priority < lender.priority:
-                    for half in ahead.halves:
-                        half.priority = lender.priority
-                        hurry = Hurry(stamp=half.stamp, priority=half.priority)
-                        self._tell_busy(half, Order(hurry=hurry))
-                    stack.append(ahead)
+        for ahead in lender.ahead(lambda other: other.priority < lender.priority):
+            for half in ahead.halves:
+                half.priority = lender.priority
+                self._tell_busy(half, Order(hurry=Hurry(stamp=half.stamp, priority=half.priority)))
 
     def _tell_busy(self, transfer: Transfer, order: Order) -> None:
         if members := _within_reach(transfer):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -60,7 +60,7 @@ class Transfer:
     timeout_s: float
     route: str = "none"  # empty for what is not counted as a transfer
     memo: bytes = b""  # for the workers to keep, instead of copying
-    held: bool = False  # it waits for `Scheduler.unhold`
+    held: bool = False  # it waits for `Scheduler.unhold`, or is an offer's hold or an early take
     # One with parts is only their sum: it ends when they all have, and settles likewise.
     parts: Sequence[Transfer] = ()
     whole: Transfer | None = None
@@ -116,6 +116,17 @@ class Transfer:
         return self.held or bool(
             (source and source.claim.blockers) or (target and target.claim.blockers)
         )
+
+    def ahead(self, follow: Callable[[Transfer], bool] = lambda _: True) -> Iterator[Transfer]:
+        """Those that it waits for, and that they wait for in turn, as far as it should `follow`."""
+        stack, seen = [self], {self}
+        while stack:
+            sides = [side for half in stack.pop().halves for side in half.sides]
+            for claim in (blocker for side in sides for blocker in side.claim.blockers):
+                if (owner := claim.owner) and owner not in seen and follow(owner):
+                    seen.add(owner)
+                    stack.append(owner)
+                    yield owner
 
     def entrust(self, members: dict[int, Member]) -> None:
         self.busy.update(members)

@@ -6,21 +6,15 @@ passed its checksum, and a disk that hangs has no hold on an engine's memory.
 """
 
 import threading
-from collections.abc import AsyncGenerator
-from dataclasses import replace
-from functools import partial
 
 from kvferry_worker import memory
-from kvferry_worker.copying.copier import Copier, Span
+from kvferry_worker.copying.copier import Copier
+from kvferry_worker.copying.region import Span
 from kvferry_worker.disk.pool import DiskPool
 from kvferry_worker.plan import End, Plan, scratch
-from kvferry_worker.pools import MemoryPool
-from kvferry_worker.work import Finish, Work, by_blocks, see_through
-
-Windows = AsyncGenerator[tuple[Span, int], None]  # each with its length
+from kvferry_worker.work import Finish, Work, by_blocks
 
 _CHUNK_BYTES = 256 << 10
-_WINDOW_BYTES = 2 << 20
 
 
 class DiskMover:
@@ -46,27 +40,6 @@ class DiskMover:
         for index in range(len(source.ids)):
             self._move_block(source.part(index, 1), target.part(index, 1), disk, stamp)
 
-    async def windows(self, plan: Plan) -> Windows:
-        """The blocks of a read or a write as memory. Those on disk come and go a few at a time."""
-        end, disk = plan.source or plan.target, plan.disk
-        assert end is not None
-        if disk is None:
-            yield end.span, plan.total_bytes
-            return
-        count = min(max(_WINDOW_BYTES // disk.block_bytes, 1), len(end.ids))
-        buffer = scratch(self._copier, memory.allocate(count * disk.block_bytes), disk.block_bytes)
-        for first in range(0, len(end.ids), count):
-            stored = end.part(first, count)
-            window, length = buffer.part(0, len(stored.ids)), stored.bytes
-            if plan.source:
-                await self._run(replace(plan, source=stored, target=window, total_bytes=length))
-            yield window.span, length
-            if plan.target:
-                await self._run(replace(plan, source=window, target=stored, total_bytes=length))
-
-    async def _run(self, plan: Plan) -> None:
-        await see_through(partial(self.start, plan))
-
     def _move_block(self, source: End, target: End, disk: DiskPool, stamp: int) -> None:
         size, in_place = disk.block_bytes, _in_place(source, disk) or _in_place(target, disk)
         slot, staging = (in_place, None) if in_place else self._staging(disk)
@@ -81,14 +54,15 @@ class DiskMover:
 
     def _staging(self, disk: DiskPool) -> tuple[memoryview, Span]:
         if not hasattr(self._thread, "slot"):
-            self._thread.slot = slot = memory.allocate(disk.slot_bytes).data
-            self._thread.span = self._copier.flat(slot[: disk.block_bytes])
+            slot = memory.allocate(disk.slot_bytes)
+            self._thread.slot = slot.data
+            self._thread.span = scratch(self._copier, slot, disk.block_bytes).part(0, 1).span
         return self._thread.slot, self._thread.span
 
 
 def _in_place(end: End, disk: DiskPool) -> memoryview | None:
-    pool = end.pool
-    if not isinstance(pool, MemoryPool) or pool.attached or not pool.buffers:
+    if end.pool is disk or end.pool.attached or end.pool.gpu is not None:
         return None
-    whole = pool.layout.segments[0].length == disk.slot_bytes
-    return pool.pieces(int(end.ids[0]))[0] if whole else None
+    region, _ = end.span
+    whole = region.layout.segments[0].length == disk.slot_bytes
+    return region.pieces(int(end.ids[0]))[0] if whole else None

@@ -19,7 +19,12 @@ class Peers:
         tls, by_nixl = settings.endpoint("").tls, settings.peer_transport == "nixl"
         if tls and by_nixl and not settings.insecure:
             raise StartupError("NIXL does not encrypt: under TLS, it needs --insecure")
-        self.transport = Transport(settings.rank, copier, Nixl(copier) if by_nixl else None)
+        self.transport = Transport(
+            settings.rank,
+            HostPort.parse(settings.leader).host,
+            copier,
+            Nixl(copier) if by_nixl else None,
+        )
         self._receiver = Receiver(self.transport, max(settings.copy_threads, 2))
         self._sender: Sender | None = None
         self.data_port: DataPort | None = None

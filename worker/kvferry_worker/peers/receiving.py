@@ -39,7 +39,10 @@ _CONNECT_TIMEOUT_S = 1.0  # short, since it cannot be interrupted; it is tried a
 
 class _Dialled(Connection):
     def __init__(self, port: DataPort, transport: Transport) -> None:
-        connection = socket.create_connection(HostPort.parse(port.address), _CONNECT_TIMEOUT_S)
+        place = HostPort.parse(port.address)
+        if place.on_every_interface:  # of the leader's machine
+            place = place._replace(host=transport.leader_host)
+        connection = socket.create_connection(place, _CONNECT_TIMEOUT_S)
         line = tls.wrap_dialled(connection) if port.certificate_digest else Line(connection)
         super().__init__(line, transport)
         self.used_at = 0.0  # zero until it has carried a chunk
@@ -56,6 +59,15 @@ class _Lane:
         self.scheduler = Scheduler(threads, "pull")
         self.idle: deque[_Dialled] = deque()
         self.pulls = 0
+
+    def take_idle(self) -> _Dialled | None:
+        with contextlib.suppress(IndexError):
+            return self.idle.pop()
+        return None
+
+    def close_idle(self) -> None:
+        while connection := self.take_idle():
+            connection.close()
 
 
 class _Pulling:
@@ -83,29 +95,27 @@ class _Pulling:
     def _pull(self, first: int, count: int) -> None:
         give_up_at = time.monotonic() + self._transport.patience_s
         for delay in retry_delays():
+            kept = self._lane.take_idle()
             try:
-                with self._connection() as connection:
-                    staged = self._fetch(
-                        connection, first, blocks := self._target.part(first, count)
-                    )
-                    if staged:
-                        staged.empty(blocks, self._stamp)
+                with self._using(kept or _Dialled(self._port, self._transport)) as connection:
+                    blocks = self._target.part(first, count)
+                    if stage := self._fetch(connection, first, blocks):
+                        stage.empty(blocks, self._stamp)
                 return
             except (OSError, UnknownTransfer, LimitExceeded) as error:
                 cause = getattr(error, "strerror", None) or str(error)
             self._check_going()
-            if time.monotonic() >= give_up_at:
+            if kept:  # which says nothing of the sender, and the others are as old
+                self._lane.close_idle()
+            elif time.monotonic() >= give_up_at:
                 raise WorkerLost(f"cannot pull from its sender at {self._port.address}: {cause}")
-            self._stopped.wait(delay)
+            else:
+                self._stopped.wait(delay)
+                self._check_going()
 
     @contextlib.contextmanager
-    def _connection(self) -> Iterator[_Dialled]:
+    def _using(self, connection: _Dialled) -> Iterator[_Dialled]:
         """It is kept only after a clean exchange, so no reply can be taken for another's."""
-        self._check_going()
-        try:
-            connection = self._lane.idle.pop()
-        except IndexError:
-            connection = _Dialled(self._port, self._transport)
         line, clean = connection.line, False
         try:
             with self._lock:
@@ -203,5 +213,4 @@ class Receiver:
             for key, lane in list(self._lanes.items()):
                 stale = time.monotonic() - IDLE_LIMIT_S
                 if not lane.pulls and all(connection.used_at < stale for connection in lane.idle):
-                    for connection in self._lanes.pop(key).idle:
-                        connection.close()
+                    self._lanes.pop(key).close_idle()

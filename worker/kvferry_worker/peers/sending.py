@@ -61,7 +61,7 @@ class _Serving:
         try:
             yield (end := self._source.part(pull.first, pull.count))
         except KvferryError as error:
-            failure = error
+            failure = KvferryError.from_proto(error.to_proto())  # with no traceback to hold
             raise
         finally:
             with self._lock:

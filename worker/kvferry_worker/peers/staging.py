@@ -35,16 +35,14 @@ def checksum(views: list[memoryview]) -> int:
 
 
 def lies_in_large_pieces(end: End) -> bool:
-    pool = end.pool
-    if not (isinstance(pool, MemoryPool) and pool.buffers):
+    if not isinstance(end.pool, MemoryPool) or end.pool.gpu is not None:
         return False
-    return pool.block_bytes >= _LEAST_IN_PLACE_BYTES * len(pool.layout.segments)
+    return end.pool.block_bytes >= _LEAST_IN_PLACE_BYTES * len(end.span[0].layout.segments)
 
 
 @contextmanager
 def in_place(end: End) -> Iterator[list[memoryview]]:
-    assert isinstance(end.pool, MemoryPool)
-    views = [view for block in end.ids.tolist() for view in end.pool.pieces(block)]
+    views = [view for block in end.ids.tolist() for view in end.span[0].pieces(block)]
     try:
         yield views
     finally:

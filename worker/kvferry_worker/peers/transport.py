@@ -14,6 +14,7 @@ IDLE_LIMIT_S = 30.0  # after which a receiver closes a connection; a sender wait
 @dataclass
 class Transport:
     rank: int
+    leader_host: str
     copier: Copier
     nixl: Nixl | None = None
     patience_s: float = limits.DEFAULT_SILENCE_LIMIT_S  # the leader's silence limit

@@ -1,0 +1,101 @@
+"""How fast blocks move between a GPU and the host, against one large copy and against torch."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from kvferry import Client, cuda
+from kvferry_cli.bench.figures import A, B, C, Figure, Shape, medians, seconds
+from kvferry_cli.bench.settings import BenchSettings
+from kvferry_cli.bench.traffic import Traffic
+from kvferry_cli.processes import LocalCluster
+from kvferry_worker.gpu.memory import allocate_on_gpu, lock
+from kvferry_worker.memory import allocate
+
+_BARS = {A: 0.90, B: 0.80, C: None}
+
+
+def name_of(gpu: int) -> str:
+    name: bytes = cuda.call("cuDeviceGetName", 100, cuda.call("cuDeviceGet", gpu))
+    return name.partition(b"\0")[0].decode()
+
+
+class LargeCopy:
+    def __init__(self, gpu: int, size: int) -> None:
+        self._gpu, self._on_gpu, self._host = gpu, allocate_on_gpu(gpu, size), allocate(size)
+        lock(gpu, self._host)
+        with cuda.using(gpu):
+            self._stream = cuda.call("cuStreamCreate", 0)
+
+    def rate(self, to_host: bool) -> float:
+        ends = self._host.ctypes.data, self._on_gpu.address
+
+        def copy() -> None:
+            cuda.call(
+                "cuMemcpyAsync", *ends[:: 1 if to_host else -1], len(self._host), self._stream
+            )
+            cuda.call("cuStreamSynchronize", self._stream)
+
+        with cuda.using(self._gpu):
+            return len(self._host) / seconds(copy) / 1e9
+
+
+class TorchCopy:
+    """Gathers on one side, makes one copy through page-locked memory, and scatters on the other."""
+
+    def __init__(self, torch: Any, device: str, shape: Shape, blocks: int, count: int) -> None:
+        self._torch, self._count, words = torch, count, shape.segment_bytes // 8
+        layers = torch.ones((shape.segments, blocks, words), dtype=torch.int64, device=device)
+        self._on_gpu = layers.transpose(0, 1)
+        self._host = torch.ones(self._on_gpu.shape, dtype=torch.int64)
+        self._stage = torch.empty_like(self._host[:count], pin_memory=layers.is_cuda)
+
+    def rate(self, to_host: bool) -> float:
+        torch, on_gpu, host, stage = self._torch, self._on_gpu, self._host, self._stage
+        here, there = (torch.randperm(len(host))[: self._count] for _ in range(2))
+        there = there.to(on_gpu.device)
+
+        def copy() -> None:
+            if to_host:
+                host.index_copy_(0, here, stage.copy_(on_gpu.index_select(0, there)))
+            else:
+                torch.index_select(host, 0, here, out=stage)
+                on_gpu.index_copy_(0, there, stage.to(on_gpu.device))
+                on_gpu[0, 0, 0].item()  # waits for the GPU
+
+        return float(stage.nbytes / seconds(copy) / 1e9)
+
+
+def measure(settings: BenchSettings) -> Iterator[Figure]:
+    gpu = settings.gpu or 0
+    pool_bytes, rounds = (16 << 20, 1) if settings.quick else (2 << 30, 21)
+    large = LargeCopy(gpu, pool_bytes // 4)
+    torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torch")
+    for shape in (A, B, C):
+        blocks = pool_bytes // shape.block_bytes
+        with LocalCluster(log_level="warning") as cluster, Client(cluster.address) as client:
+            cluster.add_group(
+                gpu=gpu, log_level="warning", **shape.pools(device=blocks, host=blocks)
+            )
+            with Traffic(client, shape, blocks, ["device", "host"]) as traffic:
+                rivals: list[Callable[[bool], float]] = [large.rate]
+                if torch and torch.cuda.is_available():
+                    rivals.append(
+                        TorchCopy(torch, f"cuda:{gpu}", shape, blocks, traffic.count).rate
+                    )
+                yield from _measure_shape(traffic, shape, rivals, rounds)
+                traffic.check("host", "device", "host")
+
+
+def _measure_shape(
+    traffic: Traffic, shape: Shape, rivals: list[Callable[[bool], float]], rounds: int
+) -> Iterator[Figure]:
+    for source, target in (("device", "host"), ("host", "device")):
+        others = (partial(rival, target == "host") for rival in rivals)
+        value, large, *by_torch = medians(rounds, partial(traffic.rate, source, target), *others)
+        name = f"{source} to {target}, shape {shape.name}"
+        yield Figure(name, value, "GB/s", "one large copy", large, _BARS[shape])
+        for baseline in by_torch:
+            yield Figure(name, value, "GB/s", "torch", baseline, _BARS[shape] and 1)

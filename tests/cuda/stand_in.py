@@ -1,0 +1,46 @@
+"""Builds driver.cpp, and has this process and its children take it for NVIDIA's driver."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import sysconfig
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+
+
+def install(folder, patch):
+    places = [
+        *Path(sysconfig.get_path("purelib")).glob("nvidia/*/include"),
+        Path("/usr/local/cuda/include"),
+    ]
+    headers = next(place for place in places if (place / "cuda.h").exists())
+    kernel, library = _HERE / "../../worker/kvferry_worker/gpu", folder / "libcuda.so.1"
+    # Alignment is checked, since a GPU faults on what this processor would let pass.
+    flags = "-std=c++20 -O2 -Wall -Werror -shared -fPIC -Wl,-soname,libcuda.so.1 -Wl,-Bsymbolic"
+    flags += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+    paths = ["-isystem", headers, "-I", kernel, "-o", library, _HERE / "driver.cpp"]
+    subprocess.run(["c++", *flags.split(), *paths], check=True)
+    ctypes.CDLL(library)
+    patch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)
+    patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+class Faults:
+    def __init__(self, folder):
+        self._folder = folder
+
+    @contextlib.contextmanager
+    def having(self, fault):
+        (self._folder / fault).touch()
+        try:
+            yield
+        finally:
+            (self._folder / fault).unlink()
+
+    def calls(self):
+        """What has been queued since the last look."""
+        with contextlib.suppress(FileNotFoundError):
+            return (self._folder / "calls").rename(self._folder / "seen").read_text().splitlines()
+        return []

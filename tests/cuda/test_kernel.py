@@ -1,0 +1,105 @@
+"""The ways of copying, in this process, against plain Python."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvferry import IoError, Layout, Segment, cuda
+from kvferry.ids import as_ids
+from kvferry_worker.copying.copier import Copier
+from kvferry_worker.gpu import device, kernel
+from kvferry_worker.gpu.memory import allocate_on_gpu, lock
+from kvferry_worker.gpu.pieces import Pieces
+from kvferry_worker.memory import allocate
+from tests.worker.test_copying import BLOCKS, places, regions
+
+
+@pytest.fixture(scope="module")
+def copier(pytestconfig):
+    copier = Copier()
+    if pytestconfig.getoption("cuda"):
+        copier.gpus.open(0)
+    return copier
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_kernel_compiles(architecture):
+    image = kernel.compile_for(architecture)
+    assert image.startswith(b"\x7fELF")
+    assert b"sm_%d" % architecture in image
+
+
+def holding(content, place):
+    if place != "gpu":
+        (memory := allocate(len(content)))[:] = content
+        return memory
+    memory = allocate_on_gpu(0, len(content))
+    with cuda.using(0):
+        cuda.call("cuMemcpyHtoD", memory.address, content.ctypes.data, len(content))
+        cuda.call("cuStreamSynchronize", 0)
+    return memory
+
+
+def content_of(memory):
+    if isinstance(memory, np.ndarray):
+        return memory.tobytes()
+    with cuda.using(0):
+        cuda.call("cuMemcpyDtoH", content := bytearray(len(memory)), memory.address, len(memory))
+    return bytes(content)
+
+
+ROUTES = [("gpu", "gpu"), ("gpu", "own"), ("own", "gpu"), ("gpu", "lent"), ("lent", "gpu")]
+
+
+@pytest.mark.parametrize("way", ["kernel", "batch", "loop"])
+@settings(max_examples=120)
+@given(data=st.data())
+def test_every_way_copies_as_plain_python_does_and_touches_nothing_else(copier, way, data):
+    block_bytes = data.draw(st.integers(1, 600) | st.integers(600, 9000) | st.just(12288))
+    dense = st.just((Layout.split(BLOCKS, block_bytes), [BLOCKS * block_bytes]))
+    layouts, sizes = zip(*(data.draw(regions(block_bytes) | dense) for _ in "st"), strict=True)
+    target_ids = data.draw(st.permutations(range(BLOCKS)))[: data.draw(st.integers(1, BLOCKS))]
+    source_ids = [data.draw(st.just(n) | st.integers(0, BLOCKS - 1)) for n in target_ids]
+    random, route = np.random.default_rng(0), data.draw(st.sampled_from(ROUTES))
+    sources, expected = ([random.integers(256, size=n, dtype=np.uint8) for n in s] for s in sizes)
+    source, target = (
+        copier.region([holding(content, place) for content in contents], layout, place == "own")
+        for contents, layout, place in zip((sources, expected), layouts, route, strict=True)
+    )
+    pairs = zip(places(layouts[0], source_ids), places(layouts[1], target_ids), strict=True)
+    for (from_buffer, from_at), (to_buffer, to_at) in pairs:
+        expected[to_buffer][to_at] = sources[from_buffer][from_at]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device, "_MANY_PIECES", 0 if way == "kernel" else 1 << 30)
+        patch.setattr(device, "_SMALL_PIECE_BYTES", 1 << 30)
+        if way == "loop":
+            patch.setattr(copier.gpus.open(0), "_batch", None)
+        spans = (source, as_ids(source_ids)), (target, as_ids(target_ids))
+        copier.copy(*spans, 0, len(target_ids) * block_bytes)
+    assert list(map(content_of, target.buffers)) == [content.tobytes() for content in expected]
+
+
+def test_addresses_past_four_gibibytes_do_not_wrap():
+    layout = Layout(1 << 26, (Segment(0, 0, 1 << 20, 1 << 20),))
+    ids = as_ids([(1 << 26) - 2, (1 << 26) - 1])
+    merged = Pieces((layout, [1 << 47]), (layout, [0]), ids, ids).merged()
+    assert merged.T.tolist() == [
+        [(1 << 46) - (2 << 20), (1 << 47) + (1 << 46) - (2 << 20), 2 << 20]
+    ]
+
+
+def test_the_stand_in_delays_copies_and_refuses_what_a_gpu_cannot_reach(stand_in):
+    on_gpu, host = holding(np.ones(64, np.uint8), "gpu"), allocate(64)
+    with cuda.using(0):
+        stream = cuda.call("cuStreamCreate", 1)
+        with pytest.raises(IoError, match="CUDA_ERROR_INVALID_VALUE"):
+            cuda.call("cuMemcpyAsync", host.ctypes.data, on_gpu.address, 64, stream)
+        lock(0, host)
+        with pytest.raises(IoError, match="CUDA_ERROR_INVALID_VALUE"):
+            cuda.call("cuMemcpyAsync", host.ctypes.data, on_gpu.address + 1, 64, stream)
+        cuda.call("cuMemcpyAsync", host.ctypes.data, on_gpu.address, 64, stream)
+        assert not host.any()
+        cuda.call("cuStreamSynchronize", stream)
+        assert host.all()

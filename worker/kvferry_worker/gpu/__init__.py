@@ -1,0 +1,1 @@
+"""Pools in CUDA memory. Nothing here loads CUDA until a GPU is asked for."""
