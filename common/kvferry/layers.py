@@ -79,11 +79,15 @@ class Retention:
 Retentions = int | Retention | Iterable[Retention]  # a number is a priority for all
 
 
-def as_ranges(retention: Retentions) -> list[pb.Retention]:
+def as_retentions(retention: Retentions) -> list[Retention]:
     if isinstance(retention, Retention) or not isinstance(retention, Iterable):
         retention = [retention if isinstance(retention, Retention) else Retention(retention)]
     ranges = list(retention)
     limits.RETENTION_RANGES.check(len(ranges))
     if not all(isinstance(span, Retention) for span in ranges):
         raise InvalidRequest("a retention is a number, a Retention or a list of those objects")
-    return [span.to_proto() for span in ranges]
+    return ranges
+
+
+def as_ranges(retention: Retentions) -> list[pb.Retention]:
+    return [span.to_proto() for span in as_retentions(retention)]

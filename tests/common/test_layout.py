@@ -108,7 +108,7 @@ def test_torch_tensors_of_any_dtype_are_understood():
         (lambda: [numbered(4, 4), numbered(5, 4)], InvalidLayout, "differ in length"),
         (lambda: numbered(4, 4)[::-1], InvalidLayout, "backwards"),
         (list, InvalidLayout, "one tensor or more"),
-        (lambda: [b"bytes"], InvalidLayout, "not a numpy array"),
+        (lambda: [b"bytes"], InvalidLayout, "not a numpy, torch or CuPy array"),
         (lambda: numbered(1, 300, 300).swapaxes(1, 2), LimitExceeded, "segments_per_block"),
     ],
 )

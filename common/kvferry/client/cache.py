@@ -110,6 +110,7 @@ class Cache:
         prompt: Keys,
         tables: Sequence[Table] | Table,
         *,
+        first: int = 0,
         tokens: int | None = None,
         partial_block: bool = False,
         replaces: int = 0,
@@ -120,15 +121,31 @@ class Cache:
     ) -> TransferFuture[Stored]:
         """Keep the full blocks of the first `tokens`, and with `partial_block` the rest too.
 
+        Those before position `first` are left out, though `tables` start at position 0.
         `replaces` is the length in tokens that it was last stored at, with a partial block.
         The engine must leave its blocks as they are until the future has settled.
         """
         tokens = self._most_tokens(prompt, tokens)
         tokens -= 0 if partial_block else tokens % self.block_tokens
-        call = self._store_call(prompt, as_tables(tables, len(self.layer_groups)), 0, tokens)
+        full, rest = divmod(tokens, self.block_tokens)
+        if not 0 <= first <= full:
+            raise InvalidRequest(f"{tokens} tokens have no block at position {first}")
+        call = pb.Store(first=first, keys=self._keys(prompt, first, full), pool=self.pool)
+        if tail := self._tail_key(prompt, tokens):
+            assert isinstance(prompt, Prompt)
+            call.keys += tail
+            call.tail_tokens, call.tail_parent = rest, prompt.parent_at(full)
+        end = first + len(call.keys) // KEY_BYTES
+        call.tables.extend(encode(as_tables(tables, len(self.layer_groups)), first, end))
         call.retention.extend(as_ranges(retention))
         call.replaces = self._tail_key(prompt, min(replaces, tokens))
-        return self._store(call, timeout, priority, after)
+        return self._send(pb.CacheRequest(store=call), _stored, timeout, priority, after=after)
+
+    def refresh(self, prompt: Keys, *, tokens: int | None = None) -> TransferFuture[TransferResult]:
+        """Mark it as just used. One that was stored in pieces would else lose its head first."""
+        keys = self._keys(prompt, 0, self._most_tokens(prompt, tokens) // self.block_tokens)
+        request = pb.CacheRequest(lookup=pb.Lookup(keys=keys, refresh_only=True))
+        return self._send(request, TransferResult.from_proto, DEFAULT_TIMEOUT_S)
 
     def sequence(
         self, prompt: Prompt, reused: int = 0, *, retention: Retentions = ()
@@ -148,22 +165,6 @@ class Cache:
 
         return self._send(request, opened, timeout_s)
 
-    def _store_call(
-        self, prompt: Keys, tables: Sequence[Table], first: int, tokens: int
-    ) -> pb.Store:
-        full, rest = divmod(tokens, self.block_tokens)
-        call = pb.Store(first=first, keys=self._keys(prompt, first, full), pool=self.pool)
-        if rest and isinstance(prompt, Prompt):
-            call.keys += prompt.key_at(full, rest)
-            call.tail_tokens, call.tail_parent = rest, prompt.parent_at(full)
-        call.tables.extend(encode(tables, first, first + len(call.keys) // KEY_BYTES))
-        return call
-
-    def _store(
-        self, call: pb.Store, timeout_s: float, priority: int, after: Synchronizes | None
-    ) -> TransferFuture[Stored]:
-        return self._send(pb.CacheRequest(store=call), _stored, timeout_s, priority, after=after)
-
     def _tail_key(self, prompt: Keys, tokens: int) -> bytes:
         full, rest = divmod(max(tokens, 0), self.block_tokens)
         return prompt.key_at(full, rest) if rest and isinstance(prompt, Prompt) else b""
@@ -173,10 +174,6 @@ class Cache:
 
     def _tokens(self, result: pb.CacheResult) -> int:
         return result.blocks * self.block_tokens + result.tail_tokens
-
-    def _refresh(self, prompt: Prompt, tokens: int) -> None:
-        call = pb.Lookup(keys=self._keys(prompt, 0, tokens // self.block_tokens), refresh_only=True)
-        self._send(pb.CacheRequest(lookup=call), TransferResult.from_proto, DEFAULT_TIMEOUT_S)
 
     def _most_tokens(self, prompt: Keys, most: int | None) -> int:
         if most is not None and most < 0:

@@ -10,8 +10,7 @@ from kvferry.client.future import TransferFuture
 from kvferry.client.holding import Synchronizes, check_after
 from kvferry.errors import InvalidRequest
 from kvferry.keys import Prompt, as_tokens
-from kvferry.layers import FullAttention, Retentions, SlidingWindow, as_ranges
-from kvferry.limits import DEFAULT_TIMEOUT_S
+from kvferry.layers import FullAttention, Retentions, SlidingWindow, as_retentions
 from kvferry.tables import PLACEHOLDER, Change, Entry, read_change
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ class TrackedSequence:
         self.prompt = prompt.copy()
         self.computed = reused  # the tokens whose KV is in the tables
         self.tables: list[list[Entry]] = [[] for _ in cache.layer_groups]
-        self._cache, self._retention = cache, as_ranges(retention)
+        self._cache, self._retention = cache, as_retentions(retention)
         self._kept = reused  # the tokens that the cache has been given, or gave
         self._stores: deque[tuple[int, TransferFuture[Stored]]] = deque()  # each with its start
         self._let_go = [0] * len(self.tables)
@@ -75,17 +74,23 @@ class TrackedSequence:
     def finish(self) -> None:
         """Mark the whole sequence as just used, or its head would be the first to be evicted."""
         if self._in_pieces:
-            self._cache._refresh(self.prompt, self.computed)
+            self._cache.refresh(self.prompt, tokens=self.computed)
             self._in_pieces = False
 
     def _store(self, tokens: int, after: Synchronizes | None) -> TransferFuture[Stored] | None:
         if tokens <= self._kept:
             return None
         first = self._first_left_out()
-        call = self._cache._store_call(self.prompt, self.tables, first, tokens)
-        call.retention.extend(self._retention)
-        call.replaces = self._cache._tail_key(self.prompt, self._kept)
-        future = self._cache._store(call, DEFAULT_TIMEOUT_S, 0, after)
+        future = self._cache.store(
+            self.prompt,
+            self.tables,
+            first=first,
+            tokens=tokens,
+            partial_block=True,
+            replaces=self._kept,
+            retention=self._retention,
+            after=after,
+        )
         self._stores.append((first, future))
         self._kept, self._in_pieces = tokens, self._in_pieces or first > 0
         return future
