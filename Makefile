@@ -22,7 +22,8 @@ test-cuda: .venv/cuda-installed
 	$(BIN)/pytest --cuda=stand-in $(ON_GPU)
 
 gpu: .venv/cuda-installed
-	$(BIN)/pytest --cuda=real $(ON_GPU)
+	$(BIN)/pip install --quiet torch
+	$(BIN)/pytest --cuda=real $(ON_GPU) --numprocesses 0
 	$(BIN)/kvferry bench --gpu 0
 
 bench: .venv/installed

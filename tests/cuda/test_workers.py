@@ -121,6 +121,8 @@ def test_neighbours_are_merged_large_pieces_batched_and_small_ones_left_to_the_k
     assert calls(large, "device", [0, 1, 2, 9], "device", [5, 6, 7, 8]) == ["batch 8"]
     assert calls(small, "host", [0, 2, 4], "device", [1, 2, 3]) == ["kernel 18"]
     assert calls(small, "device", [0], "host", [0]) == ["batch 6"]
+    without = new_group(**POOLS, no_gpu_kernel=True)
+    assert calls(without, "host", [0, 2, 4], "device", [1, 2, 3]) == ["batch 18"]
     with stand_in.having("old-driver"):
         restart(large.workers[0])
     assert calls(large, "device", [0], "host", [0]) == ["copy 32768"] * 4

@@ -1,6 +1,7 @@
 """Transfers that wait for an engine's stream."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +9,7 @@ import kvferry
 from tests.support import BLOCK_BYTES
 
 
-class Stream(threading.Event):
+class Event(threading.Event):
     def synchronize(self):
         assert self.wait(60)
 
@@ -16,7 +17,7 @@ class Stream(threading.Event):
 def test_it_keeps_its_place_holds_up_nothing_else_and_copies_what_was_written_later(
     group, engine_array
 ):
-    engines, stream = [engine_array((1, BLOCK_BYTES)) for _ in range(2)], Stream()
+    engines, stream = [engine_array((1, BLOCK_BYTES)) for _ in range(2)], Event()
     for rank, engine in enumerate(engines):
         group.client.attach("engine", engine, rank=rank)
     group.copy("engine", [0], "host", [0], after=stream)
@@ -36,7 +37,7 @@ def test_it_ends_by_cancel_or_deadline_though_the_stream_hangs_or_fails(group, c
             raise RuntimeError("an illegal memory access")
 
     group.fill("device", [0])
-    afters = Broken(), (stream := Stream()), stream
+    afters = Broken(), (stream := Event()), stream
     futures = [
         group.copy("device", [0], "host", [block], after=after, timeout=timeout)
         for block, (after, timeout) in enumerate(zip(afters, (60, 60, 0.1), strict=True))
@@ -50,9 +51,26 @@ def test_it_ends_by_cancel_or_deadline_though_the_stream_hangs_or_fails(group, c
         group.copy("device", [0], "host", [0], after=7)
 
 
+@pytest.mark.parametrize("record", ["record_event", "record"], ids=["torch", "CuPy"])
+def test_a_stream_is_waited_for_as_it_is_now_and_a_hung_one_holds_up_no_other(group, record):
+    hung, mark = Event(), Event()
+    stream = SimpleNamespace(
+        wait_event=None, synchronize=hung.synchronize, **{record: lambda: mark}
+    )
+    group.fill("device", [0])
+    first = group.copy("device", [0], "host", [0], after=hung)
+    second = group.copy("device", [0], "host", [1], after=stream)
+    group.wait_for(waiting=2, running=0)
+    mark.set()
+    second.result(30)
+    assert not first.done()
+    hung.set()
+    first.result()
+
+
 def test_stores_and_loads_are_held_too(new_group):
     group = new_group()
-    cache, data, first, second = group.open_cache(), group.fill("device", [0]), Stream(), Stream()
+    cache, data, first, second = group.open_cache(), group.fill("device", [0]), Event(), Event()
     store = cache.sequence(prompt := cache.prompt(range(4))).step(4, [0], after=first)
     assert cache.lookup(prompt).result().tokens == 0
     first.set()

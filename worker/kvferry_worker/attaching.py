@@ -102,8 +102,9 @@ class AttachServer:
         self._link.drop(pool.name)
         await self._copies.stop_all(PoolDetached(f"pool {pool.name} was detached"), pool)
         await asyncio.to_thread(pool.close)
-        if pool.gpu is not None:
-            await asyncio.to_thread(gpu_memory.wait_given_back, _CLOSE_TIMEOUT_S)
+        wait = partial(gpu_memory.wait_given_back, _CLOSE_TIMEOUT_S)
+        if pool.gpu is not None and not await asyncio.to_thread(wait):
+            log.warning("a CUDA handle has not closed, and keeps an engine's memory until it does")
         log.info("detached", extra={"pool": pool.name})
 
     def _receive_offer(self, connection: socket.socket) -> _Offer:

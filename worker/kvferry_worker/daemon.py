@@ -23,6 +23,7 @@ from kvferry_worker.copies import Copies
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.disk.header import Header
 from kvferry_worker.disk.volume import Volume
+from kvferry_worker.gpu.gpus import Gpus
 from kvferry_worker.gpu.memory import allocate_on_gpu
 from kvferry_worker.inventory import Inventory
 from kvferry_worker.link import Link
@@ -42,7 +43,8 @@ def run_worker(settings: WorkerSettings) -> None:
 
 async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
     settings.check_worker_access(metrics=settings.metrics)
-    leader, copier = settings.endpoint(settings.leader), Copier(settings.copy_path)
+    leader = settings.endpoint(settings.leader)
+    copier = Copier(settings.copy_path, Gpus(with_kernel=not settings.no_gpu_kernel))
     with refusals_stop_startup():
         peers = Peers(settings, copier)
         inventory = await asyncio.to_thread(_stock, settings, copier)

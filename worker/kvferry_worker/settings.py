@@ -65,6 +65,7 @@ class GroupSettings(DaemonSettings, DialSettings, ModelSettings):
     gpu: int | None = Field(
         None, ge=0, description="Put that in this GPU's memory; with up, later ranks take the next."
     )
+    no_gpu_kernel: bool = Field(False, description="Use a GPU's copy engines for small pieces too.")
     host_size: Size = Field(0, description="Each worker's host pool, such as 64GiB.")
     disk_size: Size = Field(0, description="Each worker's disk pool, files and all, such as 1TB.")
     disk_dir: Path | None = Field(None, description="Its folder, which workers may share.")

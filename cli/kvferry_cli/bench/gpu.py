@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -73,6 +74,8 @@ def measure(settings: BenchSettings) -> Iterator[Figure]:
     pool_bytes, rounds = (16 << 20, 1) if settings.quick else (2 << 30, 21)
     large = LargeCopy(gpu, pool_bytes // 4)
     torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torch")
+    if not (torch := torch and torch.cuda.is_available() and torch):
+        print("torch has no GPU here, so the bar against it is not measured", file=sys.stderr)
     for shape in (A, B, C):
         blocks = pool_bytes // shape.block_bytes
         with LocalCluster(log_level="warning") as cluster, Client(cluster.address) as client:
@@ -81,7 +84,7 @@ def measure(settings: BenchSettings) -> Iterator[Figure]:
             )
             with Traffic(client, shape, blocks, ["device", "host"]) as traffic:
                 rivals: list[Callable[[bool], float]] = [large.rate]
-                if torch and torch.cuda.is_available():
+                if torch:
                     rivals.append(
                         TorchCopy(torch, f"cuda:{gpu}", shape, blocks, traffic.count).rate
                     )

@@ -25,7 +25,7 @@ from kvferry.checks import (
 from kvferry.client.attachment import Attachment
 from kvferry.client.cache import LOAD_PRIORITY, Cache, Keys
 from kvferry.client.future import TransferFuture
-from kvferry.client.holding import Holder, Synchronizes, check_after
+from kvferry.client.holding import Holder, Synchronizes, as_event
 from kvferry.client.payload import Read, Write
 from kvferry.client.session import Reader, Session
 from kvferry.client.settling import has_settled
@@ -303,7 +303,6 @@ class Client:
         for attachment in self._attachments:
             attachment.close()
         self._session.close()
-        self._holder.close()
         self._callbacks.shutdown(wait=False)
 
     def __enter__(self) -> Self:
@@ -380,11 +379,12 @@ class Client:
         read: Reader[T],
         after: Synchronizes | None,
     ) -> TransferFuture[T]:
-        call.held = check_after(after)
+        event = as_event(after)
+        call.held = event is not None
         self._session.send(call, future, check_timeout(timeout_s), group, pools, read)
         future.tag = max(future.tag, call.tag)
-        if after is not None:
-            self._holder.release_after(after, call.tag)
+        if event is not None:
+            self._holder.release_after(event, call.tag, future)
         return future
 
     def _new_future(self, request_id: str | None = None) -> TransferFuture[Any]:

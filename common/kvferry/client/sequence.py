@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from kvferry.client.future import TransferFuture
-from kvferry.client.holding import Synchronizes, check_after
+from kvferry.client.holding import Synchronizes, as_event
 from kvferry.errors import InvalidRequest
 from kvferry.keys import Prompt, as_tokens
 from kvferry.layers import FullAttention, Retentions, SlidingWindow, as_retentions
@@ -47,7 +47,7 @@ class TrackedSequence:
         has `resumed` after losing its blocks, they are its whole tables. A step that is refused
         with InvalidRequest changes nothing.
         """
-        check_after(after)
+        after = as_event(after)
         tokens, parts = as_tokens(new_tokens), read_change(new_blocks, len(self.tables), resumed)
         if not 0 <= computed <= (length := len(self.prompt) + len(tokens)):
             raise InvalidRequest(f"{computed} tokens of {length} cannot be computed")

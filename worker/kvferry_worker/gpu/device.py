@@ -23,9 +23,9 @@ from kvferry_worker.memory import allocate
 # By whether the source and the target are on the GPU. Each has a stream, so that they overlap.
 _DIRECTIONS = (False, True), (True, False), (True, True)
 
-# Where vLLM found a kernel to overtake the copy engines, on an H100.
+# Where vLLM found a kernel to overtake the copy engines for loads, on an H100.
 _MANY_PIECES, _SMALL_PIECE_BYTES = 16, 28 << 10
-# Enough to fill the bus, and to leave nearly all multiprocessors to the engine.
+# Few, since under MPS the other multiprocessors are then left to the engine.
 _GRID, _THREADS = 16, 512
 # Its signature changed in CUDA 13, and drivers serve the one of the version that is asked for.
 _BATCH_VERSION = 12080
@@ -42,7 +42,9 @@ _Batch = ctypes.CFUNCTYPE(
 class Gpu:
     """Thread-safe."""
 
-    def __init__(self, ordinal: int, on_broken: Callable[[IoError], None]) -> None:
+    def __init__(
+        self, ordinal: int, with_kernel: bool, on_broken: Callable[[IoError], None]
+    ) -> None:
         self.ordinal, self._on_broken = ordinal, on_broken
         self._thread = threading.local()
         driver, device = cuda.driver(), cuda.call("cuDeviceGet", ordinal)
@@ -53,8 +55,7 @@ class Gpu:
         with cuda.using(ordinal):
             apart = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             self._streams = {way: cuda.call("cuStreamCreate", apart) for way in _DIRECTIONS}
-            module = cuda.call("cuModuleLoadData", kernel.compile_for(10 * major + minor))
-            self._kernel = cuda.call("cuModuleGetFunction", module, kernel.NAME.encode())
+            self._kernel = kernel.load(10 * major + minor) if with_kernel else None
         self._batch = None
         if cuda.call("cuDriverGetVersion") >= _BATCH_VERSION:
             found, _ = cuda.call("cuGetProcAddress", b"cuMemcpyBatchAsync", _BATCH_VERSION, 0)
@@ -71,7 +72,7 @@ class Gpu:
             with cuda.using(self.ordinal):
                 pieces = Pieces(self._place(ours), self._place(theirs), source_ids, target_ids)
                 small = pieces.bytes < len(pieces) * _SMALL_PIECE_BYTES
-                if small and len(pieces) >= _MANY_PIECES:
+                if self._kernel is not None and small and len(pieces) >= _MANY_PIECES:
                     self._launch(pieces, stream)
                 else:
                     self._enqueue(pieces, stream)

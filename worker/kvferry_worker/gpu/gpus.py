@@ -15,7 +15,8 @@ from kvferry_worker.gpu.device import Gpu
 class Gpus:
     """Thread-safe."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_kernel: bool = True) -> None:
+        self._with_kernel = with_kernel
         self._opened: dict[int, Gpu] = {}
         self._opening = threading.Lock()
         self._broken: Future[IoError] = Future()
@@ -25,7 +26,7 @@ class Gpus:
             if ordinal not in self._opened:
                 if ordinal >= (count := cuda.call("cuDeviceGetCount")):
                     raise Unsupported(f"there is no GPU {ordinal}: this process sees {count}")
-                self._opened[ordinal] = Gpu(ordinal, self._break)
+                self._opened[ordinal] = Gpu(ordinal, self._with_kernel, self._break)
             return self._opened[ordinal]
 
     def find(self, gpu_uuid: bytes) -> Gpu:

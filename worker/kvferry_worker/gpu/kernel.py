@@ -4,9 +4,23 @@ import importlib
 from importlib.resources import files
 from typing import Any
 
-from kvferry.errors import Unsupported
+from kvferry import cuda
+from kvferry.errors import IoError, Unsupported
 
 NAME = "copy_blocks"
+
+
+def load(architecture: int) -> Any:
+    """Into the current context."""
+    try:
+        module = cuda.call("cuModuleLoadData", compile_for(architecture))
+    except IoError as error:
+        driver, compiler = cuda.call("cuDriverGetVersion") // 1000, _call("nvrtcVersion")
+        raise Unsupported(
+            f"a driver for CUDA {driver} refuses the kernel from NVRTC {compiler} ({error}):"
+            f" install 'cuda-bindings[all]<{driver + 1}', or give the worker --no-gpu-kernel"
+        ) from None
+    return cuda.call("cuModuleGetFunction", module, NAME.encode())
 
 
 def compile_for(architecture: int) -> bytes:

@@ -1,12 +1,13 @@
 """Memory that a GPU can reach: its own, an engine's, and page-locked memory of the host.
 
-Each is given back when its last user has gone, on a thread that does nothing else: it may hang.
+Each is given back when its last user has gone, on a thread of its own: it may hang.
 """
 
 import contextlib
 import ctypes
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
@@ -20,6 +21,7 @@ from kvferry.errors import InvalidLayout, IoError
 
 _locked: set[int] = set()  # addresses
 _locking = threading.Lock()
+_giving_back: list[threading.Thread] = []
 
 
 class GpuMemory:
@@ -70,9 +72,14 @@ def lock(ordinal: int, memory: NDArray[np.uint8]) -> None:
             _when_gone(memory, partial(_unlock, ordinal, address, memory.base))
 
 
-def wait_given_back(timeout_s: float) -> None:
-    _chores().put((done := threading.Event()).set)
-    done.wait(timeout_s)
+def wait_given_back(timeout_s: float) -> bool:
+    """For all that has gone so far."""
+    _chores().put((begun := threading.Event()).set)
+    deadline = time.monotonic() + timeout_s
+    begun.wait(timeout_s)
+    for thread in (threads := list(_giving_back)):
+        thread.join(max(deadline - time.monotonic(), 0))
+    return not any(thread.is_alive() for thread in threads)
 
 
 def _unlock(ordinal: int, address: int, mapping: object) -> None:
@@ -92,11 +99,13 @@ def _when_gone(owner: object, chore: Callable[[], None]) -> None:
 
 @cache
 def _chores() -> "queue.SimpleQueue[Callable[[], None]]":
+    """A finalizer may run anywhere, and so can safely do no more than put."""
     chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def work() -> None:
         while True:
-            chores.get()()
+            (thread := threading.Thread(target=chores.get(), daemon=True)).start()
+            _giving_back[:] = [*filter(threading.Thread.is_alive, _giving_back), thread]
 
     threading.Thread(target=work, name="gpu-release", daemon=True).start()
     return chores
