@@ -1,0 +1,269 @@
+"""The connector's part in vLLM's scheduler. No method waits for the network.
+
+A request's blocks are held from the step that fills them, and stored once that has been computed.
+"""
+
+import contextlib
+import itertools
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from kvferry import PLACEHOLDER, Blocks, KvferryError, Lease, Prompt, Retention, TransferFuture
+from kvferry_vllm.handoff import Handoff, digest_of, wants
+from kvferry_vllm.jobs import Job, Jobs
+from kvferry_vllm.link import Link
+from kvferry_vllm.messages import News, Orders
+from kvferry_vllm.prompts import Prompts, retention_of
+
+log = logging.getLogger("vllm.kvferry")
+
+_LOOKUP_PATIENCE_S = 2
+_LOOKUP_LIFE_S = 10  # after which a request that still waits looks again
+_MOST_FAILED_LOADS = 2  # the first may find a damaged block, and the second load what is before it
+
+
+@dataclass(eq=False)
+class _Sequence:
+    prompt: Prompt | None  # None if it is not to be cached
+    retention: list[Retention]
+    handoff: Handoff | None  # until it has been taken or declined
+    lookup: TransferFuture[Lease] | None = None
+    looked_at: float = 0.0
+    computed: int = 0  # the tokens that vLLM had when it last asked
+    failed_loads: int = 0
+    kept: int = 0  # the blocks that the cache has, or has been given
+    in_pieces: bool = False
+    to_offer: tuple[Job, list[int]] | None = None  # and each layer group's first position
+
+
+class Scheduling:
+    def __init__(
+        self, link: Link, prompts: Prompts, manager: Any, ranks: int, transfer: Any, offer_s: float
+    ) -> None:
+        """`manager` is vLLM's of the KV cache, and `transfer` its KVTransferConfig."""
+        self._link, self._prompts, self._manager, self._offer_s = link, prompts, manager, offer_s
+        self._loads, self._stores = transfer.is_kv_consumer, transfer.is_kv_producer
+        self._block_tokens = prompts.block_tokens
+        self.jobs = Jobs(link, manager.block_pool, ranks)
+        self._requests: dict[str, tuple[Any, _Sequence]] = {}
+        self._steps = itertools.count(1)
+        self._after_step: dict[int, list[Callable[[], None]]] = {}
+        self._loaded: dict[str, bool] = {}
+
+    def add(self, request: Any) -> None:
+        sequence = _Sequence(self._prompts.of(request), retention_of(request), Handoff.of(request))
+        self._requests[request.request_id] = request, sequence
+        if sequence.handoff and not self._fits(request, sequence.handoff):
+            log.warning("request %s was prefilled with other tokens or weights", request.request_id)
+            self._decline(sequence)
+        if sequence.handoff is None:
+            self._look_up(request, sequence)
+
+    def match(self, request: Any, computed: int) -> int | None:
+        """The tokens that can be loaded beyond `computed`. None means to ask again."""
+        _, sequence = self._requests[request.request_id]
+        if sequence.to_offer:  # it has been preempted
+            self.jobs.drop(sequence.to_offer[0])
+        sequence.computed, sequence.to_offer = computed, None
+        most = request.num_tokens - 1  # the last is computed in any case, for its logits
+        if sequence.handoff:
+            if self._link.cache and (tokens := min(sequence.handoff.tokens, most)) > computed:
+                return int(tokens - computed)
+            self._decline(sequence)
+        if sequence.lookup is None or time.monotonic() > sequence.looked_at + _LOOKUP_LIFE_S:
+            self._look_up(request, sequence)
+        if (lookup := sequence.lookup) is None:
+            return 0
+        if not lookup.done():
+            if time.monotonic() < sequence.looked_at + _LOOKUP_PATIENCE_S:
+                return None
+            self._link.failed(TimeoutError(f"a lookup took over {_LOOKUP_PATIENCE_S} s"))
+        elif error := lookup.exception():
+            self._link.failed(error)
+        elif self._link.cache:
+            return int(max(min(lookup.result().tokens, most) - computed, 0))
+        _end_lookup(sequence)
+        return 0
+
+    def allocated(self, request: Any, tables: Any, loading: int) -> None:
+        """`loading` is what `match` gave, or zero."""
+        _, sequence = self._requests[request.request_id]
+        lookup = sequence.lookup
+        lease = lookup.result() if lookup and lookup.done() and not lookup.exception() else None
+        sequence.kept = lease.blocks if lease else sequence.kept
+        if loading:
+            computed = sequence.computed
+            first, end = (
+                computed // self._block_tokens,
+                -(-(computed + loading) // self._block_tokens),
+            )
+            job = self.jobs.hold([], partial(self._load_ended, request.request_id, sequence))
+            if sequence.handoff:
+                self._take(job, sequence, tables, range(first, end))
+            elif lease and self._link.cache:
+                self.jobs.start(job, partial(lease.load, _ids(tables), first=first, end=end))
+            else:
+                self.jobs.drop(job)
+        self._decline(sequence)
+        _end_lookup(sequence)
+
+    def plan(self, scheduled: dict[str, int]) -> Orders:
+        """`scheduled` has each request's tokens in the step that is about to run."""
+        self.jobs.poll()
+        stores = []
+        for name, count in scheduled.items() if self._stores else ():
+            request, sequence = self._requests[name]
+            # Guessed tokens, and those that are yet to be sampled, wait for a later step.
+            known = min(request.num_computed_tokens + count, request.num_tokens)
+            if store := self._plan_store(request, sequence, known // self._block_tokens):
+                stores.append(store)
+            if sequence.to_offer is None and known >= request.num_prompt_tokens:
+                self._hold_for_offer(request, sequence)
+        orders, self._loaded = Orders(self._link.era, loaded=self._loaded), {}
+        if stores:
+            orders.step = next(self._steps)
+            self._after_step[orders.step] = stores
+        return orders
+
+    def hear(self, news: News) -> None:
+        self.jobs.ranks_moved(news.eras)
+        for store in self._after_step.pop(news.step, ()):
+            store()
+        self.jobs.poll()
+
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        """Returns the parameters for a decode engine, if it has made an offer."""
+        _, sequence = self._requests.pop(request.request_id)
+        self._decline(sequence)
+        _end_lookup(sequence)
+        if sequence.in_pieces and sequence.prompt and (cache := self._link.cache):
+            with contextlib.suppress(KvferryError):
+                cache.refresh(sequence.prompt)
+        return self._offer(request, *sequence.to_offer) if sequence.to_offer else None
+
+    def reset(self) -> None:
+        """What has been computed so far may be of other weights, so only fresh starts are kept."""
+        self._prompts.reset()
+        for request, sequence in self._requests.values():
+            _end_lookup(sequence)
+            sequence.prompt = None if request.num_computed_tokens else self._prompts.of(request)
+            sequence.kept = 0
+        self.jobs.poll()
+
+    def _look_up(self, request: Any, sequence: _Sequence) -> None:
+        _end_lookup(sequence)
+        prompt, cache = sequence.prompt, self._link.cache
+        wanted = self._loads and not request.skip_reading_prefix_cache
+        if prompt and cache and wanted and sequence.failed_loads < _MOST_FAILED_LOADS:
+            prompt.extend(request.all_token_ids[len(prompt) :])
+            try:
+                if prompt.keys:  # a list of keys, since no partly filled block is ever stored
+                    sequence.lookup = cache.lookup(prompt.keys, retention=sequence.retention)
+                    sequence.looked_at = time.monotonic()
+            except KvferryError as error:
+                self._link.failed(error)
+
+    def _load_ended(self, name: str, sequence: _Sequence, result: Any) -> None:
+        self._loaded[name] = arrived = result is not None and getattr(result, "prefilled", True)
+        if not arrived:
+            sequence.failed_loads += 1
+            sequence.kept = 0
+
+    def _plan_store(self, request: Any, sequence: _Sequence, end: int) -> Callable[[], None] | None:
+        prompt, first = sequence.prompt, sequence.kept
+        if end <= first or prompt is None or self._link.cache is None:
+            return None
+        prompt.extend(request.all_token_ids[len(prompt) : (tokens := end * self._block_tokens)])
+        tables = self._manager.get_blocks(request.request_id).blocks
+        sequence.kept, sequence.in_pieces = end, sequence.in_pieces or first > 0
+
+        def stored(result: Any) -> None:
+            if result is None or result.declined:  # a hole would make all after it useless
+                sequence.kept = min(sequence.kept, first)
+
+        def store() -> None:
+            if cache := self._link.cache:
+                call = partial(cache.store, prompt, ids, first=first, tokens=tokens)
+                self.jobs.start(job, partial(call, retention=sequence.retention))
+            else:
+                self.jobs.drop(job)
+
+        ids = _ids(tables)
+        job = self.jobs.hold([b for t in tables for b in t[first:end] if not b.is_null], stored)
+        return store
+
+    def _hold_for_offer(self, request: Any, sequence: _Sequence) -> None:
+        """Now, since a window lets go of blocks that the receiver needs for the last token."""
+        if wants(request, "do_remote_decode") and sequence.prompt:
+            end = -(-request.num_prompt_tokens // self._block_tokens)
+            tables = self._manager.get_blocks(request.request_id).blocks
+            held = [[block for block in table[:end] if not block.is_null] for table in tables]
+            job = self.jobs.hold(list(itertools.chain(*held)))
+            sequence.to_offer = job, [end - len(blocks) for blocks in held]
+
+    def _offer(self, request: Any, job: Job, firsts: list[int]) -> dict[str, Any] | None:
+        cache, tokens = self._link.cache, request.num_prompt_tokens
+        ended_well = request.status in (
+            RequestStatus.FINISHED_STOPPED,
+            RequestStatus.FINISHED_LENGTH_CAPPED,
+        )
+        if not (cache and ended_well and (prompt := self._prompts.of(request, tokens, ""))):
+            self.jobs.drop(job)
+            return None
+        handoff = Handoff(
+            secret=secrets.token_hex(16),
+            tokens=tokens,
+            firsts=firsts,
+            digest=digest_of(prompt),
+            was_reset=bool(self._prompts.fresh),
+        )
+        source = Blocks(cache.pool, [block.block_id for block in job.blocks], cache.group)
+        self.jobs.start(
+            job, partial(self._link.client.offer, handoff.id, source, timeout=self._offer_s)
+        )
+        return handoff.to_params()
+
+    def _fits(self, request: Any, handoff: Handoff) -> bool:
+        prompt = self._prompts.of(request, handoff.tokens, "") if self._loads else None
+        return bool(
+            prompt and len(prompt) == handoff.tokens and digest_of(prompt) == handoff.digest
+        )
+
+    def _take(self, job: Job, sequence: _Sequence, tables: Any, positions: range) -> None:
+        handoff, cache = sequence.handoff, self._link.cache
+        assert handoff is not None
+        cells = [
+            (g, at) for g, table in enumerate(tables) for at in positions if not table[at].is_null
+        ]
+        if not (cache and (places := handoff.places(cells, self._block_tokens))):
+            self.jobs.drop(job)
+            return
+        target = Blocks(cache.pool, [tables[g][at].block_id for g, at in cells], cache.group)
+        self.jobs.start(job, partial(self._link.client.take, handoff.id, target, only=places))
+        if handoff.was_reset:
+            sequence.prompt = None
+        if job.future:
+            sequence.handoff = None
+
+    def _decline(self, sequence: _Sequence) -> None:
+        if handoff := sequence.handoff:
+            sequence.handoff = None
+            with contextlib.suppress(KvferryError):
+                self._link.client.decline(handoff.id)
+
+
+def _ids(tables: Any) -> list[list[Any]]:
+    return [[PLACEHOLDER if b.is_null else b.block_id for b in table] for table in tables]
+
+
+def _end_lookup(sequence: _Sequence) -> None:
+    if lookup := sequence.lookup:
+        sequence.lookup = None
+        lookup.add_done_callback(lambda ended: ended.exception() or ended.result().release())

@@ -1,0 +1,100 @@
+"""A vLLM engine that obeys lines of JSON. It is run by vLLM's own Python."""
+
+import json
+import os
+import sys
+
+
+class Engine:
+    def __init__(self, **options):
+        from vllm import LLM
+
+        self.llm = LLM(**options)
+        self._outputs = {}
+
+    def add(self, name, tokens, new=8, params=None, salt=None, lora=None):
+        from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
+
+        extra = {"kv_transfer_params": params} if params else None
+        greedy = SamplingParams(
+            temperature=0, max_tokens=new, ignore_eos=True, logprobs=0, extra_args=extra
+        )
+        prompt = {"prompt_token_ids": tokens} | ({"cache_salt": salt} if salt else {})
+        self.llm.llm_engine.add_request(
+            name, prompt, greedy, lora_request=lora and LoRARequest(*lora)
+        )
+        self._outputs[name] = None
+
+    def step(self, count=1):
+        """Returns the requests that have not finished."""
+        for _ in range(count):
+            for output in self.llm.llm_engine.step():
+                if output.finished:
+                    [text] = output.outputs
+                    self._outputs[output.request_id] = {
+                        "tokens": list(text.token_ids),
+                        "logprob": text.cumulative_logprob,
+                        "cached": output.num_cached_tokens,
+                        "params": output.kv_transfer_params,
+                    }
+        return [name for name, output in self._outputs.items() if output is None]
+
+    def finish(self):
+        while None in self._outputs.values():
+            self.step()
+        outputs, self._outputs = self._outputs, {}
+        return outputs
+
+    def abort(self, name):
+        self.llm.llm_engine.abort_request([name])
+        del self._outputs[name]
+
+    def reset(self):
+        return self.llm.reset_prefix_cache(reset_connector=True)
+
+    # These need the scheduler to be in this process.
+
+    def facts(self):
+        scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
+        self.step()
+        pool = scheduler.kv_cache_manager.block_pool
+        return {
+            "held": pool.num_gpu_blocks - 1 - pool.get_num_free_blocks(),
+            "requests": len(scheduler.requests),
+            "loading": sum(
+                r.status.name == "WAITING_FOR_REMOTE_KVS" for r in scheduler.requests.values()
+            ),
+            "preempted": sum(r.num_preemptions for r in scheduler.requests.values()),
+            "linked": bool(scheduler.connector and scheduler.connector._scheduling._link.cache),
+        }
+
+    def scramble(self):
+        """So that nothing is right because an earlier request left it behind."""
+        self.llm.collective_rpc(_scramble)
+
+    def skip_loads(self, skip):
+        """The control: a load is said to have arrived, and copies nothing."""
+        from kvferry import PLACEHOLDER, Lease
+
+        load = self.__dict__.setdefault("_load", Lease.load)
+
+        def pretend(lease, tables, **options):
+            return load(lease, [[PLACEHOLDER] * len(table) for table in tables], **options)
+
+        Lease.load = pretend if skip else load
+
+
+def _scramble(worker):
+    for layer in worker.model_runner.kv_caches:
+        layer.fill_(0.25)
+
+
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    engine = Engine(**json.loads(sys.argv[1]))
+    print("null", file=answers)
+    for line in sys.stdin:
+        method, arguments, options = json.loads(line)
+        print(json.dumps(getattr(engine, method)(*arguments, **options)), file=answers)

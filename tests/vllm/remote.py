@@ -1,0 +1,110 @@
+"""Runs engine.py in the environment that VLLM_ENV names, and calls it."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import wait_until
+
+MARKS = [
+    pytest.mark.needs,
+    pytest.mark.timeout(600),
+    pytest.mark.skipif("VLLM_ENV" not in os.environ, reason="VLLM_ENV names no vLLM environment"),
+]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+B = 32
+_OPTIONS = {
+    "model": SMOL,
+    "dtype": "float32",
+    "enforce_eager": True,
+    "enable_prefix_caching": False,
+    "skip_tokenizer_init": True,
+    "block_size": B,
+    "max_model_len": 512,
+    "kv_cache_memory_bytes": 256 << 20,
+}
+# On loopback and silent, with the scheduler in the engine's own process.
+_ENVIRONMENT = {
+    **dict.fromkeys(["VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"], "1"),
+    **dict.fromkeys(["VLLM_HOST_IP", "VLLM_LOOPBACK_IP", "MASTER_ADDR"], "127.0.0.1"),
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "OMP_NUM_THREADS": "2",
+}
+
+
+def script(name):
+    return [Path(os.environ["VLLM_ENV"], "bin/python"), "-P", Path(__file__).with_name(name)]
+
+
+def prompt(seed, length=150):
+    return random.Random(seed).choices(range(10, 500), k=length)
+
+
+def connector(**extra):
+    return {
+        "kv_connector": "KvferryConnector",
+        "kv_connector_module_path": "kvferry_vllm",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": extra,
+    }
+
+
+class Engine:
+    def __init__(self, config=None, environment=(), stderr=None, **options):
+        options = _OPTIONS | {"kv_transfer_config": config} | options
+        self.process = subprocess.Popen(
+            [*script("engine.py"), json.dumps(options, default=str)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            text=True,
+            env=os.environ | _ENVIRONMENT | dict(environment),
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        self._answer()
+        return self
+
+    def __exit__(self, *_):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.communicate()
+
+    def __getattr__(self, method):
+        def call(*arguments, **options):
+            print(json.dumps([method, arguments, options]), file=self.process.stdin, flush=True)
+            return self._answer()
+
+        return call
+
+    def generate(self, tokens, **options):
+        self.add("only", tokens, **options)
+        return self.finish()["only"]
+
+    def _answer(self):
+        if not (line := self.process.stdout.readline()):
+            raise ChildProcessError(f"the engine has exited with {self.process.wait()}")
+        return json.loads(line)
+
+
+def same(output, expected):
+    """The same tokens, as sure of them as sums in another order allow."""
+    close = output["logprob"] == pytest.approx(expected["logprob"], abs=2e-3)
+    return output["tokens"] == expected["tokens"] and close
+
+
+def settle(engine):
+    """Until the connector has given every block back, and has its cache."""
+    idle = {"held": 0, "requests": 0, "linked": True}
+    wait_until(lambda: idle.items() <= engine.facts().items())
+    engine.scramble()

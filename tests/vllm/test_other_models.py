@@ -1,0 +1,140 @@
+"""A small model with window and full layers mixed. Its weights are random, so log-probabilities
+are compared too, with those of a cold run."""
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from kvferry import Client
+from kvferry_cli.processes import LocalCluster
+from tests.support import Group, wait_until
+from tests.vllm.remote import MARKS, B, Engine, connector, prompt, same, script, settle
+
+pytestmark = MARKS
+
+
+def write_model(folder, seed=0):
+    subprocess.run([*script("tiny.py"), folder, str(seed)], check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def service():
+    with LocalCluster() as cluster, Client(cluster.address) as client:
+        yield cluster, Group(client, cluster.add_group(host_size="4m"))
+
+
+@pytest.fixture(scope="module")
+def engine(tiny, service):
+    options = {"model": tiny, "enable_lora": True, "max_num_batched_tokens": 100, "max_num_seqs": 4}
+    with Engine(connector(leader=service[0].address), **options) as engine:
+        yield engine
+
+
+def run(engine, tokens, **options):
+    settle(engine)
+    return engine.generate(tokens, **options)
+
+
+@pytest.mark.parametrize("length", [B, 3 * B + 1, 8 * B - 1, 8 * B, 8 * B + 1])
+def test_a_hybrid_model_loads_what_each_kind_of_layer_needs(engine, service, length):
+    tokens = prompt(length, length)
+    cold = run(engine, tokens)
+    warm = run(engine, tokens)
+    engine.skip_loads(True)
+    control = run(engine, tokens)
+    engine.skip_loads(False)
+    assert (cold["cached"], warm["cached"]) == (0, min(length // B * B, length - 1))
+    assert (same(warm, cold), same(control, cold)) == (True, False)
+
+
+@pytest.mark.parametrize("length", [8 * B - 1, 8 * B, 8 * B + 1])
+def test_a_hybrid_model_hands_off(engine, length):
+    tokens = prompt(f"handed {length}", length)
+    cold = run(engine, tokens, salt="apart")
+    params = run(engine, tokens, new=1, params={"do_remote_decode": True})["params"]
+    taken = engine.generate(tokens, params=params)
+    assert (taken["cached"], same(taken, cold)) == (length - 1, True)
+
+
+def test_adapters_are_kept_apart_by_their_weights(engine, tiny):
+    tokens = prompt("adapted")
+    adapters = [None, ("x", 1, str(tiny / "a")), ("x", 2, str(tiny / "b"))]
+    cold = [run(engine, tokens, lora=lora) for lora in adapters]
+    warm = [run(engine, tokens, lora=lora) for lora in adapters]
+    assert [output["cached"] for output in cold + warm] == [0] * 3 + [4 * B] * 3
+    assert all(map(same, warm, cold))
+    assert not same(cold[1], cold[2])
+
+
+def test_a_request_says_how_long_to_keep_its_blocks(engine):
+    kept, plain = prompt("kept", 2 * B + 1), prompt("plain", 2 * B + 1)
+    run(engine, kept, params={"retention": [{"priority": 90, "end": 2 * B}]})
+    run(engine, plain)
+    for seed in range(8):
+        run(engine, prompt(seed, 15 * B), new=1, params={"retention": 60})
+    assert [run(engine, tokens)["cached"] for tokens in (kept, plain)] == [2 * B, 0]
+
+
+def test_new_weights_under_an_old_path_miss_and_are_then_cached(engine, service, tiny):
+    tokens = prompt("retrained")
+    before = run(engine, tokens, params={"retention": 100})
+    settle(engine)
+    weights = tiny / "model.safetensors"
+    original, times = weights.read_bytes(), weights.stat()
+    weights.unlink()  # the running engine may have it mapped
+    write_model(tiny, seed=1)
+    os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
+    with Engine(connector(leader=service[0].address), model=tiny) as retrained:
+        cold, warm = (run(retrained, tokens, params={"retention": 100}) for _ in range(2))
+    assert (cold["cached"], warm["cached"], len(original)) == (0, 4 * B, weights.stat().st_size)
+    assert (same(warm, cold), same(cold, before)) == (True, False)
+
+
+def daemons_under(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [child for listed in lists for child in listed.read_text().split()]
+    return list(filter(is_daemon, children)) + [d for c in children for d in daemons_under(c)]
+
+
+def is_daemon(pid):
+    with contextlib.suppress(OSError):
+        return b"kvferry_cli" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    return False
+
+
+def test_two_ranks_start_their_own_daemons_which_end_with_them(tiny):
+    environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "OMP_NUM_THREADS": "1"}
+    tokens, config = prompt("split", 8 * B), connector(host_size="16MiB")
+    with Engine(config, environment, model=tiny, tensor_parallel_size=2) as engine:
+        assert len(daemons := daemons_under(engine.process.pid)) == 3
+        cold = engine.generate(tokens)
+        engine.generate(prompt("which overwrites it", 15 * B))
+        warm = engine.generate(tokens)
+        assert (cold["cached"], warm["cached"], same(warm, cold)) == (0, 8 * B - 1, True)
+    wait_until(lambda: not any(map(is_daemon, daemons)))
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "words"),
+    [
+        ({"kv_load_failure_policy": "fail"}, {}, 'add "kv_load_failure_policy": "recompute"'),
+        ({}, {"block_size": 2 * B}, "refuses this engine: the formats differ in"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_at_start(
+    engine, service, tiny, tmp_path, config, options, words
+):
+    config = connector(leader=service[0].address) | config
+    with (tmp_path / "log").open("w") as log, pytest.raises(ChildProcessError):
+        with Engine(config, stderr=log, model=tiny, **options):
+            pass
+    assert words in (tmp_path / "log").read_text()
