@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from kvferry import Attachment, Client, Format, FormatMismatch, KvferryError, LeaderLost
+from kvferry import Attachment, Client, Format, FormatMismatch, GroupState, KvferryError, LeaderLost
 
 log = logging.getLogger("vllm.kvferry")
 
@@ -64,11 +64,27 @@ class Lender:
 
     def _run(self) -> None:
         while attachment := self._attach():
-            with self._changed:
-                self._changed.wait_for(lambda: self._closed or self._wanted > self.era)
+            while not (self._closed or self._is_shut_out(attachment)):
+                with self._changed:
+                    self._changed.wait_for(
+                        lambda: self._closed or self._wanted > self.era, _RETRY_AFTER_S
+                    )
+                era = self._wanted
+                if era > self.era and attachment.fence(_RETRY_AFTER_S, pool=self._pool_in(era)):
+                    self.era = era
             while not (self._closed or attachment.close(_ATTACH_TIMEOUT_S)):
                 pass
-            self.era = self._wanted
+
+    def _is_shut_out(self, attachment: Attachment) -> bool:
+        """The group has started afresh, and an engine of other weights has named it."""
+        if attachment.attached or (group := self._find_group()) is None:
+            return False
+        return group.format.model_id not in ("", self._model_id)
+
+    def _find_group(self) -> GroupState | None:
+        with contextlib.suppress(KvferryError):
+            return self._client.state().groups.get(self._group)
+        return None
 
     def _attach(self) -> Attachment | None:
         complaint = ""
@@ -96,11 +112,12 @@ class Lender:
             return None
         if group.ranks != self._ranks:
             raise FormatMismatch(f"it has {group.ranks} ranks")
+        self._model_id = group.format.model_id or self._format.model_id
         return self._client.attach(
             self._pool_in(self.era),
             self._views,
             group=self._group,
             rank=self._rank,
-            format=replace(self._format, model_id=group.format.model_id or self._format.model_id),
+            format=replace(self._format, model_id=self._model_id),
             timeout=_ATTACH_TIMEOUT_S,
         )

@@ -219,6 +219,20 @@ def test_an_engine_gets_proof_without_the_leader(fragile, engine_array):
     assert attachment.wait_attached(30)
 
 
+def test_a_fence_can_rename_the_pool_and_settles_what_a_dead_worker_left(new_group, engine_array):
+    group = new_group()
+    attachment = group.client.attach("old", engine_array((1, BLOCK_BYTES)), group=group.name)
+    group.fill("host", [0])
+    group.workers[0].freeze()
+    load = group.copy("host", [0], "old", [0])
+    group.wait_for(running=1)
+    group.workers[0].kill()
+    assert (load.exception().settled, attachment.fence(30, pool="new")) == (False, True)
+    restart(group.workers[0])
+    assert (attachment.wait_attached(30), load.wait_settled(30)) == (True, True)
+    assert set(group.state().pools) == {"device", "host", "new"}
+
+
 def test_the_asyncio_client_attaches_too(cluster, new_group, random_cache):
     group, cache = new_group(host_size="1m"), random_cache(2, 100)
 

@@ -87,9 +87,21 @@ class Engine:
 
         return call
 
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
     def generate(self, tokens, **options):
         self.add("only", tokens, **options)
         return self.finish()["only"]
+
+    def prefill(self, tokens):
+        """Returns what a decode engine is given, less a count that it would report as its own."""
+        params = self.generate(tokens, new=1, params={"do_remote_decode": True})["params"]
+        del params["remote_prefill_cached_tokens"]
+        return params
 
     def _answer(self):
         if not (line := self.process.stdout.readline()):

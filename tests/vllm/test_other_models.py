@@ -4,13 +4,14 @@ are compared too, with those of a cold run."""
 import contextlib
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from kvferry import Client
+from kvferry import Client, shared_array
 from kvferry_cli.processes import LocalCluster
-from tests.support import Group, wait_until
+from tests.support import Group, frozen, restart, wait_until
 from tests.vllm.remote import MARKS, B, Engine, connector, prompt, same, script, settle
 
 pytestmark = MARKS
@@ -60,8 +61,8 @@ def test_a_hybrid_model_loads_what_each_kind_of_layer_needs(engine, service, len
 def test_a_hybrid_model_hands_off(engine, length):
     tokens = prompt(f"handed {length}", length)
     cold = run(engine, tokens, salt="apart")
-    params = run(engine, tokens, new=1, params={"do_remote_decode": True})["params"]
-    taken = engine.generate(tokens, params=params)
+    settle(engine)
+    taken = engine.generate(tokens, params=engine.prefill(tokens))
     assert (taken["cached"], same(taken, cold)) == (length - 1, True)
 
 
@@ -99,6 +100,20 @@ def test_new_weights_under_an_old_path_miss_and_are_then_cached(engine, service,
     assert (same(warm, cold), same(cold, before)) == (True, False)
 
 
+def test_an_engine_comes_back_to_workers_that_other_weights_have_named(engine, service):
+    cluster, group = service
+    format, tokens = replace(group.state().format, model_id="other"), prompt("renamed")
+    shape = 1, group.state().workers[0].block_bytes
+    with frozen(engine):
+        for daemon in reversed(cluster.daemons):
+            daemon.kill()
+        for daemon in cluster.daemons:
+            restart(daemon)
+        group.client.wait_ready()
+        group.client.attach("other", shared_array(shape), format=format).close()
+    wait_until(lambda: engine.generate(tokens, new=1)["cached"])
+
+
 def daemons_under(pid):
     lists = Path(f"/proc/{pid}/task").glob("*/children")
     children = [child for listed in lists for child in listed.read_text().split()]
@@ -115,7 +130,8 @@ def test_two_ranks_start_their_own_daemons_which_end_with_them(tiny):
     environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "OMP_NUM_THREADS": "1"}
     tokens, config = prompt("split", 8 * B), connector(host_size="16MiB")
     with Engine(config, environment, model=tiny, tensor_parallel_size=2) as engine:
-        assert len(daemons := daemons_under(engine.process.pid)) == 3
+        daemons = daemons_under(engine.process.pid)
+        assert len(daemons) == 3
         cold = engine.generate(tokens)
         engine.generate(prompt("which overwrites it", 15 * B))
         warm = engine.generate(tokens)

@@ -214,17 +214,14 @@ def test_prefill_and_decode_on_two_engines(engine, service, case):
     cluster, group = service
     far = Group(group.client, cluster.add_group(group="decode", host_size="256m"), "decode")
 
-    def prefill(tokens):
-        return engine.generate(tokens, new=1, params={"do_remote_decode": True})["params"]
-
     with Engine(connector(leader=cluster.address, group="decode")) as decoder:
         for length in (*LENGTHS, 150):
             tokens, expected = case(length)
-            output = decoder.generate(tokens, params=prefill(tokens))
+            output = decoder.generate(tokens, params=engine.prefill(tokens))
             assert (output["cached"], same(output, expected)) == (length - 1, True)
             settle(decoder)
-        (tokens, expected), other = case(), prefill(prompt("another"))
-        wanted_no_more = prefill(tokens)
+        (tokens, expected), other = case(), engine.prefill(prompt("another"))
+        wanted_no_more = engine.prefill(tokens)
         decoder.add("is aborted", tokens, params=wanted_no_more)
         decoder.abort("is aborted")
         for params in (other, {"do_remote_prefill": True, "kvferry": 7, "retention": "much"}):

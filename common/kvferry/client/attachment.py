@@ -18,6 +18,7 @@ from typing import Any, Self
 
 from kvferry import limits
 from kvferry.channels import retry_delays
+from kvferry.checks import check_name
 from kvferry.cuda import Allocation
 from kvferry.errors import GroupNotReady, KvferryError, LeaderLost, UnknownGroup, WorkerLost
 from kvferry.frames import receive_frame, send_frame, socket_address
@@ -84,13 +85,15 @@ class Attachment:
         with self._changed:
             return self._changed.wait_for(lambda: self._attached, timeout)
 
-    def fence(self, timeout: float) -> bool:
+    def fence(self, timeout: float, *, pool: str | None = None) -> bool:
         """Get proof, without the leader, that the worker no longer touches the memory.
 
-        Transfers on the pool fail with PoolDetached, and it is then attached anew.
-        False means that the worker has neither stopped nor died yet.
+        Transfers on the pool fail with PoolDetached, and it is then attached anew, as `pool` if
+        that is given. False means that the worker has neither stopped nor died yet.
         """
         with self._changed:
+            if pool is not None:
+                self.pool = self._request.pool = check_name(pool, "pool")
             connection, self._attached = self._socket, False
             if connection is None:
                 return True
@@ -147,39 +150,40 @@ class Attachment:
 
     def _attach(self, timeout_s: float | None) -> None:
         path = self._find_socket(timeout_s or limits.DEFAULT_SILENCE_LIMIT_S)
-        with self._changed:
-            if self.closed:
-                return
-            connection = self._socket = socket.socket(socket.AF_UNIX)
-            _sockets.add(connection)
-            self.id = self._request.attachment_id = secrets.randbits(64)
+        connection = socket.socket(socket.AF_UNIX)
+        _sockets.add(connection)
         try:
-            response = self._shake_hands(connection, path, timeout_s)
-            if response.HasField("error"):
-                raise KvferryError.from_proto(response.error)
-        except BaseException:
+            self._shake_hands(connection, path, timeout_s)
+        except BaseException as error:
+            connection.close()
             self._drop_socket()
-            raise
-        with self._changed:
-            self._attached = not self.closed
-            self._changed.notify_all()
-
-    def _shake_hands(
-        self, connection: socket.socket, path: str, timeout_s: float | None
-    ) -> AttachResponse:
-        try:
-            connection.settimeout(timeout_s)
-            with socket_address(Path(path)) as address:
-                connection.connect(address)
-            send_frame(connection, self._request.SerializeToString(), self._descriptors)
-            with receive_frame(connection) as (answer, _):
-                connection.settimeout(None)
-                return AttachResponse.FromString(answer)
-        except OSError as error:
+            if not isinstance(error, OSError):
+                raise
             raise WorkerLost(
                 f"cannot attach to rank {self.rank} at {path} ({error.strerror or error}): the"
                 " engine must be on its worker's machine, and be allowed into its --socket-dir"
             ) from None
+
+    def _shake_hands(self, connection: socket.socket, path: str, timeout_s: float | None) -> None:
+        connection.settimeout(timeout_s)
+        with socket_address(Path(path)) as address:
+            connection.connect(address)
+        with self._changed:  # only now, since a fence can shut down only a connected socket
+            if self.closed:
+                connection.close()
+                return
+            self._socket = connection
+            self.id = self._request.attachment_id = secrets.randbits(64)
+            request = self._request.SerializeToString()
+        send_frame(connection, request, self._descriptors)
+        with receive_frame(connection) as (answer, _):
+            response = AttachResponse.FromString(answer)
+        if response.HasField("error"):
+            raise KvferryError.from_proto(response.error)
+        connection.settimeout(None)
+        with self._changed:
+            self._attached = not self.closed
+            self._changed.notify_all()
 
     def _drop_socket(self) -> None:
         with self._changed:
