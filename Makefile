@@ -5,7 +5,7 @@ NATIVE := $(wildcard worker/kvferry_worker/copying/*.[ch])
 ON_GPU := -m 'not needs' --numprocesses 2 --dist worksteal tests/cuda tests/peers/test_crossing.py \
 	tests/service/test_attach.py tests/service/test_holding.py tests/service/test_transfers.py
 
-.PHONY: demo test test-peers test-cuda gpu bench lint format proto clean
+.PHONY: demo test test-peers test-cuda test-vllm gpu bench lint format proto clean
 
 demo: .venv/installed
 	$(BIN)/kvferry demo
@@ -15,7 +15,11 @@ test: .venv/installed
 
 # The tests that take long, or run Docker, Prometheus or grpcurl. One whose program is missing is skipped.
 test-peers: .venv/installed
-	$(BIN)/pytest -m needs
+	$(BIN)/pytest -m needs --ignore tests/vllm
+
+# They are skipped unless VLLM_ENV names an environment with vLLM and this checkout.
+test-vllm: .venv/installed
+	$(BIN)/pytest tests/vllm
 
 # The suites of pools and transfers again, in CUDA memory: here with a stand-in for the driver.
 test-cuda: .venv/cuda-installed

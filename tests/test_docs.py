@@ -1,6 +1,7 @@
 """The manual says what the product does."""
 
 import re
+import runpy
 import shlex
 import subprocess
 
@@ -51,3 +52,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_every_setting_of_the_connector_is_stated():
+    settings = runpy.run_path(ROOT / "connectors/kvferry_vllm/settings.py")["Settings"]
+    table = (ROOT / "docs/vllm.md").read_text().partition("## Settings")[2]
+    assert [name for name in settings.model_fields if f"`{name}`" not in table] == []

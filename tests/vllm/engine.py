@@ -50,8 +50,8 @@ class Engine:
         self.llm.llm_engine.abort_request([name])
         del self._outputs[name]
 
-    def reset(self):
-        return self.llm.reset_prefix_cache(reset_connector=True)
+    def reset(self, connector=True):
+        return self.llm.reset_prefix_cache(reset_connector=connector)
 
     # These need the scheduler to be in this process.
 

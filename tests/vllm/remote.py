@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from kvferry_cli.bench.vllm_engine import QUIET
 from tests.support import wait_until
 
 MARKS = [
@@ -29,15 +30,7 @@ _OPTIONS = {
     "max_model_len": 512,
     "kv_cache_memory_bytes": 256 << 20,
 }
-# On loopback and silent, with the scheduler in the engine's own process.
-_ENVIRONMENT = {
-    **dict.fromkeys(["VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"], "1"),
-    **dict.fromkeys(["VLLM_HOST_IP", "VLLM_LOOPBACK_IP", "MASTER_ADDR"], "127.0.0.1"),
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "OMP_NUM_THREADS": "2",
-}
+_ENVIRONMENT = QUIET | {"OMP_NUM_THREADS": "2"}
 
 
 def script(name):
@@ -58,27 +51,37 @@ def connector(**extra):
     }
 
 
+@contextlib.contextmanager
+def running(command, environment=(), **options):
+    """With all that it starts. They are given time to take their shared memory with them."""
+    environment = os.environ | _ENVIRONMENT | dict(environment)
+    options |= {"text": True, "env": environment, "start_new_session": True}
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGTERM)
+                process.wait(20)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
 class Engine:
     def __init__(self, config=None, environment=(), stderr=None, **options):
-        options = _OPTIONS | {"kv_transfer_config": config} | options
-        self.process = subprocess.Popen(
-            [*script("engine.py"), json.dumps(options, default=str)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-            text=True,
-            env=os.environ | _ENVIRONMENT | dict(environment),
-            start_new_session=True,
-        )
+        options = json.dumps(_OPTIONS | {"kv_transfer_config": config} | options, default=str)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
+        self._running = running([*script("engine.py"), options], environment, **pipes)
 
     def __enter__(self):
-        self._answer()
+        with contextlib.ExitStack() as stack:
+            self.process = stack.enter_context(self._running)
+            self._answer()
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.communicate()
+        self._stack.close()
 
     def __getattr__(self, method):
         def call(*arguments, **options):

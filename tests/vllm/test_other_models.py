@@ -114,6 +114,17 @@ def test_an_engine_comes_back_to_workers_that_other_weights_have_named(engine, s
     wait_until(lambda: engine.generate(tokens, new=1)["cached"])
 
 
+def test_what_vllms_own_cache_has_is_not_loaded_and_the_rest_is(tiny):
+    tokens, config = prompt("both", 8 * B + 5), connector(host_size="16MiB")
+    with Engine(config, model=tiny, enable_prefix_caching=True, async_scheduling=True) as engine:
+        cold = run(engine, tokens)
+        settle(engine)
+        assert engine.reset(connector=False)
+        engine.generate(tokens[: 3 * B + 1], new=1)
+        warm = engine.generate(tokens)
+    assert (cold["cached"], warm["cached"], same(warm, cold)) == (0, 8 * B, True)
+
+
 def daemons_under(pid):
     lists = Path(f"/proc/{pid}/task").glob("*/children")
     children = [child for listed in lists for child in listed.read_text().split()]

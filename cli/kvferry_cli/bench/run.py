@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvferry.daemon.settings import format_size
-from kvferry_cli.bench import cache, chaos, control, copying, disk, gpu, peers, recovery
+from kvferry_cli.bench import cache, chaos, control, copying, disk, gpu, peers, recovery, vllm
 from kvferry_cli.bench.figures import Figure
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.calling import console, print_json
@@ -36,6 +36,8 @@ def run(settings: BenchSettings) -> None:
     machine = _machine()
     if settings.gpu is not None:
         parts, machine = {"the GPU": gpu.measure}, f"{gpu.name_of(settings.gpu)}, {machine}"
+    if settings.vllm:
+        parts = {"vLLM": vllm.measure}
     figures: list[Figure] = []
     busy_before, stolen_before = _processor_ticks()
     with Console(stderr=True).status("") as progress:
@@ -92,7 +94,7 @@ def _table(figures: list[Figure]) -> Table:
             figure.name,
             f"{_number(figure.value)} {figure.unit}",
             baseline,
-            "" if figure.ratio is None else f"{figure.ratio:.2f}",
+            "" if figure.ratio is None else f"{figure.ratio:.{2 if figure.ratio >= 0.1 else 3}f}",
             Text(bar, "green" if figure.met else "red"),
         )
     return table

@@ -15,6 +15,7 @@ Part = Literal["copying", "control", "disk", "peers", "recovery", "cache"]
 class BenchSettings(OutputSettings):
     only: Part | None = Field(None, description=f"Run one part: {', '.join(get_args(Part))}.")
     gpu: int | None = Field(None, ge=0, description="Instead: measure copies to and from this GPU.")
+    vllm: str | None = Field(None, description="Instead: measure vLLM serving this model.")
     quick: bool = Field(False, description="Tiny sizes, to see that it runs. Not for figures.")
     disk_dir: Path | None = Field(
         None, description="A folder on the disk to measure; by default the temporary one."
