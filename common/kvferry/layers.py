@@ -1,14 +1,14 @@
 """What an engine tells a cache of its layers, and of which blocks matter."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 
 from kvferry import limits
 from kvferry.errors import InvalidRequest
 from kvferry.v1 import cache_pb2 as pb
 
+_MOST_TOKENS = 1 << 63
 POLICIES = {"learned": pb.EVICTION_POLICY_UNSPECIFIED, "lru": pb.EVICTION_POLICY_LRU}
 
 
@@ -58,21 +58,24 @@ class Retention:
     duration: float | None = None
 
     def __post_init__(self) -> None:
-        if not all(isinstance(n, Integral) for n in (self.priority, self.start, self.end or 0)):
+        numbers = self.priority, self.start, 0 if self.end is None else self.end
+        if not all(isinstance(n, Integral) and not isinstance(n, bool) for n in numbers):
             raise InvalidRequest(f"a priority and a range are whole numbers: {self}")
         if not 0 <= self.priority <= limits.MAX_RETENTION:
             raise InvalidRequest(f"a retention runs from 0 to 100, not {self.priority}")
-        if not 0 <= self.start < (math.inf if self.end is None else self.end):
+        if not 0 <= self.start < (_MOST_TOKENS if self.end is None else self.end) <= _MOST_TOKENS:
             raise InvalidRequest(f"there are no tokens from {self.start} to {self.end}")
-        if self.duration is not None and not 0 < self.duration < math.inf:
-            raise InvalidRequest(f"a duration must be above zero, not {self.duration}")
+        if self.duration is not None:
+            if not (isinstance(self.duration, Real) and self.duration > 0):
+                raise InvalidRequest(f"a duration must be above zero, not {self.duration!r:.40}")
+            limits.RETENTION_S.check(self.duration)
 
     def to_proto(self) -> pb.Retention:
         return pb.Retention(
             first_token=self.start,
             end_token=self.end or 0,
             priority=self.priority,
-            duration_s=self.duration or 0,
+            duration_s=float(self.duration or 0),
         )
 
 

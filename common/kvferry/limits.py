@@ -1,6 +1,7 @@
 """The bound on everything that a caller or a worker can make grow."""
 
 from dataclasses import dataclass
+from decimal import Decimal
 
 from kvferry.errors import LimitExceeded
 
@@ -13,7 +14,7 @@ class Limit:
     def check(self, wanted: float) -> None:
         if wanted > self.maximum:
             raise LimitExceeded(
-                f"{wanted:,.0f} is past the limit {self.name} of {self.maximum:,}",
+                f"{Decimal(str(wanted)):,.0f} is past the limit {self.name} of {self.maximum:,}",
                 limit=self.name,
                 maximum=self.maximum,
             )

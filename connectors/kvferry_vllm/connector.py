@@ -63,6 +63,8 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In the scheduler
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Greeting]) -> None:
+        if hasattr(self, "_scheduling"):  # vLLM greets again whenever it wakes up
+            return
         greeting, settings, cache = metadata[0], self._settings, self._kv_cache_config
         spec = {
             "block_tokens": model.block_tokens(cache),
@@ -72,7 +74,9 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._to_close.append(link)
         self._scheduling = Scheduling(
             link,
-            Prompts(greeting.identity, model.block_tokens(cache)),
+            Prompts(
+                greeting.identity, model.block_tokens(cache), model.hashes_media(self._vllm_config)
+            ),
             self._kv_cache_manager,
             len(metadata),
             self._kv_transfer_config,

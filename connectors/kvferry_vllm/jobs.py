@@ -1,5 +1,6 @@
 """Transfers under way. vLLM gets a job's blocks back only when no worker can touch them."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,12 +9,15 @@ from typing import Any
 from kvferry import KvferryError, TransferFuture
 from kvferry_vllm.link import Link
 
+_SOON_S = 1
+
 
 @dataclass(eq=False)
 class Job:
     blocks: Sequence[Any]
     then: Callable[[Any], None]
-    era: int
+    era: int = 0
+    due_at: float = 0.0  # until when its blocks are worth waiting for
     future: TransferFuture[Any] | None = None
 
 
@@ -33,11 +37,13 @@ class Jobs:
     def hold(self, blocks: Sequence[Any], then: Callable[[Any], None] = lambda _: None) -> Job:
         """`then` gets the job's result, or None if it has none. Go on with `start` or `drop`."""
         self._block_pool.touch(blocks)
-        self._jobs.add(job := Job(blocks, then, 0))
+        self._jobs.add(job := Job(blocks, then))
         return job
 
-    def start(self, job: Job, submit: Callable[[], TransferFuture[Any]]) -> None:
-        job.era = self._link.era
+    def start(
+        self, job: Job, submit: Callable[[], TransferFuture[Any]], brief: bool = True
+    ) -> None:
+        job.era, job.due_at = self._link.era, brief * (time.monotonic() + _SOON_S)
         try:
             job.future = submit()
         except KvferryError as error:
@@ -75,5 +81,7 @@ class Jobs:
         self._eras |= eras
 
     def will_free_blocks(self) -> bool:
-        started = (job for job in self._jobs if job.future)
-        return any(block.ref_cnt == 1 for job in started for block in job.blocks)
+        """Soon enough that vLLM had better wait than preempt."""
+        now = time.monotonic()
+        due = (job for job in self._jobs if now < job.due_at)
+        return any(block.ref_cnt == 1 for job in due for block in job.blocks)

@@ -37,6 +37,10 @@ def _objections(config: Any, cache: Any, settings: Settings) -> Iterator[str]:
         yield "pipeline and context parallelism are not supported, so use tensor parallelism"
     if parallel.nnodes > 1 and not settings.leader:
         yield 'a private leader serves one machine, so start a cluster and name its "leader"'
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        yield "each rank would have a scheduler of its own, so do without external_launcher"
+    if config.weight_transfer_config:
+        yield "vLLM does not say when it has new weights, so do without --weight-transfer-config"
     if speculative and speculative.method not in _WITHOUT_DRAFT_KV:
         yield "a draft model's KV is not the prefix's alone, so speculate by ngram or not at all"
     if config.cache_config.kv_sharing_fast_prefill:
@@ -63,6 +67,14 @@ def layer_groups(cache: Any) -> list[FullAttention | SlidingWindow]:
 
 def block_tokens(cache: Any) -> int:
     return int(cache.kv_cache_groups[0].kv_cache_spec.block_size)
+
+
+def hashes_media(config: Any) -> bool:
+    """With both of its own caches off, vLLM names media by a counter."""
+    media = config.model_config.multimodal_config
+    return bool(
+        config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb)
+    )
 
 
 def identify(config: Any, settings: Settings) -> str:

@@ -24,6 +24,8 @@ class Rank:
             place = settings.group, self._number, ranks.world_size
             if private := self.greeting.private:
                 sizes = settings.model_dump(include={"host_size", "disk_size", "disk_dir"})
+                if settings.disk_dir and (replica := config.parallel_config.data_parallel_index):
+                    sizes["disk_dir"] = settings.disk_dir / f"replica-{replica}"
                 own = dict(zip(("group", "rank", "ranks"), place, strict=True)) | sizes
                 stack.callback(PrivateDaemon("worker", private[1], leader=private[0], **own).close)
             client = stack.enter_context(settings.connect(private))

@@ -39,6 +39,7 @@ class _Sequence:
     computed: int = 0  # the tokens that vLLM had when it last asked
     failed_loads: int = 0
     kept: int = 0  # the blocks that the cache has, or has been given
+    tried: int = 0  # the most that it has ever been given
     in_pieces: bool = False
     to_offer: tuple[Job, list[int]] | None = None  # and each layer group's first position
 
@@ -154,7 +155,7 @@ class Scheduling:
         for request, sequence in self._requests.values():
             _end_lookup(sequence)
             sequence.prompt = None if request.num_computed_tokens else self._prompts.of(request)
-            sequence.kept = 0
+            sequence.kept = sequence.tried = 0
         self.jobs.poll()
 
     def _look_up(self, request: Any, sequence: _Sequence) -> None:
@@ -174,22 +175,23 @@ class Scheduling:
         self._loaded[name] = arrived = result is not None and getattr(result, "prefilled", True)
         if not arrived:
             sequence.failed_loads += 1
-            sequence.kept = 0
+            sequence.kept = sequence.tried = 0
 
     def _plan_store(self, request: Any, sequence: _Sequence, end: int) -> Callable[[], None] | None:
         prompt, first = sequence.prompt, sequence.kept
-        if end <= first or prompt is None or self._link.cache is None:
+        if end <= max(first, sequence.tried) or prompt is None or self._link.cache is None:
             return None
         prompt.extend(request.all_token_ids[len(prompt) : (tokens := end * self._block_tokens)])
         tables = self._manager.get_blocks(request.request_id).blocks
-        sequence.kept, sequence.in_pieces = end, sequence.in_pieces or first > 0
+        sequence.kept = sequence.tried = end
+        sequence.in_pieces |= first > 0
 
         def stored(result: Any) -> None:
             if result is None or result.declined:  # a hole would make all after it useless
                 sequence.kept = min(sequence.kept, first)
 
         def store() -> None:
-            if cache := self._link.cache:
+            if (cache := self._link.cache) and self._prompts.adapter_of(request) is not None:
                 call = partial(cache.store, prompt, ids, first=first, tokens=tokens)
                 self.jobs.start(job, partial(call, retention=sequence.retention))
             else:
@@ -201,7 +203,7 @@ class Scheduling:
 
     def _hold_for_offer(self, request: Any, sequence: _Sequence) -> None:
         """Now, since a window lets go of blocks that the receiver needs for the last token."""
-        if wants(request, "do_remote_decode") and sequence.prompt:
+        if wants(request, "do_remote_decode") and request.max_tokens == 1 and sequence.prompt:
             end = -(-request.num_prompt_tokens // self._block_tokens)
             tables = self._manager.get_blocks(request.request_id).blocks
             held = [[block for block in table[:end] if not block.is_null] for table in tables]
@@ -225,13 +227,14 @@ class Scheduling:
             was_reset=bool(self._prompts.fresh),
         )
         source = Blocks(cache.pool, [block.block_id for block in job.blocks], cache.group)
-        self.jobs.start(
-            job, partial(self._link.client.offer, handoff.id, source, timeout=self._offer_s)
-        )
+        offer = partial(self._link.client.offer, handoff.id, source, timeout=self._offer_s)
+        self.jobs.start(job, offer, brief=False)
         return handoff.to_params()
 
     def _fits(self, request: Any, handoff: Handoff) -> bool:
-        prompt = self._prompts.of(request, handoff.tokens, "") if self._loads else None
+        if not self._loads or handoff.was_reset != bool(self._prompts.fresh):
+            return False
+        prompt = self._prompts.of(request, handoff.tokens, "")
         return bool(
             prompt and len(prompt) == handoff.tokens and digest_of(prompt) == handoff.digest
         )
@@ -247,8 +250,6 @@ class Scheduling:
             return
         target = Blocks(cache.pool, [tables[g][at].block_id for g, at in cells], cache.group)
         self.jobs.start(job, partial(self._link.client.take, handoff.id, target, only=places))
-        if handoff.was_reset:
-            sequence.prompt = None
         if job.future:
             sequence.handoff = None
 

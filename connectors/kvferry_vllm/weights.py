@@ -10,16 +10,17 @@ _SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".gguf"
 _READ_BYTES = 4 << 20
 
 
+def files_of(path: Path, *also: str) -> list[Path]:
+    """A file, or the weights in a folder and, if it has any, the files named `also`."""
+    if not path.is_dir():
+        return [path] if path.is_file() else []
+    files = sorted(file for file in path.iterdir() if file.suffix in _SUFFIXES and file.is_file())
+    return files and [*files, *filter(Path.is_file, (path / name for name in also))]
+
+
 def digest_of(path: Path, *also: str) -> str | None:
-    """Of a file, or of the weights in a folder and the files named `also`. None if it has none."""
-    files = [path] if path.is_file() else []
-    if path.is_dir():
-        files = sorted(
-            file for file in path.iterdir() if file.suffix in _SUFFIXES and file.is_file()
-        )
-    if not files:
+    if not (files := files_of(path, *also)):
         return None
-    files += filter(Path.is_file, (path / name for name in also))
     with ThreadPoolExecutor(4) as threads:
         return xxh3_128(" ".join(threads.map(_digest_of_file, files)).encode()).hexdigest()
 

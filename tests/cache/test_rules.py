@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvferry import FullAttention, RecurrentState, Retention, SlidingWindow
+from kvferry import FullAttention, KvferryError, RecurrentState, Retention, SlidingWindow
 from tests.cache.shelf import Shelf
 
 FULL, SNAPSHOTS = FullAttention(), RecurrentState()
@@ -143,3 +143,11 @@ def test_a_partly_filled_block_needs_what_its_tokens_look_back_on(layer, cached,
     hit = shelf.match([1, 2, 3], tails=[(2, tokens, 30)])
     assert ((hit.blocks, hit.tail_tokens) == (2, tokens)) == usable
     assert not usable or (2, tokens) in shelf.match([1, 2, 3]).hints
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"priority": True}, {"end": 1 << 70}, {"duration": "long"}, {"duration": 10**400}]
+)
+def test_a_retention_that_cannot_be_sent_is_refused_when_it_is_made(wrong):
+    with pytest.raises(KvferryError):
+        Retention(**{"priority": 1} | wrong)

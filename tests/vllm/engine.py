@@ -53,6 +53,10 @@ class Engine:
     def reset(self, connector=True):
         return self.llm.reset_prefix_cache(reset_connector=connector)
 
+    def nap(self):
+        self.llm.sleep(0, mode="keep")
+        self.llm.wake_up()
+
     # These need the scheduler to be in this process.
 
     def facts(self):

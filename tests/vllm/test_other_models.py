@@ -3,6 +3,7 @@ are compared too, with those of a cold run."""
 
 import contextlib
 import os
+import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -76,6 +77,21 @@ def test_adapters_are_kept_apart_by_their_weights(engine, tiny):
     assert not same(cold[1], cold[2])
 
 
+def test_an_adapter_whose_files_change_is_no_longer_cached(engine, tiny, tmp_path):
+    tokens, lora = prompt("replaced"), ("y", 3, str(shutil.copytree(tiny / "a", tmp_path / "y")))
+    assert [run(engine, tokens, lora=lora)["cached"] for _ in range(2)] == [0, 4 * B]
+    shutil.copytree(tiny / "b", tmp_path / "y", dirs_exist_ok=True)
+    assert [run(engine, tokens, lora=lora)["cached"] for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "retention", [True, {"priority": 1, "end": -1}, {"priority": 1, "duration": 1e300}, [[]]]
+)
+def test_a_retention_that_makes_no_sense_is_ignored(engine, retention):
+    tokens, params = prompt(repr(retention)), {"retention": retention}
+    assert [run(engine, tokens, params=params)["cached"] for _ in range(2)] == [0, 4 * B]
+
+
 def test_a_request_says_how_long_to_keep_its_blocks(engine):
     kept, plain = prompt("kept", 2 * B + 1), prompt("plain", 2 * B + 1)
     run(engine, kept, params={"retention": [{"priority": 90, "end": 2 * B}]})
@@ -123,6 +139,33 @@ def test_what_vllms_own_cache_has_is_not_loaded_and_the_rest_is(tiny):
         engine.generate(tokens[: 3 * B + 1], new=1)
         warm = engine.generate(tokens)
     assert (cold["cached"], warm["cached"], same(warm, cold)) == (0, 8 * B, True)
+
+
+def test_a_reset_lasts_through_a_nap_and_an_open_offer_holds_up_no_preemption(tiny):
+    tokens, config = prompt("napping", 2 * B + 1), connector(host_size="16MiB", handoff_timeout=600)
+    with Engine(config, model=tiny, num_gpu_blocks_override=24, max_model_len=8 * B) as engine:
+        cold = run(engine, tokens, salt="apart")
+        run(engine, tokens)
+        settle(engine)
+        assert engine.reset()
+        engine.add("runs on", tokens, salt="apart")
+        engine.step(3)
+        engine.nap()
+        assert same(engine.finish()["runs on"], cold)
+        assert run(engine, tokens)["cached"] == 0
+        engine.prefill(tokens)
+        for name in "abc":
+            engine.add(name, prompt(name, B), new=5 * B)
+        wait_until(lambda: engine.facts()["preempted"])
+
+
+def test_guessed_tokens_are_never_stored(tiny):
+    guessing = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 2}
+    tokens = prompt("guessed", 7) * 5
+    with Engine(connector(host_size="16MiB"), model=tiny, speculative_config=guessing) as engine:
+        turn = [*tokens, *run(engine, tokens, new=4 * B + 9)["tokens"], 7]
+        warm, cold = run(engine, turn), run(engine, turn, salt="apart")
+    assert (warm["cached"], same(warm, cold)) == (5 * B, True)
 
 
 def daemons_under(pid):

@@ -1,6 +1,7 @@
 """SmolLM2 in a real vLLM, whose own prefix cache is off, against the same with no connector."""
 
 import itertools
+from collections import Counter
 
 import pytest
 
@@ -182,6 +183,8 @@ def test_hits_outlive_the_engine_and_everything_else_and_are_shared(engine, serv
         assert (shared["cached"], same(shared, expected)) == (4 * B, True)
         assert second.reset()
         assert store(second, service, tokens)["cached"] == 0
+        handed = second.prefill(tokens[: B - 1])
+        assert engine.generate(tokens[: B - 1], params=handed)["cached"] == 0
         assert engine.generate(tokens)["cached"] == second.generate(tokens)["cached"] == 4 * B
     with Engine(config, {"PYTHONHASHSEED": "7"}) as restarted:
         output = restarted.generate(tokens)
@@ -212,6 +215,7 @@ def test_preempted_requests_resume_with_their_kv(service, case):
 
 def test_prefill_and_decode_on_two_engines(engine, service, case):
     cluster, group = service
+    before = Counter(group.state().handoffs)
     far = Group(group.client, cluster.add_group(group="decode", host_size="256m"), "decode")
 
     with Engine(connector(leader=cluster.address, group="decode")) as decoder:
@@ -229,4 +233,4 @@ def test_prefill_and_decode_on_two_engines(engine, service, case):
         settle(decoder)
         settle(engine)
         far.assert_drained()
-    assert group.state().handoffs == {"taken": len(LENGTHS), "declined": 3}
+    assert Counter(group.state().handoffs) - before == {"taken": len(LENGTHS), "declined": 3}
