@@ -24,15 +24,18 @@ def run(command):
 
 
 def in_own_network(test):
-    """Runs the test again in a new namespace, on a machine whose address is HERE."""
+    """Runs the test again in a new namespace, on a machine whose address is HERE.
+
+    Its eth0 is also the switch that the other machines are plugged into.
+    """
 
     @functools.wraps(test)
     def outside(**fixtures):
         if os.environ.get(_INSIDE):
             run("ip link set lo up")
-            run("ip link add switch type bridge")
-            run(f"ip address add {HERE}/24 dev switch")
-            run("ip link set switch up")
+            run("ip link add eth0 type bridge")
+            run(f"ip address add {HERE}/24 dev eth0")
+            run("ip link set eth0 up")
             return test(**fixtures)
         if not all(map(shutil.which, ("ip", "tc", "unshare"))):
             pytest.skip("ip, tc and unshare are not installed")
@@ -56,7 +59,7 @@ class Machine:
         self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._holder.stdout.readline()
         run(f"ip link add {self._port} type veth peer name eth0 netns {self._holder.pid}")
-        run(f"ip link set {self._port} master switch up")
+        run(f"ip link set {self._port} master eth0 up")
         with self.entered():
             run("ip link set lo up")
             run(f"ip address add {self.address}/24 dev eth0")
@@ -83,7 +86,7 @@ class Machine:
         try:
             yield
         finally:
-            run(f"ip link set {self._port} master switch")
+            run(f"ip link set {self._port} master eth0")
 
     @contextlib.contextmanager
     def kept_from(self, other):

@@ -18,9 +18,15 @@ ALL = range(BLOCKS)
 pytestmark = pytest.mark.needs
 
 
+@pytest.fixture(autouse=True)
+def ucx_on_eth0(transport, monkeypatch):
+    if transport["peer_transport"] == "nixl" and not Path("/sys/class/net/eth0").exists():
+        pytest.skip("UCX takes the names of interfaces from the host's /sys, which has no eth0")
+    monkeypatch.setenv("UCX_NET_DEVICES", "eth0")
+
+
 class Scene:
-    def __init__(self, stack, transport, monkeypatch):
-        monkeypatch.setenv("UCX_NET_DEVICES", "eth0")
+    def __init__(self, stack, transport):
         self.cluster = LocalCluster(listen=f"{HERE}:0", insecure=True, silence_limit=2)
         client = stack.enter_context(Client(stack.enter_context(self.cluster).address))
         self.there, self.here = Machine(), Machine()
@@ -57,9 +63,9 @@ class Scene:
 
 
 @pytest.fixture
-def scene(transport, monkeypatch):
+def scene(transport):
     with contextlib.ExitStack() as stack:
-        yield lambda: Scene(stack, transport, monkeypatch)
+        yield lambda: Scene(stack, transport)
 
 
 @in_own_network
@@ -115,14 +121,18 @@ def test_nothing_lands_after_a_cancel_has_settled(scene):
     assert (engine == 7).all()
 
 
+def test_what_ucx_has_to_say_stays_off_standard_output(transport, monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo,missing")
+    with LocalCluster() as cluster:
+        assert cluster.add_group(**POOLS, **transport)[0].address
+
+
 @in_own_network
-def test_a_worker_on_the_leaders_machine_is_found_from_afar(transport, monkeypatch):
-    monkeypatch.setenv("UCX_NET_DEVICES", "switch")
+def test_a_worker_on_the_leaders_machine_is_found_from_afar(transport):
     far, own = Machine(), POOLS | transport | {"peer_listen": "0.0.0.0:0", "insecure": True}
     with LocalCluster(listen="0.0.0.0:0", insecure=True) as cluster:
         port = cluster.address.rpartition(":")[2]
         workers = cluster.add_group(group="near", leader=f"127.0.0.1:{port}", **own)
-        monkeypatch.setenv("UCX_NET_DEVICES", "eth0")
         with far.entered():
             workers += cluster.add_group(group="far", leader=f"{HERE}:{port}", **own)
         with Client(f"127.0.0.1:{port}") as client:

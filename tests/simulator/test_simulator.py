@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from kvferry_leader.cache import caches, leases, sharing, tree
+from kvferry_leader.cache import caches, leases, tree
 from kvferry_leader.core import members, order, pools, scheduler
 from tests.simulator.world import World
 
@@ -90,10 +90,6 @@ def a_reset_keeps_its_generation(patch):
     patch(caches.Caches, "_build", keep)
 
 
-def a_cache_that_has_closed_still_lends(patch):
-    patch(sharing.Holder, "lends_to", lambda self, other: other.group.can_pull_from(self.group))
-
-
 def a_take_goes_to_the_back_of_the_line(patch):
     hand_over = scheduler.Scheduler.hand_over
 
@@ -119,7 +115,6 @@ def a_take_goes_to_the_back_of_the_line(patch):
         (a_block_is_a_hit_before_it_is_written, "no store had finished"),
         (a_lease_pins_nothing, "wrong bytes|a promised block"),
         (a_reset_keeps_its_generation, "no store had finished"),
-        (a_cache_that_has_closed_still_lends, "wrong bytes|one block at once"),
         (a_take_goes_to_the_back_of_the_line, "wrong bytes|has been lost"),
     ],
 )

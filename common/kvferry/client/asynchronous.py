@@ -66,8 +66,8 @@ class AsyncAttachment:
     async def wait_attached(self, timeout: float) -> bool:
         return await asyncio.to_thread(self._attachment.wait_attached, timeout)
 
-    async def fence(self, timeout: float) -> bool:
-        return await asyncio.to_thread(self._attachment.fence, timeout)
+    async def fence(self, timeout: float, *, pool: str | None = None) -> bool:
+        return await asyncio.to_thread(self._attachment.fence, timeout, pool=pool)
 
     async def close(self, timeout: float = limits.DEFAULT_SILENCE_LIMIT_S) -> bool:
         return await asyncio.to_thread(self._attachment.close, timeout)

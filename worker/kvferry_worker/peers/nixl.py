@@ -29,6 +29,7 @@ class Nixl:
 
     def __init__(self, copier: Copier) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+        os.environ.setdefault("UCX_LOG_FILE", "stderr")  # standard output has one line of JSON
         try:
             nixl = importlib.import_module("nixl")
             config = nixl.nixl_agent_config(enable_prog_thread=False, enable_listen_thread=False)
