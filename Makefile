@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard worker/kvferry_worker/copying/*.[ch])
+RELEASED_PROTOCOL := tests/release/protocol.binpb
 ON_GPU := -m 'not needs' --numprocesses 2 --dist worksteal tests/cuda tests/peers/test_crossing.py \
 	tests/service/test_attach.py tests/service/test_holding.py tests/service/test_transfers.py
 
-.PHONY: demo test test-peers test-cuda test-vllm gpu bench lint format proto clean
+.PHONY: demo test test-peers test-packaging test-cuda test-vllm gpu bench lint format proto release clean
 
 demo: .venv/installed
 	$(BIN)/kvferry demo
@@ -15,7 +16,11 @@ test: .venv/installed
 
 # The tests that take long, or run Docker, Prometheus or grpcurl. One whose program is missing is skipped.
 test-peers: .venv/installed
-	$(BIN)/pytest -m needs --ignore tests/vllm
+	$(BIN)/pytest -m needs --ignore tests/vllm --ignore tests/release
+
+# Builds the distributions and installs them, so it needs a package index.
+test-packaging: .venv/installed
+	$(BIN)/pytest tests/release/test_packaging.py
 
 # They are skipped unless VLLM_ENV names an environment with vLLM and this checkout.
 test-vllm: .venv/installed
@@ -39,6 +44,7 @@ lint: .venv/lint-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint proto
+	$(BIN)/buf breaking proto --against $(RELEASED_PROTOCOL)
 	PYTHON=$(PYTHON) scripts/generate-protocol --check
 
 format: .venv/lint-installed
@@ -47,6 +53,11 @@ format: .venv/lint-installed
 
 proto:
 	PYTHON=$(PYTHON) scripts/generate-protocol
+
+# Records what has been added to the protocol, the public surface and the disk formats.
+release: lint
+	$(BIN)/buf build proto --exclude-source-info --output $(RELEASED_PROTOCOL)
+	$(BIN)/python -m tests.release
 
 clean:
 	rm -rf .venv .tools build kvferry.egg-info worker/kvferry_worker/copying/*.so

@@ -35,7 +35,7 @@ def flag(name: str) -> str:
 def add_command(app: typer.Typer, name: str, run: Callable[..., None]) -> None:
     """`run` takes the settings, and after them any positional arguments."""
     _, *arguments = inspect.signature(run).parameters.values()
-    model, fields = _settings_of(run)
+    model, fields = settings_of(run)
     only_flags = {key for key, field in fields.items() if ONLY_A_FLAG in field.metadata}
 
     def command(config: str | None, **flags: Any) -> None:
@@ -57,14 +57,14 @@ def add_command(app: typer.Typer, name: str, run: Callable[..., None]) -> None:
     app.command(name, help=inspect.getdoc(run))(command)
 
 
-def _settings_of(run: Callable[..., None]) -> tuple[type[Settings], dict[str, FieldInfo]]:
+def settings_of(run: Callable[..., None]) -> tuple[type[Settings], dict[str, FieldInfo]]:
     model: type[Settings] = get_type_hints(run)["settings"]
     return model, {field.alias or key: field for key, field in model.model_fields.items()}
 
 
 def _is_known(key: str) -> bool:
     """One file may serve all commands, so a key is unknown only if none of them has it."""
-    return key in COMMANDS or any(key in _settings_of(find_command(name))[1] for name in COMMANDS)
+    return key in COMMANDS or any(key in settings_of(find_command(name))[1] for name in COMMANDS)
 
 
 def _option(key: str, field: FieldInfo) -> inspect.Parameter:

@@ -54,7 +54,7 @@ def _attaching(
 
 
 class AsyncAttachment:
-    """Await it to attach, or use it with `async with`. See `Attachment`."""
+    """Made by `AsyncClient.attach`. Await it, or use it with `async with`; see `Attachment`."""
 
     def __init__(self, attach: Callable[[], Attachment]) -> None:
         self._attach = attach

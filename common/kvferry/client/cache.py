@@ -207,7 +207,7 @@ class Cache:
 
 
 class Lease:
-    """A hit, pinned until it is released or runs out. Leaving a `with` block releases it."""
+    """Made by `Cache.lookup`: a hit, pinned until it runs out or is released, as by `with`."""
 
     def __init__(self, cache: Cache, hit: pb.CacheResult) -> None:
         self.tokens = cache._tokens(hit)

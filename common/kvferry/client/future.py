@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class TransferFuture(Future[T]):
-    """Ends once, by its deadline plus the time it takes to notice silence.
+    """Made by `Client`. It ends once, by its deadline plus the time it takes to notice silence.
 
     It is a `concurrent.futures.Future`, and can be awaited too. A timeout given to `result` limits
     only the wait, and raises TimeoutError; the transfer goes on.
