@@ -11,7 +11,18 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvferry.daemon.settings import format_size
-from kvferry_cli.bench import cache, chaos, control, copying, disk, gpu, peers, recovery, vllm
+from kvferry_cli.bench import (
+    cache,
+    chaos,
+    control,
+    copying,
+    disk,
+    gpu,
+    growth,
+    peers,
+    recovery,
+    vllm,
+)
 from kvferry_cli.bench.figures import Figure
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.calling import console, print_json
@@ -24,6 +35,7 @@ _PARTS = {
     "peers": peers.measure,
     "recovery": recovery.measure,
     "cache": cache.measure,
+    "growth": growth.measure,
 }
 
 

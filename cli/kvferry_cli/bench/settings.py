@@ -9,7 +9,7 @@ from pydantic import Field
 from kvferry.daemon.settings import StartupError
 from kvferry_cli.calling import OutputSettings
 
-Part = Literal["copying", "control", "disk", "peers", "recovery", "cache"]
+Part = Literal["copying", "control", "disk", "peers", "recovery", "cache", "growth"]
 
 
 class BenchSettings(OutputSettings):
