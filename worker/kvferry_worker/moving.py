@@ -1,5 +1,6 @@
 """Picks the threads and the chunks for a copy between two of this worker's pools."""
 
+import mmap
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from kvferry_worker.work import Finish, ThreadWork, Work, see_through
 
 Windows = AsyncGenerator[tuple[Span, int], None]  # each with its length
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES, _LEAST_CHUNK_BYTES = 4 << 20, 1 << 20
 # So little is copied in less time than it takes to hand it to a thread.
 _INLINE_BYTES = 64 << 10
 # A GPU has the next chunk queued while one thread waits for it and the other prepares.
@@ -24,7 +25,7 @@ _WINDOW_BYTES = 2 << 20
 
 class Mover:
     def __init__(self, copier: Copier, threads: int) -> None:
-        self._copier = copier
+        self._copier, self._threads = copier, threads
         self._disk = DiskMover(copier)
         self._scheduler = Scheduler(threads, "copy")
         self._gpu_schedulers: dict[tuple[int | None, int | None], Scheduler] = {}  # by direction
@@ -43,7 +44,9 @@ class Mover:
             blocks = min(max(_GPU_CHUNK_BYTES // size, 1), _GPU_CHUNK_BLOCKS)
             return ThreadWork(self._gpu_schedulers[direction], plan, step, blocks * size, finish)
         if plan.total_bytes > _INLINE_BYTES:
-            return ThreadWork(self._scheduler, plan, step, _CHUNK_BYTES, finish)
+            share = -(-plan.total_bytes // (self._threads * mmap.PAGESIZE)) * mmap.PAGESIZE
+            chunk_bytes = min(max(share, _LEAST_CHUNK_BYTES), _CHUNK_BYTES)
+            return ThreadWork(self._scheduler, plan, step, chunk_bytes, finish)
         step(0, plan.total_bytes)
         finish(None, plan.total_bytes)
         return None

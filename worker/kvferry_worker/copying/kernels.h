@@ -4,9 +4,9 @@
 
 #include <stddef.h>
 
-/* Copies `length` bytes at any alignment. `next` is where the following piece will be read from:
- * a hint that is never dereferenced. */
-typedef void CopyPiece(char *target, const char *source, size_t length, const char *next);
+/* Copies `length` bytes at any alignment. `ahead` is where as many will be read from a little
+ * later: a hint that is never dereferenced. */
+typedef void CopyPiece(char *target, const char *source, size_t length, const char *ahead);
 
 typedef struct {
     const char *name;

@@ -167,17 +167,24 @@ static bool open_cursor(Cursor *cursor, PyObject *capsule, const Py_buffer *ids,
 
 /* Copying */
 
+enum { READ_AHEAD = 4096 };
+
+static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+/* The processor cannot guess where the next pieces lie, so a third cursor reads ahead of it. */
 static void copy_pieces(CopyPiece *copy_piece, Cursor source, Cursor target, size_t length) {
+    Cursor ahead = source;
+    for (size_t lead = length > READ_AHEAD ? READ_AHEAD : 0, step; lead > 0; lead -= step)
+        advance(&ahead, step = least(lead, ahead.left));
     while (length > 0) {
-        const char *from = source.at;
-        char *to = target.at;
-        size_t piece = source.left < target.left ? source.left : target.left;
-        if (piece > length) piece = length;
-        if ((length -= piece) > 0) {
+        if (length <= READ_AHEAD) ahead = source;
+        const size_t piece = least(least(source.left, target.left), least(ahead.left, length));
+        copy_piece(target.at, source.at, piece, ahead.at);
+        if ((length -= piece) > READ_AHEAD) advance(&ahead, piece);
+        if (length > 0) {
             advance(&source, piece);
             advance(&target, piece);
         }
-        copy_piece(to, from, piece, source.at);
     }
     finish_stores();
 }
