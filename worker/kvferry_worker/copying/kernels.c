@@ -3,21 +3,26 @@
 #include <stdint.h>
 #include <string.h>
 
+enum {
+    LINE = 64,
+    /* Reading ahead only that far makes a gather of 4 KiB pieces a fifth faster. */
+    INTO_L2 = 2,
+};
+
 static void copy_portable(char *target, const char *source, size_t length, const char *ahead) {
-    __builtin_prefetch(ahead);
-    memcpy(target, source, length);
+    size_t at = 0;
+    for (; at + LINE <= length; at += LINE) {
+        __builtin_prefetch(ahead + at, 0, INTO_L2);
+        memcpy(target + at, source + at, LINE);
+    }
+    memcpy(target + at, source + at, length - at);
 }
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-enum {
-    LINE = 64,
-    /* Below this, most of a piece is partial lines, which streaming stores handle badly. */
-    MIN_STREAMED = 4 * LINE,
-    /* Reading ahead only that far makes a gather of 4 KiB pieces a fifth faster. */
-    INTO_L2 = 2,
-};
+/* Below this, most of a piece is partial lines, which streaming stores handle badly. */
+enum { MIN_STREAMED = 4 * LINE };
 
 /* A block is not read again soon, so whole lines go past the cache with non-temporal stores, which
  * also saves reading them first. */
