@@ -1,6 +1,7 @@
 """Memory that another process can map: making it, and finding the file behind an address."""
 
 import contextlib
+import ctypes
 import fcntl
 import math
 import mmap
@@ -15,6 +16,24 @@ from numpy.typing import DTypeLike, NDArray
 
 from kvferry.errors import InvalidLayout
 
+# Linux's own numbers and call: a Python from conda is built without them.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
+
+
+def memory_file(name: str, size: int) -> int:
+    """The descriptor of zeroed memory that has no name in any file system, and cannot shrink."""
+    create = ctypes.CDLL(None, use_errno=True).memfd_create
+    descriptor: int = create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
 
 def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
     """A zeroed array that can be attached; `torch.from_numpy` makes a tensor of it.
@@ -23,10 +42,8 @@ def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDA
     """
     count = math.prod(shape) if isinstance(shape, Sequence) else shape
     size = max(1, count * np.dtype(dtype).itemsize)
-    descriptor = os.memfd_create("kvferry", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = memory_file("kvferry", size)
     try:
-        os.ftruncate(descriptor, size)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         memory = mmap.mmap(descriptor, size)  # keeps a descriptor of its own
     finally:
         os.close(descriptor)

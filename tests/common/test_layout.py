@@ -91,6 +91,12 @@ def test_memory_that_others_have_shared_is_found_too(tmp_path):
     assert block_from_files(*describe({"a": mapped, "b": array}), 2) == b"\7" * 16 + b"\11" * 16
 
 
+def test_shared_memory_needs_nothing_that_condas_python_lacks(monkeypatch):
+    for name in ("os.memfd_create", "os.MFD_CLOEXEC", "fcntl.F_ADD_SEALS"):
+        monkeypatch.delattr(name, raising=False)
+    assert shared_array(3).tolist() == [0, 0, 0]
+
+
 def test_torch_tensors_of_any_dtype_are_understood():
     torch = pytest.importorskip("torch")
     cache = torch.randn(3, 2, 5, 8).bfloat16().share_memory_()

@@ -73,6 +73,11 @@ ssize_t pwrite64(int descriptor, const void *data, size_t length, off64_t offset
     return REAL(pwrite64)(descriptor, data, length, offset);
 }
 
+/* What a Python that was built for an older C library calls. */
+ssize_t preadv64(int descriptor, const struct iovec *parts, int count, off64_t offset) {
+    return preadv64v2(descriptor, parts, count, offset, 0);
+}
+
 ssize_t preadv64v2(int descriptor, const struct iovec *parts, int count, off64_t offset, int flags) {
     if (is_ours(descriptor)) {
         hang_while_stuck();

@@ -96,9 +96,9 @@ def _live(trace: Trace, settings: ReplaySettings) -> list[tuple[int, int]]:
 
 def _count(hits: Iterator[int], requests: int, blocks: int) -> int:
     terminal = Console(stderr=True)
-    quiet = not terminal.is_terminal
-    title = f"{blocks:,} blocks"
-    return sum(track(hits, title, requests, console=terminal, transient=True, disable=quiet))
+    if terminal.is_terminal:
+        return sum(track(hits, f"{blocks:,} blocks", requests, console=terminal, transient=True))
+    return sum(hits)
 
 
 def _table(hits: list[tuple[int, int]], most: int, total: int) -> Table:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 import numpy as np
 from xxhash import xxh3_64
 
+from kvferry.sharing import memory_file
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.disk.mover import DiskMover
 from kvferry_worker.plan import End, scratch
@@ -55,9 +56,9 @@ class Stage:
 
     def __init__(self, copier: Copier, block_bytes: int) -> None:
         self._copier, self._mover = copier, DiskMover(copier)
-        self.file = os.memfd_create("kvferry-stage")
+        size = blocks_per_chunk(block_bytes) * block_bytes
+        self.file = memory_file("kvferry-stage", size)
         weakref.finalize(self, os.close, self.file)
-        os.ftruncate(self.file, size := blocks_per_chunk(block_bytes) * block_bytes)
         self.memory = np.frombuffer(mmap.mmap(self.file, size), np.uint8)
         self._blocks = scratch(copier, self.memory, block_bytes)
 
