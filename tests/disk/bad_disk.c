@@ -100,3 +100,5 @@ int fallocate(int descriptor, int mode, off_t offset, off_t length) {
     if (fault("no-fallocate")) return fail(EOPNOTSUPP);
     return REAL(fallocate)(descriptor, mode, offset, length);
 }
+
+int fcntl(int descriptor, int command, ...) __attribute__((alias("fcntl64")));
