@@ -1,6 +1,7 @@
 """Two groups on machines of their own, and a fault in the middle of a transfer between them."""
 
 import contextlib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -69,13 +70,16 @@ def scene(transport):
 
 
 @in_own_network
-def test_a_cut_between_the_two_ends_the_transfer_though_both_reach_the_leader(scene):
+def test_a_cut_between_the_two_ends_the_transfer_though_both_reach_the_leader(scene, transport):
     scene = scene()
     with scene.under_way() as future, scene.there.kept_from(scene.here):
         error = future.exception()
         assert (error.reason, error.settled) == ("WORKER_LOST", True)
         assert f"{scene.there.address}:7422" in str(error)
         assert scene.sender.read("device", ALL) == scene.data
+    if transport["peer_transport"] == "nixl":  # it keeps a connection that has backed off
+        send = partial(scene.sender.send, "device", [0], scene.receiver, "host", [0])
+        wait_until(lambda: send().exception() is None, 60)
     scene.check_recovery()
 
 
