@@ -45,7 +45,6 @@ from kvferry.errors import (
 from kvferry.format import Format
 from kvferry.keys import Media, Prompt
 from kvferry.layers import FullAttention, RecurrentState, Retention, SlidingWindow
-from kvferry.layout import Layout, Segment
 from kvferry.results import Freed, RankResult, Taken, TransferResult
 from kvferry.sharing import shared_array
 from kvferry.state import (
@@ -89,7 +88,6 @@ __all__ = [
     "InvalidRequest",
     "IoError",
     "KvferryError",
-    "Layout",
     "LeaderLost",
     "Lease",
     "LeaseEnded",
@@ -107,7 +105,6 @@ __all__ = [
     "RequestIdReused",
     "Retention",
     "RouteTotals",
-    "Segment",
     "SizeMismatch",
     "SlidingWindow",
     "Stored",

@@ -33,6 +33,7 @@ class Blocks:
     def _key(self) -> tuple[str, str, bytes]:
         return self.group, self.pool, self.ids.tobytes()
 
-    def write_to(self, message: types_pb2.Blocks) -> None:
-        message.group, message.pool = self.group, self.pool
-        write_ids(message, self.ids)
+
+def write_blocks(message: types_pb2.Blocks, blocks: Blocks) -> None:
+    message.group, message.pool = blocks.group, blocks.pool
+    write_ids(message, blocks.ids)

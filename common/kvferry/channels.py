@@ -7,6 +7,7 @@ minutes between tries, and keeps using a connection that has gone silent.
 import codecs
 import re
 import ssl
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,26 +40,27 @@ class Tls:
     server_name: str | None = None  # the name in the leader's certificate, if not the one dialled
 
     def __post_init__(self) -> None:
-        self.read()
+        read_tls(self)
 
-    def read(self) -> tuple[bytes | None, bytes | None, bytes | None]:
-        """The authority, the key and the certificate, checked: gRPC would not say what's wrong."""
-        if bool(self.cert) != bool(self.key):
-            raise InvalidRequest("a TLS certificate and its key go together")
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        try:
-            ca, key, cert = (_read_pem(path) for path in (self.ca, self.key, self.cert))
-            if ca:
-                context.load_verify_locations(cadata=ca.decode(errors="ignore"))
-            if self.cert:
-                context.load_cert_chain(self.cert, self.key, password="")
-        except (ssl.SSLError, ValueError) as error:
-            files = ", ".join(str(path) for path in (self.ca, self.cert, self.key) if path)
-            cause = getattr(error, "reason", None) or "not PEM, or a key with a password"
-            raise InvalidRequest(f"the TLS files {files} cannot be used: {cause}") from None
-        except OSError as error:
-            raise InvalidRequest(f"cannot read {error.filename}: {error.strerror}") from None
-        return ca, key, cert
+
+def read_tls(tls: Tls) -> tuple[bytes | None, bytes | None, bytes | None]:
+    """The authority, the key and the certificate, checked: gRPC would not say what's wrong."""
+    if bool(tls.cert) != bool(tls.key):
+        raise InvalidRequest("a TLS certificate and its key go together")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        ca, key, cert = (_read_pem(path) for path in (tls.ca, tls.key, tls.cert))
+        if ca:
+            context.load_verify_locations(cadata=ca.decode(errors="ignore"))
+        if tls.cert:
+            context.load_cert_chain(tls.cert, tls.key, password="")
+    except (ssl.SSLError, ValueError) as error:
+        files = ", ".join(str(path) for path in (tls.ca, tls.cert, tls.key) if path)
+        cause = getattr(error, "reason", None) or "not PEM, or a key with a password"
+        raise InvalidRequest(f"the TLS files {files} cannot be used: {cause}") from None
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {error.filename}: {error.strerror}") from None
+    return ca, key, cert
 
 
 def _read_pem(path: str | Path | None) -> bytes | None:
@@ -108,7 +110,7 @@ class Endpoint:
         if tls.server_name:
             options.append(("grpc.ssl_target_name_override", tls.server_name))
         try:
-            return grpc.ssl_channel_credentials(*tls.read()), options
+            return grpc.ssl_channel_credentials(*read_tls(tls)), options
         except InvalidRequest as error:  # perhaps they are being renewed just now
             raise LeaderLost(str(error)) from None
 
@@ -118,3 +120,13 @@ def retry_delays() -> Iterator[float]:
     yield from (0.02, 0.05, 0.1, 0.1, 0.2)
     while True:
         yield 0.25
+
+
+def tries(timeout_s: float) -> Iterator[float]:
+    """The time left before each try, with pauses between them. There is always one."""
+    deadline = time.monotonic() + timeout_s
+    for delay in retry_delays():
+        yield min(max(deadline - time.monotonic(), 0.1), limits.TIMEOUT_S.maximum)
+        if time.monotonic() >= deadline:
+            return
+        time.sleep(min(delay, 0.05))

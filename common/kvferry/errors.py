@@ -20,45 +20,53 @@ _CLASSES: dict[int, type[KvferryError]] = {}
 class KvferryError(Exception):
     """The base of all kvferry errors.
 
-    `settled` is false only if a worker may still touch the transfer's blocks; `Client.wait_settled`
-    then finds it by `handle`. `result` has each rank's outcome if the transfer had been accepted.
-    `metadata` holds the facts of the message.
+    `settled` is false only if a worker may still touch the transfer's blocks: see
+    `Client.wait_settled`. `result` has each rank's outcome if the transfer had been accepted.
+    `metadata` holds the facts of the message, and `code` names its gRPC status.
     """
 
     reason: ClassVar[str]
-    number: ClassVar[types_pb2.Reason.ValueType]
     code: ClassVar[str]
 
     def __init_subclass__(cls, *, reason: str = "", code: str = "") -> None:
         if reason:
             cls.reason, cls.code = reason, code
-            cls.number = types_pb2.Reason.Value(f"REASON_{reason}")
-            _CLASSES[cls.number] = cls
+            _CLASSES[reason_number(cls)] = cls
 
     def __init__(self, message: str, /, **metadata: object) -> None:
         super().__init__(message)
         self.metadata = {key: str(value) for key, value in metadata.items()}
         self.settled = True
         self.result: TransferResult | None = None
-        self.handle: Handle | None = None
+        self._handle: Handle | None = None  # set by the client, to ask after it
 
     @property
     def good_tokens(self) -> int:
         """Of a load: the length of the prefix that the engine can use all the same."""
         return int(self.metadata.get("good_tokens", 0))
 
-    def to_proto(self) -> types_pb2.Error:
-        message = str(self).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-        return types_pb2.Error(reason=self.number, message=message, metadata=self.metadata)
 
-    @staticmethod
-    def from_proto(error: types_pb2.Error) -> KvferryError:
-        return error_class(error.reason)(error.message, **error.metadata)
+def reason_number(error: KvferryError | type[KvferryError]) -> types_pb2.Reason.ValueType:
+    return types_pb2.Reason.Value(f"REASON_{error.reason}")
 
 
 def error_class(number: int) -> type[KvferryError]:
     """The class for a reason on the wire; one from a newer version reads as Unsupported."""
     return _CLASSES.get(number, Unsupported)
+
+
+def encode_error(error: KvferryError) -> types_pb2.Error:
+    message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+    return types_pb2.Error(reason=reason_number(error), message=message, metadata=error.metadata)
+
+
+def decode_error(error: types_pb2.Error) -> KvferryError:
+    return error_class(error.reason)(error.message, **error.metadata)
+
+
+def restate(error: KvferryError, message: str = "", **more: object) -> KvferryError:
+    """A new error of the same reason, with no traceback to keep anything alive."""
+    return type(error)(message or str(error), **error.metadata | more)
 
 
 class InvalidRequest(KvferryError, reason="INVALID_REQUEST", code="INVALID_ARGUMENT"):

@@ -1,7 +1,6 @@
 """What a block's bytes mean. Blocks never cross between formats that disagree."""
 
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Self
 
 from kvferry import limits
 from kvferry.errors import FormatMismatch, InvalidRequest
@@ -25,26 +24,29 @@ class Format:
             if not str(value).isprintable():
                 raise InvalidRequest(f"a format's fields are printable text, not {value!r}")
 
-    def merge(self, other: "Format") -> Self:
-        """All that either states. Raises FormatMismatch where both do, differently."""
-        stated = {name: value for name, value in asdict(other).items() if value}
-        for name, value in stated.items():
-            if (ours := getattr(self, name)) and ours != value:
-                raise mismatch(name, ours, value)
-        return replace(self, **stated)
 
-    def check_same(self, other: "Format") -> None:
-        """Stricter than `merge`: a field that only one of them states is a difference too."""
-        for name, value in asdict(other).items():
-            if (ours := getattr(self, name)) != value:
-                raise mismatch(name, ours, value)
+def merge_formats(ours: Format, theirs: Format) -> Format:
+    """All that either states. Raises FormatMismatch where both do, differently."""
+    stated = {name: value for name, value in asdict(theirs).items() if value}
+    for name, value in stated.items():
+        if getattr(ours, name) and getattr(ours, name) != value:
+            raise mismatch(name, getattr(ours, name), value)
+    return replace(ours, **stated)
 
-    def to_proto(self) -> types_pb2.Format:
-        return types_pb2.Format(**asdict(self))
 
-    @classmethod
-    def from_proto(cls, message: types_pb2.Format) -> Self:
-        return cls(**{field.name: getattr(message, field.name) for field in fields(cls)})
+def check_same_format(ours: Format, theirs: Format) -> None:
+    """Stricter than merging: a field that only one of them states is a difference too."""
+    for name, value in asdict(theirs).items():
+        if getattr(ours, name) != value:
+            raise mismatch(name, getattr(ours, name), value)
+
+
+def encode_format(format: Format) -> types_pb2.Format:
+    return types_pb2.Format(**asdict(format))
+
+
+def decode_format(message: types_pb2.Format) -> Format:
+    return Format(**{field.name: getattr(message, field.name) for field in fields(Format)})
 
 
 def mismatch(field: str, ours: object, theirs: object) -> FormatMismatch:

@@ -50,7 +50,7 @@ class Prompt:
         limits.BLOCK_TOKENS.check(block_tokens)
         self.block_tokens = block_tokens
         size = _field(b"B", struct.pack("<I", block_tokens))
-        self.root = _digest(size, _field(b"S", salt), _field(b"A", adapter))
+        self._root = _digest(size, _field(b"S", salt), _field(b"A", adapter))
         self.keys: list[bytes] = []
         self._tokens = bytearray()
         self._media = sorted(media, key=lambda item: (item.start, item.length, _bytes(item.digest)))
@@ -65,18 +65,24 @@ class Prompt:
     def extend(self, tokens: Iterable[int]) -> None:
         self._tokens += as_tokens(tokens).tobytes()
         for position in range(len(self.keys), len(self) // self.block_tokens):
-            self.keys.append(self.key_at(position, self.block_tokens))
+            self.keys.append(self._hash_block(position, self.block_tokens))
 
     def copy(self) -> Self:
         twin = copy.copy(self)
         twin.keys, twin._tokens = self.keys.copy(), self._tokens.copy()
         return twin
 
-    def parent_at(self, position: int) -> bytes:
-        return self.keys[position - 1] if position else self.root
+    def key(self, tokens: int) -> bytes:
+        """The key that names its first `tokens`, whether or not they end a block."""
+        if not 0 <= tokens <= len(self):
+            raise InvalidRequest(f"a prompt of {len(self)} tokens has no first {tokens}")
+        full, rest = divmod(tokens, self.block_tokens)
+        return self._hash_block(full, rest) if rest else self._key_before(full)
 
-    def key_at(self, position: int, tokens: int) -> bytes:
-        """The key of that block when it holds only its first `tokens`."""
+    def _key_before(self, position: int) -> bytes:
+        return self.keys[position - 1] if position else self._root
+
+    def _hash_block(self, position: int, tokens: int) -> bytes:
         start = position * self.block_tokens
         content = self._tokens[start * ID.itemsize : (start + tokens) * ID.itemsize]
         media = (
@@ -84,7 +90,7 @@ class Prompt:
             for item in self._media
             if item.start < start + tokens and start < item.start + item.length
         )
-        return _digest(_field(b"P", self.parent_at(position)), _field(b"T", content), *media)
+        return _digest(_field(b"P", self._key_before(position)), _field(b"T", content), *media)
 
 
 def as_tokens(tokens: Iterable[int]) -> Ids:

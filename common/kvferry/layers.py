@@ -16,9 +16,6 @@ POLICIES = {"learned": pb.EVICTION_POLICY_UNSPECIFIED, "lru": pb.EVICTION_POLICY
 class FullAttention:
     """Layers that need every block of a prefix."""
 
-    def to_proto(self) -> pb.LayerGroup:
-        return pb.LayerGroup(attention=pb.ATTENTION_FULL)
-
 
 @dataclass(frozen=True)
 class SlidingWindow:
@@ -30,19 +27,24 @@ class SlidingWindow:
         if not 0 < self.tokens < 1 << 32:
             raise InvalidRequest(f"no window has {self.tokens} tokens")
 
-    def to_proto(self) -> pb.LayerGroup:
-        return pb.LayerGroup(attention=pb.ATTENTION_SLIDING_WINDOW, window_tokens=self.tokens)
-
 
 @dataclass(frozen=True)
 class RecurrentState:
     """Layers whose block at a position is a snapshot of their state at its end."""
 
-    def to_proto(self) -> pb.LayerGroup:
-        return pb.LayerGroup(attention=pb.ATTENTION_RECURRENT)
-
 
 LayerGroup = FullAttention | SlidingWindow | RecurrentState
+
+
+def encode_layer_group(group: LayerGroup) -> pb.LayerGroup:
+    match group:
+        case FullAttention():
+            return pb.LayerGroup(attention=pb.ATTENTION_FULL)
+        case SlidingWindow(tokens):
+            return pb.LayerGroup(attention=pb.ATTENTION_SLIDING_WINDOW, window_tokens=tokens)
+        case RecurrentState():
+            return pb.LayerGroup(attention=pb.ATTENTION_RECURRENT)
+    raise InvalidRequest("layer groups are FullAttention(), SlidingWindow(n) and the like")
 
 
 @dataclass(frozen=True)
@@ -70,14 +72,6 @@ class Retention:
                 raise InvalidRequest(f"a duration must be above zero, not {self.duration!r:.40}")
             limits.RETENTION_S.check(self.duration)
 
-    def to_proto(self) -> pb.Retention:
-        return pb.Retention(
-            first_token=self.start,
-            end_token=self.end or 0,
-            priority=self.priority,
-            duration_s=float(self.duration or 0),
-        )
-
 
 Retentions = int | Retention | Iterable[Retention]  # a number is a priority for all
 
@@ -92,5 +86,13 @@ def as_retentions(retention: Retentions) -> list[Retention]:
     return ranges
 
 
-def as_ranges(retention: Retentions) -> list[pb.Retention]:
-    return [span.to_proto() for span in as_retentions(retention)]
+def encode_retention(retention: Retentions) -> list[pb.Retention]:
+    return [
+        pb.Retention(
+            first_token=span.start,
+            end_token=span.end or 0,
+            priority=span.priority,
+            duration_s=float(span.duration or 0),
+        )
+        for span in as_retentions(retention)
+    ]

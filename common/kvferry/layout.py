@@ -15,8 +15,6 @@ from numpy.typing import NDArray
 from kvferry import limits
 from kvferry.errors import InvalidLayout
 
-_PIECES_TO_COMPARE = limits.Limit("irregularly_interleaved_pieces", 4_000_000)
-
 
 class Segment(NamedTuple):
     """Block i's piece is `length` bytes at `offset + i * stride` of a buffer."""
@@ -94,7 +92,7 @@ class Layout:
             return True
         # The first two blocks show most mistakes, however many there are.
         for blocks in (min(self.blocks, 2), self.blocks):
-            _PIECES_TO_COMPARE.check(blocks * len(segments))
+            limits.INTERLEAVED_PIECES.check(blocks * len(segments))
             _, offsets, strides, lengths = np.array(segments, np.int64).T
             starts = offsets + np.arange(blocks)[:, None] * strides
             if (np.sort(starts + lengths, None)[:-1] > np.sort(starts, None)[1:]).any():

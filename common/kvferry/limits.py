@@ -40,10 +40,12 @@ WORKERS = Limit("workers", 2048)
 RANKS = Limit("ranks", 128)
 POOLS_PER_WORKER = Limit("pools_per_worker", 32)
 FORMAT_FIELD_BYTES = Limit("format_field_bytes", 256)
+WORKER_DESCRIPTION_BYTES = Limit("worker_description_bytes", 1000)
 
 BLOCKS_PER_POOL = Limit("blocks_per_pool", 1 << 26)
 SEGMENTS_PER_BLOCK = Limit("segments_per_block", 65_536)
 BUFFERS_PER_POOL = Limit("buffers_per_pool", 1024)
+INTERLEAVED_PIECES = Limit("interleaved_pieces", 4_000_000)
 
 # Keys times layer groups. One call is one turn of the leader's loop.
 BLOCKS_PER_CACHE_CALL = Limit("blocks_per_cache_call", 65_536)

@@ -1,9 +1,8 @@
 """What a caller learns of a transfer that has ended."""
 
 from dataclasses import dataclass
-from typing import Self
 
-from kvferry.errors import KvferryError, error_class
+from kvferry.errors import KvferryError, decode_error, error_class
 from kvferry.v1 import transfer_pb2, types_pb2
 
 
@@ -34,16 +33,6 @@ class TransferResult:
     def bytes(self) -> int:
         return sum(rank.bytes for rank in self.ranks)
 
-    @classmethod
-    def from_proto(cls, result: transfer_pb2.TransferResult) -> Self:
-        ranks = [
-            RankResult(
-                r.rank, error_class(r.reason).reason if r.reason else None, r.bytes, r.seconds
-            )
-            for r in result.ranks
-        ]
-        return cls(result.transfer_id, result.settled, result.seconds, tuple(ranks))
-
 
 @dataclass(frozen=True, slots=True)
 class Freed:
@@ -52,10 +41,6 @@ class Freed:
     taken: bool
     transfer: TransferResult
 
-    @classmethod
-    def from_proto(cls, result: transfer_pb2.TransferResult) -> Self:
-        return cls(result.handoff.taken, TransferResult.from_proto(result))
-
 
 @dataclass(frozen=True, slots=True)
 class Taken:
@@ -63,10 +48,6 @@ class Taken:
 
     prefilled: bool
     transfer: TransferResult
-
-    @classmethod
-    def from_proto(cls, result: transfer_pb2.TransferResult) -> Self:
-        return cls(result.handoff.prefilled, TransferResult.from_proto(result))
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,10 +60,26 @@ class Handle:
     pools: tuple[str, ...]
 
 
+def decode_result(result: transfer_pb2.TransferResult) -> TransferResult:
+    ranks = [
+        RankResult(r.rank, error_class(r.reason).reason if r.reason else None, r.bytes, r.seconds)
+        for r in result.ranks
+    ]
+    return TransferResult(result.transfer_id, result.settled, result.seconds, tuple(ranks))
+
+
+def decode_freed(result: transfer_pb2.TransferResult) -> Freed:
+    return Freed(result.handoff.taken, decode_result(result))
+
+
+def decode_taken(result: transfer_pb2.TransferResult) -> Taken:
+    return Taken(result.handoff.prefilled, decode_result(result))
+
+
 def failure(error: types_pb2.Error, result: transfer_pb2.TransferResult | None) -> KvferryError:
     """The exception for a refusal, or for a failure with its result."""
-    exception = KvferryError.from_proto(error)
+    exception = decode_error(error)
     if result is not None:
-        exception.result = TransferResult.from_proto(result)
+        exception.result = decode_result(result)
         exception.settled = result.settled
     return exception

@@ -1,11 +1,14 @@
 """What the leader says of the cluster; proto/kvferry/v1/transfer.proto describes each field."""
 
 import functools
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from inspect import get_annotations
+from typing import TypeVar
 
-from kvferry.format import Format
-from kvferry.v1 import cache_pb2, transfer_pb2, types_pb2
+from kvferry.format import Format, decode_format
+from kvferry.v1 import transfer_pb2, types_pb2
+
+T = TypeVar("T")
 
 
 def kind_name(kind: types_pb2.PoolKind.ValueType) -> str:
@@ -17,10 +20,6 @@ def route_name(source_kind: str | None, target_kind: str | None, crossing: bool 
     """As in metrics and logs. An end with no pool is the caller, or else another group."""
     other = "peer" if crossing else "caller"
     return f"{source_kind or other}_to_{target_kind or other}"
-
-
-def _values(cls: Any, message: object, **converted: object) -> dict[str, Any]:
-    return {field.name: getattr(message, field.name) for field in fields(cls)} | converted
 
 
 @dataclass(frozen=True)
@@ -71,11 +70,6 @@ class CacheState:
     declined_blocks: int
     borrowed_blocks: int
 
-    @classmethod
-    def from_proto(cls, cache: cache_pb2.CacheState) -> Self:
-        tiers = {tier.pool: TierState(**_values(TierState, tier)) for tier in cache.tiers}
-        return cls(**_values(cls, cache, tiers=tiers))
-
 
 @dataclass(frozen=True)
 class GroupState:
@@ -90,18 +84,7 @@ class GroupState:
     unsettled: int
     offers: int
     handoffs: dict[str, int]
-    cache: CacheState | None = None
-
-    @classmethod
-    def from_proto(cls, group: transfer_pb2.GroupState) -> Self:
-        workers = {w.rank: WorkerState(**_values(WorkerState, w)) for w in group.workers}
-        pools = {
-            p.name: PoolState(**_values(PoolState, p, kind=kind_name(p.kind))) for p in group.pools
-        }
-        format = Format.from_proto(group.format)
-        cache = CacheState.from_proto(group.cache) if group.HasField("cache") else None
-        parts = {"workers": workers, "pools": pools, "handoffs": dict(group.handoffs)}
-        return cls(**_values(cls, group, format=format, cache=cache, **parts))
+    cache: CacheState | None
 
 
 @dataclass(frozen=True)
@@ -117,10 +100,28 @@ class ClusterState:
     groups: dict[str, GroupState]
     routes: dict[str, RouteTotals]
 
-    @classmethod
-    def from_proto(cls, state: transfer_pb2.GetStateResponse) -> Self:
-        groups = {group.name: GroupState.from_proto(group) for group in state.groups}
-        routes = {
-            r.name: RouteTotals(dict(r.outcomes), r.bytes, dict(r.durations)) for r in state.routes
-        }
-        return cls(state.epoch, groups, routes)
+
+def decode_state(state: transfer_pb2.GetStateResponse) -> ClusterState:
+    groups = {group.name: _decode_group(group) for group in state.groups}
+    routes = {
+        r.name: RouteTotals(dict(r.outcomes), r.bytes, dict(r.durations)) for r in state.routes
+    }
+    return ClusterState(state.epoch, groups, routes)
+
+
+def _decode_group(group: transfer_pb2.GroupState) -> GroupState:
+    tiers = {tier.pool: _decode(TierState, tier) for tier in group.cache.tiers}
+    return _decode(
+        GroupState,
+        group,
+        format=decode_format(group.format),
+        workers={worker.rank: _decode(WorkerState, worker) for worker in group.workers},
+        pools={p.name: _decode(PoolState, p, kind=kind_name(p.kind)) for p in group.pools},
+        handoffs=dict(group.handoffs),
+        cache=_decode(CacheState, group.cache, tiers=tiers) if group.HasField("cache") else None,
+    )
+
+
+def _decode(kind: type[T], message: object, /, **converted: object) -> T:
+    """Each field from the message's of the same name, unless it is given."""
+    return kind(**{name: getattr(message, name) for name in get_annotations(kind)} | converted)

@@ -7,6 +7,7 @@ from google.protobuf import any_pb2
 from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped]
 
 from kvferry import errors
+from kvferry.errors import encode_error
 from kvferry.results import failure
 from kvferry.v1 import transfer_pb2, types_pb2
 
@@ -24,7 +25,7 @@ def to_status(
     error: errors.KvferryError, result: transfer_pb2.TransferResult | None = None
 ) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes]]]:
     """The arguments of a servicer context's `abort`."""
-    code, message = grpc.StatusCode[error.code], error.to_proto().message
+    code, message = grpc.StatusCode[error.code], encode_error(error).message
     status = status_pb2.Status(code=code.value[0], message=message)
     info = error_details_pb2.ErrorInfo(domain=DOMAIN, reason=error.reason, metadata=error.metadata)
     status.details.add().Pack(info)
@@ -41,7 +42,9 @@ def from_status(call: Any) -> errors.KvferryError:
     if info is None or info.domain != DOMAIN:
         kind = _TRANSPORT_ERRORS.get(call.code(), errors.LeaderLost)
         return kind(f"the connection to the leader failed ({call.details()})")
-    number = dict(types_pb2.Reason.items()).get(f"REASON_{info.reason}", errors.Unsupported.number)
+    number = dict(types_pb2.Reason.items()).get(
+        f"REASON_{info.reason}", types_pb2.REASON_UNSUPPORTED
+    )
     error = types_pb2.Error(reason=number, message=call.details(), metadata=info.metadata)
     return failure(error, _find(details, transfer_pb2.TransferResult()))
 

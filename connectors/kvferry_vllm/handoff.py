@@ -17,7 +17,7 @@ def wants(request: Any, flag: str) -> bool:
 
 def digest_of(prompt: Prompt) -> str:
     """Of its every token, its salt and so its weights, its adapter and its media."""
-    return prompt.key_at(*divmod(len(prompt), prompt.block_tokens)).hex()
+    return prompt.key(len(prompt)).hex()
 
 
 class Handoff(BaseModel):

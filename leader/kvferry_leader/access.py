@@ -8,7 +8,7 @@ import grpc
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvferry.channels import Tls
+from kvferry.channels import Tls, read_tls
 from kvferry.daemon.access import refuse_exposure
 from kvferry.daemon.settings import StartupError, refusals_stop_startup
 from kvferry.errors import Unauthenticated
@@ -53,9 +53,8 @@ async def _turn_away(requests: object, context: Context) -> None:
 
 def _credentials(settings: LeaderSettings) -> grpc.ServerCredentials | None:
     with refusals_stop_startup():
-        ca, key, cert = Tls(
-            ca=settings.tls_client_ca, cert=settings.tls_cert, key=settings.tls_key
-        ).read()
+        tls = Tls(ca=settings.tls_client_ca, cert=settings.tls_cert, key=settings.tls_key)
+        ca, key, cert = read_tls(tls)
     if key and cert:
         return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=bool(ca))
     if ca:

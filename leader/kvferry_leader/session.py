@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable
 from functools import partial
 
 from kvferry.daemon.lifecycle import first_of
-from kvferry.errors import Cancelled, KvferryError
+from kvferry.errors import Cancelled, KvferryError, encode_error
 from kvferry.streams import Outbox
 from kvferry.v1.transfer_pb2 import Answer, Call, SessionRequest, SessionResponse
 from kvferry.wire import encode_item
@@ -71,13 +71,13 @@ class Session:
                 self._hub.core.proceed(self._open[call.proceed], now)
             self._outbox.put(encode_item(Answer(tag=call.tag)))
         except KvferryError as error:
-            self._outbox.put(encode_item(Answer(tag=call.tag, error=error.to_proto())))
+            self._outbox.put(encode_item(Answer(tag=call.tag, error=encode_error(error))))
 
     def _answer(self, tag: int, transfer: Transfer) -> None:
         answer = Answer(tag=tag)
         transfer.describe(self._hub.core.epoch, answer.result)
         if transfer.error is not None:
-            answer.error.CopyFrom(transfer.error.to_proto())
+            answer.error.CopyFrom(encode_error(transfer.error))
         self._outbox.put(encode_item(answer))
         self._unanswered -= 1
         self._open.pop(tag, None)

@@ -15,7 +15,7 @@ class Engine:
         self._layers = range(len(self.cache.layer_groups))
 
     def kv(self, prompt, tokens, positions, layer):
-        keys = [prompt.key_at(at, min(4, tokens - 4 * at)) for at in positions]
+        keys = [prompt.key(min(4 * at + 4, tokens)) for at in positions]
         identities = [int.from_bytes(key[:7]) + layer for key in keys]
         return [known_bytes(identities, rank, size) for rank, size in self._sizes.items()]
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kvferry import FullAttention
+from kvferry.layers import encode_layer_group, encode_retention
 from kvferry_leader.cache.policy import Policy
 from kvferry_leader.cache.rules import Rules
 from kvferry_leader.cache.tree import Tail, Tree, flatten
@@ -17,7 +18,9 @@ def as_keys(names):
 
 class Shelf:
     def __init__(self, capacity, layers=()):
-        rules = Rules([layer.to_proto() for layer in layers or [FullAttention()]], block_tokens=4)
+        rules = Rules(
+            [encode_layer_group(layer) for layer in layers or [FullAttention()]], block_tokens=4
+        )
         self.tree, self.now = Tree(rules, [capacity], Policy()), 0.0
         self.tree.slots.unpin(np.arange(capacity) + 1)
 
@@ -26,7 +29,7 @@ class Shelf:
         wanted = wanted or ["1" * len(names)] * self.tree.rules.groups
         wanted = np.array([[bit == "1" for bit in bits] for bits in wanted], bool).T
         tail = tail and Tail(len(names) - 1, tail[0], as_keys([tail[1]]))
-        ranges = [span.to_proto() for span in retention]
+        ranges = encode_retention(retention)
         return self.tree.admit(as_keys(names), first, wanted, self.now, ranges, tail)
 
     def store(self, *arguments, **options):
@@ -46,7 +49,7 @@ class Shelf:
             hit.grid,
             self.tree.slots.policy.asked_for(as_keys(names)),
             0,
-            [r.to_proto() for r in retention],
+            encode_retention(retention),
             self.now,
         )
         return hit

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from kvferry import FullAttention, IoError, KvferryError, RecurrentState, SlidingWindow
+from kvferry.layers import encode_layer_group
 from kvferry.v1 import cache_pb2 as pb
 from kvferry_leader.core.transfer import RUNNING
 from tests.cache.invariants import check_tree
@@ -64,10 +65,10 @@ def any_call(rng, groups, leases):
 def test_no_request_breaks_the_cache(seed):
     rng, script, leases = random.Random(seed), Script(), [0]
     script.join(ranks=1, pools={"device": 8, "host": 6, "disk": 6})
-    layers = [layer.to_proto() for layer in rng.sample(LAYERS, rng.randint(1, 2))]
+    layers = [encode_layer_group(layer) for layer in rng.sample(LAYERS, rng.randint(1, 2))]
     spec = pb.CacheSpec(block_tokens=2, layer_groups=layers, policy=seed % 2)
     core = script.core
-    core.submit(pb.CacheRequest(spec=spec, open=pb.Open()), script.now)
+    core.submit(pb.CacheRequest(spec=spec, open=pb.Open(reset=rng.random() < 0.5)), script.now)
     for step in range(500):
         if step % 20 == 0:
             script.fill("device", range(8))

@@ -213,9 +213,13 @@ def test_a_cache_cannot_be_opened_in_two_ways(engine):
     first = engine()
     with pytest.raises(kvferry.FormatMismatch, match="layer_groups: it is 'full', not 'window 8'"):
         first.group.open_cache(layer_groups=[SlidingWindow(8)])
-    engine(layer_groups=[SlidingWindow(8)])
-    with pytest.raises(kvferry.FormatMismatch):
-        first.cache.lookup(prompt_of(first, 4)).result()
+    second = engine(layer_groups=[SlidingWindow(8)])
+    second.store(prompt := prompt_of(second, 4))
+    for stale in (first.cache.lookup(prompt), first.cache.reset()):
+        with pytest.raises(kvferry.FormatMismatch):
+            stale.result()
+    with second.cache.lookup(prompt).result() as lease:
+        assert lease.tokens == len(prompt)
 
 
 def test_a_group_needs_a_pool_and_a_block_size_for_a_cache(engine, group):

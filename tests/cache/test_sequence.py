@@ -63,7 +63,10 @@ def test_a_plain_store_may_replace_a_partly_filled_block_too(engine):
 def test_decoding_sends_one_store_a_block_and_nothing_else(engine):
     engine = engine(64, block_tokens=16)
     engine.group.fill("device", range(64))
-    sequence, session = engine.cache.sequence(engine.cache.prompt([])), engine.group.client._session
+    sequence, session = (
+        engine.cache.sequence(engine.cache.prompt([])),
+        engine.group.client._caller.session,
+    )
     with mock.patch.object(session, "send", wraps=session.send) as send:
         futures = [
             sequence.step(step + 1, None if step % 16 else [[step // 16]], new_tokens=[step])

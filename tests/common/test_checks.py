@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import kvferry
 from kvferry import Blocks, Client, Format, errors
+from kvferry.format import merge_formats
 from kvferry.ids import as_ids, find_common, find_repeat, highest
 from kvferry.v1 import types_pb2
 from kvferry.wire import read_ids, write_ids
@@ -19,7 +20,7 @@ id_lists = st.lists(st.integers(0, 200) | st.integers(0, 2**32 - 1), min_size=1,
 def offline():
     """A client that fails the test if it tries to reach anyone."""
     with Client("unix:/nowhere") as client:
-        client._session._start = lambda: pytest.fail("the client went to the network")
+        client._caller.session._start = lambda: pytest.fail("the client went to the network")
         yield client
 
 
@@ -125,7 +126,7 @@ def test_an_error_can_be_passed_to_another_process():
 
 
 def test_formats_merge_what_each_states_and_name_what_differs():
-    merged = Format(dtype="float16").merge(Format(model_id="m"))
+    merged = merge_formats(Format(dtype="float16"), Format(model_id="m"))
     assert merged == Format(dtype="float16", model_id="m")
     with pytest.raises(kvferry.FormatMismatch, match="dtype"):
-        merged.merge(Format(dtype="bfloat16"))
+        merge_formats(merged, Format(dtype="bfloat16"))

@@ -10,13 +10,21 @@ from kvferry import InvalidRequest, Media, Prompt
 def test_keys_never_change():
     plain = Prompt(range(9), 4)
     rich = Prompt([7, 2**32 - 1], 2, salt="é", adapter=b"\0", media=[Media(1, 5, "cat")])
-    assert [key.hex() for key in (plain.root, *plain.keys, plain.key_at(2, 1), *rich.keys)] == [
+    assert [
+        key.hex() for key in (plain.key(0), *plain.keys, plain.key(len(plain)), *rich.keys)
+    ] == [
         "15b5fe95901fa9780681c0612fad992f",
         "2031b8e8c0e99005834e88f032640a46",
         "a35c8f1739250bf1ab34ab824848fd8d",
         "2ff24616a8dc42d8bc8bf7508cbd50c4",
         "ea925dd1f22137f5c7743b42e090ddd7",
     ]
+
+
+@pytest.mark.parametrize("tokens", [-1, 10])
+def test_there_is_no_key_beyond_the_prompt(tokens):
+    with pytest.raises(InvalidRequest, match="of 9 tokens"):
+        Prompt(range(9), 4).key(tokens)
 
 
 def test_keys_are_spelt_as_documented():
@@ -33,7 +41,7 @@ def test_keys_are_spelt_as_documented():
 def test_media_changes_the_keys_from_its_own_block_on():
     plain, shown = Prompt(range(12), 4), Prompt(range(12), 4, media=[Media(5, 1, "cat")])
     assert [a == b for a, b in zip(plain.keys, shown.keys, strict=True)] == [True, False, False]
-    assert [plain.key_at(1, n) == shown.key_at(1, n) for n in (1, 2)] == [True, False]
+    assert [plain.key(n) == shown.key(n) for n in (5, 6)] == [True, False]
 
 
 def test_a_prompt_may_grow_and_take_any_kind_of_sequence():

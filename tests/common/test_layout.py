@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvferry import InvalidLayout, Layout, LimitExceeded, Segment, shared_array
+from kvferry import InvalidLayout, LimitExceeded, shared_array
+from kvferry.layout import Layout, Segment
 from kvferry.tensors import describe
 
 segments = st.builds(

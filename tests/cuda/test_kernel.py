@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvferry import IoError, Layout, Segment, cuda
+from kvferry import IoError, cuda
 from kvferry.ids import as_ids
+from kvferry.layout import Layout, Segment
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.gpu import device, kernel
 from kvferry_worker.gpu.memory import allocate_on_gpu, lock

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from kvferry.errors import encode_error
 from kvferry.v1 import types_pb2
 from kvferry.v1.transfer_pb2 import TransferRequest, WriteRequest
 from kvferry.v1.types_pb2 import Blocks
@@ -70,7 +71,7 @@ class Script:
         return transfer
 
     def report(self, transfer, rank, error=None):
-        report = Report(stamp=transfer.stamp, bytes=10, error=error and error.to_proto())
+        report = Report(stamp=transfer.stamp, bytes=10, error=error and encode_error(error))
         self.tell(rank, transfer.group.name, report=report)
 
     def finish(self, transfer, error=None):

@@ -13,6 +13,7 @@ import pytest
 
 import kvferry
 from kvferry import AsyncClient, Client, Format, shared_array
+from kvferry.errors import decode_error
 from kvferry.frames import receive_frame, send_frame, socket_address
 from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse, Segment
 from tests.support import BLOCK_BYTES, engine_mappings, frozen, restart, wait_until
@@ -113,7 +114,7 @@ def test_the_worker_checks_a_layout_itself(group, tmp_path, segment, copies, cau
             connection.connect(address)
         send_frame(connection, request.SerializeToString(), [file.fileno()] * copies)
         with receive_frame(connection) as (answer, _):
-            error = kvferry.KvferryError.from_proto(AttachResponse.FromString(answer).error)
+            error = decode_error(AttachResponse.FromString(answer).error)
     assert isinstance(error, kvferry.InvalidLayout)
     assert cause in str(error)
 

@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 
 from kvferry import FullAttention, KvferryError, SlidingWindow
+from kvferry.layers import encode_layer_group
 from kvferry.v1 import cache_pb2 as pb
 from tests.cache.invariants import check_tree
 from tests.simulator.model import BLOCKS, BY_ID
@@ -26,7 +27,7 @@ class CacheUser:
         layers = self._rng.choice([[FullAttention()], [FullAttention(), SlidingWindow(3)]])
         self._spec = pb.CacheSpec(
             block_tokens=2,
-            layer_groups=[layer.to_proto() for layer in layers],
+            layer_groups=[encode_layer_group(layer) for layer in layers],
             reserved_host_blocks=BY_ID,
             reserved_disk_blocks=BY_ID,
             policy=pb.EVICTION_POLICY_LRU,

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvferry import BlockEmpty, Cancelled, ChecksumMismatch, KvferryError, PoolDetached, WorkerLost
+from kvferry.errors import encode_error
 from kvferry.notes import NOTE
 from kvferry.v1 import worker_pb2 as pb
 from tests.leader.script import holdings
@@ -240,7 +241,7 @@ class Worker:
     def _report(self, stamp, error, lost=()):
         lost_ids = np.array(lost, np.uint32).tobytes()
         self._send(
-            report=pb.Report(stamp=stamp, error=error and error.to_proto(), lost_ids=lost_ids)
+            report=pb.Report(stamp=stamp, error=error and encode_error(error), lost_ids=lost_ids)
         )
 
     def _send(self, **notice):

@@ -6,8 +6,9 @@ import logging
 import numpy as np
 import pytest
 
-from kvferry import Format, KvferryError
+from kvferry import Format
 from kvferry.daemon.outcomes import Outcomes
+from kvferry.errors import decode_error
 from kvferry.ids import as_ids
 from kvferry.v1 import types_pb2
 from kvferry.v1.worker_pb2 import Copy, LocalBlocks
@@ -70,7 +71,7 @@ def test_the_worker_alone_finishes_an_empty_copy_and_warns(caplog):
 @pytest.mark.parametrize("counts", [(0, 1), (1, 0), (3, 2)])
 def test_the_worker_alone_refuses_unequal_counts(counts):
     worker = Worker()
-    error = KvferryError.from_proto(worker.copy(range(counts[0]), range(counts[1])).error)
+    error = decode_error(worker.copy(range(counts[0]), range(counts[1])).error)
     assert (error.reason, error.source_count, error.target_count) == ("COUNT_MISMATCH", *counts)
     assert worker.host_labels() == [5] * 8
     assert not worker.host.any()

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvferry import Layout, Segment
 from kvferry.ids import as_ids
+from kvferry.layout import Layout, Segment
 from kvferry_worker import memory
 from kvferry_worker.copying.copier import PATHS, Copier
 

@@ -18,8 +18,8 @@ from google.protobuf.message import DecodeError
 
 from kvferry import limits
 from kvferry.checks import check_name
-from kvferry.errors import InvalidLayout, InvalidRequest, KvferryError, PoolDetached
-from kvferry.format import Format
+from kvferry.errors import InvalidLayout, InvalidRequest, KvferryError, PoolDetached, encode_error
+from kvferry.format import Format, decode_format
 from kvferry.frames import receive_frame, send_frame
 from kvferry.layout import Layout, Segment
 from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse
@@ -82,7 +82,9 @@ class AttachServer:
                 pool = await self._attach(connection)
             except KvferryError as error:
                 log.warning("refused to attach: %s", error)
-                send_frame(connection, AttachResponse(error=error.to_proto()).SerializeToString())
+                send_frame(
+                    connection, AttachResponse(error=encode_error(error)).SerializeToString()
+                )
                 return
             try:
                 log.info("attached", extra={"pool": pool.name, "blocks": pool.capacity})
@@ -115,7 +117,7 @@ class AttachServer:
                 raise InvalidRequest("the message is not an AttachRequest") from None
             if (request.group, request.rank) != self._place or not request.memory_id:
                 raise InvalidRequest(f"give a memory_id, and the group and rank {self._place}")
-            name, format = check_name(request.pool, "pool"), Format.from_proto(request.format)
+            name, format = check_name(request.pool, "pool"), decode_format(request.format)
             limits.SEGMENTS_PER_BLOCK.check(len(request.segments))
             segments = (Segment(s.buffer, s.offset, s.stride, s.length) for s in request.segments)
             layout = Layout(request.blocks, tuple(segments))

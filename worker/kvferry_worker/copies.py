@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from kvferry.daemon.outcomes import Outcomes
-from kvferry.errors import Cancelled, KvferryError
+from kvferry.errors import Cancelled, KvferryError, encode_error
 from kvferry.v1.worker_pb2 import Copy, Notice
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.inventory import Inventory
@@ -115,7 +115,7 @@ class Copies:
         notice = Notice()
         report, stamp = notice.report, order.stamp
         if error is not None:
-            report.error.CopyFrom(error.to_proto())
+            report.error.CopyFrom(encode_error(error))
             if plan and plan.source:
                 report.lost_ids = plan.source.pool.unlabelled(plan.source.ids).tobytes()
             if plan and plan.target:

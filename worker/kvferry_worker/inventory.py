@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvferry import limits
-from kvferry.errors import FormatMismatch, KvferryError, PoolExists
-from kvferry.format import Format, mismatch
+from kvferry.errors import FormatMismatch, KvferryError, PoolExists, restate
+from kvferry.format import Format, check_same_format, encode_format, merge_formats, mismatch
 from kvferry.layout import Layout
 from kvferry.state import kind_name
 from kvferry.v1.types_pb2 import POOL_KIND_DEVICE, PoolKind
@@ -34,10 +34,10 @@ class Addition:
     pools: list[Pool]
     page_locked: bool
 
-    def to_proto(self) -> Holdings:
+    def describe(self) -> Holdings:
         specs = [pool.spec for pool in self.pools]
         return Holdings(
-            format=self.format.to_proto(),
+            format=encode_format(self.format),
             block_bytes=self.block_bytes,
             pools=specs,
             page_locked=self.page_locked,
@@ -71,7 +71,7 @@ class Inventory:
             if self.volume is None or not self.volume.sealed:
                 raise
             cause = f"{error}; so says {self.volume.index.path}, which --disk-reset erases"
-            raise FormatMismatch(cause, **error.metadata) from None
+            raise restate(error, cause) from None
         pools: list[Pool] = []
         if not self.block_bytes:
             pools += [self._cut(kind, block_bytes, segments) for kind in self._memory]
@@ -109,16 +109,15 @@ class Inventory:
         else:
             done(None)
 
-    def to_proto(self) -> Holdings:
-        return Addition(
-            self.format, self.block_bytes, list(self.pools.values()), self._page_locked
-        ).to_proto()
+    def describe(self) -> Holdings:
+        pools = list(self.pools.values())
+        return Addition(self.format, self.block_bytes, pools, self._page_locked).describe()
 
     def _merge(self, format: Format, block_bytes: int) -> Format:
-        merged = self.format.merge(format)
+        merged = merge_formats(self.format, format)
         if any(pool.attached or pool.used for pool in list(self.pools.values())):
             # What is here was made under the format as it stood: no more stated, and no less.
-            self.format.check_same(self._configured.merge(format))
+            check_same_format(self.format, merge_formats(self._configured, format))
         if self.block_bytes not in (0, block_bytes):
             raise mismatch("block_bytes", self.block_bytes, block_bytes)
         return merged

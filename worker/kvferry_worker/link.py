@@ -19,7 +19,7 @@ from kvferry import limits
 from kvferry.channels import Endpoint, retry_delays
 from kvferry.daemon.lifecycle import first_of
 from kvferry.daemon.settings import StartupError
-from kvferry.errors import KvferryError, LeaderLost, WorkerLost
+from kvferry.errors import KvferryError, LeaderLost, WorkerLost, decode_error, encode_error
 from kvferry.ids import ID
 from kvferry.status import from_status
 from kvferry.streams import HEARTBEATS_PER_SILENCE_LIMIT, Outbox, Silence
@@ -83,7 +83,7 @@ class Link:
             raise LeaderLost("the worker is not a member of its group just now")
         answer: asyncio.Future[None] = asyncio.Future()
         self._proposal = addition, answer
-        self._send(Notice(add_pools=addition.to_proto()))
+        self._send(Notice(add_pools=addition.describe()))
         await asyncio.shield(answer)
 
     def drop(self, pool: str) -> None:
@@ -110,14 +110,14 @@ class Link:
                 await first_of(self._obey(call, relay), self._speak(call), self._keep_time())
         except KvferryError as failure:
             error = failure
-        self._take_verdict(Verdict(error=LeaderLost("the worker lost its leader").to_proto()))
+        self._take_verdict(Verdict(error=encode_error(LeaderLost("the worker lost its leader"))))
         return error
 
     def _send(self, notice: Notice) -> None:
         self._outbox.put(encode_item(notice))
 
     def _introduce(self) -> None:
-        self._hello.holdings.CopyFrom(self._inventory.to_proto())
+        self._hello.holdings.CopyFrom(self._inventory.describe())
         self._hello.memo = self._inventory.memo
         self._send(Notice(hello=self._hello))
         for pool in self._inventory.pools.values():
@@ -168,7 +168,7 @@ class Link:
     def _report(self, stamp: int, error: KvferryError | None) -> None:
         if self.joined:
             self._send(
-                Notice(report=Report(stamp=stamp, error=error.to_proto() if error else None))
+                Notice(report=Report(stamp=stamp, error=encode_error(error) if error else None))
             )
 
     def _take_verdict(self, verdict: Verdict) -> None:
@@ -176,7 +176,7 @@ class Link:
             return
         (addition, answer), self._proposal = self._proposal, None
         if verdict.HasField("error"):
-            answer.set_exception(KvferryError.from_proto(verdict.error))
+            answer.set_exception(decode_error(verdict.error))
         else:
             self._inventory.add(addition)  # here and now: the next order may name these pools
             answer.set_result(None)

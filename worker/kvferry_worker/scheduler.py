@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvferry.errors import DeadlineExceeded, IoError, KvferryError
+from kvferry.errors import DeadlineExceeded, IoError, KvferryError, restate
 
 log = logging.getLogger("kvferry.worker")
 
@@ -95,8 +95,8 @@ class Scheduler:
         error = None
         try:
             job.step(start, length)
-        except KvferryError as failure:  # anew, as a traceback would hold what the step held
-            error = type(failure)(str(failure), **failure.metadata)
+        except KvferryError as failure:  # its traceback would hold what the step held
+            error = restate(failure)
         except Exception as failure:  # a thread that died here would leave its job open for ever
             log.exception("a chunk failed")
             error = IoError(f"a chunk failed: {failure}")

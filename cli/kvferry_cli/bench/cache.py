@@ -115,7 +115,7 @@ def _longest_wait(address: str) -> Iterator[list[float]]:
     def probe(client: Client) -> None:
         while not stopping.wait(0.002):
             with contextlib.suppress(LeaderLost):
-                client._session.connection(1)
+                client._caller.session.connection(1)
                 times.append(seconds(lambda: client._state("none", 60)))
 
     with Client(address) as client, ThreadPoolExecutor(1) as thread:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvferry.layers import POLICIES, FullAttention
+from kvferry.layers import POLICIES, FullAttention, encode_layer_group
 from kvferry_cli.replay.trace import Trace
 from kvferry_leader.cache.caches import new_policy
 from kvferry_leader.cache.rules import Rules
@@ -14,7 +14,7 @@ from kvferry_leader.cache.tree import Tree
 
 def play(trace: Trace, blocks: int, policy: str) -> Iterator[int]:
     """Each request's hit, in blocks. After its lookup, all its blocks are stored."""
-    rules, root = Rules([FullAttention().to_proto()], 1), np.zeros((1, 2), np.uint64)
+    rules, root = Rules([encode_layer_group(FullAttention())], 1), np.zeros((1, 2), np.uint64)
     blocks = min(blocks, sum(map(len, trace)))  # more could never be filled
     tree = Tree(rules, [blocks], new_policy(POLICIES[policy], blocks))
     tree.slots.unpin(np.arange(blocks) + 1)

@@ -60,8 +60,32 @@ class AsyncAttachment:
         self._attach = attach
 
     @property
+    def pool(self) -> str:
+        return self._attachment.pool
+
+    @property
+    def group(self) -> str:
+        return self._attachment.group
+
+    @property
+    def rank(self) -> int:
+        return self._attachment.rank
+
+    @property
+    def blocks(self) -> int:
+        return self._attachment.blocks
+
+    @property
+    def block_bytes(self) -> int:
+        return self._attachment.block_bytes
+
+    @property
     def attached(self) -> bool:
         return self._attachment.attached
+
+    @property
+    def closed(self) -> bool:
+        return self._attachment.closed
 
     async def wait_attached(self, timeout: float) -> bool:
         return await asyncio.to_thread(self._attachment.wait_attached, timeout)
@@ -77,7 +101,6 @@ class AsyncAttachment:
 
     async def __aenter__(self) -> Self:
         self._attachment = await asyncio.to_thread(self._attach)
-        self.layout = self._attachment.layout
         return self
 
     async def __aexit__(self, *_: object) -> None:

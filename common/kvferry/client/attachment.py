@@ -20,7 +20,14 @@ from kvferry import limits
 from kvferry.channels import retry_delays
 from kvferry.checks import check_name
 from kvferry.cuda import Allocation
-from kvferry.errors import GroupNotReady, KvferryError, LeaderLost, UnknownGroup, WorkerLost
+from kvferry.errors import (
+    GroupNotReady,
+    KvferryError,
+    LeaderLost,
+    UnknownGroup,
+    WorkerLost,
+    decode_error,
+)
 from kvferry.frames import receive_frame, send_frame, socket_address
 from kvferry.tensors import as_list, describe
 from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse, Segment
@@ -53,10 +60,11 @@ class Attachment:
         timeout_s: float,
     ) -> None:
         self.pool, self.group, self.rank = request.pool, request.group, request.rank
-        self.layout, buffers = describe(tensors := as_list(tensors), block_axis)
+        layout, buffers = describe(tensors := as_list(tensors), block_axis)
+        self.blocks, self.block_bytes = layout.blocks, layout.block_bytes
         request.memory_id = secrets.randbits(64) | 1
-        request.blocks = self.layout.blocks
-        request.segments.extend(Segment(**s._asdict()) for s in self.layout.segments)
+        request.blocks = layout.blocks
+        request.segments.extend(Segment(**s._asdict()) for s in layout.segments)
         self._request = request
         self._find_socket = find_socket
         self._changed = threading.Condition()
@@ -173,13 +181,13 @@ class Attachment:
                 connection.close()
                 return
             self._socket = connection
-            self.id = self._request.attachment_id = secrets.randbits(64)
+            self._id = self._request.attachment_id = secrets.randbits(64)
             request = self._request.SerializeToString()
         send_frame(connection, request, self._descriptors)
         with receive_frame(connection) as (answer, _):
             response = AttachResponse.FromString(answer)
         if response.HasField("error"):
-            raise KvferryError.from_proto(response.error)
+            raise decode_error(response.error)
         connection.settimeout(None)
         with self._changed:
             self._attached = not self.closed

@@ -1,18 +1,11 @@
 """The client."""
 
-import concurrent.futures
-import contextlib
-import itertools
-import os
-import secrets
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from kvferry import limits
-from kvferry.blocks import Blocks
-from kvferry.channels import DEFAULT_LEADER, Endpoint, Tls, retry_delays
+from kvferry.blocks import Blocks, write_blocks
+from kvferry.channels import DEFAULT_LEADER, Endpoint, Tls, tries
 from kvferry.checks import (
     DEFAULT_GROUP,
     check_handoff_id,
@@ -24,19 +17,20 @@ from kvferry.checks import (
 )
 from kvferry.client.attachment import Attachment
 from kvferry.client.cache import LOAD_PRIORITY, Cache, Keys
+from kvferry.client.caller import Caller
 from kvferry.client.future import TransferFuture
-from kvferry.client.holding import Holder, Synchronizes, as_event
+from kvferry.client.holding import Synchronizes
 from kvferry.client.payload import Read, Write
-from kvferry.client.session import Reader, Session
-from kvferry.client.settling import has_settled
+from kvferry.client.session import Reader
+from kvferry.client.settling import wait_settled
 from kvferry.errors import GroupNotReady, InvalidRequest, KvferryError, LeaderLost, UnknownGroup
-from kvferry.format import Format
+from kvferry.format import Format, encode_format
 from kvferry.ids import as_ids
 from kvferry.keys import KEY_BYTES, Prompt, join_keys
-from kvferry.layers import POLICIES, FullAttention, LayerGroup
+from kvferry.layers import POLICIES, FullAttention, LayerGroup, encode_layer_group
 from kvferry.limits import DEFAULT_SILENCE_LIMIT_S, DEFAULT_TIMEOUT_S
-from kvferry.results import Freed, Taken, TransferResult
-from kvferry.state import ClusterState, GroupState
+from kvferry.results import Freed, Taken, TransferResult, decode_freed, decode_result, decode_taken
+from kvferry.state import ClusterState, GroupState, decode_state
 from kvferry.v1.attach_pb2 import AttachRequest
 from kvferry.v1.cache_pb2 import CacheRequest, CacheSpec, Locate, Open
 from kvferry.v1.handoff_pb2 import Decline, HandoffRequest
@@ -44,7 +38,6 @@ from kvferry.v1.transfer_pb2 import (
     Call,
     GetStateRequest,
     ReadRequest,
-    TransferRequest,
     WriteRequest,
 )
 
@@ -60,13 +53,7 @@ class Client:
     def __init__(
         self, address: str = DEFAULT_LEADER, *, token: str | None = None, tls: Tls | None = None
     ) -> None:
-        self._session = Session(Endpoint(address, token, tls))
-        self._name = secrets.token_hex(8)
-        self._serials = itertools.count()
-        self._attachments: tuple[Attachment, ...] = ()  # replaced whole, so read with no lock
-        self._attaching = threading.Lock()
-        self._holder = Holder(self._tell)
-        self._callbacks = concurrent.futures.ThreadPoolExecutor(1, "kvferry-callbacks")
+        self._caller = Caller(Endpoint(address, token, tls))
 
     def transfer(
         self,
@@ -86,14 +73,14 @@ class Client:
         `after` is a CUDA event or stream that must be done before a worker touches the blocks.
         """
         if not has_work(len(source.ids), len(target.ids)):
-            return self._ended_future(TransferResult(), request_id)
-        future: TransferFuture[TransferResult] = self._new_future(request_id)
+            return self._caller.ended_future(TransferResult(), request_id)
+        future: TransferFuture[TransferResult] = self._caller.new_future(request_id)
         same_pool = (source.group, source.pool) == (target.group, target.pool)
         check_targets(target.ids, source.ids if same_pool else None)
         call = Call()
         request = call.transfer
-        source.write_to(request.source)
-        target.write_to(request.target)
+        write_blocks(request.source, source)
+        write_blocks(request.target, target)
         request.priority = check_priority(priority)
         request.request_id = future.request_id
         if request_id:
@@ -104,11 +91,9 @@ class Client:
             pools: tuple[str, ...] = source.pool, target.pool
         else:
             pools = (target.pool,)
-            self._bind(request, source.group, source.pool)
-        self._bind(request, target.group, *pools)
-        return self._send(
-            call, future, timeout, target.group, pools, TransferResult.from_proto, after
-        )
+            self._caller.bind(request, source.group, source.pool)
+        self._caller.bind(request, target.group, *pools)
+        return self._caller.send(call, future, timeout, target.group, pools, decode_result, after)
 
     def write(
         self,
@@ -149,7 +134,7 @@ class Client:
             group=check_name(group, "group"),
             rank=rank,
             pool=check_name(pool, "pool"),
-            format=(format or Format()).to_proto(),
+            format=encode_format(format or Format()),
         )
 
         def find_socket(timeout_s: float) -> str:
@@ -161,8 +146,7 @@ class Client:
             return state.workers[rank].socket_path
 
         attachment = Attachment(request, tensors, block_axis, find_socket, check_timeout(timeout))
-        with self._attaching:
-            self._attachments = (*(a for a in self._attachments if not a.closed), attachment)
+        self._caller.keep(attachment)
         return attachment
 
     def open_cache(
@@ -188,13 +172,13 @@ class Client:
         """
         if policy not in POLICIES:
             raise InvalidRequest(f"the policy is one of {', '.join(POLICIES)}, not {policy!r:.40}")
-        if not layer_groups or not all(isinstance(kind, LayerGroup) for kind in layer_groups):
-            raise InvalidRequest("layer groups are FullAttention(), SlidingWindow(n) and the like")
-        cache = Cache(self, group, pool, layer_groups)
+        if not layer_groups:
+            raise InvalidRequest("a cache needs a layer group, such as FullAttention()")
+        group, pool, layers = check_name(group, "group"), check_name(pool, "pool"), (*layer_groups,)
         try:
-            cache._spec = CacheSpec(
+            spec = CacheSpec(
                 block_tokens=block_tokens or 0,
-                layer_groups=[kind.to_proto() for kind in layer_groups],
+                layer_groups=[encode_layer_group(kind) for kind in layers],
                 reserved_host_blocks=reserved_host,
                 reserved_disk_blocks=reserved_disk,
                 policy=POLICIES[policy],
@@ -204,10 +188,10 @@ class Client:
             raise InvalidRequest(
                 f"tokens and blocks are counted in whole numbers: {error}"
             ) from None
-        return (
-            cache.reset(timeout=timeout)
-            if reset
-            else cache._open(CacheRequest(open=Open()), timeout)
+        return self._caller.call(
+            CacheRequest(group=group, spec=spec, open=Open(reset=reset)),
+            lambda result: Cache(self._caller, group, pool, layers, result.cache.spec),
+            timeout,
         )
 
     def offer(
@@ -218,8 +202,8 @@ class Client:
         They are free again when the future has settled, however it ends.
         """
         request = HandoffRequest()
-        source.write_to(request.offer)
-        return self._hand_off(handoff_id, request, source, Freed.from_proto, timeout)
+        write_blocks(request.offer, source)
+        return self._hand_off(handoff_id, request, source, decode_freed, timeout)
 
     def take(
         self,
@@ -235,17 +219,17 @@ class Client:
         `only` picks some of the offered blocks, by their places from zero: one for each target.
         """
         request = HandoffRequest()
-        target.write_to(request.take.target)
+        write_blocks(request.take.target, target)
         if only is not None and (len(places := as_ids(only)) or len(target)):
             has_work(len(places), len(target))
             request.take.places.extend(places.tolist())
         check_targets(target.ids)
-        return self._hand_off(handoff_id, request, target, Taken.from_proto, timeout, priority)
+        return self._hand_off(handoff_id, request, target, decode_taken, timeout, priority)
 
     def decline(self, handoff_id: str) -> TransferFuture[TransferResult]:
         """Free the sender, even if its offer has yet to arrive."""
         request = HandoffRequest(handoff_id=check_handoff_id(handoff_id), decline=Decline())
-        return self._call(request, TransferResult.from_proto, DEFAULT_TIMEOUT_S)
+        return self._caller.call(request, decode_result, DEFAULT_TIMEOUT_S)
 
     def locate(
         self, prompt: Keys, *, group: str = DEFAULT_GROUP, timeout: float = DEFAULT_TIMEOUT_S
@@ -255,7 +239,9 @@ class Client:
         keys = join_keys(prompt.keys if isinstance(prompt, Prompt) else prompt)
         request = CacheRequest(group=check_name(group, "group"), locate=Locate(keys=keys))
         limits.BLOCKS_PER_CACHE_CALL.check(len(keys) // KEY_BYTES)
-        return self._call(request, lambda result: dict(result.cache.tokens_by_group), timeout)
+        return self._caller.call(
+            request, lambda result: dict(result.cache.tokens_by_group), timeout
+        )
 
     def state(self, *, timeout: float = DEFAULT_SILENCE_LIMIT_S) -> ClusterState:
         """The groups, their workers and their pools."""
@@ -267,7 +253,7 @@ class Client:
         """Wait for the leader, and for every rank of `group`. Raises what was missing last."""
         check_name(group, "group")
         error: KvferryError = LeaderLost("no answer from the leader")
-        for left_s in _tries(timeout):
+        for left_s in tries(timeout):
             try:
                 state = self._group(group, left_s)
             except (LeaderLost, UnknownGroup) as missing:
@@ -285,25 +271,11 @@ class Client:
 
         If it is still running somewhere, it is cancelled. False if the time runs out.
         """
-        if error.settled or error.handle is None:
-            return error.settled
-        for left_s in _tries(timeout):
-            with contextlib.suppress(LeaderLost):
-                if has_settled(self._session.connection(left_s), error.handle, left_s):
-                    return True
-        return False
+        return wait_settled(self._caller.session, error, timeout)
 
     def close(self, *, cancel: bool = False) -> None:
         """Wait for open transfers to end, after cancelling them if asked; detach; disconnect."""
-        futures = self._session.open_futures()
-        for future in futures:
-            if cancel and isinstance(future, TransferFuture):
-                future.cancel()
-        concurrent.futures.wait(futures)
-        for attachment in self._attachments:
-            attachment.close()
-        self._session.close()
-        self._callbacks.shutdown(wait=False)
+        self._caller.close(cancel)
 
     def __enter__(self) -> Self:
         return self
@@ -311,15 +283,14 @@ class Client:
     def __exit__(self, error_type: object, *_: object) -> None:
         self.close(cancel=error_type is not None)
 
-    def _new_request_id(self) -> str:
-        # With the process id, children forked from one unused client do not repeat each other.
-        return f"{self._name}-{os.getpid()}-{next(self._serials)}"
-
     def _state(self, group: str, timeout_s: float) -> ClusterState:
-        connection, request = self._session.connection(timeout_s), GetStateRequest(group=group)
+        connection, request = (
+            self._caller.session.connection(timeout_s),
+            GetStateRequest(group=group),
+        )
         with connection.calling() as stub:
             state = stub.GetState(request, timeout=timeout_s, metadata=connection.metadata)
-        return ClusterState.from_proto(state)
+        return decode_state(state)
 
     def _group(self, name: str, timeout_s: float) -> GroupState:
         if (group := self._state(name, timeout_s).groups.get(name)) is None:
@@ -329,14 +300,18 @@ class Client:
     def _begin_write(
         self, target: Blocks, buffers: Sequence[Any], timeout_s: float, priority: int
     ) -> Write:
-        header = WriteRequest(request_id=self._new_request_id(), priority=check_priority(priority))
-        self._bind(header, target.group, target.pool)
-        return Write(self._session, header, target, buffers, timeout_s)
+        header = WriteRequest(
+            request_id=self._caller.new_request_id(), priority=check_priority(priority)
+        )
+        self._caller.bind(header, target.group, target.pool)
+        return Write(self._caller.session, header, target, buffers, timeout_s)
 
     def _begin_read(self, source: Blocks, timeout_s: float, priority: int) -> Read:
-        request = ReadRequest(request_id=self._new_request_id(), priority=check_priority(priority))
-        self._bind(request, source.group, source.pool)
-        return Read(self._session, request, source, timeout_s)
+        request = ReadRequest(
+            request_id=self._caller.new_request_id(), priority=check_priority(priority)
+        )
+        self._caller.bind(request, source.group, source.pool)
+        return Read(self._caller.session, request, source, timeout_s)
 
     def _hand_off(
         self,
@@ -349,79 +324,4 @@ class Client:
     ) -> TransferFuture[T]:
         request.handoff_id = check_handoff_id(handoff_id)
         pools = (blocks.pool,) if len(blocks) else ()
-        return self._call(request, read, timeout_s, priority, blocks.group, pools)
-
-    def _call(
-        self,
-        request: CacheRequest | HandoffRequest,
-        read: Reader[T],
-        timeout_s: float,
-        priority: int = 0,
-        group: str = "",
-        pools: tuple[str, ...] = (),
-        future: TransferFuture[T] | None = None,
-        after: Synchronizes | None = None,
-    ) -> TransferFuture[T]:
-        """`pools` are those of `group` that it may touch."""
-        future = future or self._new_future()
-        request.request_id, request.priority = future.request_id, check_priority(priority)
-        self._bind(request, group, *pools)
-        call = Call(cache=request) if isinstance(request, CacheRequest) else Call(handoff=request)
-        return self._send(call, future, timeout_s, group, pools, read, after)
-
-    def _send(
-        self,
-        call: Call,
-        future: TransferFuture[T],
-        timeout_s: float,
-        group: str,
-        pools: tuple[str, ...],
-        read: Reader[T],
-        after: Synchronizes | None,
-    ) -> TransferFuture[T]:
-        event = as_event(after)
-        call.held = event is not None
-        self._session.send(call, future, check_timeout(timeout_s), group, pools, read)
-        future.tag = max(future.tag, call.tag)
-        if event is not None:
-            self._holder.release_after(event, call.tag, future)
-        return future
-
-    def _new_future(self, request_id: str | None = None) -> TransferFuture[Any]:
-        return TransferFuture(self, request_id or self._new_request_id())
-
-    def _ended_future(self, result: T, request_id: str | None = None) -> TransferFuture[T]:
-        future = self._new_future(request_id)
-        future.set_result(result)
-        return future
-
-    def _bind(
-        self,
-        request: TransferRequest | WriteRequest | ReadRequest | CacheRequest | HandoffRequest,
-        group: str,
-        *pools: str,
-    ) -> None:
-        """Tie a request to this client's attachments as they are now, not as it will find them."""
-        for attachment in self._attachments:
-            if not attachment.closed and attachment.group == group and attachment.pool in pools:
-                request.attachments.append(attachment.id)
-
-    def _tell(self, call: Call) -> None:
-        with contextlib.suppress(InvalidRequest):  # closed, so the future is ending anyway
-            self._session.send(call, concurrent.futures.Future(), DEFAULT_TIMEOUT_S)
-
-    def _run_callback(self, callback: Callable[[], None]) -> None:
-        try:
-            self._callbacks.submit(callback)
-        except RuntimeError:  # the client or the interpreter is shutting down
-            callback()
-
-
-def _tries(timeout_s: float) -> Iterator[float]:
-    """The time left before each try, with pauses between them. There is always one."""
-    deadline = time.monotonic() + timeout_s
-    for delay in retry_delays():
-        yield min(max(deadline - time.monotonic(), 0.1), limits.TIMEOUT_S.maximum)
-        if time.monotonic() >= deadline:
-            return
-        time.sleep(min(delay, 0.05))
+        return self._caller.call(request, read, timeout_s, priority, blocks.group, pools)

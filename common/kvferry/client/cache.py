@@ -5,24 +5,22 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
 from kvferry import limits
-from kvferry.checks import check_name, check_timeout
+from kvferry.checks import check_timeout
+from kvferry.client.caller import Caller
 from kvferry.client.future import TransferFuture
 from kvferry.client.holding import Synchronizes
 from kvferry.client.sequence import TrackedSequence
 from kvferry.errors import InvalidRequest, KvferryError
 from kvferry.keys import KEY_BYTES, Media, Prompt, join_keys
-from kvferry.layers import LayerGroup, Retentions, as_ranges
+from kvferry.layers import LayerGroup, Retentions, encode_retention
 from kvferry.limits import DEFAULT_LEASE_S, DEFAULT_TIMEOUT_S
-from kvferry.results import TransferResult
+from kvferry.results import TransferResult, decode_result
 from kvferry.tables import Table, as_tables, encode
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1 import transfer_pb2
-
-if TYPE_CHECKING:
-    from kvferry.client.blocking import Client
 
 T = TypeVar("T")
 Keys = Prompt | Sequence[bytes]
@@ -49,12 +47,17 @@ class Cache:
     """Made by `Client.open_cache`. It is thread-safe, and outlives any restart."""
 
     def __init__(
-        self, client: Client, group: str, pool: str, layer_groups: Sequence[LayerGroup]
+        self,
+        caller: Caller,
+        group: str,
+        pool: str,
+        layer_groups: tuple[LayerGroup, ...],
+        spec: pb.CacheSpec,
     ) -> None:
-        self.group, self.pool = check_name(group, "group"), check_name(pool, "pool")
-        self.layer_groups = tuple(layer_groups)
-        self._client = client
+        self.group, self.pool, self.layer_groups = group, pool, layer_groups
+        self._caller = caller
         self._spec = pb.CacheSpec()
+        self._spec.CopyFrom(spec)  # or it would keep the whole message that brought it
 
     @property
     def block_tokens(self) -> int:
@@ -82,7 +85,7 @@ class Cache:
         """Find the longest prefix that can be reused, and pin it for `lease` seconds."""
         most = self._most_tokens(prompt, max_tokens)
         call = pb.Lookup(keys=self._keys(prompt, 0, most // self.block_tokens))
-        call.retention.extend(as_ranges(retention))
+        call.retention.extend(encode_retention(retention))
         call.lease_s = check_timeout(lease)
 
         def look_again(result: transfer_pb2.TransferResult) -> Lease | None:
@@ -91,9 +94,8 @@ class Cache:
             if call.tails or not isinstance(prompt, Prompt):
                 return found
             for hint in result.cache.hints:
-                if hint.position * self.block_tokens + hint.tokens <= most:
-                    key = prompt.key_at(hint.position, hint.tokens)
-                    call.tails.add(position=hint.position, tokens=hint.tokens, key=key)
+                if (end := hint.position * self.block_tokens + hint.tokens) <= most:
+                    call.tails.add(position=hint.position, tokens=hint.tokens, key=prompt.key(end))
             if not call.tails:
                 return found
             self._send(pb.CacheRequest(lookup=call), look_again, timeout, future=future)
@@ -101,8 +103,8 @@ class Cache:
             return None
 
         if isinstance(prompt, Prompt):
-            call.root = prompt.root
-        future: TransferFuture[Lease] = self._client._new_future()
+            call.root = prompt.key(0)
+        future: TransferFuture[Lease] = self._caller.new_future()
         return self._send(pb.CacheRequest(lookup=call), look_again, timeout, future=future)
 
     def store(
@@ -134,10 +136,10 @@ class Cache:
         if tail := self._tail_key(prompt, tokens):
             assert isinstance(prompt, Prompt)
             call.keys += tail
-            call.tail_tokens, call.tail_parent = rest, prompt.parent_at(full)
+            call.tail_tokens, call.tail_parent = rest, prompt.key(tokens - rest)
         end = first + len(call.keys) // KEY_BYTES
         call.tables.extend(encode(as_tables(tables, len(self.layer_groups)), first, end))
-        call.retention.extend(as_ranges(retention))
+        call.retention.extend(encode_retention(retention))
         call.replaces = self._tail_key(prompt, min(replaces, tokens))
         return self._send(pb.CacheRequest(store=call), _stored, timeout, priority, after=after)
 
@@ -145,7 +147,7 @@ class Cache:
         """Mark it as just used. One that was stored in pieces would else lose its head first."""
         keys = self._keys(prompt, 0, self._most_tokens(prompt, tokens) // self.block_tokens)
         request = pb.CacheRequest(lookup=pb.Lookup(keys=keys, refresh_only=True))
-        return self._send(request, TransferResult.from_proto, DEFAULT_TIMEOUT_S)
+        return self._send(request, decode_result, DEFAULT_TIMEOUT_S)
 
     def sequence(
         self, prompt: Prompt, reused: int = 0, *, retention: Retentions = ()
@@ -154,23 +156,16 @@ class Cache:
         `good_tokens` of its load."""
         return TrackedSequence(self, prompt, reused, retention)
 
-    def reset(self, *, timeout: float = DEFAULT_TIMEOUT_S) -> TransferFuture[Cache]:
+    def reset(self, *, timeout: float = DEFAULT_TIMEOUT_S) -> TransferFuture[TransferResult]:
         """Empty the group's cache for good, for everyone who uses it."""
-        return self._open(pb.CacheRequest(reset=pb.Reset()), timeout)
-
-    def _open(self, request: pb.CacheRequest, timeout_s: float) -> TransferFuture[Cache]:
-        def opened(result: transfer_pb2.TransferResult) -> Cache:
-            self._spec = pb.CacheSpec.FromString(result.cache.spec.SerializeToString())
-            return self
-
-        return self._send(request, opened, timeout_s)
+        return self._send(pb.CacheRequest(reset=pb.Reset()), decode_result, timeout)
 
     def _tail_key(self, prompt: Keys, tokens: int) -> bytes:
-        full, rest = divmod(max(tokens, 0), self.block_tokens)
-        return prompt.key_at(full, rest) if rest and isinstance(prompt, Prompt) else b""
+        partial = tokens > 0 and tokens % self.block_tokens
+        return prompt.key(tokens) if partial and isinstance(prompt, Prompt) else b""
 
     def _loaded(self, result: transfer_pb2.TransferResult) -> Loaded:
-        return Loaded(self._tokens(result.cache), TransferResult.from_proto(result))
+        return Loaded(self._tokens(result.cache), decode_result(result))
 
     def _tokens(self, result: pb.CacheResult) -> int:
         return result.blocks * self.block_tokens + result.tail_tokens
@@ -201,7 +196,7 @@ class Cache:
         request.group = self.group
         request.spec.CopyFrom(self._spec)
         pools = tuple(filter(None, (request.load.pool, request.store.pool)))
-        return self._client._call(
+        return self._caller.call(
             request, read, timeout_s, priority, self.group, pools, future, after
         )
 
@@ -238,7 +233,7 @@ class Lease:
             raise InvalidRequest(f"a hit of {self.blocks} blocks has no part {first} to {end}")
         encoded = encode(as_tables(tables, len(cache.layer_groups)), first, end)
         if not self._name:
-            return cache._client._ended_future(Loaded(0, TransferResult()))
+            return cache._caller.ended_future(Loaded(0, TransferResult()))
         call = pb.Load(lease=self._name, pool=cache.pool, tables=encoded, first=first)
         return cache._send(
             pb.CacheRequest(load=call), cache._loaded, timeout, priority, after=after
@@ -249,8 +244,8 @@ class Lease:
         request = pb.CacheRequest(release=pb.Release(lease=self._name))
         with contextlib.suppress(KvferryError):  # closed or too busy to say: it will run out
             if self._name:
-                return self._cache._send(request, TransferResult.from_proto, DEFAULT_TIMEOUT_S)
-        return self._cache._client._ended_future(TransferResult())
+                return self._cache._send(request, decode_result, DEFAULT_TIMEOUT_S)
+        return self._cache._caller.ended_future(TransferResult())
 
     def __enter__(self) -> Self:
         return self
@@ -261,4 +256,4 @@ class Lease:
 
 def _stored(result: transfer_pb2.TransferResult) -> Stored:
     counts = result.cache
-    return Stored(counts.stored, counts.skipped, counts.declined, TransferResult.from_proto(result))
+    return Stored(counts.stored, counts.skipped, counts.declined, decode_result(result))

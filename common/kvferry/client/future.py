@@ -10,11 +10,12 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from kvferry.client.settling import wait_settled
 from kvferry.errors import Cancelled, KvferryError
 from kvferry.v1.transfer_pb2 import Call
 
 if TYPE_CHECKING:
-    from kvferry.client.blocking import Client
+    from kvferry.client.caller import Caller
 
 log = logging.getLogger("kvferry")
 
@@ -28,11 +29,11 @@ class TransferFuture(Future[T]):
     only the wait, and raises TimeoutError; the transfer goes on.
     """
 
-    def __init__(self, client: Client, request_id: str) -> None:
+    def __init__(self, caller: Caller, request_id: str) -> None:
         super().__init__()
-        self._client = client
+        self._caller = caller
         self.request_id = request_id
-        self.tag = 0  # its name in the client's session
+        self._tag = 0  # its name in the client's session
 
     def cancel(self) -> bool:
         """Ask the transfer to stop; False if it has already ended.
@@ -41,7 +42,7 @@ class TransferFuture(Future[T]):
         """
         if self.done():
             return False
-        self._client._tell(Call(cancel=self.tag))
+        self._caller.tell(Call(cancel=self._tag))
         return True
 
     def cancelled(self) -> bool:
@@ -56,7 +57,7 @@ class TransferFuture(Future[T]):
             return False
         if not isinstance(error, KvferryError):
             return True
-        return self._client.wait_settled(error, deadline - time.monotonic())
+        return wait_settled(self._caller.session, error, deadline - time.monotonic())
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         """Call `fn(future)` when it has ended, or now if it has.
@@ -73,7 +74,7 @@ class TransferFuture(Future[T]):
         if self.done():
             call()
         else:
-            super().add_done_callback(lambda _: self._client._run_callback(call))
+            super().add_done_callback(lambda _: self._caller.run_callback(call))
 
     def __await__(self) -> Generator[Any, None, T]:
         """Cancelling the task that awaits also asks the transfer to stop."""

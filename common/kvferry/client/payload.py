@@ -10,12 +10,12 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from kvferry import limits
-from kvferry.blocks import Blocks
+from kvferry.blocks import Blocks, write_blocks
 from kvferry.checks import check_timeout, has_work
 from kvferry.chunks import CHUNK_BYTES, seal, unseal
 from kvferry.client.session import Session
 from kvferry.errors import Cancelled, InvalidRequest, KvferryError, LeaderLost
-from kvferry.results import Handle, TransferResult
+from kvferry.results import Handle, TransferResult, decode_result
 from kvferry.v1.transfer_pb2 import Call, ReadRequest, WriteRequest
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 
@@ -77,7 +77,7 @@ class Exchange(ABC, Generic[Result]):
         except KvferryError as error:
             if isinstance(error, LeaderLost) and error.result is None:
                 error.settled = False
-            error.handle = Handle(
+            error._handle = Handle(
                 request.request_id, connection.epoch, blocks.group, (blocks.pool,)
             )
             raise
@@ -101,7 +101,7 @@ class Write(Exchange[TransferResult]):
         self._header, self._buffers = header, _as_bytes(buffers)
         limits.RANKS.check(len(self._buffers))
         header.sizes.extend([len(buffer) for buffer in self._buffers] or [0])
-        target.write_to(header.target)
+        write_blocks(header.target, target)
         work = any(header.sizes) or has_work(len(target), len(target))
         super().__init__(session, header, target, timeout_s, None if work else TransferResult())
 
@@ -109,7 +109,7 @@ class Write(Exchange[TransferResult]):
         return stub.Write.future(self._requests(), **options)
 
     def _finish(self) -> TransferResult:
-        return TransferResult.from_proto(self._call.result())
+        return decode_result(self._call.result())
 
     def _requests(self) -> Iterator[WriteRequest]:
         yield self._header
@@ -127,7 +127,7 @@ class Read(Exchange[list[bytes]]):
         self, session: Session, request: ReadRequest, source: Blocks, timeout_s: float
     ) -> None:
         self._read = request
-        source.write_to(request.source)
+        write_blocks(request.source, source)
         work = has_work(len(source), len(source))
         super().__init__(session, request, source, timeout_s, None if work else [])
 

@@ -20,8 +20,8 @@ import grpc
 
 from kvferry import limits
 from kvferry.channels import Endpoint, retry_delays
-from kvferry.errors import InvalidRequest, KvferryError, LeaderLost, Unauthenticated
-from kvferry.results import Handle, TransferResult, failure
+from kvferry.errors import InvalidRequest, KvferryError, LeaderLost, Unauthenticated, restate
+from kvferry.results import Handle, decode_result, failure
 from kvferry.status import from_status
 from kvferry.streams import Silence
 from kvferry.v1 import transfer_pb2
@@ -65,7 +65,7 @@ class Connection:
             yield self._stub
         except (grpc.RpcError, ValueError) as error:
             if self.lost is not None:  # a closed channel raises ValueError
-                raise KvferryError.from_proto(self.lost.to_proto()) from None
+                raise restate(self.lost) from None
             if isinstance(error, ValueError):
                 raise
             raise from_status(error) from None
@@ -102,7 +102,7 @@ class _Pending:
 
     def fail(self, error: KvferryError) -> None:
         if not error.settled and (request := self.request):
-            error.handle = Handle(request.request_id, self.sent_in_epoch, self.group, self.pools)
+            error._handle = Handle(request.request_id, self.sent_in_epoch, self.group, self.pools)
         self.future.set_exception(error)
 
 
@@ -131,7 +131,7 @@ class Session:
         timeout_s: float,
         group: str = "",
         pools: tuple[str, ...] = (),
-        read: Reader[Any] = TransferResult.from_proto,
+        read: Reader[Any] = decode_result,
     ) -> None:
         """Gives the call its tag. One with no request is a turn: see `end_turn`.
 
@@ -298,9 +298,8 @@ class Session:
             self._unsent.clear()
             self._held.clear()
             self._turn = None
-        message = cause.to_proto()
         for pending in abandoned.values():
-            error = KvferryError.from_proto(message)
+            error = restate(cause)
             error.settled = not (pending.sent_in_epoch and pending.pools)
             pending.fail(error)
 

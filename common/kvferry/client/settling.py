@@ -1,14 +1,26 @@
 """Finding out that a transfer which ended unsettled can no longer touch its blocks."""
 
+import contextlib
 from typing import Any
 
-from kvferry.client.session import Connection
-from kvferry.errors import KvferryError, UnknownTransfer
+from kvferry.channels import tries
+from kvferry.client.session import Connection, Session
+from kvferry.errors import KvferryError, LeaderLost, UnknownTransfer
 from kvferry.results import Handle
 from kvferry.v1.transfer_pb2 import CancelRequest, GetStateRequest, WaitRequest
 
 
-def has_settled(connection: Connection, handle: Handle, timeout_s: float) -> bool:
+def wait_settled(session: Session, error: KvferryError, timeout_s: float) -> bool:
+    if error.settled or error._handle is None:
+        return error.settled
+    for left_s in tries(timeout_s):
+        with contextlib.suppress(LeaderLost):
+            if _has_settled(session.connection(left_s), error._handle, left_s):
+                return True
+    return False
+
+
+def _has_settled(connection: Connection, handle: Handle, timeout_s: float) -> bool:
     """Ask once. The transfer's own leader holds the question for up to `timeout_s`."""
     options: dict[str, Any] = {"timeout": timeout_s, "metadata": connection.metadata}
     try:

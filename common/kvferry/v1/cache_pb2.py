@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvferry/v1/cache.proto\x12\nkvferry.v1\"\x98\x03\n\x0c\x43\x61\x63heRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.kvferry.v1.CacheSpec\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\x12\x10\n\x08priority\x18\x04 \x01(\x11\x12\x13\n\x0b\x61ttachments\x18\x05 \x03(\x06\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12 \n\x04open\x18\x07 \x01(\x0b\x32\x10.kvferry.v1.OpenH\x00\x12$\n\x06lookup\x18\x08 \x01(\x0b\x32\x12.kvferry.v1.LookupH\x00\x12 \n\x04load\x18\t \x01(\x0b\x32\x10.kvferry.v1.LoadH\x00\x12\"\n\x05store\x18\n \x01(\x0b\x32\x11.kvferry.v1.StoreH\x00\x12&\n\x07release\x18\x0b \x01(\x0b\x32\x13.kvferry.v1.ReleaseH\x00\x12\"\n\x05reset\x18\x0c \x01(\x0b\x32\x11.kvferry.v1.ResetH\x00\x12$\n\x06locate\x18\r \x01(\x0b\x32\x12.kvferry.v1.LocateH\x00\x42\x06\n\x04\x63\x61ll\"\xcb\x01\n\tCacheSpec\x12\x14\n\x0c\x62lock_tokens\x18\x01 \x01(\r\x12,\n\x0clayer_groups\x18\x02 \x03(\x0b\x32\x16.kvferry.v1.LayerGroup\x12\x1c\n\x14reserved_host_blocks\x18\x03 \x01(\r\x12\x1c\n\x14reserved_disk_blocks\x18\x04 \x01(\r\x12*\n\x06policy\x18\x05 \x01(\x0e\x32\x1a.kvferry.v1.EvictionPolicy\x12\x12\n\nspare_disk\x18\x06 \x01(\x08\"M\n\nLayerGroup\x12(\n\tattention\x18\x01 \x01(\x0e\x32\x15.kvferry.v1.Attention\x12\x15\n\rwindow_tokens\x18\x02 \x01(\r\"\x06\n\x04Open\"\x07\n\x05Reset\"\x96\x01\n\x06Lookup\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0c\n\x04root\x18\x02 \x01(\x0c\x12\x1f\n\x05tails\x18\x03 \x03(\x0b\x32\x10.kvferry.v1.Tail\x12(\n\tretention\x18\x04 \x03(\x0b\x32\x15.kvferry.v1.Retention\x12\x0f\n\x07lease_s\x18\x05 \x01(\x01\x12\x14\n\x0crefresh_only\x18\x06 \x01(\x08\"\x16\n\x06Locate\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"5\n\x04Tail\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x0b\n\x03key\x18\x03 \x01(\x0c\"Y\n\tRetention\x12\x13\n\x0b\x66irst_token\x18\x01 \x01(\x04\x12\x11\n\tend_token\x18\x02 \x01(\x04\x12\x10\n\x08priority\x18\x03 \x01(\r\x12\x12\n\nduration_s\x18\x04 \x01(\x01\",\n\nBlockTable\x12\x11\n\tpositions\x18\x01 \x01(\x0c\x12\x0b\n\x03ids\x18\x02 \x01(\x0c\"Z\n\x04Load\x12\r\n\x05lease\x18\x01 \x01(\x06\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12&\n\x06tables\x18\x03 \x03(\x0b\x32\x16.kvferry.v1.BlockTable\x12\r\n\x05\x66irst\x18\x04 \x01(\r\"\xc0\x01\n\x05Store\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12&\n\x06tables\x18\x04 \x03(\x0b\x32\x16.kvferry.v1.BlockTable\x12(\n\tretention\x18\x05 \x03(\x0b\x32\x15.kvferry.v1.Retention\x12\x13\n\x0btail_tokens\x18\x06 \x01(\r\x12\x13\n\x0btail_parent\x18\x07 \x01(\x0c\x12\x10\n\x08replaces\x18\x08 \x01(\x0c\"\x18\n\x07Release\x12\r\n\x05lease\x18\x01 \x01(\x06\"\xca\x02\n\x0b\x43\x61\x63heResult\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.kvferry.v1.CacheSpec\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\x12\x13\n\x0btail_tokens\x18\x03 \x01(\r\x12\r\n\x05lease\x18\x04 \x01(\x06\x12\x13\n\x0bneeded_from\x18\x05 \x03(\r\x12\x1f\n\x05hints\x18\x06 \x03(\x0b\x32\x10.kvferry.v1.Tail\x12\x0e\n\x06stored\x18\x07 \x01(\r\x12\x0f\n\x07skipped\x18\x08 \x01(\r\x12\x10\n\x08\x64\x65\x63lined\x18\t \x01(\r\x12\x43\n\x0ftokens_by_group\x18\n \x03(\x0b\x32*.kvferry.v1.CacheResult.TokensByGroupEntry\x1a\x34\n\x12TokensByGroupEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xf1\x01\n\nCacheState\x12$\n\x05tiers\x18\x01 \x03(\x0b\x32\x15.kvferry.v1.TierState\x12\x0e\n\x06leases\x18\x02 \x01(\r\x12\x11\n\trestoring\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63klog\x18\x04 \x01(\r\x12\x14\n\x0c\x61sked_blocks\x18\x05 \x01(\x04\x12\x12\n\nhit_blocks\x18\x06 \x01(\x04\x12\x15\n\rstored_blocks\x18\x07 \x01(\x04\x12\x16\n\x0eskipped_blocks\x18\x08 \x01(\x04\x12\x17\n\x0f\x64\x65\x63lined_blocks\x18\t \x01(\x04\x12\x17\n\x0f\x62orrowed_blocks\x18\n \x01(\x04\"a\n\tTierState\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x0c\n\x04used\x18\x03 \x01(\r\x12\x0e\n\x06pinned\x18\x04 \x01(\r\x12\x16\n\x0e\x65victed_blocks\x18\x05 \x01(\x04\"R\n\x07\x43harter\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.kvferry.v1.CacheSpec\x12\x12\n\ngeneration\x18\x02 \x01(\x07\x12\x0e\n\x06serial\x18\x03 \x01(\x04*q\n\tAttention\x12\x19\n\x15\x41TTENTION_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x41TTENTION_FULL\x10\x01\x12\x1c\n\x18\x41TTENTION_SLIDING_WINDOW\x10\x02\x12\x17\n\x13\x41TTENTION_RECURRENT\x10\x03*J\n\x0e\x45victionPolicy\x12\x1f\n\x1b\x45VICTION_POLICY_UNSPECIFIED\x10\x00\x12\x17\n\x13\x45VICTION_POLICY_LRU\x10\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvferry/v1/cache.proto\x12\nkvferry.v1\"\x98\x03\n\x0c\x43\x61\x63heRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.kvferry.v1.CacheSpec\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\x12\x10\n\x08priority\x18\x04 \x01(\x11\x12\x13\n\x0b\x61ttachments\x18\x05 \x03(\x06\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12 \n\x04open\x18\x07 \x01(\x0b\x32\x10.kvferry.v1.OpenH\x00\x12$\n\x06lookup\x18\x08 \x01(\x0b\x32\x12.kvferry.v1.LookupH\x00\x12 \n\x04load\x18\t \x01(\x0b\x32\x10.kvferry.v1.LoadH\x00\x12\"\n\x05store\x18\n \x01(\x0b\x32\x11.kvferry.v1.StoreH\x00\x12&\n\x07release\x18\x0b \x01(\x0b\x32\x13.kvferry.v1.ReleaseH\x00\x12\"\n\x05reset\x18\x0c \x01(\x0b\x32\x11.kvferry.v1.ResetH\x00\x12$\n\x06locate\x18\r \x01(\x0b\x32\x12.kvferry.v1.LocateH\x00\x42\x06\n\x04\x63\x61ll\"\xcb\x01\n\tCacheSpec\x12\x14\n\x0c\x62lock_tokens\x18\x01 \x01(\r\x12,\n\x0clayer_groups\x18\x02 \x03(\x0b\x32\x16.kvferry.v1.LayerGroup\x12\x1c\n\x14reserved_host_blocks\x18\x03 \x01(\r\x12\x1c\n\x14reserved_disk_blocks\x18\x04 \x01(\r\x12*\n\x06policy\x18\x05 \x01(\x0e\x32\x1a.kvferry.v1.EvictionPolicy\x12\x12\n\nspare_disk\x18\x06 \x01(\x08\"M\n\nLayerGroup\x12(\n\tattention\x18\x01 \x01(\x0e\x32\x15.kvferry.v1.Attention\x12\x15\n\rwindow_tokens\x18\x02 \x01(\r\"\x15\n\x04Open\x12\r\n\x05reset\x18\x01 \x01(\x08\"\x07\n\x05Reset\"\x96\x01\n\x06Lookup\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0c\n\x04root\x18\x02 \x01(\x0c\x12\x1f\n\x05tails\x18\x03 \x03(\x0b\x32\x10.kvferry.v1.Tail\x12(\n\tretention\x18\x04 \x03(\x0b\x32\x15.kvferry.v1.Retention\x12\x0f\n\x07lease_s\x18\x05 \x01(\x01\x12\x14\n\x0crefresh_only\x18\x06 \x01(\x08\"\x16\n\x06Locate\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"5\n\x04Tail\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x0b\n\x03key\x18\x03 \x01(\x0c\"Y\n\tRetention\x12\x13\n\x0b\x66irst_token\x18\x01 \x01(\x04\x12\x11\n\tend_token\x18\x02 \x01(\x04\x12\x10\n\x08priority\x18\x03 \x01(\r\x12\x12\n\nduration_s\x18\x04 \x01(\x01\",\n\nBlockTable\x12\x11\n\tpositions\x18\x01 \x01(\x0c\x12\x0b\n\x03ids\x18\x02 \x01(\x0c\"Z\n\x04Load\x12\r\n\x05lease\x18\x01 \x01(\x06\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12&\n\x06tables\x18\x03 \x03(\x0b\x32\x16.kvferry.v1.BlockTable\x12\r\n\x05\x66irst\x18\x04 \x01(\r\"\xc0\x01\n\x05Store\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12&\n\x06tables\x18\x04 \x03(\x0b\x32\x16.kvferry.v1.BlockTable\x12(\n\tretention\x18\x05 \x03(\x0b\x32\x15.kvferry.v1.Retention\x12\x13\n\x0btail_tokens\x18\x06 \x01(\r\x12\x13\n\x0btail_parent\x18\x07 \x01(\x0c\x12\x10\n\x08replaces\x18\x08 \x01(\x0c\"\x18\n\x07Release\x12\r\n\x05lease\x18\x01 \x01(\x06\"\xca\x02\n\x0b\x43\x61\x63heResult\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.kvferry.v1.CacheSpec\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\x12\x13\n\x0btail_tokens\x18\x03 \x01(\r\x12\r\n\x05lease\x18\x04 \x01(\x06\x12\x13\n\x0bneeded_from\x18\x05 \x03(\r\x12\x1f\n\x05hints\x18\x06 \x03(\x0b\x32\x10.kvferry.v1.Tail\x12\x0e\n\x06stored\x18\x07 \x01(\r\x12\x0f\n\x07skipped\x18\x08 \x01(\r\x12\x10\n\x08\x64\x65\x63lined\x18\t \x01(\r\x12\x43\n\x0ftokens_by_group\x18\n \x03(\x0b\x32*.kvferry.v1.CacheResult.TokensByGroupEntry\x1a\x34\n\x12TokensByGroupEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xf1\x01\n\nCacheState\x12$\n\x05tiers\x18\x01 \x03(\x0b\x32\x15.kvferry.v1.TierState\x12\x0e\n\x06leases\x18\x02 \x01(\r\x12\x11\n\trestoring\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63klog\x18\x04 \x01(\r\x12\x14\n\x0c\x61sked_blocks\x18\x05 \x01(\x04\x12\x12\n\nhit_blocks\x18\x06 \x01(\x04\x12\x15\n\rstored_blocks\x18\x07 \x01(\x04\x12\x16\n\x0eskipped_blocks\x18\x08 \x01(\x04\x12\x17\n\x0f\x64\x65\x63lined_blocks\x18\t \x01(\x04\x12\x17\n\x0f\x62orrowed_blocks\x18\n \x01(\x04\"a\n\tTierState\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x0c\n\x04used\x18\x03 \x01(\r\x12\x0e\n\x06pinned\x18\x04 \x01(\r\x12\x16\n\x0e\x65victed_blocks\x18\x05 \x01(\x04\"R\n\x07\x43harter\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.kvferry.v1.CacheSpec\x12\x12\n\ngeneration\x18\x02 \x01(\x07\x12\x0e\n\x06serial\x18\x03 \x01(\x04*q\n\tAttention\x12\x19\n\x15\x41TTENTION_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x41TTENTION_FULL\x10\x01\x12\x1c\n\x18\x41TTENTION_SLIDING_WINDOW\x10\x02\x12\x17\n\x13\x41TTENTION_RECURRENT\x10\x03*J\n\x0e\x45victionPolicy\x12\x1f\n\x1b\x45VICTION_POLICY_UNSPECIFIED\x10\x00\x12\x17\n\x13\x45VICTION_POLICY_LRU\x10\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,10 +33,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CACHERESULT_TOKENSBYGROUPENTRY']._loaded_options = None
   _globals['_CACHERESULT_TOKENSBYGROUPENTRY']._serialized_options = b'8\001'
-  _globals['_ATTENTION']._serialized_start=2193
-  _globals['_ATTENTION']._serialized_end=2306
-  _globals['_EVICTIONPOLICY']._serialized_start=2308
-  _globals['_EVICTIONPOLICY']._serialized_end=2382
+  _globals['_ATTENTION']._serialized_start=2208
+  _globals['_ATTENTION']._serialized_end=2321
+  _globals['_EVICTIONPOLICY']._serialized_start=2323
+  _globals['_EVICTIONPOLICY']._serialized_end=2397
   _globals['_CACHEREQUEST']._serialized_start=39
   _globals['_CACHEREQUEST']._serialized_end=447
   _globals['_CACHESPEC']._serialized_start=450
@@ -44,33 +44,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LAYERGROUP']._serialized_start=655
   _globals['_LAYERGROUP']._serialized_end=732
   _globals['_OPEN']._serialized_start=734
-  _globals['_OPEN']._serialized_end=740
-  _globals['_RESET']._serialized_start=742
-  _globals['_RESET']._serialized_end=749
-  _globals['_LOOKUP']._serialized_start=752
-  _globals['_LOOKUP']._serialized_end=902
-  _globals['_LOCATE']._serialized_start=904
-  _globals['_LOCATE']._serialized_end=926
-  _globals['_TAIL']._serialized_start=928
-  _globals['_TAIL']._serialized_end=981
-  _globals['_RETENTION']._serialized_start=983
-  _globals['_RETENTION']._serialized_end=1072
-  _globals['_BLOCKTABLE']._serialized_start=1074
-  _globals['_BLOCKTABLE']._serialized_end=1118
-  _globals['_LOAD']._serialized_start=1120
-  _globals['_LOAD']._serialized_end=1210
-  _globals['_STORE']._serialized_start=1213
-  _globals['_STORE']._serialized_end=1405
-  _globals['_RELEASE']._serialized_start=1407
-  _globals['_RELEASE']._serialized_end=1431
-  _globals['_CACHERESULT']._serialized_start=1434
-  _globals['_CACHERESULT']._serialized_end=1764
-  _globals['_CACHERESULT_TOKENSBYGROUPENTRY']._serialized_start=1712
-  _globals['_CACHERESULT_TOKENSBYGROUPENTRY']._serialized_end=1764
-  _globals['_CACHESTATE']._serialized_start=1767
-  _globals['_CACHESTATE']._serialized_end=2008
-  _globals['_TIERSTATE']._serialized_start=2010
-  _globals['_TIERSTATE']._serialized_end=2107
-  _globals['_CHARTER']._serialized_start=2109
-  _globals['_CHARTER']._serialized_end=2191
+  _globals['_OPEN']._serialized_end=755
+  _globals['_RESET']._serialized_start=757
+  _globals['_RESET']._serialized_end=764
+  _globals['_LOOKUP']._serialized_start=767
+  _globals['_LOOKUP']._serialized_end=917
+  _globals['_LOCATE']._serialized_start=919
+  _globals['_LOCATE']._serialized_end=941
+  _globals['_TAIL']._serialized_start=943
+  _globals['_TAIL']._serialized_end=996
+  _globals['_RETENTION']._serialized_start=998
+  _globals['_RETENTION']._serialized_end=1087
+  _globals['_BLOCKTABLE']._serialized_start=1089
+  _globals['_BLOCKTABLE']._serialized_end=1133
+  _globals['_LOAD']._serialized_start=1135
+  _globals['_LOAD']._serialized_end=1225
+  _globals['_STORE']._serialized_start=1228
+  _globals['_STORE']._serialized_end=1420
+  _globals['_RELEASE']._serialized_start=1422
+  _globals['_RELEASE']._serialized_end=1446
+  _globals['_CACHERESULT']._serialized_start=1449
+  _globals['_CACHERESULT']._serialized_end=1779
+  _globals['_CACHERESULT_TOKENSBYGROUPENTRY']._serialized_start=1727
+  _globals['_CACHERESULT_TOKENSBYGROUPENTRY']._serialized_end=1779
+  _globals['_CACHESTATE']._serialized_start=1782
+  _globals['_CACHESTATE']._serialized_end=2023
+  _globals['_TIERSTATE']._serialized_start=2025
+  _globals['_TIERSTATE']._serialized_end=2122
+  _globals['_CHARTER']._serialized_start=2124
+  _globals['_CHARTER']._serialized_end=2206
 # @@protoc_insertion_point(module_scope)

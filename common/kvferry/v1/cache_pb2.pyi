@@ -217,12 +217,17 @@ class Open(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    RESET_FIELD_NUMBER: _builtins.int
+    reset: _builtins.bool
+    """Reset it too. Only so can the rest of its spec be changed."""
     def __init__(
         self,
+        *,
+        reset: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reset", b"reset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -230,7 +235,7 @@ Global___Open: _TypeAlias = Open  # noqa: Y015
 
 @_typing.final
 class Reset(_message.Message):
-    """Empties the cache for good, ends its leases and stops its stores. It may give another spec."""
+    """Empties the cache for good, ends its leases and stops its stores."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -54,10 +54,12 @@ class Cache:
         self.leases = Leases(self.tree.slots)
         self.restorer = Restorer(self.tree, tiers, group, charter.generation)
         self._stores: dict[Transfer, None] = {}
-        self._movers: list[Background] = []
+        self._to_host = self._to_disk = None
         if len(tiers) == 2:
-            self._movers = [Background(self.tree, tiers, to, group, scheduler) for to in (0, 1)]
-            self._movers[0].least_hits = _HITS_OF_A_HOT_BLOCK
+            self._to_host = Background(self.tree, tiers, 0, group, scheduler)
+            self._to_disk = Background(self.tree, tiers, 1, group, scheduler)
+            self._to_host.least_hits = _HITS_OF_A_HOT_BLOCK
+        self._movers = [mover for mover in (self._to_host, self._to_disk) if mover is not None]
         self.tree.slots.on_freed = self._forget
         for tier in tiers:
             tier.pool.on_lost = partial(self._lose, tier)
@@ -65,8 +67,8 @@ class Cache:
 
     def tune(self, policy: Policy, spare_disk: bool) -> None:
         self.tree.slots.policy = policy
-        for to_disk in self._movers[1:]:
-            to_disk.least_hits = int(spare_disk)
+        if self._to_disk is not None:
+            self._to_disk.least_hits = int(spare_disk)
 
     def close(self) -> None:
         """Its loads go on. All else stops, and the pools are left to its successor."""
@@ -113,8 +115,8 @@ class Cache:
             answer.lease = self._scheduler.new_stamp()
             self.leases.add(answer.lease, Lease(hit, slots, lease_s, now, loans))
             tree.count_hits(slots if counted else hit.grid[hit.blocks :].ravel())
-            for to_disk in self._movers[1:]:
-                to_disk.offer(slots, now)
+            if self._to_disk is not None:
+                self._to_disk.offer(slots, now)
         return answered(terms, answer)
 
     def load(self, call: pb.Load, terms: Terms, now: float) -> Transfer:
@@ -127,8 +129,8 @@ class Cache:
         self._scheduler.check_room(loading.most_transfers, 2 * len(cells.ids))
         lease.used_at = now
         transfer = loading.transfer(pool, terms)
-        for to_host in self._movers[:1]:
-            to_host.offer(loading.sources[0], now)
+        if self._to_host is not None:
+            self._to_host.offer(loading.sources[0], now)
         return transfer
 
     def store(self, call: pb.Store, terms: Terms, now: float) -> Transfer:
@@ -206,8 +208,8 @@ class Cache:
         self._totals.update(stored_blocks=len(slots))
         if replaces is not None:
             self.tree.drop_tail(replaces)
-        for to_disk in self._movers[1:]:
-            to_disk.offer(slots, now)
+        if self._to_disk is not None:
+            self._to_disk.offer(slots, now)
 
     def _lose(self, tier: Tier, ids: Index) -> None:
         self.tree.drop(tier.slots(ids))

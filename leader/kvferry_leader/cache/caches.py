@@ -64,7 +64,7 @@ class Caches:
         group.check_ready()
         check_attached(request.attachments, group)
         spec = self._spec(request, group, seat)
-        if seat is None or seat.cache is None or kind == "reset":
+        if seat is None or seat.cache is None or kind == "reset" or request.open.reset:
             seat = self._begin_anew(group, spec, now)
         assert seat.cache is not None
         match kind:
@@ -121,9 +121,9 @@ class Caches:
         if not (request.HasField("spec") or request.HasField("open")):
             raise CacheNotOpen(f"group {group.name} has no cache; open one")
         spec = read_spec(request.spec, group.format)
-        if seat and not request.HasField("reset"):
+        if seat and not request.open.reset:
             check_same_spec(seat.charter.spec, spec)
-        return spec
+        return seat.charter.spec if seat and not request.HasField("open") else spec
 
     def _begin_anew(self, group: Group, spec: pb.CacheSpec, now: float) -> _Seat:
         if not find_tiers(group, spec):

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from kvferry.errors import BlockEmpty, InvalidRequest
+from kvferry.errors import BlockEmpty, InvalidRequest, restate
 from kvferry.ids import Index
 from kvferry.v1.cache_pb2 import CacheResult
 from kvferry_leader.cache.reading import Cells
@@ -90,7 +90,7 @@ class Loading:
         whole.answer = CacheResult(blocks=blocks, tail_tokens=tail_tokens)
         if error := whole.error:
             good = blocks * rules.block_tokens + tail_tokens
-            whole.error = type(error)(str(error), **error.metadata | {"good_tokens": good})
+            whole.error = restate(error, good_tokens=good)
 
 
 def _unpin(holder: Holder, slots: Index, now: float) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvferry import limits
-from kvferry.errors import InvalidRequest
+from kvferry.errors import InvalidRequest, restate
 from kvferry.format import Format, mismatch
 from kvferry.ids import ID, Index
 from kvferry.keys import KEY_BYTES
@@ -62,7 +62,7 @@ def check_same_spec(ours: pb.CacheSpec, theirs: pb.CacheSpec) -> None:
     for field in _SHARED_FIELDS:
         if getattr(ours, field) != getattr(theirs, field):
             error = mismatch(field, shown(ours, field), shown(theirs, field))
-            raise type(error)(f"{error}; a reset may change that", field=field)
+            raise restate(error, f"{error}; open it with reset to change that")
 
 
 def read_keys(data: bytes, rules: Rules) -> Keys:

@@ -11,7 +11,7 @@ from functools import reduce
 from typing import TYPE_CHECKING
 
 from kvferry.errors import GroupNotReady, PoolExists, UnknownPool, Unsupported
-from kvferry.format import Format, mismatch
+from kvferry.format import Format, check_same_format, encode_format, merge_formats, mismatch
 from kvferry.ids import Index
 from kvferry.v1 import transfer_pb2
 from kvferry.v1.worker_pb2 import PoolSpec
@@ -73,7 +73,7 @@ class Group:
         sender.check_ready()
         if self.can_pull_from(sender):
             return
-        self.format.check_same(sender.format)
+        check_same_format(self.format, sender.format)
         for field in ("ranks", "block_bytes"):
             if getattr(self, field) != getattr(sender, field):
                 raise mismatch(field, getattr(self, field), getattr(sender, field))
@@ -83,10 +83,10 @@ class Group:
     def check_same_model(self, member: Member) -> None:
         if member.ranks != self.ranks:
             raise mismatch("ranks", self.ranks, member.ranks)
-        self.format.merge(member.format)
+        merge_formats(self.format, member.format)
 
     def check_fit(self, format: Format, specs: Iterable[PoolSpec]) -> None:
-        self.format.merge(format)
+        merge_formats(self.format, format)
         for spec in specs:
             if self._holders(spec.name) and not self.pools[spec.name].matches(spec):
                 raise PoolExists(f"another rank has a pool {spec.name} of another kind")
@@ -106,7 +106,7 @@ class Group:
     def refresh(self) -> None:
         """Call after any change to the members."""
         if self.members:
-            self.format = reduce(Format.merge, (m.format for m in self.members.values()))
+            self.format = reduce(merge_formats, (m.format for m in self.members.values()))
         complete = len(self.members) == self.ranks
         self.ready = complete and not any(member.leaving for member in self.members.values())
         if complete:
@@ -137,7 +137,7 @@ class Group:
             name=self.name,
             ready=self.ready,
             ranks=self.ranks,
-            format=self.format.to_proto(),
+            format=encode_format(self.format),
             workers=[self.members[rank].describe() for rank in sorted(self.members)],
             pools=pools,
             waiting=waiting - self.offers,

@@ -16,8 +16,9 @@ from kvferry.errors import (
     PoolDetached,
     RankTaken,
     WorkerLost,
+    encode_error,
 )
-from kvferry.format import Format
+from kvferry.format import check_same_format, decode_format, merge_formats
 from kvferry.streams import Silence
 from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import HandoffRequest
@@ -229,12 +230,12 @@ class Leader:
         group, verdict = self.groups[member.group_name], Verdict()
         try:
             member.check(holdings)
-            group.check_fit(format := Format.from_proto(holdings.format), holdings.pools)
+            group.check_fit(format := decode_format(holdings.format), holdings.pools)
             if any(pool.describe().used for pool in group.pools.values()):
                 # The worker cannot know of blocks that are only on their way.
-                group.format.check_same(group.format.merge(format))
+                check_same_format(group.format, merge_formats(group.format, format))
         except KvferryError as error:
-            verdict.error.CopyFrom(error.to_proto())
+            verdict.error.CopyFrom(encode_error(error))
         self.effects.append(Send([member], Order(verdict=verdict)))
         if not verdict.HasField("error"):
             member.add(holdings)

@@ -7,15 +7,13 @@ import numpy as np
 from kvferry import limits
 from kvferry.checks import check_name, check_range
 from kvferry.errors import InvalidRequest
-from kvferry.format import Format
+from kvferry.format import Format, decode_format
 from kvferry.ids import ID, STAMP, Index, Stamps
 from kvferry.notes import NOTE, Notes
 from kvferry.streams import Silence
 from kvferry.v1 import types_pb2
 from kvferry.v1.transfer_pb2 import WorkerState
 from kvferry.v1.worker_pb2 import Copy, Hello, Holdings, LabelPage, LocalBlocks, PoolSpec
-
-_DESCRIPTION_BYTES = limits.Limit("worker_description_bytes", 1000)
 
 
 class Labels(NamedTuple):
@@ -52,7 +50,9 @@ class Member:
             peer_address=hello.data_port.address,
             peer_transport=hello.peer_transport,
         )
-        _DESCRIPTION_BYTES.check(self._description.ByteSize() + self.data_port.ByteSize())
+        limits.WORKER_DESCRIPTION_BYTES.check(
+            self._description.ByteSize() + self.data_port.ByteSize()
+        )
         self.check(hello.holdings)
         self.add(hello.holdings)
 
@@ -71,7 +71,7 @@ class Member:
             names.add(spec.name)
 
     def add(self, holdings: Holdings) -> None:
-        self.format = Format.from_proto(holdings.format)
+        self.format = decode_format(holdings.format)
         self.block_bytes, self._page_locked = holdings.block_bytes, holdings.page_locked
         self.pools.update({spec.name: spec for spec in holdings.pools})
 

@@ -15,7 +15,16 @@ from hashlib import blake2b
 import numpy as np
 
 from kvferry import limits
-from kvferry.errors import Cancelled, DeadlineExceeded, DependencyFailed, KvferryError, WorkerLost
+from kvferry.errors import (
+    Cancelled,
+    DeadlineExceeded,
+    DependencyFailed,
+    KvferryError,
+    WorkerLost,
+    decode_error,
+    reason_number,
+    restate,
+)
 from kvferry.ids import ID, STAMP, Index
 from kvferry.v1.types_pb2 import REASON_UNSPECIFIED
 from kvferry.v1.worker_pb2 import Hurry, Order, Report, Stop, Ticket
@@ -132,7 +141,7 @@ class Scheduler:
         self._stand_ins.pop(member, None)
         for transfer in group.transfers.values():
             if not transfer.ended:  # even if it has done its part, which may be lost with it
-                transfer.outcomes[member.rank] = Outcome(WorkerLost.number)
+                transfer.outcomes[member.rank] = Outcome(reason_number(WorkerLost))
             elif transfer.busy.get(member.rank) is member:
                 self._set_alarm(transfer, now + limits.ABSENCE_LIMIT_S)
             self.stop(transfer, WorkerLost(f"{member} {why}", rank=member.rank))
@@ -215,7 +224,7 @@ class Scheduler:
         del transfer.busy[member.rank]
         error = _blame(member, report) if report.HasField("error") else None
         if not transfer.ended:
-            reason = error.number if error else REASON_UNSPECIFIED
+            reason = reason_number(error) if error else REASON_UNSPECIFIED
             # A rank that was lost in between has failed, whatever it says now.
             transfer.outcomes.setdefault(member.rank, Outcome(reason, report.bytes, report.seconds))
             transfer.bytes += report.bytes
@@ -265,7 +274,7 @@ class Scheduler:
         else:
             transfer.state = FAILED
             for rank in range(ranks):
-                outcomes.setdefault(rank, Outcome(transfer.error.number))
+                outcomes.setdefault(rank, Outcome(reason_number(transfer.error)))
             self._spread_failure(transfer)
         transfer.seconds = now - transfer.accepted_at
         if partner := transfer.partner:
@@ -351,8 +360,8 @@ def _within_reach(transfer: Transfer) -> list[Member]:
 
 
 def _blame(member: Member, report: Report) -> KvferryError:
-    error = KvferryError.from_proto(report.error)
-    return type(error)(f"{member}: {error}", **(error.metadata | {"rank": member.rank}))
+    error = decode_error(report.error)
+    return restate(error, f"{member}: {error}", rank=member.rank)
 
 
 def _deadline_exceeded(transfer: Transfer) -> KvferryError:

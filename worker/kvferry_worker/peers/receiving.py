@@ -21,6 +21,8 @@ from kvferry.errors import (
     LimitExceeded,
     UnknownTransfer,
     WorkerLost,
+    decode_error,
+    restate,
 )
 from kvferry.format import mismatch
 from kvferry.v1.peer_pb2 import Pull, Reply, Shelf
@@ -87,7 +89,7 @@ class _Pulling:
     def stop(self, error: KvferryError) -> None:
         self._work.stop(error)
         with self._lock:
-            self._reason = error.to_proto()
+            self._reason = restate(error)
             self._stopped.set()
             for line in self._lines:
                 line.interrupt()
@@ -178,13 +180,13 @@ class _Pulling:
 
     def _reply(self, line: Line) -> Reply:
         if (reply := line.read(Reply)).HasField("error"):
-            error = KvferryError.from_proto(reply.error)
-            raise type(error)(f"the sender at {self._port.address} says: {error}", **error.metadata)
+            error = decode_error(reply.error)
+            raise restate(error, f"the sender at {self._port.address} says: {error}")
         return reply
 
     def _check_going(self) -> None:
         if self._stopped.is_set():
-            raise KvferryError.from_proto(self._reason)
+            raise restate(self._reason)
 
 
 class Receiver:

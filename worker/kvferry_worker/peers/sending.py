@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from kvferry import limits
 from kvferry.daemon.settings import HostPort, StartupError
-from kvferry.errors import IoError, KvferryError, UnknownTransfer
+from kvferry.errors import IoError, KvferryError, UnknownTransfer, encode_error, restate
 from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry_worker.peers import staging
 from kvferry_worker.peers.framing import encode_frame
@@ -61,7 +61,7 @@ class _Serving:
         try:
             yield (end := self._source.part(pull.first, pull.count))
         except KvferryError as error:
-            failure = KvferryError.from_proto(error.to_proto())  # with no traceback to hold
+            failure = restate(error)
             raise
         finally:
             with self._lock:
@@ -129,7 +129,7 @@ class Sender:
             limits.PEER_CONNECTIONS.check(len(self._guests) + 1)
         except KvferryError as error:
             with connection, contextlib.suppress(OSError):
-                connection.send(encode_frame(Reply(error=error.to_proto())), socket.MSG_NOSIGNAL)
+                connection.send(encode_frame(Reply(error=encode_error(error))), socket.MSG_NOSIGNAL)
             return
         line = self._identity.wrap(connection) if self._identity else Line(connection)
         self._guests.add(guest := _Guest(line, self._transport))
@@ -155,7 +155,7 @@ class Sender:
             with self._find(pull).reading(pull, guest.line) as blocks:
                 checksum = self._send(guest, blocks, pull.by_nixl)
         except KvferryError as error:
-            guest.line.send(encode_frame(Reply(error=error.to_proto())))
+            guest.line.send(encode_frame(Reply(error=encode_error(error))))
             return False
         guest.line.send(encode_frame(Reply(checksum=checksum)))
         return True

@@ -7,7 +7,7 @@ import socket
 import ssl
 from functools import cache
 
-from kvferry.channels import Tls
+from kvferry.channels import Tls, read_tls
 from kvferry.daemon.settings import StartupError
 from kvferry_worker.peers.line import TlsLine
 
@@ -16,7 +16,7 @@ class Identity:
     """A data port's certificate, read once."""
 
     def __init__(self, tls: Tls) -> None:
-        *_, pem = tls.read()
+        *_, pem = read_tls(tls)
         found = re.search(rb"-+BEGIN CERTIFICATE-+.*?-+END CERTIFICATE-+", pem or b"", re.S)
         if not (tls.cert and found):
             raise StartupError("under TLS, --peer-listen needs --tls-cert and --tls-key")
