@@ -3,7 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard worker/kvferry_worker/copying/*.[ch])
 RELEASED_PROTOCOL := tests/release/protocol.binpb
-ON_GPU := -m 'not needs' --numprocesses 2 --dist worksteal tests/cuda tests/peers/test_crossing.py \
+QUICK := -m 'not needs and not slow' --numprocesses 2 --dist worksteal
+ON_GPU := $(QUICK) tests/cuda tests/peers/test_crossing.py \
 	tests/service/test_attach.py tests/service/test_holding.py tests/service/test_transfers.py
 
 .PHONY: demo test test-peers test-packaging test-cuda test-vllm gpu bench lint format proto release clean
@@ -12,11 +13,11 @@ demo: .venv/installed
 	$(BIN)/kvferry demo
 
 test: .venv/installed
-	$(BIN)/pytest -m 'not needs' --numprocesses 2 --dist worksteal
+	$(BIN)/pytest $(QUICK)
 
 # The tests that take long, or run Docker, Prometheus or grpcurl. One whose program is missing is skipped.
 test-peers: .venv/installed
-	$(BIN)/pytest -m needs --ignore tests/vllm --ignore tests/release
+	$(BIN)/pytest -m 'needs or slow' --ignore tests/vllm --ignore tests/release
 
 # Builds the distributions and installs them, so it needs a package index.
 test-packaging: .venv/installed

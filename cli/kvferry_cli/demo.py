@@ -18,11 +18,12 @@ from kvferry import Blocks, ChecksumMismatch, Client, CountMismatch, GroupState
 from kvferry.checks import DEFAULT_GROUP
 from kvferry.daemon.access import DialSettings
 from kvferry.daemon.settings import Address, format_size
-from kvferry_cli.cache_workload import open_at_the_ends
 from kvferry_cli.calling import connect
-from kvferry_cli.peer_workload import can_pull
 from kvferry_cli.processes import Daemon, LocalCluster
-from kvferry_cli.workload import Ledger, half_of
+from kvferry_cli.workloads.caching import open_at_the_ends
+from kvferry_cli.workloads.crossing import can_pull
+from kvferry_cli.workloads.ledger import Ledger
+from kvferry_cli.workloads.places import half_of
 
 _LLAMA_3_8B = {
     "model_type": "llama",

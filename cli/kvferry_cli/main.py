@@ -14,23 +14,32 @@ if sys.argv[1:2] == ["worker"]:
 
 import typer
 
+from kvferry import __version__
 from kvferry.daemon.logs import printable
 from kvferry.daemon.settings import StartupError
 from kvferry.errors import KvferryError
 from kvferry_cli.commands import COMMANDS, find_command
 from kvferry_cli.options import add_command
 from kvferry_cli.processes import BAD_SETTING, DaemonExited
-from kvferry_cli.workload import BrokenPromise
+from kvferry_cli.workloads.ledger import BrokenPromise
 
 
-def _kvferry() -> None:
+def _kvferry(version: bool = typer.Option(False, "--version", help="Show the version.")) -> None:
     """Moves the KV-cache blocks of LLM engines. Each flag is also a KVFERRY_* variable (--host-size
     is KVFERRY_HOST_SIZE) and a key of the TOML file given as --config."""
+    if version:
+        print(f"kvferry {__version__}")
+        raise typer.Exit
 
 
 def main() -> None:
     arguments = sys.argv[1:] or ["--help"]
-    app = typer.Typer(callback=_kvferry, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        callback=_kvferry,
+        invoke_without_command=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
     for name in arguments[:1] if arguments[0] in COMMANDS else COMMANDS:
         add_command(app, name, find_command(name))
     try:

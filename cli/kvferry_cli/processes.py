@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import IO, Any, Self
 
 from kvferry_cli.options import PREFIX, SECRETS, flag
@@ -39,11 +38,6 @@ class Daemon:
     @property
     def pid(self) -> int:
         return self.process.pid
-
-    @property
-    def resident_bytes(self) -> int:
-        status = Path(f"/proc/{self.pid}/status").read_text().split()
-        return int(status[status.index("VmRSS:") + 1]) << 10
 
     def start(self) -> None:
         arguments = [sys.executable, "-P", "-m", "kvferry_cli", self.command, "--supervised"]

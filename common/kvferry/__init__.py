@@ -58,6 +58,8 @@ from kvferry.state import (
 )
 from kvferry.tables import PLACEHOLDER
 
+__version__ = "0.1.0"
+
 __all__ = [
     "PLACEHOLDER",
     "AsyncAttachment",

@@ -77,12 +77,13 @@ class Lender:
 
     def _is_shut_out(self, attachment: Attachment) -> bool:
         """The group has started afresh, and an engine of other weights has named it."""
-        if attachment.attached or (group := self._find_group()) is None:
-            return False
-        return group.format.model_id not in ("", self._model_id)
+        with contextlib.suppress(KvferryError):
+            if not attachment.attached and (group := self._find_group()):
+                return group.format.model_id not in ("", self._model_id)
+        return False
 
     def _find_group(self) -> GroupState | None:
-        with contextlib.suppress(KvferryError):
+        with contextlib.suppress(LeaderLost):
             return self._client.state().groups.get(self._group)
         return None
 
@@ -105,10 +106,7 @@ class Lender:
 
     def _try_to_attach(self) -> Attachment | None:
         """None while there is no group. Keys name the weights too, so it may have another's."""
-        group = None
-        with contextlib.suppress(LeaderLost):
-            group = self._client.state().groups.get(self._group)
-        if group is None:
+        if (group := self._find_group()) is None:
             return None
         if group.ranks != self._ranks:
             raise FormatMismatch(f"it has {group.ranks} ranks")

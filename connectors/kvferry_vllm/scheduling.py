@@ -109,7 +109,7 @@ class Scheduling:
             if sequence.handoff:
                 self._take(job, sequence, tables, range(first, end))
             elif lease and self._link.cache:
-                self.jobs.start(job, partial(lease.load, _ids(tables), first=first, end=end))
+                self.jobs.start(job, partial(lease.load, _ids(tables, first), first=first, end=end))
             else:
                 self.jobs.drop(job)
         self._decline(sequence)
@@ -197,7 +197,7 @@ class Scheduling:
             else:
                 self.jobs.drop(job)
 
-        ids = _ids(tables)
+        ids = _ids(tables, first)
         job = self.jobs.hold([b for t in tables for b in t[first:end] if not b.is_null], stored)
         return store
 
@@ -260,8 +260,10 @@ class Scheduling:
                 self._link.client.decline(handoff.id)
 
 
-def _ids(tables: Any) -> list[list[Any]]:
-    return [[PLACEHOLDER if b.is_null else b.block_id for b in table] for table in tables]
+def _ids(tables: Any, first: int) -> list[list[Any]]:
+    """Only those from position `first` on are looked at, since a long sequence stores often."""
+    ends = ([PLACEHOLDER if b.is_null else b.block_id for b in table[first:]] for table in tables)
+    return [[PLACEHOLDER] * first + end for end in ends]
 
 
 def _end_lookup(sequence: _Sequence) -> None:

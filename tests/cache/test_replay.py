@@ -58,7 +58,7 @@ def test_lru_is_exact_and_the_default_does_better(kind):
     assert hit_blocks(requests[:500], 500, "lru") == naive_lru(requests[:500], 500)
 
 
-@pytest.mark.needs
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.skipif("MOONCAKE_TRACE" not in os.environ, reason="MOONCAKE_TRACE names no file")
 @pytest.mark.parametrize(

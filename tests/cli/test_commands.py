@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import json
 import os
 import re
@@ -65,6 +66,10 @@ def test_transfer_copies_and_says_why_not(cluster, group):
     refused = kvferry("transfer", "device:0-3", "host:8", leader)
     assert refused.returncode == 1
     assert refused.stderr == "kvferry: COUNT_MISMATCH: 4 source blocks but 1 target blocks\n"
+
+
+def test_the_version_is_the_distributions():
+    assert kvferry("--version").stdout == f"kvferry {importlib.metadata.version('kvferry')}\n"
 
 
 def test_layout_gives_one_ranks_share(tmp_path):
@@ -136,7 +141,7 @@ def test_the_demo_checks_its_bytes_and_leaves_nothing_running(tmp_path):
     assert not processes_marked(f"MARK={tmp_path}")
 
 
-@pytest.mark.needs
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_the_benchmark_gives_each_figure_with_its_baseline():
     figures = json.loads(kvferry("bench", "--quick", "--json").stdout)["figures"]
@@ -152,7 +157,7 @@ def test_the_benchmark_gives_each_figure_with_its_baseline():
         assert by_name[name]["ratio"] == by_name[name]["value"] / by_name[name]["baseline"]
 
 
-@pytest.mark.needs
+@pytest.mark.slow
 def test_a_short_chaos_run_survives():
     result = kvferry("bench", "--chaos", "--faults=6", "--seed=1", "--json")
     assert result.returncode == 0, result.stderr
@@ -161,3 +166,13 @@ def test_a_short_chaos_run_survives():
     assert {"hit", "crossed"} <= set(survived["outcomes"])
     assert survived["checked_bytes"] > 0
     assert {"leader_lost", "worker_lost", "group_not_ready"} & set(survived["outcomes"])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_a_short_soak_kills_no_leader_and_shows_what_each_process_holds():
+    result = kvferry("bench", "--soak=60", "--seed=1", "--json")
+    assert result.returncode == 0, result.stderr
+    survived = json.loads(result.stdout)
+    assert "kills of a leader" not in survived["faults"]
+    assert [len(quarters) for quarters in survived["footprints"].values()] == [4] * 4

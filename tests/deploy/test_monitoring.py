@@ -11,8 +11,9 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from kvferry_cli.cache_workload import CacheWorkload
-from kvferry_cli.workload import Ledger, Workload
+from kvferry_cli.workloads.by_id import Workload
+from kvferry_cli.workloads.caching import CacheWorkload
+from kvferry_cli.workloads.ledger import Ledger
 from tests.support import POOLS, ROOT, http_get, wait_until
 
 DEPLOY = ROOT / "deploy"

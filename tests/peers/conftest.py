@@ -6,7 +6,7 @@ from kvferry import Client
 from kvferry_cli.processes import LocalCluster
 from tests.support import POOLS, PORT, disk, start_groups
 
-NIXL = pytest.param("nixl", marks=pytest.mark.needs)
+NIXL = pytest.param("nixl", marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,8 @@ import pytest
 import kvferry
 from kvferry import Client
 from kvferry_cli.processes import LocalCluster
-from kvferry_cli.workload import Ledger, Workload
+from kvferry_cli.workloads.by_id import Workload
+from kvferry_cli.workloads.ledger import Ledger
 from tests.support import (
     BLOCK_BYTES,
     BLOCKS,
@@ -160,7 +161,7 @@ def test_a_damaged_disk_block_is_not_sent_and_is_empty_from_then_on(pair):
             group.read(pool, [4])
 
 
-@pytest.mark.needs
+@pytest.mark.slow
 def test_a_data_port_changes_nothing_for_a_group_alone_and_is_not_open_unless_asked_for(tmp_path):
     def run(folder, **port):
         with LocalCluster() as cluster, Client(cluster.address) as client:

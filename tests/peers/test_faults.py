@@ -16,7 +16,7 @@ SIZE = BLOCKS * BLOCK_BYTES
 POOLS = {"block_bytes": BLOCK_BYTES, "segments": 8, "device_size": SIZE, "host_size": SIZE}
 ALL = range(BLOCKS)
 
-pytestmark = pytest.mark.needs
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,8 @@
 import contextlib
 
 from kvferry import Client, FullAttention, SlidingWindow
-from kvferry_cli.known_bytes import known_bytes
 from kvferry_cli.processes import LocalCluster
+from kvferry_cli.workloads.known_bytes import known_bytes
 from tests.support import Group, disk
 
 _BLOCK_BYTES, _RESERVED, _TOKENS = 100, 2, range(10)

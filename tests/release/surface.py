@@ -13,6 +13,7 @@ from kvferry_cli.options import flag, settings_of
 from tests.support import ROOT, http_get
 
 RELEASED = Path(__file__).with_name("surface.txt")
+_BY_MACHINE = {"copy_path", "copy_threads"}
 
 
 def python_facts():
@@ -56,7 +57,9 @@ def _parameters(name, function):
 
 def setting_facts():
     for command in COMMANDS:
-        yield from (f"flag {command} {flag(key)}" for key in settings_of(find_command(command))[1])
+        for key, field in settings_of(find_command(command))[1].items():
+            default = "" if key in _BY_MACHINE else f"={field.default}"
+            yield f"flag {command} {flag(key)}{default}"
     # By its path, since its package imports vLLM.
     connector = runpy.run_path(ROOT / "connectors/kvferry_vllm/settings.py")["Settings"]
     yield from (f"connector {key}={field.default}" for key, field in connector.model_fields.items())

@@ -9,7 +9,7 @@ from tests.simulator.world import World
 SEEDS = 200
 
 
-@pytest.mark.parametrize("first", [0, pytest.param(100, marks=pytest.mark.needs)])
+@pytest.mark.parametrize("first", [0, pytest.param(100, marks=pytest.mark.slow)])
 def test_the_promises_hold_whatever_happens(first):
     seen = Counter()
     for seed in range(first, first + 100):
@@ -101,7 +101,7 @@ def a_take_goes_to_the_back_of_the_line(patch):
     patch(scheduler.Scheduler, "hand_over", requeue)
 
 
-@pytest.mark.needs
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("break_rule", "symptom"),

@@ -14,7 +14,7 @@ from kvferry_cli.bench.vllm_engine import QUIET
 from tests.support import wait_until
 
 MARKS = [
-    pytest.mark.needs,
+    pytest.mark.slow,
     pytest.mark.timeout(600),
     pytest.mark.skipif("VLLM_ENV" not in os.environ, reason="VLLM_ENV names no vLLM environment"),
 ]
@@ -39,16 +39,6 @@ def script(name):
 
 def prompt(seed, length=150):
     return random.Random(seed).choices(range(10, 500), k=length)
-
-
-def connector(**extra):
-    return {
-        "kv_connector": "KvferryConnector",
-        "kv_connector_module_path": "kvferry_vllm",
-        "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": extra,
-    }
 
 
 @contextlib.contextmanager

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from kvferry import Client, shared_array
+from kvferry_cli.bench.vllm_engine import connector
 from kvferry_cli.processes import LocalCluster
 from tests.support import Group, frozen, restart, wait_until
-from tests.vllm.remote import MARKS, B, Engine, connector, prompt, same, script, settle
+from tests.vllm.remote import MARKS, B, Engine, prompt, same, script, settle
 
 pytestmark = MARKS
 

@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 
 from kvferry import Client
+from kvferry_cli.bench.vllm_engine import connector
 from kvferry_cli.processes import Daemon, LocalCluster
 from tests.support import PORT, Group, frozen, metric, restart, wait_until
-from tests.vllm.remote import MARKS, B, Engine, connector, prompt, same, settle
+from tests.vllm.remote import MARKS, B, Engine, prompt, same, settle
 
 pytestmark = MARKS
 LENGTHS = 1, B - 1, B, B + 1, 2 * B, 2 * B + 1

@@ -14,9 +14,10 @@ from kvferry import Blocks, Client, LeaderLost
 from kvferry.keys import KEY_BYTES
 from kvferry_cli.bench.bare import BareCalls
 from kvferry_cli.bench.figures import Figure, medians, seconds
+from kvferry_cli.bench.footprint import footprint_of
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.processes import LocalCluster
-from kvferry_cli.workload import BrokenPromise
+from kvferry_cli.workloads.ledger import BrokenPromise
 
 _KEYS = 2048
 _BLOCK_BYTES = 8  # so that the copies cost nothing
@@ -32,7 +33,7 @@ class _Filled:
         self._client = stack.enter_context(Client(self.cluster.address))
         assert self.cluster.leader is not None
         self.leader, self._random = self.cluster.leader, random.Random(0)
-        self.idle_bytes = self.leader.resident_bytes
+        self.idle_bytes = footprint_of(self.leader.pid).resident_bytes
         sizes = {"device_size": _KEYS * _BLOCK_BYTES, "host_size": blocks * _BLOCK_BYTES}
         self.cluster.add_group(block_bytes=_BLOCK_BYTES, log_level="error", **sizes)
         self._client.write(Blocks("device", range(_KEYS)), [bytes(_KEYS * _BLOCK_BYTES)])
@@ -77,7 +78,7 @@ def measure(settings: BenchSettings) -> Iterator[Figure]:
         small.churn()
         with _longest_wait(large.cluster.address) as longest_s:
             large.churn()
-            held_bytes = large.leader.resident_bytes - large.idle_bytes
+            held_bytes = footprint_of(large.leader.pid).resident_bytes - large.idle_bytes
         bare = stack.enter_context(BareCalls())
         timers = [t for f in (small, large) for t in (f.lookup_seconds, f.store_seconds)]
         contenders = (partial(_median, timer) for timer in timers)

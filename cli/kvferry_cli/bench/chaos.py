@@ -1,12 +1,13 @@
 """Kills and freezes real daemons under load. Anything that breaks a promise raises."""
 
 import contextlib
+import os
 import random
 import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +16,19 @@ from rich.console import Console
 from rich.progress import track
 
 from kvferry import Blocks, Client, GroupState, KvferryError, shared_array
+from kvferry_cli.bench.footprint import (
+    SPARE_DESCRIPTORS,
+    Footprint,
+    by_quarter,
+    check_flat,
+    footprint_of,
+)
 from kvferry_cli.bench.settings import BenchSettings
-from kvferry_cli.cache_workload import CacheWorkload
-from kvferry_cli.peer_workload import PeerWorkload
 from kvferry_cli.processes import Daemon, LocalCluster
-from kvferry_cli.workload import ENGINE, BrokenPromise, Ledger, Workload
+from kvferry_cli.workloads.by_id import ENGINE, Workload
+from kvferry_cli.workloads.caching import CacheWorkload
+from kvferry_cli.workloads.crossing import PeerWorkload
+from kvferry_cli.workloads.ledger import BrokenPromise, Ledger
 
 # With one rank, no other can outvote what its files say.
 _RANKS = {"pair": 2, "single": 1, "twin": 1}
@@ -32,7 +41,6 @@ _SILENCE_LIMIT_S = 1.0
 _PATIENCE_S = 60
 _EVERYDAY_OUTCOMES = {"ok", "hit", "crossed", "prefilled"}
 _EVERYDAY_OUTCOMES |= {"block_empty", "cancelled", "dependency_failed"}
-_SPARE_DESCRIPTORS = 8  # connections come and go
 _PEER_DESCRIPTORS = 24  # up to four connections each way are kept, each with its stage
 
 
@@ -42,6 +50,35 @@ class Survived:
     faults: Counter[str]
     outcomes: Counter[str]
     checked_bytes: int
+    footprints: dict[str, list[Footprint]]  # in a soak: by process, for each quarter of it
+
+
+class _Soak:
+    """Some processes are frozen and never killed, so that they have the time to grow."""
+
+    def __init__(self, cluster: LocalCluster, seconds: float) -> None:
+        assert cluster.leader is not None
+        of_pair, _, single, _ = cluster.workers
+        self.spared = cluster.leader, of_pair, single
+        names = "the leader", "a worker of a pair", "a worker with a data port"
+        self._pids = {name: daemon.pid for name, daemon in zip(names, self.spared, strict=True)}
+        self._pids["the client"] = os.getpid()
+        self._samples: dict[str, list[Footprint]] = {name: [] for name in self._pids}
+        self._seconds = seconds
+
+    def blows(self) -> Iterator[int]:
+        """Takes a sample whenever the cluster has recovered from one."""
+        end = time.monotonic() + self._seconds
+        while time.monotonic() < end or len(self._samples["the client"]) < 4:
+            yield 2
+            for name, pid in self._pids.items():
+                self._samples[name].append(footprint_of(pid))
+
+    def check(self) -> dict[str, list[Footprint]]:
+        footprints = {name: by_quarter(samples) for name, samples in self._samples.items()}
+        for name, quarters in footprints.items():
+            check_flat(name, quarters)
+        return footprints
 
 
 class _Load:
@@ -124,31 +161,39 @@ def run(settings: BenchSettings) -> Survived:
             for worker, state in zip(workers, loads[-1].ledger.group.workers.values(), strict=True):
                 worker.settings["peer_listen"] = state.peer_address or None  # for its restarts
         before = _descriptors(cluster)
+        soak = _Soak(cluster, settings.soak) if settings.soak else None
+        blows = [min(2, settings.faults - first) for first in range(0, settings.faults, 2)]
+        schedule = (soak.blows(), soak.spared) if soak else (blows, ())
         try:
-            faults = _wreak_havoc(cluster, loads, settings.faults, random.Random(seed))
+            faults = _wreak_havoc(cluster, loads, *schedule, random.Random(seed))
+            footprints = soak.check() if soak else {}
             for load in loads:
                 load.check_drained()
             _check_leaks(cluster, folder, before)
         except BrokenPromise as broken:
             raise BrokenPromise(f"{broken} (seed {seed})") from None
     outcomes = sum((load.ledger.outcomes for load in loads), Counter[str]())
-    return Survived(seed, faults, outcomes, sum(load.ledger.checked_bytes for load in loads))
+    checked_bytes = sum(load.ledger.checked_bytes for load in loads)
+    return Survived(seed, faults, outcomes, checked_bytes, footprints)
 
 
 def _wreak_havoc(
-    cluster: LocalCluster, loads: list[_Load], count: int, rng: random.Random
+    cluster: LocalCluster,
+    loads: list[_Load],
+    blows: Iterable[int],
+    spared: Container[Daemon],
+    rng: random.Random,
 ) -> Counter[str]:
+    """A blow is one fault or two: at once, or the second before the cluster is over the first."""
     faults: Counter[str] = Counter()
     stopping, terminal = threading.Event(), Console(stderr=True)
-    # In pairs: both at once, or the second before the cluster is over the first.
-    blows = [min(2, count - first) for first in range(0, count, 2)]
     with ThreadPoolExecutor(len(loads)) as threads:
         running = [threads.submit(load.run, stopping) for load in loads]
         try:
             for victims in track(blows, "", console=terminal, disable=not terminal.is_terminal):
                 for together in rng.choice([[victims], [1] * victims, [1] * victims]):
                     time.sleep(rng.uniform(0, 0.2))
-                    faults.update(_strike(rng.sample(cluster.daemons, together), rng))
+                    faults.update(_strike(rng.sample(cluster.daemons, together), spared, rng))
                 _await_recovery(cluster, loads, running)
         finally:
             stopping.set()
@@ -157,8 +202,8 @@ def _wreak_havoc(
     return faults
 
 
-def _strike(victims: list[Daemon], rng: random.Random) -> list[str]:
-    killed = [daemon for daemon in victims if rng.random() < 0.5]
+def _strike(victims: list[Daemon], spared: Container[Daemon], rng: random.Random) -> list[str]:
+    killed = [daemon for daemon in victims if rng.random() < 0.5 and daemon not in spared]
     for daemon in victims:
         _check_alive(daemon)
         if daemon in killed:
@@ -196,7 +241,7 @@ def _check_leaks(cluster: LocalCluster, folder: Path, descriptors_before: list[i
 
     def descriptors_are_flat() -> bool:
         rows = zip(_descriptors(cluster), descriptors_before, kept, strict=True)
-        return all(now <= before + more + _SPARE_DESCRIPTORS for now, before, more in rows)
+        return all(now <= before + more + SPARE_DESCRIPTORS for now, before, more in rows)
 
     _wait_until(descriptors_are_flat, "file descriptors have leaked")
     workers = len(cluster.workers)
@@ -220,5 +265,5 @@ def _check_alive(daemon: Daemon) -> None:
 
 
 def _descriptors(cluster: LocalCluster) -> list[int]:
-    processes = ["self", *(str(daemon.pid) for daemon in cluster.daemons)]
-    return [len(list(Path("/proc", process, "fd").iterdir())) for process in processes]
+    pids = os.getpid(), *(daemon.pid for daemon in cluster.daemons)
+    return [footprint_of(pid).descriptors for pid in pids]

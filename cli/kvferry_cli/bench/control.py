@@ -12,6 +12,7 @@ from kvferry import Blocks, Client, TransferFuture, TransferResult
 from kvferry_cli.bench.bare import BareCalls
 from kvferry_cli.bench.copying import THREADS
 from kvferry_cli.bench.figures import A, C, Figure, Shape, medians, seconds
+from kvferry_cli.bench.footprint import footprint_of
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.processes import Daemon, LocalCluster
 
@@ -98,7 +99,7 @@ def _idle_memory(name: str, daemon: Daemon) -> Figure:
     pools = sum(daemon.settings.get(key, 0) for key in ("device_size", "host_size"))
     return Figure(
         f"an idle {name}, beyond its pools",
-        (daemon.resident_bytes - pools) / 1e6,
+        (footprint_of(daemon.pid).resident_bytes - pools) / 1e6,
         "MB",
         at_most=150,
     )

@@ -8,7 +8,7 @@ from kvferry import Blocks, Client
 from kvferry_cli.bench.figures import Figure, medians
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.processes import LocalCluster
-from kvferry_cli.workload import BrokenPromise
+from kvferry_cli.workloads.ledger import BrokenPromise
 
 _BLOCK_BYTES = 8
 _RANKS = 2

@@ -41,7 +41,7 @@ _PARTS = {
 
 def run(settings: BenchSettings) -> None:
     """Measure kvferry on this machine, each figure beside its baseline from the same run."""
-    if settings.chaos:
+    if settings.chaos or settings.soak:
         _show_chaos(chaos.run(settings), settings)
         return
     parts = {name: part for name, part in _PARTS.items() if settings.only in (None, name)}
@@ -71,10 +71,16 @@ def run(settings: BenchSettings) -> None:
 
 def _show_chaos(survived: chaos.Survived, settings: BenchSettings) -> None:
     if settings.as_json:
-        print_json(vars(survived))
+        footprints = survived.footprints.items()
+        named = {name: [each._asdict() for each in quarters] for name, quarters in footprints}
+        print_json(vars(survived) | {"footprints": named})
         return
     for title, counts in (("faults", survived.faults), ("outcomes", survived.outcomes)):
         print(f"{title}: {', '.join(f'{n:,} {name}' for name, n in counts.most_common())}")
+    for name, quarters in survived.footprints.items():
+        memory = ", ".join(f"{each.resident_bytes / 1e6:.1f}" for each in quarters)
+        descriptors = ", ".join(str(each.descriptors) for each in quarters)
+        print(f"{name}, by quarter: {memory} MB; {descriptors} descriptors")
     checked = format_size(survived.checked_bytes)
     print(f"seed {survived.seed}: {checked} checked and right, every future ended, nothing leaked")
 

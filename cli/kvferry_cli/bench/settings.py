@@ -24,7 +24,12 @@ class BenchSettings(OutputSettings):
         False, description="Instead: kill and freeze daemons under load, and check every byte."
     )
     faults: int = Field(200, ge=1, description="With --chaos: how many kills and freezes.")
-    seed: int | None = Field(None, description="With --chaos: picks the faults and the load.")
+    soak: float | None = Field(
+        None, gt=0, description="Instead: chaos for so many seconds, in which no process may grow."
+    )
+    seed: int | None = Field(
+        None, description="With --chaos or --soak: picks the faults and the load."
+    )
 
     def scratch_folder(self) -> "tempfile.TemporaryDirectory[str]":
         try:

@@ -15,7 +15,7 @@ from typing import Any
 from kvferry.daemon.settings import StartupError
 from kvferry_cli.bench.figures import Figure, medians
 from kvferry_cli.bench.settings import BenchSettings
-from kvferry_cli.bench.vllm_engine import Engine, quiet_environment
+from kvferry_cli.bench.vllm_engine import Engine, connector, quiet_environment
 from kvferry_cli.processes import LocalCluster
 
 _CACHE_GIB = 4
@@ -30,7 +30,7 @@ def measure(settings: BenchSettings) -> Iterator[Figure]:
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(LocalCluster(log_level="warning"))
         cluster.add_group(host_size=_CACHE_GIB << 30, log_level="warning")
-        connectors = [None, _connector("KvferryConnector", "kvferry_vllm", leader=cluster.address)]
+        connectors = [None, connector(leader=cluster.address)]
         if importlib.util.find_spec("lmcache"):
             connectors.append(stack.enter_context(_lmcache_server()))
         else:
@@ -78,16 +78,6 @@ def _new_prompt(length: int) -> list[int]:
     return random.Random(next(_seeds)).choices(range(10, 500), k=length)
 
 
-def _connector(name: str, module: str, **extra: object) -> dict[str, Any]:
-    return {
-        "kv_connector": name,
-        "kv_connector_module_path": module,
-        "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": extra,
-    }
-
-
 @contextlib.contextmanager
 def _lmcache_server() -> Iterator[dict[str, Any]]:
     """Its multi-process server, on loopback and silent. Yields the connector's settings."""
@@ -102,7 +92,7 @@ def _lmcache_server() -> Iterator[dict[str, Any]]:
             where = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
             where["lmcache.mp.mp_transfer_mode"] = "lmcache_driven"  # its fastest
             module = "lmcache.integration.vllm.lmcache_mp_connector"
-            yield _connector("LMCacheMPConnector", module, **where)
+            yield connector("LMCacheMPConnector", module, **where)
         finally:
             server.terminate()
 

@@ -27,6 +27,19 @@ def quiet_environment() -> dict[str, str]:
     return {**os.environ, **QUIET}
 
 
+def connector(
+    name: str = "KvferryConnector", module: str = "kvferry_vllm", /, **extra: object
+) -> dict[str, Any]:
+    """What `kv_transfer_config` takes."""
+    return {
+        "kv_connector": name,
+        "kv_connector_module_path": module,
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": extra,
+    }
+
+
 class Run(NamedTuple):
     seconds: float
     cached: int
@@ -34,9 +47,9 @@ class Run(NamedTuple):
 
 
 class Engine:
-    def __init__(self, model: str, most_tokens: int, connector: dict[str, Any] | None) -> None:
+    def __init__(self, model: str, most_tokens: int, transfer: dict[str, Any] | None) -> None:
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._process.submit(_start, model, most_tokens, connector).result()
+        self._process.submit(_start, model, most_tokens, transfer).result()
 
     def run(self, prompts: list[list[int]], new: int) -> Run:
         """Greedily, all at once."""
@@ -50,7 +63,7 @@ class Engine:
         self._process.shutdown()
 
 
-def _start(model: str, most_tokens: int, connector: dict[str, Any] | None) -> None:
+def _start(model: str, most_tokens: int, transfer: dict[str, Any] | None) -> None:
     global _llm
     os.dup2(2, 1)
     os.environ.update(QUIET, VLLM_LOGGING_LEVEL="ERROR")
@@ -64,7 +77,7 @@ def _start(model: str, most_tokens: int, connector: dict[str, Any] | None) -> No
         max_model_len=most_tokens,
         kv_cache_memory_bytes=1 << 30,
         gpu_memory_utilization=0.25,
-        kv_transfer_config=connector,
+        kv_transfer_config=transfer,
     )
 
 

@@ -5,11 +5,8 @@ import struct
 from collections.abc import Iterator
 
 from kvferry import Blocks, Cache, Client, GroupState, UnknownPool
-from kvferry_cli.known_bytes import known_bytes
 from kvferry_cli.replay.trace import Trace
-from kvferry_cli.workload import BrokenPromise
-
-BLOCK_TOKENS = 16  # for a group whose format has none; a trace has no tokens
+from kvferry_cli.workloads.ledger import BrokenPromise, Ledger
 
 
 def play(trace: Trace, client: Client, cache: Cache, group: GroupState) -> Iterator[int]:
@@ -18,10 +15,7 @@ def play(trace: Trace, client: Client, cache: Cache, group: GroupState) -> Itera
     if device is None or device.capacity < longest:
         raise UnknownPool(f"group {group.name} needs a device pool of {longest} blocks or more")
     run = secrets.randbits(64)  # so that no key is another run's, or an engine's
-
-    def content(ids: list[int]) -> list[bytes]:
-        return [known_bytes(ids, rank, w.block_bytes) for rank, w in group.workers.items()]
-
+    content = Ledger(client, group).content
     for number, request in enumerate(trace, 1):
         ids, table = request.tolist(), range(len(request))
         keys = [struct.pack("<QQ", block, run) for block in ids]

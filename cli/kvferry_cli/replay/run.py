@@ -21,6 +21,7 @@ from kvferry_cli.options import ONLY_A_FLAG
 from kvferry_cli.replay import live, offline
 from kvferry_cli.replay.plot import Plot
 from kvferry_cli.replay.trace import Trace, read_trace
+from kvferry_cli.workloads.ledger import BLOCK_TOKENS
 
 _SUFFIXES = {"": 1, "k": 1000, "m": 1_000_000}
 
@@ -85,7 +86,7 @@ def _offline(trace: Trace, settings: ReplaySettings) -> list[tuple[int, int]]:
 def _live(trace: Trace, settings: ReplaySettings) -> list[tuple[int, int]]:
     with connect(settings.endpoint(settings.leader or "")) as client:
         group = client.wait_ready(settings.group, timeout=10)
-        block_tokens = group.format.block_tokens or live.BLOCK_TOKENS
+        block_tokens = group.format.block_tokens or BLOCK_TOKENS
         cache = client.open_cache(group.name, block_tokens=block_tokens, policy=settings.policy)
         hits = live.play(trace, client, cache.result(), group)
         state = client.wait_ready(group.name).cache

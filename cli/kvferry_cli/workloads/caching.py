@@ -3,18 +3,18 @@
 import random
 
 from kvferry import Blocks, Cache, Client, GroupState, KvferryError, Prompt
-from kvferry_cli.workload import TIMEOUT_S, BrokenPromise, Ledger, ids_for_load, scratch_ids
+from kvferry_cli.workloads.ledger import BLOCK_TOKENS, TIMEOUT_S, BrokenPromise, Ledger
+from kvferry_cli.workloads.places import ids_for_load, scratch_ids
 
 _PROMPTS_PER_ROUND = 4
 _MOST_BLOCKS = 6
-_BLOCK_TOKENS = 16  # for a group whose format has none
 
 
 def open_at_the_ends(client: Client, group: GroupState) -> Cache:
     ends = {p: ids_for_load(group, p).stop for p in ("host", "disk") if p in group.pools}
     return client.open_cache(
         group.name,
-        block_tokens=group.format.block_tokens or _BLOCK_TOKENS,
+        block_tokens=group.format.block_tokens or BLOCK_TOKENS,
         reserved_host=ends.get("host", 0),
         reserved_disk=ends.get("disk", 0),
     ).result()

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping
 
 from kvferry import Blocks, GroupState, KvferryError
-from kvferry_cli.workload import TIMEOUT_S, BrokenPromise, Ledger
+from kvferry_cli.workloads.ledger import TIMEOUT_S, BrokenPromise, Ledger
 
 
 def can_pull(receiver: GroupState, sender: GroupState) -> bool:

@@ -1,92 +1,25 @@
 """Random transfers whose every byte is accounted for, whatever is killed meanwhile."""
 
-import math
 import random
-from collections import Counter
 from collections.abc import Container, Sequence
-from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvferry import (
     Blocks,
-    Client,
-    GroupState,
     KvferryError,
     TransferFuture,
     TransferResult,
-    UnknownPool,
 )
-from kvferry_cli.known_bytes import known_bytes
+from kvferry_cli.workloads.ledger import TIMEOUT_S, BrokenPromise, Ledger
+from kvferry_cli.workloads.places import ids_for_load
 
-T = TypeVar("T")
 Block = tuple[str, int]  # a pool and an id
 
 ENGINE = "engine"
 
-_BLOCKS_PER_POOL = 32
 _TRANSFERS_PER_ROUND = 24
-TIMEOUT_S = 20
-
-
-class BrokenPromise(Exception):
-    """The cluster did what it promises never to do."""
-
-
-def half_of(group: GroupState, pool: str) -> int:
-    if pool not in group.pools or group.pools[pool].capacity < 8:
-        raise UnknownPool(f"group {group.name} needs a {pool} pool of eight blocks or more")
-    return group.pools[pool].capacity // 2
-
-
-class Ledger:
-    """What the workloads on one group have seen."""
-
-    def __init__(self, client: Client, group: GroupState, patience_s: float = math.inf) -> None:
-        """`patience_s` is how long a failed transfer may take to settle."""
-        self.client, self.group = client, group
-        self.outcomes: Counter[str] = Counter()
-        self.checked_bytes = 0
-        self._patience_s = patience_s
-
-    def content(self, identities: list[int]) -> list[bytes]:
-        sizes = {rank: worker.block_bytes for rank, worker in self.group.workers.items()}
-        return [known_bytes(identities, rank, size) for rank, size in sizes.items()]
-
-    def wait(self, future: TransferFuture[Any]) -> BaseException | None:
-        try:
-            return future.exception(2 * TIMEOUT_S)
-        except TimeoutError:
-            raise BrokenPromise("a future did not end by its deadline") from None
-
-    def see(self, future: TransferFuture[T]) -> T:
-        """Counts a success. A failure is raised, for the caller to `note`."""
-        if error := self.wait(future):
-            raise error
-        self.note(None)
-        return future.result()
-
-    def note(self, error: BaseException | None) -> None:
-        if error is None:
-            self.outcomes["ok"] += 1
-        elif not isinstance(error, KvferryError):
-            raise error
-        else:
-            self.outcomes[error.reason.lower()] += 1
-            if not self.client.wait_settled(error, self._patience_s):
-                raise BrokenPromise(f"a transfer never settled after: {error}")
-
-
-def ids_for_load(group: GroupState, pool: str) -> range:
-    """They start at the middle, and end by the last quarter, which is left for a cache."""
-    half = half_of(group, pool)
-    return range(half, half + min(half // 2, _BLOCKS_PER_POOL))
-
-
-def scratch_ids(group: GroupState) -> range:
-    """The rest of the device pool, for workloads that keep nothing there between rounds."""
-    return range(ids_for_load(group, "device").stop, group.pools["device"].capacity)
 
 
 class Workload:

@@ -1,0 +1,29 @@
+import contextlib
+import os
+
+import pytest
+
+from kvferry_cli.bench.footprint import Footprint, by_quarter, check_flat, footprint_of
+from kvferry_cli.workloads.ledger import BrokenPromise
+from kvferry_worker.memory import allocate
+
+
+@pytest.mark.parametrize("leak", ["memory", "descriptors"])
+def test_a_process_that_leaks_is_caught(leak):
+    samples, kept = [footprint_of(os.getpid())], []
+    with contextlib.ExitStack() as stack:
+        for _ in range(40):
+            if leak == "memory":
+                kept.append(allocate(samples[0].resident_bytes // 100))
+            else:
+                stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+            samples.append(footprint_of(os.getpid()))
+    with pytest.raises(BrokenPromise, match=f"{leak} of this"):
+        check_flat("this", by_quarter(samples))
+
+
+def test_warming_up_and_a_passing_peak_are_no_leak():
+    sizes = [10, 50, 90, *[100] * 8, 500]
+    quarters = by_quarter([Footprint(size, size) for size in sizes])
+    assert quarters == [(50, 50), *[(100, 100)] * 3]
+    check_flat("this", quarters)
