@@ -153,6 +153,7 @@ def test_the_benchmark_gives_each_figure_with_its_baseline():
         "small transfers, pipelined",
         "a new leader ready, 10,000 blocks",
         "the same lookup",
+        "gRPC alone, on that path",
     ):
         assert by_name[name]["ratio"] == by_name[name]["value"] / by_name[name]["baseline"]
 

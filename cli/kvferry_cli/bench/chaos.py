@@ -162,10 +162,10 @@ def run(settings: BenchSettings) -> Survived:
                 worker.settings["peer_listen"] = state.peer_address or None  # for its restarts
         before = _descriptors(cluster)
         soak = _Soak(cluster, settings.soak) if settings.soak else None
-        blows = [min(2, settings.faults - first) for first in range(0, settings.faults, 2)]
-        schedule = (soak.blows(), soak.spared) if soak else (blows, ())
+        pairs = [min(2, settings.faults - first) for first in range(0, settings.faults, 2)]
+        blows, spared = (soak.blows(), soak.spared) if soak else (pairs, ())
         try:
-            faults = _wreak_havoc(cluster, loads, *schedule, random.Random(seed))
+            faults = _wreak_havoc(cluster, loads, blows, spared, random.Random(seed))
             footprints = soak.check() if soak else {}
             for load in loads:
                 load.check_drained()

@@ -1,5 +1,6 @@
 """What a transfer costs apart from its bytes, and what a daemon costs apart from its pools."""
 
+import os
 import statistics
 import time
 from collections import deque
@@ -10,8 +11,9 @@ import numpy as np
 
 from kvferry import Blocks, Client, TransferFuture, TransferResult
 from kvferry_cli.bench.bare import BareCalls
+from kvferry_cli.bench.bare_relay import BareRelay
 from kvferry_cli.bench.copying import THREADS
-from kvferry_cli.bench.figures import A, C, Figure, Shape, medians, seconds
+from kvferry_cli.bench.figures import A, C, Figure, Shape, medians, processor_seconds, seconds
 from kvferry_cli.bench.footprint import footprint_of
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.processes import Daemon, LocalCluster
@@ -41,11 +43,18 @@ def measure(settings: BenchSettings) -> Iterator[Figure]:
                 ours = partial(_median_seconds, client, shape, calls)
                 baseline, value = medians(rounds, partial(bare.median_seconds, calls), ours)
                 name = f"one block, two ranks, shape {shape.name}"
-                bar = 2.5 if shape is C else None
+                bar = 1.8 if shape is C else None
                 yield Figure(name, value * 1e6, "µs", "bare call", baseline * 1e6, at_most=bar)
+            with BareRelay(ranks=2) as relay:
+                timers = (partial(each.median_seconds, calls) for each in (bare, relay))
+                baseline, value = medians(rounds, *timers)
+            yield Figure("gRPC alone, on that path", value * 1e6, "µs", "bare call", baseline * 1e6)
             ours = partial(_rate, client, 32 * calls)
             baseline, value = medians(rounds, partial(bare.rate, 8 * calls), ours)
-            yield Figure("small transfers, pipelined", value, "/s", "bare calls", baseline, 2)
+            yield Figure("small transfers, pipelined", value, "/s", "bare calls", baseline, 5)
+        pids = os.getpid(), *(daemon.pid for daemon in cluster.daemons[:3])
+        busy_us = processor_seconds(pids, ours) / (32 * calls) * 1e6
+        yield Figure("processor time for one of those, in all", busy_us, "µs")
     yield _urgent_behind_large(32 if quick else 2048, rounds)
 
 

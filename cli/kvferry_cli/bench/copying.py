@@ -1,12 +1,13 @@
-"""How fast blocks move between device and host, against one large memcpy."""
+"""How fast blocks move between device and host, against one large memcpy, NIXL and torch."""
 
 import ctypes
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from kvferry import Client
+from kvferry_cli.bench import nixl, torch_copy
 from kvferry_cli.bench.figures import A, B, C, Figure, Shape, medians, seconds
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.bench.traffic import Traffic
@@ -14,7 +15,12 @@ from kvferry_cli.processes import LocalCluster
 from kvferry_worker.memory import allocate
 
 THREADS = 2
-_BARS = {A: 0.80, B: 0.50, C: None}
+_GOALS: dict[str, dict[Shape, float]] = {
+    "memcpy": {A: 0.95, B: 0.70, C: 0.25},
+    "NIXL": {A: 3, B: 8},
+    "torch": {},
+}
+_ROUTES = [route for pool in ("device", "attached") for route in [(pool, "host"), ("host", pool)]]
 
 
 class Memcpy:
@@ -52,15 +58,30 @@ def measure(settings: BenchSettings) -> Iterator[Figure]:
 def _measure_shape(
     client: Client, shape: Shape, blocks: int, memcpy: Memcpy, rounds: int
 ) -> Iterator[Figure]:
-    routes = [
-        route for pool in ("device", "attached") for route in [(pool, "host"), ("host", pool)]
-    ]
     with Traffic(client, shape, blocks, ["device", "host"]) as traffic:
-        contenders = (partial(traffic.rate, *route) for route in routes)
+        contenders = (partial(traffic.rate, *route) for route in _ROUTES)
         baseline, *rates = medians(rounds, memcpy.rate, *contenders)
+        for route, value in zip(_ROUTES, rates, strict=True):
+            yield _figure(route, shape, value, "memcpy", baseline)
+        for name, rival in _rivals(shape, blocks, traffic.count):
+            for route in _ROUTES[:2]:
+                turns = partial(traffic.rate, *route), partial(rival, route[1] == "host")
+                value, baseline = medians(rounds // 2, *turns)
+                yield _figure(route, shape, value, name, baseline)
         traffic.check("host", "device", "host")
 
-    for (source, target), value in zip(routes, rates, strict=True):
-        bar = None if "attached" in (source, target) else _BARS[shape]
-        name = f"{source} to {target}, shape {shape.name}"
-        yield Figure(name, value, "GB/s", "memcpy", baseline, at_least=bar)
+
+def _rivals(shape: Shape, blocks: int, count: int) -> Iterator[tuple[str, Callable[[bool], float]]]:
+    """Those that are installed."""
+    if nixl.installed():
+        with nixl.NixlMemory(shape, blocks, count) as by_nixl:
+            yield "NIXL", by_nixl.rate
+    if torch_copy.installed():
+        yield "torch", torch_copy.TorchCopy("cpu", shape, blocks, count).rate
+
+
+def _figure(
+    route: tuple[str, str], shape: Shape, value: float, rival: str, theirs: float
+) -> Figure:
+    goal = None if "attached" in route else _GOALS[rival].get(shape)
+    return Figure(f"{' to '.join(route)}, shape {shape.name}", value, "GB/s", rival, theirs, goal)

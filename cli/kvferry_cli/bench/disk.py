@@ -52,5 +52,5 @@ def _measure_shape(
             elif segmented:
                 yield Figure(name, value, "GB/s", "NIXL", baselines[0], 3 if shape is B else None)
             else:
-                yield Figure(name, value, "GB/s", "NIXL", baselines[0], 0.65)
+                yield Figure(name, value, "GB/s", "NIXL", baselines[0], 0.90)
         traffic.check("disk", "host", "disk", "device", "disk")

@@ -1,8 +1,9 @@
 """What a benchmark yields, and how contenders are timed."""
 
+import ctypes
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 
@@ -55,6 +56,17 @@ def seconds(action: Callable[[], object]) -> float:
     started = time.perf_counter()
     action()
     return time.perf_counter() - started
+
+
+def processor_seconds(pids: Iterable[int], action: Callable[[], object]) -> float:
+    """What these processes use between them, meanwhile."""
+    clocks = []
+    for pid in pids:
+        ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock := ctypes.c_int()))
+        clocks.append(clock.value)
+    before = sum(map(time.clock_gettime, clocks))
+    action()
+    return sum(map(time.clock_gettime, clocks)) - before
 
 
 def medians(rounds: int, *contenders: Callable[[], float]) -> list[float]:

@@ -1,13 +1,11 @@
 """How fast blocks move between a GPU and the host, against one large copy and against torch."""
 
-import importlib
-import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 from kvferry import Client, cuda
+from kvferry_cli.bench import torch_copy
 from kvferry_cli.bench.figures import A, B, C, Figure, Shape, medians, seconds
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.bench.traffic import Traffic
@@ -43,38 +41,11 @@ class LargeCopy:
             return len(self._host) / seconds(copy) / 1e9
 
 
-class TorchCopy:
-    """Gathers on one side, makes one copy through page-locked memory, and scatters on the other."""
-
-    def __init__(self, torch: Any, device: str, shape: Shape, blocks: int, count: int) -> None:
-        self._torch, self._count, words = torch, count, shape.segment_bytes // 8
-        layers = torch.ones((shape.segments, blocks, words), dtype=torch.int64, device=device)
-        self._on_gpu = layers.transpose(0, 1)
-        self._host = torch.ones(self._on_gpu.shape, dtype=torch.int64)
-        self._stage = torch.empty_like(self._host[:count], pin_memory=layers.is_cuda)
-
-    def rate(self, to_host: bool) -> float:
-        torch, on_gpu, host, stage = self._torch, self._on_gpu, self._host, self._stage
-        here, there = (torch.randperm(len(host))[: self._count] for _ in range(2))
-        there = there.to(on_gpu.device)
-
-        def copy() -> None:
-            if to_host:
-                host.index_copy_(0, here, stage.copy_(on_gpu.index_select(0, there)))
-            else:
-                torch.index_select(host, 0, here, out=stage)
-                on_gpu.index_copy_(0, there, stage.to(on_gpu.device))
-                on_gpu[0, 0, 0].item()  # waits for the GPU
-
-        return float(stage.nbytes / seconds(copy) / 1e9)
-
-
 def measure(settings: BenchSettings) -> Iterator[Figure]:
     gpu = settings.gpu or 0
     pool_bytes, rounds = (16 << 20, 1) if settings.quick else (2 << 30, 21)
     large = LargeCopy(gpu, pool_bytes // 4)
-    torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torch")
-    if not (torch := torch and torch.cuda.is_available() and torch):
+    if not (torch := torch_copy.installed(with_gpu=True)):
         print("torch has no GPU here, so the bar against it is not measured", file=sys.stderr)
     for shape in (A, B, C):
         blocks = pool_bytes // shape.block_bytes
@@ -85,9 +56,8 @@ def measure(settings: BenchSettings) -> Iterator[Figure]:
             with Traffic(client, shape, blocks, ["device", "host"]) as traffic:
                 rivals: list[Callable[[bool], float]] = [large.rate]
                 if torch:
-                    rivals.append(
-                        TorchCopy(torch, f"cuda:{gpu}", shape, blocks, traffic.count).rate
-                    )
+                    by_torch = torch_copy.TorchCopy(f"cuda:{gpu}", shape, blocks, traffic.count)
+                    rivals.append(by_torch.rate)
                 yield from _measure_shape(traffic, shape, rivals, rounds)
                 traffic.check("host", "device", "host")
 

@@ -1,7 +1,6 @@
 """Whether a unit of work costs more among ten times as many, and what a leader can carry."""
 
 import contextlib
-import ctypes
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from kvferry import Blocks, Client
-from kvferry_cli.bench.figures import Figure, medians, seconds
+from kvferry_cli.bench.figures import Figure, medians, processor_seconds, seconds
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.processes import LocalCluster
 
@@ -77,12 +76,5 @@ def measure(settings: BenchSettings) -> Iterator[Figure]:
         yield compare(name, "µs", lambda: wide() / ranks, "of 2", lambda: each() / 2)
         assert cluster.leader is not None
         for count, load in ((2, each), (ranks, wide)):
-            [busy_s] = medians(rounds, partial(_processor_seconds, cluster.leader.pid, load))
+            [busy_s] = medians(rounds, partial(processor_seconds, [cluster.leader.pid], load))
             yield Figure(f"a leader with a core to itself, {count} ranks", few / busy_s, "/s")
-
-
-def _processor_seconds(pid: int, action: Callable[[], object]) -> float:
-    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock := ctypes.c_int()))
-    before = time.clock_gettime(clock.value)
-    action()
-    return time.clock_gettime(clock.value) - before

@@ -1,4 +1,4 @@
-"""NIXL as a baseline: to a file with direct I/O, and to another process over TCP. No checksums."""
+"""NIXL as a baseline: within a process, to a file, and to another over TCP. No checksums."""
 
 import importlib
 import importlib.util
@@ -18,9 +18,8 @@ from kvferry_cli.bench.figures import Shape
 from kvferry_worker.memory import allocate
 
 # Loopback alone, and the segment size at which it is fastest.
-_OVER_TCP = {
+_UCX = {
     "UCX_NET_DEVICES": "lo",
-    "UCX_TLS": "tcp",
     "UCX_TCP_TX_SEG_SIZE": "256k",
     "UCX_TCP_RX_SEG_SIZE": "256k",
 }
@@ -33,8 +32,10 @@ def installed() -> bool:
 class _Side:
     """An agent with a pool of random bytes."""
 
+    _transports = "tcp"
+
     def __init__(self, backend: str, size: int, progress_thread: bool = False) -> None:
-        os.environ.update(_OVER_TCP, NIXL_LOG_LEVEL="ERROR")
+        os.environ.update(_UCX, UCX_TLS=self._transports, NIXL_LOG_LEVEL="ERROR")
         nixl = importlib.import_module("nixl")
         options = {"enable_prog_thread": progress_thread, "enable_listen_thread": False}
         config = nixl.nixl_agent_config(backends=[backend], **options)
@@ -66,6 +67,12 @@ class _Baseline(_Side):
         starts = (self._anywhere() + np.arange(pieces) * self._blocks) * length
         return self._list(address + starts, length, 0, "DRAM")
 
+    def _in_slots(self, address: int, pieces: int, device: int, kind: str) -> Any:
+        """Blocks that lie whole, named in as many pieces as at the other end."""
+        length = self._shape.block_bytes // pieces
+        starts = (self._anywhere() * pieces + np.arange(pieces)) * length
+        return self._list(address + starts, length, device, kind)
+
     def _list(self, starts: NDArray[np.int64], length: int, device: int, kind: str) -> Any:
         rows = np.stack(np.broadcast_arrays(starts.ravel(), length, device), axis=1)
         return self.agent.get_xfer_descs(rows.astype(np.uint64), kind)
@@ -82,6 +89,24 @@ class _Baseline(_Side):
         if state != "DONE":
             raise RuntimeError(f"NIXL's transfer ended as {state}")
         return self._count * self._shape.block_bytes / took_s / 1e9
+
+
+class NixlMemory(_Baseline):
+    """Two pools in one process: one in segments, and one of whole blocks."""
+
+    _transports = "all"
+
+    def __init__(self, shape: Shape, blocks: int, count: int) -> None:
+        super().__init__("UCX", shape, blocks, count)
+        self._host = allocate(size := len(self.memory))
+        place = self._host.ctypes.data, size, 0, ""
+        self.registered.append(self.agent.register_memory([place], "DRAM"))
+
+    def rate(self, to_host: bool) -> float:
+        pieces = self._shape.segments
+        device = self._in_memory(self.address, pieces)
+        host = self._in_slots(self._host.ctypes.data, pieces, 0, "DRAM")
+        return self._rate("WRITE" if to_host else "READ", device, host, self.agent.name)
 
 
 class NixlPosix(_Baseline):
@@ -101,12 +126,7 @@ class NixlPosix(_Baseline):
 
     def rate(self, operation: str, segmented: bool) -> float:
         pieces = self._shape.segments if segmented else 1
-        length = self._shape.block_bytes // pieces
-        in_file = (self._anywhere() * pieces + np.arange(pieces)) * length
-        ends = (
-            self._in_memory(self.address, pieces),
-            self._list(in_file, length, self._file, "FILE"),
-        )
+        ends = self._in_memory(self.address, pieces), self._in_slots(0, pieces, self._file, "FILE")
         return self._rate(operation, *ends, self.agent.name)
 
 

@@ -12,7 +12,7 @@ from kvferry_cli.bench.stream import PlainStream
 from kvferry_cli.bench.traffic import Traffic
 from kvferry_cli.processes import LocalCluster
 
-_BARS = {A: (0.65, 1.25), B: (0.45, 4)}  # against the stream, and against NIXL
+_BARS = {A: (0.85, 1.25), B: (0.65, 4)}  # against the stream, and against NIXL
 _ROUTE = "device", "far/device"
 
 

@@ -37,19 +37,25 @@ class DiskMover:
         """On this thread. One end at least is on disk."""
         disk = source.pool if isinstance(source.pool, DiskPool) else target.pool
         assert isinstance(disk, DiskPool)
-        for index in range(len(source.ids)):
-            self._move_block(source.part(index, 1), target.part(index, 1), disk, stamp)
+        if slots := _in_place(source, disk):
+            for slot, block in zip(slots, target.ids.tolist(), strict=True):
+                disk.write(block, slot, stamp)
+        elif slots := _in_place(target, disk):
+            for slot, block in zip(slots, source.ids.tolist(), strict=True):
+                disk.read(block, slot)
+        else:
+            for index in range(len(source.ids)):
+                self._stage_block(source.part(index, 1), target.part(index, 1), disk, stamp)
 
-    def _move_block(self, source: End, target: End, disk: DiskPool, stamp: int) -> None:
-        size, in_place = disk.block_bytes, _in_place(source, disk) or _in_place(target, disk)
-        slot, staging = (in_place, None) if in_place else self._staging(disk)
+    def _stage_block(self, source: End, target: End, disk: DiskPool, stamp: int) -> None:
+        size, (slot, staging) = disk.block_bytes, self._staging(disk)
         if source.pool is disk:
             disk.read(int(source.ids[0]), slot)
-        elif staging:
+        else:
             source.lend(lambda at: self._copier.caching.copy(at, staging, 0, size))
         if target.pool is disk:
             disk.write(int(target.ids[0]), slot, stamp)
-        elif staging:
+        else:
             target.lend(lambda at: self._copier.copy(staging, at, 0, size))
 
     def _staging(self, disk: DiskPool) -> tuple[memoryview, Span]:
@@ -60,9 +66,10 @@ class DiskMover:
         return self._thread.slot, self._thread.span
 
 
-def _in_place(end: End, disk: DiskPool) -> memoryview | None:
+def _in_place(end: End, disk: DiskPool) -> list[memoryview]:
+    """Its blocks, if the disk can have them as they lie."""
     if end.pool is disk or end.pool.attached or end.pool.gpu is not None:
-        return None
-    region, _ = end.span
+        return []
+    region, ids = end.span
     whole = region.layout.segments[0].length == disk.slot_bytes
-    return region.pieces(int(end.ids[0]))[0] if whole else None
+    return [region.pieces(block)[0] for block in ids.tolist()] if whole else []
