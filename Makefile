@@ -1,45 +1,52 @@
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+VENV := .venv
+CONSTRAINTS := constraints.txt
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 NATIVE := $(wildcard worker/kvferry_worker/copying/*.[ch])
 RELEASED_PROTOCOL := tests/release/protocol.binpb
 QUICK := -m 'not needs and not slow' --numprocesses 2 --dist worksteal
 ON_GPU := $(QUICK) tests/cuda tests/peers/test_crossing.py \
 	tests/service/test_attach.py tests/service/test_holding.py tests/service/test_transfers.py
 
-.PHONY: demo test test-peers test-packaging test-cuda test-vllm gpu bench lint format proto release clean
+.PHONY: demo test test-peers test-packaging test-cuda test-vllm test-oldest
+.PHONY: gpu bench lint format proto release clean
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/kvferry demo
 
-test: .venv/installed
+test: $(VENV)/installed
 	$(BIN)/pytest $(QUICK)
 
 # The tests that take long, or run Docker, Prometheus or grpcurl. One whose program is missing is skipped.
-test-peers: .venv/installed
+test-peers: $(VENV)/installed
 	$(BIN)/pytest -m 'needs or slow' --ignore tests/vllm --ignore tests/release
 
 # Builds the distributions and installs them, so it needs a package index.
-test-packaging: .venv/installed
+test-packaging: $(VENV)/installed
 	$(BIN)/pytest tests/release/test_packaging.py
 
 # They are skipped unless VLLM_ENV names an environment with vLLM and this checkout.
-test-vllm: .venv/installed
+test-vllm: $(VENV)/installed
 	$(BIN)/pytest tests/vllm
 
 # The suites of pools and transfers again, in CUDA memory: here with a stand-in for the driver.
-test-cuda: .venv/cuda-installed
+test-cuda: $(VENV)/cuda-installed
 	$(BIN)/pytest --cuda=stand-in $(ON_GPU)
 
-gpu: .venv/cuda-installed
+# At the lowest versions that pyproject.toml allows.
+test-oldest:
+	$(MAKE) test test-cuda VENV=.tools/oldest CONSTRAINTS=.tools/floors.txt
+
+gpu: $(VENV)/cuda-installed
 	$(BIN)/pip install --quiet torch
 	$(BIN)/pytest --cuda=real $(ON_GPU) --numprocesses 0
 	$(BIN)/kvferry bench --gpu 0
 
-bench: .venv/installed
+bench: $(VENV)/installed
 	$(BIN)/kvferry bench
 
-lint: .venv/lint-installed
+lint: $(VENV)/lint-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -48,7 +55,7 @@ lint: .venv/lint-installed
 	$(BIN)/buf breaking proto --against $(RELEASED_PROTOCOL)
 	PYTHON=$(PYTHON) scripts/generate-protocol --check
 
-format: .venv/lint-installed
+format: $(VENV)/lint-installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
@@ -66,16 +73,20 @@ clean:
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"kvferry needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/installed: pyproject.toml constraints.txt $(NATIVE) | $(BIN)/pip
+$(VENV)/installed: pyproject.toml $(CONSTRAINTS) $(NATIVE) | $(BIN)/pip
 	$(INSTALL) --editable '.[test]'
 	touch $@
 
-.venv/lint-installed: .venv/installed
+$(VENV)/lint-installed: $(VENV)/installed
 	$(INSTALL) --editable '.[lint]'
 	touch $@
 
-.venv/cuda-installed: .venv/installed
+$(VENV)/cuda-installed: $(VENV)/installed
 	$(INSTALL) --editable '.[cuda]' nvidia-cuda-runtime
 	touch $@
+
+.tools/floors.txt: pyproject.toml
+	mkdir -p .tools
+	grep -oP '"\K[\w-]+(\[\w+\])?>=[\d.]+' $< | sed -E 's/(\[.*\])?>=/==/' > $@
