@@ -10,7 +10,7 @@ ON_GPU := $(QUICK) tests/cuda tests/peers/test_crossing.py \
 	tests/service/test_attach.py tests/service/test_holding.py tests/service/test_transfers.py
 
 .PHONY: demo test test-peers test-packaging test-cuda test-vllm test-oldest
-.PHONY: gpu bench lint format proto release clean
+.PHONY: test-newest gpu bench lint format proto release clean
 
 demo: $(VENV)/installed
 	$(BIN)/kvferry demo
@@ -37,6 +37,10 @@ test-cuda: $(VENV)/cuda-installed
 # At the lowest versions that pyproject.toml allows.
 test-oldest:
 	$(MAKE) test test-cuda VENV=.tools/oldest CONSTRAINTS=.tools/floors.txt
+
+# On the newest Python, from conda-forge.
+test-newest: .tools/python
+	$(MAKE) test VENV=.tools/newest CONSTRAINTS=.tools/newest.txt PYTHON=$</bin/python
 
 gpu: $(VENV)/cuda-installed
 	$(BIN)/pip install --quiet torch
@@ -90,3 +94,10 @@ $(VENV)/cuda-installed: $(VENV)/installed
 .tools/floors.txt: pyproject.toml
 	mkdir -p .tools
 	grep -oP '"\K[\w-]+(\[\w+\])?>=[\d.]+' $< | sed -E 's/(\[.*\])?>=/==/' > $@
+
+# The versions of these two that Python 3.11 can have are not built for the newest.
+.tools/newest.txt: constraints.txt
+	grep -vE '^(contourpy|numpy)=' $< > $@
+
+.tools/python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge python=3.15
