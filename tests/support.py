@@ -27,6 +27,7 @@ POOLS = {
 }
 PORT = {"peer_listen": "127.0.0.1:0"}
 HEADER_BYTES, RECORD_BYTES = 8192, 64
+LATER_FIELD = b"\xf8\x3f\x01"  # number 1,023 of any message
 KVFERRY = [sys.executable, "-m", "kvferry_cli"]
 ANY_PORT = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
 

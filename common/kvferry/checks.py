@@ -5,6 +5,8 @@ import math
 import re
 import time
 
+from google.protobuf.message import Message
+
 from kvferry import limits
 from kvferry.errors import (
     BlockOutOfRange,
@@ -12,6 +14,7 @@ from kvferry.errors import (
     DuplicateTarget,
     InvalidRequest,
     OverlappingBlocks,
+    Unsupported,
 )
 from kvferry.ids import Ids, Index, find_common, find_repeat, highest
 
@@ -64,6 +67,15 @@ def check_range(ids: Ids | Index, pool: str, capacity: int) -> None:
             id=block,
             capacity=capacity,
         )
+
+
+def check_understood(message: Message) -> None:
+    """A field from a later version may change what the rest means, so none is passed over."""
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    if message.ByteSize() != size:
+        kind = message.DESCRIPTOR.name
+        raise Unsupported(f"the {kind} has a field from a later version of kvferry")
 
 
 def check_name(name: str, what: str) -> str:

@@ -8,8 +8,10 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
 
+from kvferry.checks import check_understood
 from kvferry.errors import InvalidRequest, KvferryError
 from kvferry.status import to_status
+from kvferry.v1.transfer_pb2 import SessionRequest
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Method = Callable[[Any, Context], Awaitable[object]]
@@ -38,9 +40,12 @@ def _handler(descriptor: MethodDescriptor, method: Method) -> Any:
 
     def decode(data: bytes) -> Message:
         try:
-            return request_type.FromString(data)
+            request = request_type.FromString(data)
         except DecodeError:
             raise InvalidRequest(f"the message is not a {descriptor.input_type.name}") from None
+        if request_type is not SessionRequest:  # whose calls are refused one by one
+            check_understood(request)
+        return request
 
     async def decode_each(context: Context) -> AsyncIterator[Message]:
         while isinstance(data := await context.read(), bytes):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterable
 from functools import partial
 
+from kvferry.checks import check_understood
 from kvferry.daemon.lifecycle import first_of
 from kvferry.errors import Cancelled, KvferryError, encode_error
 from kvferry.streams import Outbox
@@ -55,6 +56,7 @@ class Session:
 
     def _take(self, call: Call, now: float) -> None:
         try:
+            check_understood(call)
             if (kind := call.WhichOneof("request")) in ("transfer", "cache", "handoff"):
                 transfer = self._hub.submit(getattr(call, kind), now, call.held)
                 (self._held.add if call.held else self._held.discard)(call.tag)

@@ -97,6 +97,12 @@ def test_a_newer_version_and_a_stranger_are_refused_and_left_alone(disk_group, t
     assert "disk format version is 2" in refusal(worker)
     assert contents(tmp_path) == before
 
+    newer[8] = 1
+    newer = newer.replace(b'"dtype"', b'"later"')
+    newer[HEADER_BYTES - 8 : HEADER_BYTES] = xxh3_64_digest(newer[: HEADER_BYTES - 8])
+    index.write_bytes(newer)
+    assert "a field from a later version" in refusal(worker)
+
     index.unlink()
     index.with_suffix(".data").write_text("someone's notes")
     assert "is not a disk pool" in refusal(worker)

@@ -1,22 +1,34 @@
 """A small disk pool, with blocks written by id and a cached prompt, and how to read it back."""
 
 import contextlib
+import json
+from tempfile import NamedTemporaryFile
 
 from kvferry import Client, FullAttention, SlidingWindow
 from kvferry_cli.processes import LocalCluster
 from kvferry_cli.workloads.known_bytes import known_bytes
 from tests.support import Group, disk
 
-_BLOCK_BYTES, _RESERVED, _TOKENS = 100, 2, range(10)
+_MODEL = {"n_layer": 1, "n_head": 1, "n_embd": 520, "dtype": "float16"}
+# A block does not fill its slot, and the first slot does not follow the header at once.
+_BLOCK_BYTES, _SLOT_BYTES = 8320, 12288
+_RESERVED, _TOKENS = 2, range(10)
 _TABLES = [[0, 1, 2], [3, 4, 5]]
 _CACHED, _BY_ID = (known_bytes(ids, 0, _BLOCK_BYTES) for ids in (range(1, 7), [7, 8]))
 
 
 @contextlib.contextmanager
 def serving(folder):
-    pools = {"block_bytes": _BLOCK_BYTES, "device_size": 1600, "host_size": 1600}
-    with LocalCluster() as cluster, Client(cluster.address) as client:
-        group = Group(client, cluster.add_group(model_id="m", **pools, **disk(folder, 10, 4096)))
+    pools = dict.fromkeys(["device_size", "host_size"], 16 * _BLOCK_BYTES)
+    pools |= disk(folder, 8, _SLOT_BYTES)
+    with (
+        NamedTemporaryFile("w") as model,
+        LocalCluster() as cluster,
+        Client(cluster.address) as client,
+    ):
+        print(json.dumps(_MODEL), file=model, flush=True)
+        workers = cluster.add_group(model=model.name, block_tokens=4, model_id="m", **pools)
+        group = Group(client, workers)
         layers = [FullAttention(), SlidingWindow(16)]
         yield cluster, group, group.open_cache(layer_groups=layers, reserved_disk=_RESERVED)
 

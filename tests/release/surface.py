@@ -4,25 +4,37 @@ import ast
 import inspect
 import re
 import runpy
+import socket
 import textwrap
+from dataclasses import asdict, fields
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 import kvferry
+from kvferry.frames import send_frame
+from kvferry.v1.peer_pb2 import Pull
 from kvferry_cli.commands import COMMANDS, find_command
-from kvferry_cli.options import flag, settings_of
-from tests.support import ROOT, http_get
+from kvferry_cli.options import PREFIX, flag, settings_of
+from kvferry_leader.cache.tiers import NOTE_FIELDS
+from kvferry_worker.disk.header import VERSION, Header
+from kvferry_worker.model import BlockShape
+from kvferry_worker.peers.framing import encode_frame
+from tests import support
 
 RELEASED = Path(__file__).with_name("surface.txt")
 _BY_MACHINE = {"copy_path", "copy_threads"}
+_PROTOCOLS = ["__await__", "__aenter__", "__aexit__", "__enter__", "__exit__", "__len__"]
+# Users get these from kvferry, and make none.
+_ANSWERS = re.compile(r"\w+State|\w+Result|RouteTotals|Freed|Taken|Loaded|Stored")
 
 
 def python_facts():
-    for name in kvferry.__all__:
+    for name in [*kvferry.__all__, "__version__"]:
         yield from _facts_of(name, getattr(kvferry, name))
+    yield from (f"python policy {name}" for name in kvferry.layers.POLICIES)
 
 
 def _facts_of(name, thing):
-    yield f"python {name}"
     if inspect.isfunction(thing):
         yield from _parameters(name, thing)
     elif inspect.isclass(thing):
@@ -31,11 +43,15 @@ def _facts_of(name, thing):
         if kvferry.KvferryError in thing.__bases__:
             yield f"python {name} has the reason {thing.reason} and the code {thing.code}"
             ours.remove(kvferry.KvferryError)
-        elif ours and not (thing.__doc__ or "").startswith("Made by"):
+        elif not (_ANSWERS.fullmatch(name) or thing.__doc__.startswith("Made by")):
             yield from _parameters(name, thing)
         for member in {member for base in ours for member in _members(base)}:
-            if not member.startswith("_"):
+            if member in _PROTOCOLS:
+                yield f"python {name} has {member}"
+            elif not member.startswith("_"):
                 yield from _facts_of(f"{name}.{member}", getattr(thing, member, None))
+    else:
+        yield f"python {name} is a value"
 
 
 def _members(kind):
@@ -47,32 +63,67 @@ def _members(kind):
 
 def _parameters(name, function):
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    required = [p.name for p in parameters if p.default is p.empty]
-    yield f"python {name} needs ({', '.join(required)})"
+    required = (
+        f"{p.name}{'=' * (p.kind is p.KEYWORD_ONLY)}" for p in parameters if p.default is p.empty
+    )
+    awaited = ", and is awaited" * inspect.iscoroutinefunction(function)
+    yield f"python {name} needs ({', '.join(required)}){awaited}"
     for place, each in enumerate(parameters):
         if each.default is not each.empty:
             where = "by name" if each.kind is each.KEYWORD_ONLY else f"at {place}"
             yield f"python {name} takes {each.name}={each.default!r} {where}"
 
 
-def setting_facts():
+def command_facts():
+    yield f"variables start with {PREFIX}"
+    for command in ("", "worker"):  # for the flags that are not settings
+        shown = re.sub(r"\x1b.*?m", "", support.kvferry(*command.split(), "--help").stdout)
+        yield from (f"flag {name}" for name in ("--version", "--config") if name in shown)
     for command in COMMANDS:
-        for key, field in settings_of(find_command(command))[1].items():
+        _, *arguments = inspect.signature(run := find_command(command)).parameters
+        yield f"command {command} needs ({', '.join(arguments)})"
+        for key, field in settings_of(run)[1].items():
             default = "" if key in _BY_MACHINE else f"={field.default}"
             yield f"flag {command} {flag(key)}{default}"
-    # By its path, since its package imports vLLM.
-    connector = runpy.run_path(ROOT / "connectors/kvferry_vllm/settings.py")["Settings"]
-    yield from (f"connector {key}={field.default}" for key, field in connector.model_fields.items())
+            choices = get_args(field.annotation) * (get_origin(field.annotation) is Literal)
+            yield from (f"flag {command} {flag(key)} takes {choice}" for choice in choices)
+    yield from (f"command layout gives {field.name}" for field in fields(BlockShape))
+
+
+def connector_facts():
+    """By its files, since its package imports vLLM."""
+    folder = support.ROOT / "connectors/kvferry_vllm"
+    exports = (folder / "__init__.py").read_text().partition("__all__ = ")[2]
+    yield from (f"connector exports {name}" for name in ast.literal_eval(exports))
+    for key, field in runpy.run_path(folder / "settings.py")["Settings"].model_fields.items():
+        yield f"connector {key}={field.default}"
+    handoff = runpy.run_path(folder / "handoff.py")["Handoff"]
+    sample = handoff(secret="0" * 32, tokens=1, firsts=[0], digest="", was_reset=False)
+    yield f"connector hands off {sample.to_params()} as {sample.id}"
+
+
+def byte_facts():
+    """What neither buf nor a stored pool would notice."""
+    yield f"bytes of a data port's frame: {encode_frame(Pull(rank=1)).hex()}"
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        send_frame(ours, b"message")
+        yield f"bytes of an attach frame: {theirs.recv(100).hex()}"
+    yield f"bytes of a note: {NOTE_FIELDS.descr[:-1]}"
+    header = asdict(Header("g", 0, 1, 8, kvferry.Format(), []))
+    yield f"bytes of a disk header of version {VERSION}: {header}"
 
 
 def metric_facts(daemons):
-    pages = "".join(http_get(daemon.metrics, "/metrics")[1] for daemon in daemons)
-    for name, kind in re.findall(r"# TYPE (kvferry_(?!process_)\w+) (\w+)", pages):
+    pages = "".join(support.http_get(daemon.metrics, "/metrics")[1] for daemon in daemons)
+    for name, kind in re.findall(r"# TYPE (kvferry_\w+) (\w+)", pages):
         yield f"metric {name} is a {kind}"
         for labels in re.findall(rf"^{name}(?:_count)?{{(.*)}}", pages, re.M):
-            yield from (f"metric {name} by {key}" for key in re.findall(r'(\w+)="', labels))
+            for key, value in re.findall(r'(\w+)="(.*?)"', labels):
+                yield f"metric {name} by {key}, such as {value}"
 
 
 def facts(daemons):
     """`daemons` are a leader and a worker, with a cache that has been used."""
-    return {*python_facts(), *setting_facts(), *metric_facts(daemons)}
+    kinds = python_facts(), command_facts(), connector_facts(), byte_facts(), metric_facts(daemons)
+    return {fact for kind in kinds for fact in kind}

@@ -1,12 +1,14 @@
 """What earlier releases promised still holds. `make lint` checks the protocol."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from kvferry_worker.disk.header import VERSION
+from kvferry_worker.disk.header import HEADER_BYTES, VERSION, Header
 from tests.release import stored, surface
+from tests.support import LATER_FIELD
 
 
 def test_the_public_surface_only_grows_and_is_recorded(tmp_path):
@@ -14,6 +16,8 @@ def test_the_public_surface_only_grows_and_is_recorded(tmp_path):
         stored.fill(group, cache)
         facts = surface.facts(cluster.daemons)
     released = set(surface.RELEASED.read_text().splitlines())
+    older = tuple(f"bytes of a disk header of version {n}:" for n in range(1, VERSION))
+    released = {fact for fact in released if not fact.startswith(older)}  # read, and not written
     assert sorted(released - facts) == [], "these were promised"
     assert sorted(facts - released) == [], "these are new: make them private, or run make release"
 
@@ -23,3 +27,14 @@ def test_a_disk_pool_of_each_format_opens_whole(version, tmp_path):
     folder = shutil.copytree(Path(__file__).with_name(f"disk-{version}"), tmp_path / "disk")
     with stored.serving(folder) as (_, group, cache):
         stored.check(group, cache)
+
+
+def test_a_cache_is_not_served_under_a_charter_from_a_later_version(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name(f"disk-{VERSION}"), tmp_path / "disk")
+    for path in folder.iterdir():
+        with path.open("r+b") as file:
+            header = Header.decode(file.read(HEADER_BYTES))
+            file.seek(0)
+            file.write(replace(header, memo=header.memo + LATER_FIELD.hex()).encode())
+    with stored.serving(folder) as (_, group, _):
+        assert group.state().cache.tiers["disk"].used == 0

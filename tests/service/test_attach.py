@@ -16,7 +16,7 @@ from kvferry import AsyncClient, Client, Format, shared_array
 from kvferry.errors import decode_error
 from kvferry.frames import receive_frame, send_frame, socket_address
 from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse, Segment
-from tests.support import BLOCK_BYTES, engine_mappings, frozen, restart, wait_until
+from tests.support import BLOCK_BYTES, LATER_FIELD, engine_mappings, frozen, restart, wait_until
 
 
 @pytest.fixture
@@ -104,6 +104,7 @@ def test_tensors_whose_blocks_overlap_are_refused(group, engine_array):
         (Segment(buffer=1, stride=BLOCK_BYTES, length=BLOCK_BYTES), 1, "no buffer"),
         (Segment(stride=BLOCK_BYTES - 1, length=BLOCK_BYTES), 1, "overlap"),
         (Segment(stride=BLOCK_BYTES, length=BLOCK_BYTES), 2, "of one file"),
+        (Segment.FromString(LATER_FIELD), 1, "from a later version"),
     ],
 )
 def test_the_worker_checks_a_layout_itself(group, tmp_path, segment, copies, cause):
@@ -115,7 +116,7 @@ def test_the_worker_checks_a_layout_itself(group, tmp_path, segment, copies, cau
         send_frame(connection, request.SerializeToString(), [file.fileno()] * copies)
         with receive_frame(connection) as (answer, _):
             error = decode_error(AttachResponse.FromString(answer).error)
-    assert isinstance(error, kvferry.InvalidLayout)
+    assert error.reason == ("UNSUPPORTED" if "later" in cause else "INVALID_LAYOUT")
     assert cause in str(error)
 
 

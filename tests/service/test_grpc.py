@@ -1,6 +1,8 @@
 """The protocol, as a client in any language sees it."""
 
+import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -16,8 +18,9 @@ from kvferry.status import from_status
 from kvferry.v1 import transfer_pb2 as pb
 from kvferry.v1 import worker_pb2
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
-from kvferry.v1.types_pb2 import Blocks, Chunk
-from tests.support import BLOCK_BYTES, frozen
+from kvferry.v1.types_pb2 import REASON_UNSUPPORTED, Blocks, Chunk
+from kvferry_cli.processes import LocalCluster
+from tests.support import BLOCK_BYTES, LATER_FIELD, frozen
 
 
 @pytest.fixture
@@ -224,3 +227,44 @@ def test_a_worker_that_breaks_the_protocol_is_turned_away(group, channel, notice
     message = worker_pb2.LinkRequest(notices=notices).SerializeToString()
     assert failure(list, link(iter([message]))).reason == "INVALID_REQUEST"
     assert group.state().ready
+
+
+def test_a_request_with_a_field_from_a_later_version_is_refused(stub, group):
+    group.fill("device", [0])
+    before = group.fill("host", [0])
+    later, unknown_kind = request(), pb.Call(tag=2)
+    later.target.MergeFromString(LATER_FIELD)
+    unknown_kind.MergeFromString(LATER_FIELD)
+    with pytest.raises(grpc.RpcError) as raised:
+        stub.Transfer(later)
+    assert from_status(raised.value).reason == "UNSUPPORTED"
+
+    calls = [pb.Call(tag=1, transfer=later), unknown_kind, pb.Call(tag=3)]
+    responses = stub.Session(iter([pb.SessionRequest(calls=calls)]))
+    reasons = {a.tag: a.error.reason for response in responses for a in response.answers}
+    assert reasons == {1: REASON_UNSUPPORTED, 2: REASON_UNSUPPORTED, 3: 0}
+    assert group.read("host", [0]) == before
+
+
+def test_a_worker_does_not_carry_out_an_order_that_it_only_partly_understands():
+    order = worker_pb2.Order(copy=worker_pb2.Copy.FromString(LATER_FIELD))
+    welcome = worker_pb2.Order(welcome={"silence_limit_s": 60})
+    welcome.welcome.MergeFromString(LATER_FIELD)
+    joined = threading.Event()
+
+    def link(requests, _):
+        yield worker_pb2.LinkResponse(orders=[welcome]).SerializeToString()
+        joined.wait(60)
+        yield worker_pb2.LinkResponse(orders=[order]).SerializeToString()
+        list(requests)
+
+    methods = {"Link": grpc.stream_stream_rpc_method_handler(link)}
+    service = grpc.method_handlers_generic_handler("kvferry.v1.WorkerService", methods)
+    leader = grpc.server(ThreadPoolExecutor(1), [service])
+    port = leader.add_insecure_port("127.0.0.1:0")
+    leader.start()
+    with LocalCluster(f"127.0.0.1:{port}", stderr=subprocess.PIPE) as cluster:
+        worker = cluster.add_worker().wait_ready()
+        joined.set()
+        assert b"the Order has a field from a later version" in worker.process.stderr.read()
+    leader.stop(0)

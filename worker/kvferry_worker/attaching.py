@@ -17,7 +17,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from kvferry import limits
-from kvferry.checks import check_name
+from kvferry.checks import check_name, check_understood
 from kvferry.errors import InvalidLayout, InvalidRequest, KvferryError, PoolDetached, encode_error
 from kvferry.format import Format, decode_format
 from kvferry.frames import receive_frame, send_frame
@@ -112,7 +112,7 @@ class AttachServer:
     def _receive_offer(self, connection: socket.socket) -> _Offer:
         with receive_frame(connection) as (message, descriptors):
             try:
-                request = AttachRequest.FromString(message)
+                check_understood(request := AttachRequest.FromString(message))
             except DecodeError:
                 raise InvalidRequest("the message is not an AttachRequest") from None
             if (request.group, request.rank) != self._place or not request.memory_id:

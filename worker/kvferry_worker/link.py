@@ -17,6 +17,7 @@ import numpy as np
 
 from kvferry import limits
 from kvferry.channels import Endpoint, retry_delays
+from kvferry.checks import check_understood
 from kvferry.daemon.lifecycle import first_of
 from kvferry.daemon.settings import StartupError
 from kvferry.errors import KvferryError, LeaderLost, WorkerLost, decode_error, encode_error
@@ -143,7 +144,9 @@ class Link:
             raise from_status(error) from None
 
     def _carry_out(self, order: Order, relay: Relay) -> None:
-        match order.WhichOneof("kind"):
+        if (kind := order.WhichOneof("kind")) != "welcome":
+            check_understood(order)
+        match kind:
             case "copy":
                 self._copies.start(order.copy, relay, self._send)
             case "stop":

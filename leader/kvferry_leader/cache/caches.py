@@ -11,6 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from kvferry import limits
+from kvferry.checks import check_understood
 from kvferry.errors import CacheNotOpen, InvalidRequest, KvferryError, UnknownPool
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1.transfer_pb2 import GroupState
@@ -184,8 +185,9 @@ def _keeping(group: Group, charter: pb.Charter, given: Terms) -> Transfer:
 
 
 def _read_charter(memo: bytes, group: Group) -> pb.Charter | None:
+    """One that a later version wrote may count for none: its blocks would be served wrongly."""
     try:
-        charter = pb.Charter.FromString(memo)
+        check_understood(charter := pb.Charter.FromString(memo))
         charter.spec.CopyFrom(read_spec(charter.spec, group.format))
     except (DecodeError, KvferryError):
         return None

@@ -30,7 +30,6 @@ def read_spec(given: pb.CacheSpec, format: Format) -> pb.CacheSpec:
     """With the defaults filled in."""
     spec = pb.CacheSpec()
     spec.CopyFrom(given)
-    spec.DiscardUnknownFields()
     spec.block_tokens = given.block_tokens or format.block_tokens
     if not spec.block_tokens:
         raise InvalidRequest("give block_tokens, since the group's format does not")

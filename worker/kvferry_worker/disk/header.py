@@ -42,7 +42,10 @@ class Header:
         if (version := _START.unpack_from(body)[1]) > VERSION:
             raise Unsupported(f"its disk format version is {version}, and this is {VERSION}")
         fields = json.loads(body[_START.size :])
-        return cls(**fields | {"format": Format(**fields["format"])})
+        try:
+            return cls(**fields | {"format": Format(**fields["format"])})
+        except TypeError:
+            raise Unsupported("its header has a field from a later version of kvferry") from None
 
     def check_serves(self, wanted: "Header") -> None:
         """Whether a worker with these settings may have the blocks.

@@ -7,6 +7,7 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 from xxhash import xxh3_64_intdigest
 
+from kvferry.checks import check_understood
 from kvferry.errors import ChecksumMismatch
 
 M = TypeVar("M", bound=Message)
@@ -29,6 +30,8 @@ def read_frame(read: Callable[[int], bytes], kind: type[M]) -> M:
     if xxh3_64_intdigest(body := read(length)) != checksum:
         raise ChecksumMismatch("a frame was damaged on the network")
     try:
-        return kind.FromString(body)
+        message = kind.FromString(body)
     except DecodeError:
         raise ChecksumMismatch(f"a frame is not a {kind.__name__}") from None
+    check_understood(message)
+    return message
