@@ -90,7 +90,7 @@ services:
   demo:
     <<: *kvferry
     profiles: [demo]
-    command: [demo, --cache]
+    command: [demo, --leader=leader:7420, --cache]
     depends_on:
       default-0: {condition: service_healthy}
       default-1: {condition: service_healthy}

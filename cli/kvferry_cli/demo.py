@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -19,6 +20,7 @@ from kvferry.checks import DEFAULT_GROUP
 from kvferry.daemon.access import DialSettings
 from kvferry.daemon.settings import Address, format_size
 from kvferry_cli.calling import connect
+from kvferry_cli.options import ONLY_A_FLAG
 from kvferry_cli.processes import Daemon, LocalCluster
 from kvferry_cli.workloads.caching import open_at_the_ends
 from kvferry_cli.workloads.crossing import can_pull
@@ -37,7 +39,7 @@ _BLOCKS, _CROSSING_BLOCKS = 128, 16
 
 
 class DemoSettings(DialSettings):
-    leader: Address | None = Field(
+    leader: Annotated[Address | None, ONLY_A_FLAG] = Field(
         None, description="Use this cluster, and overwrite the lower half of its pools."
     )
     cache: bool = Field(

@@ -43,7 +43,14 @@ def main() -> None:
     for name in arguments[:1] if arguments[0] in COMMANDS else COMMANDS:
         add_command(app, name, find_command(name))
     try:
-        sys.exit(app(arguments, prog_name="kvferry", standalone_mode=False))
+        sys.exit(
+            app(
+                arguments,
+                prog_name="kvferry",
+                standalone_mode=False,
+                help_option_names=["-h", "--help"],
+            )
+        )
     except DaemonExited as error:
         if error.status == BAD_SETTING:  # it has said why
             sys.exit(BAD_SETTING)

@@ -7,7 +7,7 @@ import sys
 import tomllib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 import typer
 from pydantic import ValidationError
@@ -49,7 +49,9 @@ def add_command(app: typer.Typer, name: str, run: Callable[..., None]) -> None:
         }
         run(_validate(model, {key: given[key] for key in fields if key in given}), *positional)
 
-    config_file = FieldInfo(default=None, description="A TOML file with any of these settings.")
+    config_file = FieldInfo(
+        annotation=Path, default=None, description="A TOML file with any of these settings."
+    )
     flags = {key: field for key, field in fields.items() if key not in SECRETS}
     options = [_option(key, field) for key, field in (flags | {"config": config_file}).items()]
     command.__signature__ = inspect.Signature([*arguments, *options])  # type: ignore[attr-defined]
@@ -70,14 +72,28 @@ def _is_known(key: str) -> bool:
 def _option(key: str, field: FieldInfo) -> inspect.Parameter:
     """Typer only collects text; what it means is for the settings to say."""
     switch = field.annotation is bool
-    shown = str(field.default) if field.default else False
+    default = f" Default: {field.default}." if field.default else ""
     option = typer.Option(
-        None, flag(key), help=field.description, show_default=shown, metavar="" if switch else "…"
+        None,
+        flag(key),
+        help=f"{field.description}{default}",
+        show_default=False,
+        metavar="" if switch else _kind_of_value(key, field),
+        rich_help_panel="Access" if key.startswith(("tls", "token", "insecure")) else None,
     )
     annotation = bool | None if switch else str | None
     return inspect.Parameter(
         key, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation
     )
+
+
+def _kind_of_value(key: str, field: FieldInfo) -> str:
+    if key.endswith(("_size", "_bytes")):
+        return "SIZE"
+    if key.endswith(("leader", "listen", "metrics", "advertise")):
+        return "HOST:PORT"
+    kinds = {field.annotation, *get_args(field.annotation)}
+    return "PATH" if Path in kinds else "NUMBER" if kinds & {int, float} else "TEXT"
 
 
 def _from_environment(fields: dict[str, FieldInfo]) -> dict[str, _Given]:

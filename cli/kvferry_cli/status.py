@@ -32,16 +32,20 @@ def run(settings: StatusSettings) -> None:
         if settings.watch:
             _watch(client, settings)
         elif settings.as_json:
-            print_json(asdict(client.state(timeout=_TIMEOUT_S)))
+            print_json(_document(client.state(timeout=_TIMEOUT_S)))
         else:
             console.print(render(settings.leader, client.state(timeout=_TIMEOUT_S)))
+
+
+def _document(state: ClusterState) -> dict[str, object]:
+    return asdict(state) | {"epoch": str(state.epoch)}  # many readers would round such a number
 
 
 def _watch(client: Client, settings: StatusSettings) -> None:
     looks = _looks(client, settings.interval)
     if settings.as_json:
         for look in looks:
-            document = {"error": str(look)} if isinstance(look, LeaderLost) else asdict(look)
+            document = {"error": str(look)} if isinstance(look, LeaderLost) else _document(look)
             print(json.dumps(document), flush=True)
     elif console.is_terminal:
         with Live(console=console, auto_refresh=False) as live:

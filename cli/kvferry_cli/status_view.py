@@ -40,7 +40,7 @@ def _traffic(
         earlier = before.routes.get(name, _NOTHING) if before else _NOTHING
         failures.update(totals.outcomes)
         if name != "none":
-            durations = Counter(totals.durations) - Counter(earlier.durations)
+            durations = Counter(totals.durations_us) - Counter(earlier.durations_us)
             routes.add_row(
                 name.replace("_", " "),
                 f"{durations.total() / span:,.0f}",

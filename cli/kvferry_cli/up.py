@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic import Field
 
+from kvferry.addresses import HostPort
 from kvferry.daemon.lifecycle import announce, interrupt_on_signals, stop_with_parent
-from kvferry.daemon.settings import Address, HostPort, Settings, StartupError
+from kvferry.daemon.settings import Address, Settings, StartupError
 from kvferry_cli.processes import DaemonExited, LocalCluster
 from kvferry_leader.settings import LeaderSettings
 from kvferry_worker import memory

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from kvferry.checks import DEFAULT_GROUP, check_name
+from kvferry.errors import InvalidRequest
 from kvferry.ids import as_ids
 from kvferry.v1 import types_pb2
 from kvferry.wire import write_ids
@@ -37,3 +38,9 @@ class Blocks:
 def write_blocks(message: types_pb2.Blocks, blocks: Blocks) -> None:
     message.group, message.pool = blocks.group, blocks.pool
     write_ids(message, blocks.ids)
+
+
+def check_blocks(*ends: Blocks) -> None:
+    for end in ends:
+        if not isinstance(end, Blocks):
+            raise InvalidRequest(f'blocks are named as Blocks("host", [0, 1]), not {end!r:.40}')

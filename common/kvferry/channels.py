@@ -72,7 +72,7 @@ def _read_pem(path: str | Path | None) -> bytes | None:
 
 
 def check_token(token: str) -> str:
-    if not re.fullmatch(r"[!-~]{1,1024}", token):
+    if not isinstance(token, str) or not re.fullmatch(r"[!-~]{1,1024}", token):
         raise InvalidRequest("a token is 1 to 1,024 visible ASCII characters, with no spaces")
     return token
 
@@ -88,6 +88,10 @@ class Endpoint:
     def __post_init__(self) -> None:
         if self.token is not None:
             check_token(self.token)
+        if not isinstance(self.tls, Tls | None):
+            raise InvalidRequest(
+                f"tls is a Tls, such as Tls() or Tls(ca=...), not {self.tls!r:.40}"
+            )
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:

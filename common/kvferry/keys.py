@@ -40,8 +40,8 @@ class Prompt:
         tokens: Iterable[int],
         block_tokens: int,
         *,
-        salt: str | bytes = "",
-        adapter: str | bytes = "",
+        salt: str | bytes | None = None,
+        adapter: str | bytes | None = None,
         media: Iterable[Media] = (),
     ) -> None:
         """`salt` keeps tenants apart, and `adapter` names the weights of a LoRA."""
@@ -50,6 +50,7 @@ class Prompt:
         limits.BLOCK_TOKENS.check(block_tokens)
         self.block_tokens = block_tokens
         size = _field(b"B", struct.pack("<I", block_tokens))
+        salt, adapter = ("" if name is None else name for name in (salt, adapter))
         self._root = _digest(size, _field(b"S", salt), _field(b"A", adapter))
         self.keys: list[bytes] = []
         self._tokens = bytearray()
@@ -101,13 +102,15 @@ def as_tokens(tokens: Iterable[int]) -> Ids:
 
 
 def join_keys(keys: Sequence[bytes]) -> bytes:
-    """An engine's own digests serve as keys; longer ones are cut."""
+    """An engine's own digests serve as keys; a longer one is hashed, so that all of it counts."""
     with contextlib.suppress(TypeError):
         lengths = set(map(len, keys))
         if lengths <= {KEY_BYTES}:
             return b"".join(keys)
         if min(lengths) >= KEY_BYTES:
-            return b"".join(key[:KEY_BYTES] for key in keys)
+            return b"".join(
+                key if len(key) == KEY_BYTES else _digest(_field(b"K", key)) for key in keys
+            )
     raise InvalidRequest(f"give a Prompt, or digests of {KEY_BYTES} bytes or more")
 
 

@@ -9,7 +9,7 @@ from kvferry.errors import InvalidRequest
 from kvferry.v1 import cache_pb2 as pb
 
 _MOST_TOKENS = 1 << 63
-POLICIES = {"learned": pb.EVICTION_POLICY_UNSPECIFIED, "lru": pb.EVICTION_POLICY_LRU}
+POLICIES = {"learned": pb.EVICTION_POLICY_LEARNED, "lru": pb.EVICTION_POLICY_LRU}
 
 
 @dataclass(frozen=True)

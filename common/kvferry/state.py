@@ -91,7 +91,7 @@ class GroupState:
 class RouteTotals:
     outcomes: dict[str, int]
     bytes: int
-    durations: dict[int, int]
+    durations_us: dict[int, int]
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class ClusterState:
 def decode_state(state: transfer_pb2.GetStateResponse) -> ClusterState:
     groups = {group.name: _decode_group(group) for group in state.groups}
     routes = {
-        r.name: RouteTotals(dict(r.outcomes), r.bytes, dict(r.durations)) for r in state.routes
+        r.name: RouteTotals(dict(r.outcomes), r.bytes, dict(r.durations_us)) for r in state.routes
     }
     return ClusterState(state.epoch, groups, routes)
 

@@ -9,6 +9,7 @@ import numpy as np
 from kvferry.errors import InvalidRequest
 from kvferry.ids import ID, as_ids
 from kvferry.v1.cache_pb2 import BlockTable
+from kvferry.wire import make_table
 
 
 class Placeholder(enum.Enum):
@@ -46,7 +47,7 @@ def encode(tables: Iterable[Table], first: int, end: int) -> list[BlockTable]:
         if not isinstance(entries, range | np.ndarray) and PLACEHOLDER in entries:
             positions = positions[[entry is not PLACEHOLDER for entry in entries]]
             entries = [entry for entry in entries if entry is not PLACEHOLDER]
-        encoded.append(BlockTable(positions=positions.tobytes(), ids=as_ids(entries).tobytes()))
+        encoded.append(make_table(positions, as_ids(entries)))
     return encoded
 
 

@@ -1,6 +1,6 @@
-"""The two places where protobuf's encoding is handled directly, because its objects are slow.
+"""The places where protobuf's encoding is handled directly, because its objects are slow.
 
-Both rest on one rule of that encoding: messages, when joined, read as one with all their fields.
+They rest on one rule of that encoding: messages, when joined, read as one with all their fields.
 """
 
 from collections import deque
@@ -11,6 +11,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from kvferry.ids import ID, Ids, Index
+from kvferry.v1.cache_pb2 import BlockTable
 from kvferry.v1.types_pb2 import Blocks
 
 Item = TypeVar("Item")
@@ -32,6 +33,22 @@ def read_ids(blocks: Blocks) -> Index:
 
 def write_ids(blocks: Blocks, ids: Ids) -> None:
     blocks.MergeFromString(_field(Blocks.IDS_FIELD_NUMBER, ids.tobytes()))
+
+
+def read_table(table: BlockTable) -> tuple[Index, Index]:
+    """Its positions and its ids. They must be as many, so each ends one half of its encoding."""
+    table.DiscardUnknownFields()
+    encoded, count = table.SerializeToString(), len(table.ids)
+    starts = (end - ID.itemsize * count for end in (len(encoded) // 2, len(encoded)))
+    positions, ids = (np.frombuffer(encoded, ID, count, start).astype(np.intp) for start in starts)
+    return positions, ids
+
+
+def make_table(positions: Ids, ids: Ids) -> BlockTable:
+    return BlockTable.FromString(
+        _field(BlockTable.POSITIONS_FIELD_NUMBER, positions.tobytes())
+        + _field(BlockTable.IDS_FIELD_NUMBER, ids.tobytes())
+    )
 
 
 def encode_item(item: Message) -> bytes:

@@ -109,7 +109,8 @@ class Scheduling:
             if sequence.handoff:
                 self._take(job, sequence, tables, range(first, end))
             elif lease and self._link.cache:
-                self.jobs.start(job, partial(lease.load, _ids(tables, first), first=first, end=end))
+                load = partial(lease.load, _ids(tables, first), first_block=first, end_block=end)
+                self.jobs.start(job, load)
             else:
                 self.jobs.drop(job)
         self._decline(sequence)
@@ -192,7 +193,7 @@ class Scheduling:
 
         def store() -> None:
             if (cache := self._link.cache) and self._prompts.adapter_of(request) is not None:
-                call = partial(cache.store, prompt, ids, first=first, tokens=tokens)
+                call = partial(cache.store, prompt, ids, first_block=first, max_tokens=tokens)
                 self.jobs.start(job, partial(call, retention=sequence.retention))
             else:
                 self.jobs.drop(job)
@@ -249,7 +250,7 @@ class Scheduling:
             self.jobs.drop(job)
             return
         target = Blocks(cache.pool, [tables[g][at].block_id for g, at in cells], cache.group)
-        self.jobs.start(job, partial(self._link.client.take, handoff.id, target, only=places))
+        self.jobs.start(job, partial(self._link.client.take, handoff.id, target, places=places))
         if job.future:
             sequence.handoff = None
 

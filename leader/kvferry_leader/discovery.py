@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable
 from urllib.parse import unquote
 
+from kvferry.addresses import HostPort
 from kvferry.daemon.monitoring import Page
-from kvferry.daemon.settings import HostPort
 from kvferry_leader.core.groups import Group
 
 

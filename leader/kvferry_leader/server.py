@@ -12,10 +12,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvferry import limits
+from kvferry.addresses import HostPort
 from kvferry.daemon.lifecycle import announce, first_of, run_daemon
 from kvferry.daemon.monitoring import serve_pages, standard_pages
 from kvferry.daemon.outcomes import Outcomes
-from kvferry.daemon.settings import HostPort, StartupError
+from kvferry.daemon.settings import StartupError
 from kvferry.errors import LeaderLost
 from kvferry_leader.access import Gate
 from kvferry_leader.core.leader import Leader

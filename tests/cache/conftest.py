@@ -19,7 +19,7 @@ def engine(client, cache_workers):
     group = Group(client, cache_workers, "caching")
 
     def start(host=16, disk=0, **options):
-        sizes = {"reserved_host": BLOCKS - host, "reserved_disk": BLOCKS - disk}
+        sizes = {"reserved_host_blocks": BLOCKS - host, "reserved_disk_blocks": BLOCKS - disk}
         return Engine(group, reset=True, **{"policy": "lru"} | sizes | options)
 
     yield start

@@ -3,7 +3,6 @@
 import contextlib
 import random
 
-import numpy as np
 import pytest
 
 from kvferry import FullAttention, IoError, KvferryError, RecurrentState, SlidingWindow
@@ -24,7 +23,6 @@ def any_call(rng, groups, leases):
     def table():
         positions = sorted(rng.sample(range(len(keys)), rng.randint(0, len(keys))))
         ids = rng.sample(range(8), len(positions))
-        positions, ids = (np.array(numbers, np.uint32).tobytes() for numbers in (positions, ids))
         return pb.BlockTable(positions=positions, ids=ids)
 
     def retention():
@@ -43,7 +41,7 @@ def any_call(rng, groups, leases):
             lease_s=2,
         ),
         "store": pb.Store(
-            first=rng.choice([0] * 9 + NUMBERS),
+            first_block=rng.choice([0] * 9 + NUMBERS),
             keys=b"".join(keys),
             pool=pool,
             tables=tables,
@@ -52,7 +50,9 @@ def any_call(rng, groups, leases):
             tail_parent=rng.choice(KEYS),
             replaces=rng.choice([b"", *KEYS]),
         ),
-        "load": pb.Load(lease=leases[-1], pool=pool, tables=tables, first=rng.choice(NUMBERS)),
+        "load": pb.Load(
+            lease=leases[-1], pool=pool, tables=tables, first_block=rng.choice(NUMBERS)
+        ),
         "release": pb.Release(lease=rng.choice(leases[-3:])),
         "reset": pb.Reset(),
     }

@@ -69,7 +69,7 @@ def test_any_part_of_a_lease_may_be_loaded(engine):
     engine.store(prompt := prompt_of(engine, 24))
     with engine.cache.lookup(prompt).result() as lease:
         (table,) = engine.tables_for(lease)
-        assert lease.load(table, first=2, end=5).result().good_tokens == 20
+        assert lease.load(table, first_block=2, end_block=5).result().good_tokens == 20
     engine.check(prompt, 24, [[PLACEHOLDER] * 2 + table[2:5]])
 
 
@@ -96,9 +96,9 @@ def test_another_process_gets_a_full_hit(cluster, engine):
     program = f"""if True:
         import kvferry
         with kvferry.Client({cluster.address!r}) as client:
-            sizes = dict(block_tokens=4, reserved_host={BLOCKS - 16}, reserved_disk={BLOCKS})
-            cache = client.open_cache("caching", **sizes).result()
-            print(cache.lookup(cache.prompt(range(16), salt="tenant"), lease=0.2).result().tokens)
+            cache = client.open_cache("caching").result()
+            prompt = cache.prompt(range(16), salt="tenant")
+            print(cache.lookup(prompt, lease_timeout=0.2).result().tokens)
     """
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"16\n"
@@ -151,7 +151,7 @@ def test_a_promised_hit_survives_a_flood_and_a_second_release_unpins_nobody(engi
 def test_a_lease_that_is_never_used_runs_out(engine):
     engine = engine(2)
     engine.store(prompt := prompt_of(engine, 8))
-    leases = [engine.cache.lookup(prompt, lease=0.1).result() for _ in range(2)]
+    leases = [engine.cache.lookup(prompt, lease_timeout=0.1).result() for _ in range(2)]
     engine.group.assert_drained()
     with pytest.raises(kvferry.LeaseEnded):
         engine.load(prompt, leases[0])
@@ -172,7 +172,11 @@ def test_a_load_keeps_its_blocks_though_its_lease_is_released(engine):
 
 def test_answers_do_not_mix_between_many_clients_in_a_cache_a_fifth_of_their_needs(cluster, engine):
     first = engine(8, 8)
-    options = {"policy": "lru", "reserved_host": BLOCKS - 8, "reserved_disk": BLOCKS - 8}
+    options = {
+        "policy": "lru",
+        "reserved_host_blocks": BLOCKS - 8,
+        "reserved_disk_blocks": BLOCKS - 8,
+    }
 
     def serve(index):
         with Client(cluster.address) as client:
@@ -222,6 +226,24 @@ def test_a_cache_cannot_be_opened_in_two_ways(engine):
         assert lease.tokens == len(prompt)
 
 
+def test_what_a_second_opener_leaves_out_stays_as_it_is(engine):
+    first = engine(16, 8, spare_disk=True)
+    joined = first.group.client.open_cache(first.group.name).result()
+    assert (joined.block_tokens, joined._spec) == (4, first.cache._spec)
+    assert [tier.capacity for tier in first.group.state().cache.tiers.values()] == [16, 8]
+    afresh = first.group.open_cache(reset=True)
+    assert (afresh._spec.reserved_host_blocks, afresh._spec.spare_disk) == (0, False)
+
+
+def test_long_digests_that_start_alike_are_different_keys(engine):
+    cache = (engine := engine()).cache
+    engine.group.fill("device", [0])
+    cache.store([bytes(16) + b"one"], [0]).result()
+    for ending, blocks in ((b"one", 1), (b"two", 0), (b"", 0)):
+        with cache.lookup([bytes(16) + ending]).result() as lease:
+            assert lease.blocks == blocks
+
+
 def test_a_group_needs_a_pool_and_a_block_size_for_a_cache(engine, group):
     with pytest.raises(kvferry.UnknownPool, match="no host or disk blocks"):
         engine(0)
@@ -255,7 +277,7 @@ def test_the_asyncio_client_awaits_the_same_calls(cluster, engine):
 
     async def use():
         async with AsyncClient(cluster.address) as client:
-            sizes = {"reserved_host": BLOCKS - 16, "reserved_disk": BLOCKS}
+            sizes = {"reserved_host_blocks": BLOCKS - 16, "reserved_disk_blocks": BLOCKS}
             cache = await client.open_cache("caching", block_tokens=4, **sizes)
             await cache.store(prompt.keys, tables)
             with await cache.lookup([key + b"and more" for key in prompt.keys]) as lease:
@@ -265,7 +287,7 @@ def test_the_asyncio_client_awaits_the_same_calls(cluster, engine):
     engine.check(prompt, 8, [[60, 61]])
 
 
-KEY, ONE = bytes(range(16)), pb.BlockTable(positions=bytes(4), ids=bytes(4))
+KEY, ONE = bytes(range(16)), pb.BlockTable(positions=[0], ids=[0])
 
 
 @pytest.mark.parametrize(
@@ -279,8 +301,8 @@ KEY, ONE = bytes(range(16)), pb.BlockTable(positions=bytes(4), ids=bytes(4))
         {"lookup": pb.Lookup(keys=KEY, tails=[pb.Tail(position=2, tokens=1)])},
         {"lookup": pb.Lookup(keys=KEY, retention=[pb.Retention(priority=101)])},
         {"store": pb.Store(keys=KEY, pool="device")},
-        {"store": pb.Store(keys=KEY, pool="device", tables=[ONE], first=1)},
-        {"store": pb.Store(keys=KEY, pool="device", tables=[pb.BlockTable(ids=bytes(4))])},
+        {"store": pb.Store(keys=KEY, pool="device", tables=[ONE], first_block=1)},
+        {"store": pb.Store(keys=KEY, pool="device", tables=[pb.BlockTable(ids=[0])])},
         {"store": pb.Store(keys=KEY, pool="device", tables=[ONE], tail_tokens=4)},
         {"store": pb.Store(pool="device", tables=[pb.BlockTable()], tail_tokens=1)},
         {"reset": pb.Reset(), "spec": pb.CacheSpec(block_tokens=4, layer_groups=[{}])},

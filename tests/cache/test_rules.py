@@ -1,8 +1,10 @@
 """The rules of docs/cache.md, on the tree alone."""
 
+import numpy as np
 import pytest
 
 from kvferry import FullAttention, KvferryError, RecurrentState, Retention, SlidingWindow
+from kvferry.v1 import cache_pb2 as pb
 from tests.cache.shelf import Shelf
 
 FULL, SNAPSHOTS = FullAttention(), RecurrentState()
@@ -151,3 +153,11 @@ def test_a_partly_filled_block_needs_what_its_tokens_look_back_on(layer, cached,
 def test_a_retention_that_cannot_be_sent_is_refused_when_it_is_made(wrong):
     with pytest.raises(KvferryError):
         Retention(**{"priority": 1} | wrong)
+
+
+def test_a_retention_that_states_no_priority_has_the_default():
+    shelf = Shelf(4)
+    shelf.store([1], retention=[Retention(90)])
+    grid = np.argwhere(shelf.tree.filled).reshape(1, 1, 1)
+    shelf.tree.use(grid, [], 0, [pb.Retention(duration_s=60)], 0)
+    assert shelf.tree.slots.retention[grid].item() == 35

@@ -76,7 +76,9 @@ def test_a_failed_load_says_how_much_is_good_and_the_block_is_a_miss_after(engin
 
 def test_the_tree_is_rebuilt_after_any_restart(own_cluster, own_group, tmp_path):
     layers = [FullAttention(), SlidingWindow(6)]
-    engine = Engine(own_group, layer_groups=layers, reserved_host=2, reserved_disk=BLOCKS - 12)
+    engine = Engine(
+        own_group, layer_groups=layers, reserved_host_blocks=2, reserved_disk_blocks=BLOCKS - 12
+    )
     prompt = engine.cache.prompt([0x5EC12E7] * 14)
     store_and_spill(engine, prompt, partial_block=True, retention=90)
     longer = engine.cache.prompt([0x5EC12E7] * 20)

@@ -127,8 +127,10 @@ def test_asking_for_a_gpu_where_there_is_none_is_an_error(cluster):
     assert re.fullmatch("kvferry: (there is no GPU|CUDA needs cuda-bindings).*\n", result.stderr)
 
 
-def test_the_demo_checks_its_bytes_and_leaves_nothing_running(tmp_path):
-    result = kvferry("demo", env=os.environ | {"MARK": str(tmp_path)})
+def test_the_demo_checks_its_bytes_and_leaves_nothing_running(cluster, tmp_path):
+    variables = {"MARK": str(tmp_path), "KVFERRY_LEADER": cluster.address}
+    result = kvferry("demo", env=os.environ | variables)
+    assert cluster.address not in result.stdout
     assert (result.returncode, result.stderr) == (0, "")
     for words in (
         "GB/s",

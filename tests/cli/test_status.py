@@ -26,7 +26,11 @@ def state(transfers, slow_copy_seconds):
     }
     return ClusterState(
         1,
-        {"a": GroupState("a", False, 3, Format(), workers, pools, 0, 0, 0, 2, {"expired": 1})},
+        {
+            "a": GroupState(
+                "a", False, 3, Format(), workers, pools, 0, 0, 0, 2, {"expired": 1}, None
+            )
+        },
         routes,
     )
 

@@ -19,7 +19,7 @@ id_lists = st.lists(st.integers(0, 200) | st.integers(0, 2**32 - 1), min_size=1,
 @pytest.fixture
 def offline():
     """A client that fails the test if it tries to reach anyone."""
-    with Client("unix:/nowhere") as client:
+    with Client() as client:
         client._caller.session._start = lambda: pytest.fail("the client went to the network")
         yield client
 
@@ -130,3 +130,21 @@ def test_formats_merge_what_each_states_and_name_what_differs():
     assert merged == Format(dtype="float16", model_id="m")
     with pytest.raises(kvferry.FormatMismatch, match="dtype"):
         merge_formats(merged, Format(dtype="bfloat16"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        (lambda _: Client(7420), "HOST:PORT"),
+        (lambda _: Client("http://127.0.0.1:7420"), "HOST:PORT"),
+        (lambda _: Client(tls=True), "is a Tls"),
+        (lambda _: Client(token=b"secret"), "a token is"),
+        (lambda client: client.transfer("device:0", Blocks("host", [0])), "named as Blocks"),
+        (lambda client: client.write([b""], Blocks("host", [0])), "named as Blocks"),
+        (lambda client: client.offer(Blocks("host", [0]), "id"), "named as Blocks"),
+        (lambda client: client.open_cache(layer_groups=kvferry.FullAttention()), "a list"),
+    ],
+)
+def test_an_ordinary_mistake_is_named(offline, mistake, cause):
+    with pytest.raises(kvferry.InvalidRequest, match=cause):
+        mistake(offline)

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 
-from kvferry.daemon.settings import HostPort
+from kvferry.addresses import HostPort
 
 
 class Proxy:

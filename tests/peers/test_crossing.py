@@ -176,7 +176,7 @@ def test_a_data_port_changes_nothing_for_a_group_alone_and_is_not_open_unless_as
                     blocks[block] = group.read(block[0], [block[1]])
                 except kvferry.BlockEmpty:
                     blocks[block] = None
-            cache, hits, rng = group.open_cache(reserved_disk=BLOCKS), [], random.Random(7)
+            cache, hits, rng = group.open_cache(reserved_disk_blocks=BLOCKS), [], random.Random(7)
             group.fill("device", range(12))
             for _ in range(60):
                 prompt = cache.prompt(rng.choices(range(2), [9, 1], k=48))

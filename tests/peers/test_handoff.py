@@ -32,7 +32,7 @@ def test_a_receiver_takes_only_what_it_lacks(pair, name, has):
     prefill.fill("device", [5, 6, 7])
     offer = prefill.client.offer(name, prefill.blocks("device", [5, 6, 7]))
     lacking = range(has, 3)
-    taken = decode.client.take(name, decode.blocks("host", lacking), only=lacking).result()
+    taken = decode.client.take(name, decode.blocks("host", lacking), places=lacking).result()
     assert (taken.prefilled, offer.result().taken) == (has < 3, True)
     assert decode.read("host", lacking) == prefill.read("device", [5, 6, 7][has:])
 
@@ -93,4 +93,4 @@ def test_the_client_refuses_what_it_can_see_alone(pair):
             client.offer(bad, blocks)
     for only in ([], [0, 1]):
         with pytest.raises(CountMismatch):
-            client.take("any", blocks, only=only)
+            client.take("any", blocks, places=only)

@@ -7,7 +7,7 @@ import pytest
 import trustme
 
 from kvferry import Client, Tls
-from kvferry.daemon.settings import HostPort
+from kvferry.addresses import HostPort
 from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry_cli.processes import LocalCluster
 from kvferry_worker.peers.framing import encode_frame, read_frame

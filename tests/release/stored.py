@@ -30,7 +30,7 @@ def serving(folder):
         workers = cluster.add_group(model=model.name, block_tokens=4, model_id="m", **pools)
         group = Group(client, workers)
         layers = [FullAttention(), SlidingWindow(16)]
-        yield cluster, group, group.open_cache(layer_groups=layers, reserved_disk=_RESERVED)
+        yield cluster, group, group.open_cache(layer_groups=layers, reserved_disk_blocks=_RESERVED)
 
 
 def fill(group, cache):

@@ -14,7 +14,7 @@ import kvferry
 from kvferry.frames import send_frame
 from kvferry.v1.peer_pb2 import Pull
 from kvferry_cli.commands import COMMANDS, find_command
-from kvferry_cli.options import PREFIX, flag, settings_of
+from kvferry_cli.options import PREFIX, SECRETS, flag, settings_of
 from kvferry_leader.cache.tiers import NOTE_FIELDS
 from kvferry_worker.disk.header import VERSION, Header
 from kvferry_worker.model import BlockShape
@@ -84,7 +84,7 @@ def command_facts():
         yield f"command {command} needs ({', '.join(arguments)})"
         for key, field in settings_of(run)[1].items():
             default = "" if key in _BY_MACHINE else f"={field.default}"
-            yield f"flag {command} {flag(key)}{default}"
+            yield f"{'variable' if key in SECRETS else 'flag'} {command} {flag(key)}{default}"
             choices = get_args(field.annotation) * (get_origin(field.annotation) is Literal)
             yield from (f"flag {command} {flag(key)} takes {choice}" for choice in choices)
     yield from (f"command layout gives {field.name}" for field in fields(BlockShape))

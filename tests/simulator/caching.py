@@ -4,8 +4,6 @@ import struct
 from collections import defaultdict
 from unittest import mock
 
-import numpy as np
-
 from kvferry import FullAttention, KvferryError, SlidingWindow
 from kvferry.layers import encode_layer_group
 from kvferry.v1 import cache_pb2 as pb
@@ -17,7 +15,7 @@ LEASE_S = 2
 
 
 def table(cells):
-    positions, ids = (np.array([cell[i] for cell in cells], np.uint32).tobytes() for i in (0, 1))
+    positions, ids = ([cell[i] for cell in cells] for i in (0, 1))
     return pb.BlockTable(positions=positions, ids=ids)
 
 

@@ -15,8 +15,8 @@ def open_at_the_ends(client: Client, group: GroupState) -> Cache:
     return client.open_cache(
         group.name,
         block_tokens=group.format.block_tokens or BLOCK_TOKENS,
-        reserved_host=ends.get("host", 0),
-        reserved_disk=ends.get("disk", 0),
+        reserved_host_blocks=ends.get("host", 0),
+        reserved_disk_blocks=ends.get("disk", 0),
     ).result()
 
 
@@ -57,7 +57,9 @@ class CacheWorkload:
         weights = 0 if self._shares else self._weights
         identities = [int.from_bytes(key[:7]) + weights for key in prompt.keys]
         table = self._random.sample(self._ids, len(identities))
-        with self._ledger.see(self._cache.lookup(prompt, lease=5, timeout=TIMEOUT_S)) as lease:
+        with self._ledger.see(
+            self._cache.lookup(prompt, lease_timeout=5, timeout=TIMEOUT_S)
+        ) as lease:
             self._ledger.see(lease.load(table, timeout=TIMEOUT_S))
         if hit := lease.blocks:
             data = client.read(self._device(table[:hit]), timeout=TIMEOUT_S)

@@ -51,8 +51,8 @@ class PeerWorkload:
         offer = self._client.offer(name, source, timeout=TIMEOUT_S)
         try:
             if self._random.random() < 0.8:
-                only = range(has, len(target))
-                take = self._client.take(name, lacking, only=only, timeout=TIMEOUT_S)
+                places = range(has, len(target))
+                take = self._client.take(name, lacking, places=places, timeout=TIMEOUT_S)
                 if self._ledger.see(take).prefilled:
                     self._check(lacking, identities[has:], "prefilled")
         finally:

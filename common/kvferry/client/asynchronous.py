@@ -115,9 +115,9 @@ class AsyncClient:
     """
 
     def __init__(
-        self, address: str = DEFAULT_LEADER, *, token: str | None = None, tls: Tls | None = None
+        self, leader: str = DEFAULT_LEADER, *, token: str | None = None, tls: Tls | None = None
     ) -> None:
-        self._client = Client(address, token=token, tls=tls)
+        self._client = Client(leader, token=token, tls=tls)
         # Not the loop's default executor, which a few slow reads would take from everyone else.
         self._threads = ThreadPoolExecutor(64, "kvferry-async")
 

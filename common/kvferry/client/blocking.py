@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from kvferry import limits
-from kvferry.blocks import Blocks, write_blocks
+from kvferry.addresses import HostPort
+from kvferry.blocks import Blocks, check_blocks, write_blocks
 from kvferry.channels import DEFAULT_LEADER, Endpoint, Tls, tries
 from kvferry.checks import (
     DEFAULT_GROUP,
@@ -32,7 +33,7 @@ from kvferry.limits import DEFAULT_SILENCE_LIMIT_S, DEFAULT_TIMEOUT_S
 from kvferry.results import Freed, Taken, TransferResult, decode_freed, decode_result, decode_taken
 from kvferry.state import ClusterState, GroupState, decode_state
 from kvferry.v1.attach_pb2 import AttachRequest
-from kvferry.v1.cache_pb2 import CacheRequest, CacheSpec, Locate, Open
+from kvferry.v1.cache_pb2 import EVICTION_POLICY_UNSPECIFIED, CacheRequest, CacheSpec, Locate, Open
 from kvferry.v1.handoff_pb2 import Decline, HandoffRequest
 from kvferry.v1.transfer_pb2 import (
     Call,
@@ -51,9 +52,13 @@ class Client:
     """
 
     def __init__(
-        self, address: str = DEFAULT_LEADER, *, token: str | None = None, tls: Tls | None = None
+        self, leader: str = DEFAULT_LEADER, *, token: str | None = None, tls: Tls | None = None
     ) -> None:
-        self._caller = Caller(Endpoint(address, token, tls))
+        try:
+            address = HostPort.parse(str(leader))
+        except ValueError as error:
+            raise InvalidRequest(f"{leader!r:.60} is not a leader's address: {error}") from None
+        self._caller = Caller(Endpoint(str(address), token, tls))
 
     def transfer(
         self,
@@ -72,6 +77,7 @@ class Client:
         makes a retry safe, and `epoch` (from `state`) keeps it from running on a later leader.
         `after` is a CUDA event or stream that must be done before a worker touches the blocks.
         """
+        check_blocks(source, target)
         if not has_work(len(source.ids), len(target.ids)):
             return self._caller.ended_future(TransferResult(), request_id)
         future: TransferFuture[TransferResult] = self._caller.new_future(request_id)
@@ -156,32 +162,32 @@ class Client:
         pool: str = "device",
         block_tokens: int | None = None,
         layer_groups: Sequence[LayerGroup] = (FullAttention(),),
-        reserved_host: int = 0,
-        reserved_disk: int = 0,
-        policy: Literal["learned", "lru"] = "learned",
-        spare_disk: bool = False,
+        reserved_host_blocks: int | None = None,
+        reserved_disk_blocks: int | None = None,
+        policy: Literal["learned", "lru"] | None = None,
+        spare_disk: bool | None = None,
         reset: bool = False,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> TransferFuture[Cache]:
         """Hand the group's host and disk pools to a prefix cache, or join the one that it has.
 
-        `pool` is the engine's, which loads fill and stores read. `block_tokens` is by default the
-        format's. The first `reserved_*` blocks of each pool are left for transfers by id.
-        `spare_disk` writes to disk only what has been hit. `reset` empties the cache, and is
-        needed to change its block size, layer groups or reserved blocks.
+        `pool` is the engine's, which loads fill and stores read. The first `reserved_*` blocks of
+        each pool are left for transfers by id. `spare_disk` writes to disk only what has been hit.
+        What is None stays as the cache has it. `reset` starts afresh, empty and from the defaults:
+        only so can its block size, layer groups or reserved blocks be changed.
         """
-        if policy not in POLICIES:
+        if policy is not None and policy not in POLICIES:
             raise InvalidRequest(f"the policy is one of {', '.join(POLICIES)}, not {policy!r:.40}")
-        if not layer_groups:
-            raise InvalidRequest("a cache needs a layer group, such as FullAttention()")
+        if not (isinstance(layer_groups, Sequence) and layer_groups):
+            raise InvalidRequest("give a list of layer groups, such as [FullAttention()]")
         group, pool, layers = check_name(group, "group"), check_name(pool, "pool"), (*layer_groups,)
         try:
             spec = CacheSpec(
                 block_tokens=block_tokens or 0,
                 layer_groups=[encode_layer_group(kind) for kind in layers],
-                reserved_host_blocks=reserved_host,
-                reserved_disk_blocks=reserved_disk,
-                policy=POLICIES[policy],
+                reserved_host_blocks=reserved_host_blocks,
+                reserved_disk_blocks=reserved_disk_blocks,
+                policy=POLICIES[policy] if policy else EVICTION_POLICY_UNSPECIFIED,
                 spare_disk=spare_disk,
             )
         except (TypeError, ValueError) as error:
@@ -201,6 +207,7 @@ class Client:
 
         They are free again when the future has settled, however it ends.
         """
+        check_blocks(source)
         request = HandoffRequest()
         write_blocks(request.offer, source)
         return self._hand_off(handoff_id, request, source, decode_freed, timeout)
@@ -210,19 +217,20 @@ class Client:
         handoff_id: str,
         target: Blocks,
         *,
-        only: Iterable[int] | None = None,
+        places: Iterable[int] | None = None,
         timeout: float = DEFAULT_TIMEOUT_S,
         priority: int = LOAD_PRIORITY,
     ) -> TransferFuture[Taken]:
         """Copy what is offered under `handoff_id`, all or none, and so free the sender.
 
-        `only` picks some of the offered blocks, by their places from zero: one for each target.
+        `places` picks some of the offered blocks, counted from zero: one for each target.
         """
+        check_blocks(target)
         request = HandoffRequest()
         write_blocks(request.take.target, target)
-        if only is not None and (len(places := as_ids(only)) or len(target)):
-            has_work(len(places), len(target))
-            request.take.places.extend(places.tolist())
+        if places is not None and (len(picked := as_ids(places)) or len(target)):
+            has_work(len(picked), len(target))
+            request.take.places.extend(picked.tolist())
         check_targets(target.ids)
         return self._hand_off(handoff_id, request, target, decode_taken, timeout, priority)
 
@@ -300,6 +308,7 @@ class Client:
     def _begin_write(
         self, target: Blocks, buffers: Sequence[Any], timeout_s: float, priority: int
     ) -> Write:
+        check_blocks(target)
         header = WriteRequest(
             request_id=self._caller.new_request_id(), priority=check_priority(priority)
         )
@@ -307,6 +316,7 @@ class Client:
         return Write(self._caller.session, header, target, buffers, timeout_s)
 
     def _begin_read(self, source: Blocks, timeout_s: float, priority: int) -> Read:
+        check_blocks(source)
         request = ReadRequest(
             request_id=self._caller.new_request_id(), priority=check_priority(priority)
         )

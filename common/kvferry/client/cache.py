@@ -67,8 +67,8 @@ class Cache:
         self,
         tokens: Iterable[int],
         *,
-        salt: str | bytes = "",
-        adapter: str | bytes = "",
+        salt: str | bytes | None = None,
+        adapter: str | bytes | None = None,
         media: Iterable[Media] = (),
     ) -> Prompt:
         return Prompt(tokens, self.block_tokens, salt=salt, adapter=adapter, media=media)
@@ -79,14 +79,14 @@ class Cache:
         *,
         max_tokens: int | None = None,
         retention: Retentions = (),
-        lease: float = DEFAULT_LEASE_S,
+        lease_timeout: float = DEFAULT_LEASE_S,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> TransferFuture[Lease]:
-        """Find the longest prefix that can be reused, and pin it for `lease` seconds."""
+        """Find the longest prefix that can be reused, and pin it for `lease_timeout` seconds."""
         most = self._most_tokens(prompt, max_tokens)
         call = pb.Lookup(keys=self._keys(prompt, 0, most // self.block_tokens))
         call.retention.extend(encode_retention(retention))
-        call.lease_s = check_timeout(lease)
+        call.lease_s = check_timeout(lease_timeout)
 
         def look_again(result: transfer_pb2.TransferResult) -> Lease | None:
             """Only the prompt's owner can tell whether a partly filled block is its own."""
@@ -112,8 +112,8 @@ class Cache:
         prompt: Keys,
         tables: Sequence[Table] | Table,
         *,
-        first: int = 0,
-        tokens: int | None = None,
+        first_block: int = 0,
+        max_tokens: int | None = None,
         partial_block: bool = False,
         replaces: int = 0,
         retention: Retentions = (),
@@ -121,18 +121,18 @@ class Cache:
         priority: int = 0,
         after: Synchronizes | None = None,
     ) -> TransferFuture[Stored]:
-        """Keep the full blocks of the first `tokens`, and with `partial_block` the rest too.
+        """Keep the full blocks of the first `max_tokens`, and with `partial_block` the rest.
 
-        Those before position `first` are left out, though `tables` start at position 0.
+        Those before `first_block` are left out, though `tables` start at position 0.
         `replaces` is the length in tokens that it was last stored at, with a partial block.
         The engine must leave its blocks as they are until the future has settled.
         """
-        tokens = self._most_tokens(prompt, tokens)
+        first, tokens = first_block, self._most_tokens(prompt, max_tokens)
         tokens -= 0 if partial_block else tokens % self.block_tokens
         full, rest = divmod(tokens, self.block_tokens)
         if not 0 <= first <= full:
             raise InvalidRequest(f"{tokens} tokens have no block at position {first}")
-        call = pb.Store(first=first, keys=self._keys(prompt, first, full), pool=self.pool)
+        call = pb.Store(first_block=first, keys=self._keys(prompt, first, full), pool=self.pool)
         if tail := self._tail_key(prompt, tokens):
             assert isinstance(prompt, Prompt)
             call.keys += tail
@@ -143,9 +143,11 @@ class Cache:
         call.replaces = self._tail_key(prompt, min(replaces, tokens))
         return self._send(pb.CacheRequest(store=call), _stored, timeout, priority, after=after)
 
-    def refresh(self, prompt: Keys, *, tokens: int | None = None) -> TransferFuture[TransferResult]:
+    def refresh(
+        self, prompt: Keys, *, max_tokens: int | None = None
+    ) -> TransferFuture[TransferResult]:
         """Mark it as just used. One that was stored in pieces would else lose its head first."""
-        keys = self._keys(prompt, 0, self._most_tokens(prompt, tokens) // self.block_tokens)
+        keys = self._keys(prompt, 0, self._most_tokens(prompt, max_tokens) // self.block_tokens)
         request = pb.CacheRequest(lookup=pb.Lookup(keys=keys, refresh_only=True))
         return self._send(request, decode_result, DEFAULT_TIMEOUT_S)
 
@@ -218,23 +220,24 @@ class Lease:
         self,
         tables: Sequence[Table] | Table,
         *,
-        first: int = 0,
-        end: int | None = None,
+        first_block: int = 0,
+        end_block: int | None = None,
         timeout: float = DEFAULT_TIMEOUT_S,
         priority: int = LOAD_PRIORITY,
         after: Synchronizes | None = None,
     ) -> TransferFuture[Loaded]:
-        """Fill the engine's blocks from position `first` to before `end`, or the end of the hit.
+        """Fill the engine's blocks from `first_block` to before `end_block`, or the hit's end.
 
         `tables` start at position 0. If it fails, the error's `good_tokens` says what is usable.
         """
-        cache, end = self._cache, self.blocks if end is None else end
+        cache, first = self._cache, first_block
+        end = self.blocks if end_block is None else end_block
         if not 0 <= first <= end <= self.blocks:
             raise InvalidRequest(f"a hit of {self.blocks} blocks has no part {first} to {end}")
         encoded = encode(as_tables(tables, len(cache.layer_groups)), first, end)
         if not self._name:
             return cache._caller.ended_future(Loaded(0, TransferResult()))
-        call = pb.Load(lease=self._name, pool=cache.pool, tables=encoded, first=first)
+        call = pb.Load(lease=self._name, pool=cache.pool, tables=encoded, first_block=first)
         return cache._send(
             pb.CacheRequest(load=call), cache._loaded, timeout, priority, after=after
         )

@@ -74,7 +74,7 @@ class TrackedSequence:
     def finish(self) -> None:
         """Mark the whole sequence as just used, or its head would be the first to be evicted."""
         if self._in_pieces:
-            self._cache.refresh(self.prompt, tokens=self.computed)
+            self._cache.refresh(self.prompt, max_tokens=self.computed)
             self._in_pieces = False
 
     def _store(self, tokens: int, after: Synchronizes | None) -> TransferFuture[Stored] | None:
@@ -84,8 +84,8 @@ class TrackedSequence:
         future = self._cache.store(
             self.prompt,
             self.tables,
-            first=first,
-            tokens=tokens,
+            first_block=first,
+            max_tokens=tokens,
             partial_block=True,
             replaces=self._kept,
             retention=self._retention,

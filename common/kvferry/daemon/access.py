@@ -6,8 +6,9 @@ from pathlib import Path
 
 from pydantic import Field, SecretStr
 
+from kvferry.addresses import HostPort
 from kvferry.channels import Endpoint, Tls, check_token
-from kvferry.daemon.settings import HostPort, Settings, StartupError, refusals_stop_startup
+from kvferry.daemon.settings import Settings, StartupError, refusals_stop_startup
 from kvferry.daemon.text import read_text
 
 

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
-from kvferry.daemon.settings import HostPort, StartupError
+from kvferry.addresses import HostPort
+from kvferry.daemon.settings import StartupError
 
 _TIMEOUT_S = 5
 _MAX_CONNECTIONS = 64

@@ -60,7 +60,7 @@ class Outcomes(Collector):
         for name, totals in self._routes.items():
             durations = {us: n for us, n in zip(_BOUNDS_US, totals.buckets, strict=False) if n}
             yield RouteTotals(
-                name=name, outcomes=totals.outcomes, bytes=totals.bytes, durations=durations
+                name=name, outcomes=totals.outcomes, bytes=totals.bytes, durations_us=durations
             )
 
     def collect(self) -> Iterator[Metric]:

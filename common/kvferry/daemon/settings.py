@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from kvferry.addresses import HostPort
 from kvferry.checks import check_name
 from kvferry.errors import KvferryError
 
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?|\.\d+)\s*(?:([kmgtp])(i?)(b?)|b|bytes?)?", re.I)
-_ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_][a-z0-9_.-]*)):(\d{1,5})", re.I | re.A)
 
 
 class StartupError(Exception):
@@ -46,25 +46,6 @@ def format_size(size: float) -> str:
             break
         size /= 1024
     return f"{size:.4g} {unit}"
-
-
-class HostPort(NamedTuple):
-    host: str
-    port: int
-
-    @classmethod
-    def parse(cls, address: str) -> "HostPort":
-        match = _ADDRESS.fullmatch(address.strip())
-        if match is None or int(match[3]) > 65535:
-            raise ValueError("expected HOST:PORT, such as 127.0.0.1:7420 or [::1]:7420")
-        return cls(match[1] or match[2], int(match[3]))
-
-    @property
-    def on_every_interface(self) -> bool:
-        return self.host in ("0.0.0.0", "::")
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def _group_name(name: str) -> str:

@@ -56,15 +56,17 @@ class _EvictionPolicy:
 class _EvictionPolicyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EvictionPolicy.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     EVICTION_POLICY_UNSPECIFIED: _EvictionPolicy.ValueType  # 0
-    """The one least likely to be reused soon, as learnt from reuse so far."""
     EVICTION_POLICY_LRU: _EvictionPolicy.ValueType  # 1
+    EVICTION_POLICY_LEARNED: _EvictionPolicy.ValueType  # 2
+    """The one least likely to be reused soon, as learnt from reuse so far."""
 
 class EvictionPolicy(_EvictionPolicy, metaclass=_EvictionPolicyEnumTypeWrapper):
     """Which block goes first, among those of the lowest retention."""
 
 EVICTION_POLICY_UNSPECIFIED: EvictionPolicy.ValueType  # 0
-"""The one least likely to be reused soon, as learnt from reuse so far."""
 EVICTION_POLICY_LRU: EvictionPolicy.ValueType  # 1
+EVICTION_POLICY_LEARNED: EvictionPolicy.ValueType  # 2
+"""The one least likely to be reused soon, as learnt from reuse so far."""
 Global___EvictionPolicy: _TypeAlias = EvictionPolicy  # noqa: Y015
 
 @_typing.final
@@ -144,7 +146,9 @@ Global___CacheRequest: _TypeAlias = CacheRequest  # noqa: Y015
 
 @_typing.final
 class CacheSpec(_message.Message):
-    """What a cache is. Those who share one must agree on all but the last two fields."""
+    """What a cache is. Those who share one must agree on all but the last two fields. But for
+    layer_groups, a field that is left out stays as the cache has it, unless it is opened with reset.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -155,11 +159,12 @@ class CacheSpec(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     SPARE_DISK_FIELD_NUMBER: _builtins.int
     block_tokens: _builtins.int
-    """Zero takes it from the group's format."""
+    """By default, the group's format's."""
     reserved_host_blocks: _builtins.int
-    """The first so many blocks of each pool are left for transfers by id."""
+    """The first so many blocks of each pool are left for transfers by id. By default, none."""
     reserved_disk_blocks: _builtins.int
     policy: Global___EvictionPolicy.ValueType
+    """By default, learned."""
     spare_disk: _builtins.bool
     """Write to disk only what has been hit since it was stored."""
     @_builtins.property
@@ -171,16 +176,27 @@ class CacheSpec(_message.Message):
         *,
         block_tokens: _builtins.int = ...,
         layer_groups: _abc.Iterable[Global___LayerGroup] | None = ...,
-        reserved_host_blocks: _builtins.int = ...,
-        reserved_disk_blocks: _builtins.int = ...,
+        reserved_host_blocks: _builtins.int | None = ...,
+        reserved_disk_blocks: _builtins.int | None = ...,
         policy: Global___EvictionPolicy.ValueType = ...,
-        spare_disk: _builtins.bool = ...,
+        spare_disk: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reserved_disk_blocks", b"_reserved_disk_blocks", "_reserved_host_blocks", b"_reserved_host_blocks", "_spare_disk", b"_spare_disk", "reserved_disk_blocks", b"reserved_disk_blocks", "reserved_host_blocks", b"reserved_host_blocks", "spare_disk", b"spare_disk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "layer_groups", b"layer_groups", "policy", b"policy", "reserved_disk_blocks", b"reserved_disk_blocks", "reserved_host_blocks", b"reserved_host_blocks", "spare_disk", b"spare_disk"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reserved_disk_blocks", b"_reserved_disk_blocks", "_reserved_host_blocks", b"_reserved_host_blocks", "_spare_disk", b"_spare_disk", "block_tokens", b"block_tokens", "layer_groups", b"layer_groups", "policy", b"policy", "reserved_disk_blocks", b"reserved_disk_blocks", "reserved_host_blocks", b"reserved_host_blocks", "spare_disk", b"spare_disk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__reserved_disk_blocks: _TypeAlias = _typing.Literal["reserved_disk_blocks"]  # noqa: Y015
+    _WhichOneofArgType__reserved_disk_blocks: _TypeAlias = _typing.Literal["_reserved_disk_blocks", b"_reserved_disk_blocks"]  # noqa: Y015
+    _WhichOneofReturnType__reserved_host_blocks: _TypeAlias = _typing.Literal["reserved_host_blocks"]  # noqa: Y015
+    _WhichOneofArgType__reserved_host_blocks: _TypeAlias = _typing.Literal["_reserved_host_blocks", b"_reserved_host_blocks"]  # noqa: Y015
+    _WhichOneofReturnType__spare_disk: _TypeAlias = _typing.Literal["spare_disk"]  # noqa: Y015
+    _WhichOneofArgType__spare_disk: _TypeAlias = _typing.Literal["_spare_disk", b"_spare_disk"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reserved_disk_blocks) -> _WhichOneofReturnType__reserved_disk_blocks | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reserved_host_blocks) -> _WhichOneofReturnType__reserved_host_blocks | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__spare_disk) -> _WhichOneofReturnType__spare_disk | None: ...
 
 Global___CacheSpec: _TypeAlias = CacheSpec  # noqa: Y015
 
@@ -371,14 +387,16 @@ class Retention(_message.Message):
         *,
         first_token: _builtins.int = ...,
         end_token: _builtins.int = ...,
-        priority: _builtins.int = ...,
+        priority: _builtins.int | None = ...,
         duration_s: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "priority", b"priority"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration_s", b"duration_s", "end_token", b"end_token", "first_token", b"first_token", "priority", b"priority"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "duration_s", b"duration_s", "end_token", b"end_token", "first_token", b"first_token", "priority", b"priority"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
+    _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
 
 Global___Retention: _TypeAlias = Retention  # noqa: Y015
 
@@ -390,14 +408,17 @@ class BlockTable(_message.Message):
 
     POSITIONS_FIELD_NUMBER: _builtins.int
     IDS_FIELD_NUMBER: _builtins.int
-    positions: _builtins.bytes
-    """Arrays of little-endian 32-bit numbers. Positions rise."""
-    ids: _builtins.bytes
+    @_builtins.property
+    def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """They rise."""
+
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        positions: _builtins.bytes = ...,
-        ids: _builtins.bytes = ...,
+        positions: _abc.Iterable[_builtins.int] | None = ...,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -416,10 +437,10 @@ class Load(_message.Message):
     LEASE_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
     TABLES_FIELD_NUMBER: _builtins.int
-    FIRST_FIELD_NUMBER: _builtins.int
+    FIRST_BLOCK_FIELD_NUMBER: _builtins.int
     lease: _builtins.int
     pool: _builtins.str
-    first: _builtins.int
+    first_block: _builtins.int
     """The engine already has the blocks before this position."""
     @_builtins.property
     def tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockTable]:
@@ -431,11 +452,11 @@ class Load(_message.Message):
         lease: _builtins.int = ...,
         pool: _builtins.str = ...,
         tables: _abc.Iterable[Global___BlockTable] | None = ...,
-        first: _builtins.int = ...,
+        first_block: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "lease", b"lease", "pool", b"pool", "tables", b"tables"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_block", b"first_block", "lease", b"lease", "pool", b"pool", "tables", b"tables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -447,7 +468,7 @@ class Store(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    FIRST_FIELD_NUMBER: _builtins.int
+    FIRST_BLOCK_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
     TABLES_FIELD_NUMBER: _builtins.int
@@ -455,7 +476,7 @@ class Store(_message.Message):
     TAIL_TOKENS_FIELD_NUMBER: _builtins.int
     TAIL_PARENT_FIELD_NUMBER: _builtins.int
     REPLACES_FIELD_NUMBER: _builtins.int
-    first: _builtins.int
+    first_block: _builtins.int
     """The position of the first key."""
     keys: _builtins.bytes
     pool: _builtins.str
@@ -474,7 +495,7 @@ class Store(_message.Message):
     def __init__(
         self,
         *,
-        first: _builtins.int = ...,
+        first_block: _builtins.int = ...,
         keys: _builtins.bytes = ...,
         pool: _builtins.str = ...,
         tables: _abc.Iterable[Global___BlockTable] | None = ...,
@@ -485,7 +506,7 @@ class Store(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "keys", b"keys", "pool", b"pool", "replaces", b"replaces", "retention", b"retention", "tables", b"tables", "tail_parent", b"tail_parent", "tail_tokens", b"tail_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_block", b"first_block", "keys", b"keys", "pool", b"pool", "replaces", b"replaces", "retention", b"retention", "tables", b"tables", "tail_parent", b"tail_parent", "tail_tokens", b"tail_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

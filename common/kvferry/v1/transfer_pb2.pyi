@@ -620,7 +620,7 @@ class RouteTotals(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
-    class DurationsEntry(_message.Message):
+    class DurationsUsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -642,7 +642,7 @@ class RouteTotals(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     OUTCOMES_FIELD_NUMBER: _builtins.int
     BYTES_FIELD_NUMBER: _builtins.int
-    DURATIONS_FIELD_NUMBER: _builtins.int
+    DURATIONS_US_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Such as "device_to_host", "caller_to_host" or, from another group, "peer_to_host"; "none" for
     refused and empty transfers.
@@ -654,7 +654,7 @@ class RouteTotals(_message.Message):
         """Transfers, by "ok" or by their reason in lower case."""
 
     @_builtins.property
-    def durations(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+    def durations_us(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """Transfers, by the least of a few bounds, in microseconds, that their time was within."""
 
     def __init__(
@@ -663,11 +663,11 @@ class RouteTotals(_message.Message):
         name: _builtins.str = ...,
         outcomes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         bytes: _builtins.int = ...,
-        durations: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        durations_us: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "durations", b"durations", "name", b"name", "outcomes", b"outcomes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "durations_us", b"durations_us", "name", b"name", "outcomes", b"outcomes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -121,11 +121,11 @@ class Cache:
 
     def load(self, call: pb.Load, terms: Terms, now: float) -> Transfer:
         lease, pool = self.leases.find(call.lease), self._group.pool(call.pool)
-        cells = reading.read_tables(call.tables, self._rules, call.first, len(lease.hit.grid))
+        cells = reading.read_tables(call.tables, self._rules, call.first_block, len(lease.hit.grid))
         if len(cells.ids):
             check_writable(Side(pool, cells.ids))
         shares = [Share(self.holder, lease.hit.grid), *lease.loans]
-        loading = Loading(shares, lease.hit, cells, call.first)
+        loading = Loading(shares, lease.hit, cells, call.first_block)
         self._scheduler.check_room(loading.most_transfers, 2 * len(cells.ids))
         lease.used_at = now
         transfer = loading.transfer(pool, terms)
@@ -134,7 +134,7 @@ class Cache:
         return transfer
 
     def store(self, call: pb.Store, terms: Terms, now: float) -> Transfer:
-        keys, first = reading.read_keys(call.keys, self._rules), call.first
+        keys, first = reading.read_keys(call.keys, self._rules), call.first_block
         retention, replaces = (
             reading.check_retention(call.retention),
             reading.read_key(call.replaces),

@@ -53,7 +53,7 @@ class Caches:
         kind, given = request.WhichOneof("call"), terms(request)
         seat = self.seats.get(group.name)
         if kind is None:
-            raise InvalidRequest("the request names no call")
+            raise InvalidRequest("the request names no call, such as open, lookup, load or store")
         if kind == "release":  # needs no worker
             if seat and seat.cache:
                 seat.cache.leases.release(request.release.lease)
@@ -121,10 +121,11 @@ class Caches:
             return seat.charter.spec
         if not (request.HasField("spec") or request.HasField("open")):
             raise CacheNotOpen(f"group {group.name} has no cache; open one")
-        spec = read_spec(request.spec, group.format)
-        if seat and not request.open.reset:
-            check_same_spec(seat.charter.spec, spec)
-        return seat.charter.spec if seat and not request.HasField("open") else spec
+        if seat is None or request.open.reset:
+            return read_spec(request.spec, group.format)
+        standing = seat.charter.spec
+        check_same_spec(standing, spec := read_spec(request.spec, group.format, standing))
+        return spec if request.HasField("open") else standing
 
     def _begin_anew(self, group: Group, spec: pb.CacheSpec, now: float) -> _Seat:
         if not find_tiers(group, spec):

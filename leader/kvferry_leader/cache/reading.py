@@ -8,9 +8,10 @@ import numpy as np
 from kvferry import limits
 from kvferry.errors import InvalidRequest, restate
 from kvferry.format import Format, mismatch
-from kvferry.ids import ID, Index
+from kvferry.ids import Index
 from kvferry.keys import KEY_BYTES
 from kvferry.v1 import cache_pb2 as pb
+from kvferry.wire import read_table
 from kvferry_leader.cache.index import Keys, first_of_each
 from kvferry_leader.cache.rules import Rules
 from kvferry_leader.cache.tree import Tail
@@ -26,11 +27,21 @@ class Cells(NamedTuple):
     ids: Index
 
 
-def read_spec(given: pb.CacheSpec, format: Format) -> pb.CacheSpec:
-    """With the defaults filled in."""
-    spec = pb.CacheSpec()
-    spec.CopyFrom(given)
-    spec.block_tokens = given.block_tokens or format.block_tokens
+def read_spec(
+    given: pb.CacheSpec, format: Format, standing: pb.CacheSpec | None = None
+) -> pb.CacheSpec:
+    """With what it leaves out taken from the `standing` spec, or else from the defaults."""
+    spec = pb.CacheSpec(
+        block_tokens=format.block_tokens,
+        reserved_host_blocks=0,
+        reserved_disk_blocks=0,
+        policy=pb.EVICTION_POLICY_LEARNED,
+        spare_disk=False,
+    )
+    if standing is not None:
+        spec.MergeFrom(standing)
+        del spec.layer_groups[:]  # they are the engine's own, and so never taken for granted
+    spec.MergeFrom(given)
     if not spec.block_tokens:
         raise InvalidRequest("give block_tokens, since the group's format does not")
     if format.block_tokens not in (0, spec.block_tokens):
@@ -61,7 +72,7 @@ def check_same_spec(ours: pb.CacheSpec, theirs: pb.CacheSpec) -> None:
     for field in _SHARED_FIELDS:
         if getattr(ours, field) != getattr(theirs, field):
             error = mismatch(field, shown(ours, field), shown(theirs, field))
-            raise restate(error, f"{error}; open it with reset to change that")
+            raise restate(error, f"{error}; opening it with reset changes that, and empties it")
 
 
 def read_keys(data: bytes, rules: Rules) -> Keys:
@@ -103,13 +114,12 @@ def read_tables(tables: Sequence[pb.BlockTable], rules: Rules, first: int, end: 
         raise InvalidRequest(f"the cache has {rules.groups} layer groups, not {len(tables)}")
     columns = []
     for group, table in enumerate(tables):
-        positions, ids = table.positions, table.ids
-        if len(positions) != len(ids) or len(ids) % ID.itemsize:
+        if len(table.positions) != len(table.ids):
             raise InvalidRequest("a block table needs a position for each id")
-        at = np.frombuffer(positions, ID).astype(np.intp)
+        at, ids = read_table(table)
         if len(at) and (at[0] < first or at[-1] >= end or np.count_nonzero(at[1:] <= at[:-1])):
             raise InvalidRequest(f"a block table's positions must rise from {first} to below {end}")
-        columns.append((at, np.full(len(at), group), np.frombuffer(ids, ID).astype(np.intp)))
+        columns.append((at, np.full(len(at), group), ids))
     cells = Cells(*map(np.concatenate, zip(*columns, strict=True)))
     order = cells.positions.argsort(kind="stable")
     return Cells(*(column[order] for column in cells))

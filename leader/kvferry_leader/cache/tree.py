@@ -111,7 +111,8 @@ class Tree:
             bounds = span.first_token, span.end_token or _NO_END
             start, end = (min(-(-at // self.rules.block_tokens), _NO_END) - first for at in bounds)
             within = slots[places.searchsorted(start) : places.searchsorted(end)]
-            self.slots.retention[within] = span.priority
+            stated = span.HasField("priority")
+            self.slots.retention[within] = span.priority if stated else limits.DEFAULT_RETENTION
             self.slots.duration_s[within] = span.duration_s
         self.slots.use(slots, now)
         return slots

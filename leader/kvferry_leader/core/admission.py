@@ -77,7 +77,8 @@ def check_attached(attachment_ids: Sequence[int], *groups: Group) -> None:
 
 def find_group(name: str, groups: Mapping[str, Group]) -> Group:
     if (name := name or DEFAULT_GROUP) not in groups:
-        raise UnknownGroup(f"no worker of group {name!r:.60} has joined")
+        known = ", ".join(sorted(groups)) or "none"
+        raise UnknownGroup(f"no worker of group {name!r:.60} has joined; groups: {known:.200}")
     return groups[name]
 
 

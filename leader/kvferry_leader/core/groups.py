@@ -10,7 +10,14 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import TYPE_CHECKING
 
-from kvferry.errors import GroupNotReady, PoolExists, UnknownPool, Unsupported
+from kvferry.errors import (
+    FormatMismatch,
+    GroupNotReady,
+    PoolExists,
+    UnknownPool,
+    Unsupported,
+    restate,
+)
 from kvferry.format import Format, check_same_format, encode_format, merge_formats, mismatch
 from kvferry.ids import Index
 from kvferry.v1 import transfer_pb2
@@ -73,10 +80,15 @@ class Group:
         sender.check_ready()
         if self.can_pull_from(sender):
             return
-        check_same_format(self.format, sender.format)
-        for field in ("ranks", "block_bytes"):
-            if getattr(self, field) != getattr(sender, field):
-                raise mismatch(field, getattr(self, field), getattr(sender, field))
+        try:
+            check_same_format(self.format, sender.format)
+            for field in ("ranks", "block_bytes"):
+                if getattr(self, field) != getattr(sender, field):
+                    raise mismatch(field, getattr(self, field), getattr(sender, field))
+        except FormatMismatch as error:
+            raise restate(
+                error, f"group {self.name} cannot pull from {sender.name}: {error}"
+            ) from None
         closed = next(m for m in sender.members.values() if not m.data_port.address)
         raise Unsupported(f"{closed} has no data port to pull from; start it with --peer-listen")
 

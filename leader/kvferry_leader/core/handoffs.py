@@ -80,7 +80,7 @@ class Handoffs:
                     "taken" if kind == "take" else "declined"
                 )
             case _:
-                raise InvalidRequest("the request names no call")
+                raise InvalidRequest("the request names no call: offer, take or decline")
         self._entries[name] = entry
         return transfer
 

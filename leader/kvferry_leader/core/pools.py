@@ -72,7 +72,8 @@ class Pool:
     def check_outside_cache(self, ids: Index) -> None:
         if self.cache_from is not None and (block := highest(ids)) >= self.cache_from:
             raise BlockInCache(
-                f"block {block} of pool {self.name} is the cache's; {self.cache_from} are reserved",
+                f"block {block} of pool {self.name} is the cache's; it was opened with"
+                f" reserved_{self.name}_blocks of {self.cache_from}",
                 pool=self.name,
                 id=block,
             )

@@ -1,7 +1,8 @@
 """A worker's dealings with other groups. Any worker may pull; only one with a data port sends."""
 
+from kvferry.addresses import HostPort
 from kvferry.daemon.lifecycle import first_of
-from kvferry.daemon.settings import HostPort, StartupError
+from kvferry.daemon.settings import StartupError
 from kvferry.v1.worker_pb2 import DataPort, Ticket
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.peers.nixl import Nixl

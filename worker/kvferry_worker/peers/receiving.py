@@ -13,8 +13,8 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
+from kvferry.addresses import HostPort
 from kvferry.channels import retry_delays
-from kvferry.daemon.settings import HostPort
 from kvferry.errors import (
     ChecksumMismatch,
     KvferryError,

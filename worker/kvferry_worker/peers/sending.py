@@ -9,7 +9,8 @@ import time
 from collections.abc import Iterator
 
 from kvferry import limits
-from kvferry.daemon.settings import HostPort, StartupError
+from kvferry.addresses import HostPort
+from kvferry.daemon.settings import StartupError
 from kvferry.errors import IoError, KvferryError, UnknownTransfer, encode_error, restate
 from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry_worker.peers import staging
