@@ -26,7 +26,7 @@ def test_the_python_examples_run(page):
 def test_the_grpcurl_lines_give_the_answers_shown():
     text = (ROOT / "docs/grpc.md").read_text()
     steps = re.findall(r"```console\n\$ (.*?)\n(.*?)```", text, re.S)
-    assert len(steps) == 5
+    assert len(steps) == 8
     with documented_cluster(text) as address:
         for command, shown in steps:
             arguments = shlex.split(command.replace("127.0.0.1:7420", address))

@@ -279,8 +279,9 @@ def test_the_asyncio_client_awaits_the_same_calls(cluster, engine):
         async with AsyncClient(cluster.address) as client:
             sizes = {"reserved_host_blocks": BLOCKS - 16, "reserved_disk_blocks": BLOCKS}
             cache = await client.open_cache("caching", block_tokens=4, **sizes)
-            await cache.store(prompt.keys, tables)
-            with await cache.lookup([key + b"and more" for key in prompt.keys]) as lease:
+            digests = [key + b"and more" for key in prompt.keys]
+            await cache.store(digests, tables)
+            with await cache.lookup(digests) as lease:
                 return (await lease.load([60, 61])).good_tokens
 
     assert asyncio.run(use()) == 8
