@@ -10,6 +10,7 @@ import pytest
 
 import kvferry
 from kvferry import Blocks, Client
+from kvferry_cli.bench.footprint import footprint_of
 from kvferry_cli.processes import DaemonExited, LocalCluster
 from tests.support import POOLS, Group, frozen, http_get, metric, restart, wait_until
 
@@ -205,6 +206,17 @@ def test_descriptors_stay_flat_when_futures_are_dropped(fragile):
             assert group.read("host", [0]) == data
     group.assert_drained()
     assert descriptors() <= before
+
+
+def test_a_worker_that_joins_again_leaves_no_connection_behind(fragile):
+    cluster, group = fragile
+    group.fill("host", [0])
+    before = footprint_of(cluster.leader.pid).descriptors
+    with frozen(cluster.leader):
+        wait_until(lambda: not any(metric(w, "kvferry_worker_joined") for w in group.workers))
+    wait_until(lambda: all(metric(w, "kvferry_worker_joined") for w in group.workers))
+    group.assert_drained()
+    wait_until(lambda: footprint_of(cluster.leader.pid).descriptors <= before)
 
 
 def test_a_peer_that_accepts_and_says_nothing_is_not_waited_for():

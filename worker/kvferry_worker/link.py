@@ -20,7 +20,7 @@ from kvferry.channels import Endpoint, retry_delays
 from kvferry.checks import check_understood
 from kvferry.daemon.lifecycle import first_of
 from kvferry.daemon.settings import StartupError
-from kvferry.errors import KvferryError, LeaderLost, WorkerLost, decode_error, encode_error
+from kvferry.errors import KvferryError, LeaderLost, WorkerLost, decode_error, encode_error, restate
 from kvferry.ids import ID
 from kvferry.status import from_status
 from kvferry.streams import HEARTBEATS_PER_SILENCE_LIMIT, Outbox, Silence
@@ -110,7 +110,7 @@ class Link:
                 )
                 await first_of(self._obey(call, relay), self._speak(call), self._keep_time())
         except KvferryError as failure:
-            error = failure
+            error = restate(failure)
         self._take_verdict(Verdict(error=encode_error(LeaderLost("the worker lost its leader"))))
         return error
 
