@@ -77,7 +77,7 @@ class _Soak:
     def check(self) -> dict[str, list[Footprint]]:
         footprints = {name: by_quarter(samples) for name, samples in self._samples.items()}
         for name, quarters in footprints.items():
-            check_flat(name, quarters)
+            check_flat(name, quarters, self._seconds)
         return footprints
 
 

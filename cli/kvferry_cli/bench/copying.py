@@ -74,7 +74,7 @@ def _measure_shape(
 def _rivals(shape: Shape, blocks: int, count: int) -> Iterator[tuple[str, Callable[[bool], float]]]:
     """Those that are installed."""
     if nixl.installed():
-        with nixl.NixlMemory(shape, blocks, count) as by_nixl:
+        with nixl.NixlMemory(shape, blocks, count, THREADS) as by_nixl:
             yield "NIXL", by_nixl.rate
     if torch_copy.installed():
         yield "torch", torch_copy.TorchCopy("cpu", shape, blocks, count).rate

@@ -34,10 +34,10 @@ class _Side:
 
     _transports = "tcp"
 
-    def __init__(self, backend: str, size: int, progress_thread: bool = False) -> None:
+    def __init__(self, backend: str, size: int, **options: int) -> None:
         os.environ.update(_UCX, UCX_TLS=self._transports, NIXL_LOG_LEVEL="ERROR")
         nixl = importlib.import_module("nixl")
-        options = {"enable_prog_thread": progress_thread, "enable_listen_thread": False}
+        options = {"enable_prog_thread": False, "enable_listen_thread": False} | options
         config = nixl.nixl_agent_config(backends=[backend], **options)
         self.agent = nixl.nixl_agent(secrets.token_hex(8), config)
         self.random = np.random.default_rng(0)
@@ -48,8 +48,8 @@ class _Side:
 
 
 class _Baseline(_Side):
-    def __init__(self, backend: str, shape: Shape, blocks: int, count: int) -> None:
-        super().__init__(backend, blocks * shape.block_bytes)
+    def __init__(self, backend: str, shape: Shape, blocks: int, count: int, **options: int) -> None:
+        super().__init__(backend, blocks * shape.block_bytes, **options)
         self._shape, self._blocks, self._count = shape, blocks, count
 
     def __enter__(self) -> Self:
@@ -96,8 +96,8 @@ class NixlMemory(_Baseline):
 
     _transports = "all"
 
-    def __init__(self, shape: Shape, blocks: int, count: int) -> None:
-        super().__init__("UCX", shape, blocks, count)
+    def __init__(self, shape: Shape, blocks: int, count: int, threads: int) -> None:
+        super().__init__("UCX", shape, blocks, count, num_threads=threads)
         self._host = allocate(size := len(self.memory))
         place = self._host.ctypes.data, size, 0, ""
         self.registered.append(self.agent.register_memory([place], "DRAM"))
@@ -160,6 +160,6 @@ class NixlTcp(_Baseline):
 
 
 if __name__ == "__main__":
-    side = _Side("UCX", int(sys.argv[1]), progress_thread=True)
+    side = _Side("UCX", int(sys.argv[1]), enable_prog_thread=True)
     print(side.address, side.agent.get_agent_metadata().hex(), flush=True)
     sys.stdin.read()

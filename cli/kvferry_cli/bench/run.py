@@ -24,6 +24,7 @@ from kvferry_cli.bench import (
     vllm,
 )
 from kvferry_cli.bench.figures import Figure
+from kvferry_cli.bench.footprint import LONG_ENOUGH_S
 from kvferry_cli.bench.settings import BenchSettings
 from kvferry_cli.calling import console, print_json
 from kvferry_worker.copying.copier import PATHS
@@ -81,6 +82,8 @@ def _show_chaos(survived: chaos.Survived, settings: BenchSettings) -> None:
         memory = ", ".join(f"{each.resident_bytes / 1e6:.1f}" for each in quarters)
         descriptors = ", ".join(str(each.descriptors) for each in quarters)
         print(f"{name}, by quarter: {memory} MB; {descriptors} descriptors")
+    if settings.soak and settings.soak < LONG_ENOUGH_S:
+        print(f"memory is not judged in less than {LONG_ENOUGH_S} s")
     checked = format_size(survived.checked_bytes)
     print(f"seed {survived.seed}: {checked} checked and right, every future ended, nothing leaked")
 

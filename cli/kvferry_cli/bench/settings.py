@@ -7,6 +7,7 @@ from typing import Literal, get_args
 from pydantic import Field
 
 from kvferry.daemon.settings import StartupError
+from kvferry_cli.bench.footprint import LONG_ENOUGH_S
 from kvferry_cli.calling import OutputSettings
 
 Part = Literal["copying", "control", "disk", "peers", "recovery", "cache", "growth"]
@@ -25,7 +26,9 @@ class BenchSettings(OutputSettings):
     )
     faults: int = Field(200, ge=1, description="With --chaos: how many kills and freezes.")
     soak: float | None = Field(
-        None, gt=0, description="Instead: chaos for so many seconds, in which no process may grow."
+        None,
+        gt=0,
+        description=f"Instead: chaos for so many seconds; memory is judged from {LONG_ENOUGH_S}.",
     )
     seed: int | None = Field(
         None, description="With --chaos or --soak: picks the faults and the load."
