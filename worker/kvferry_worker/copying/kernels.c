@@ -59,6 +59,10 @@ size_t find_kernels(Kernel kernels[MAX_KERNELS]) {
     return count;
 }
 
+void start_reading(const char *source) {
+    for (size_t at = 0; at < 4 * LINE; at += LINE) __builtin_prefetch(source + at, 0, INTO_L2);
+}
+
 void finish_stores(void) {
 #if defined(__x86_64__)
     _mm_sfence();

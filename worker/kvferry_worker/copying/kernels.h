@@ -18,6 +18,9 @@ enum { MAX_KERNELS = 4 };
 /* Lists the kernels that this processor can run, fastest first, and returns how many. */
 size_t find_kernels(Kernel kernels[MAX_KERNELS]);
 
+/* Asks for enough lines that the processor reads on by itself. `source` is only a hint. */
+void start_reading(const char *source);
+
 /* Makes what the kernels stored on this thread visible to all others. */
 void finish_stores(void);
 

@@ -167,20 +167,29 @@ static bool open_cursor(Cursor *cursor, PyObject *capsule, const Py_buffer *ids,
 
 /* Copying */
 
-enum { READ_AHEAD = 4096 };
+enum { PAGE = 4096 };
 
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
-/* The processor cannot guess where the next pieces lie, so a third cursor reads ahead of it. */
+static inline void skip(Cursor *cursor, size_t length) {
+    for (size_t step; length > 0; length -= step)
+        advance(cursor, step = least(length, cursor->left));
+}
+
+/* The processor cannot guess where the next pieces lie, and stops guessing at the end of a page. So
+ * one cursor reads a page ahead of the copy, and another starts it on the page after that. */
 static void copy_pieces(CopyPiece *copy_piece, Cursor source, Cursor target, size_t length) {
-    Cursor ahead = source;
-    for (size_t lead = length > READ_AHEAD ? READ_AHEAD : 0, step; lead > 0; lead -= step)
-        advance(&ahead, step = least(lead, ahead.left));
+    Cursor ahead = source, further = source;
+    if (length > PAGE) skip(&ahead, PAGE);
+    if (length > 2 * PAGE) skip(&further, 2 * PAGE);
     while (length > 0) {
-        if (length <= READ_AHEAD) ahead = source;
-        const size_t piece = least(least(source.left, target.left), least(ahead.left, length));
+        if (length <= PAGE) ahead = source;
+        const size_t room = least(least(source.left, target.left), ahead.left);
+        const size_t piece = least(room, least(length, PAGE));
+        start_reading(further.at);
         copy_piece(target.at, source.at, piece, ahead.at);
-        if ((length -= piece) > READ_AHEAD) advance(&ahead, piece);
+        if ((length -= piece) > 2 * PAGE) skip(&further, piece);
+        if (length > PAGE) advance(&ahead, piece);
         if (length > 0) {
             advance(&source, piece);
             advance(&target, piece);
