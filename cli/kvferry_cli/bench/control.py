@@ -53,8 +53,8 @@ def measure(settings: BenchSettings) -> Iterator[Figure]:
             baseline, value = medians(rounds, partial(bare.rate, 8 * calls), ours)
             yield Figure("small transfers, pipelined", value, "/s", "bare calls", baseline, 5)
         pids = os.getpid(), *(daemon.pid for daemon in cluster.daemons[:3])
-        busy_us = processor_seconds(pids, ours) / (32 * calls) * 1e6
-        yield Figure("processor time for one of those, in all", busy_us, "µs")
+        (busy_s,) = medians(rounds, partial(processor_seconds, pids, ours))
+        yield Figure("processor time for one of those, in all", busy_s / (32 * calls) * 1e6, "µs")
     yield _urgent_behind_large(32 if quick else 2048, rounds)
 
 
