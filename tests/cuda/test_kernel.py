@@ -28,7 +28,9 @@ def copier(pytestconfig):
 def test_the_kernel_compiles(architecture):
     image = kernel.compile_for(architecture)
     assert image.startswith(b"\x7fELF")
-    assert b"sm_%d" % architecture in image
+    # The header's flags name the architecture, in a byte that moved with version 8 of the format.
+    version, flags = image[8], image[48:52]
+    assert flags[1 if version >= 8 else 0] == architecture
 
 
 def holding(content, place):
