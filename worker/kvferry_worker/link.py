@@ -37,6 +37,7 @@ log = logging.getLogger("kvferry.worker")
 Stream: TypeAlias = "grpc.aio.StreamStreamCall[Any, LinkResponse]"
 _PATH = "/kvferry.v1.WorkerService/Link"
 _TICK_S = 0.05
+_CANCELLING_S = 1.0  # gRPC holds a cancelled call for a moment, until its own thread has ended it
 
 
 class Link:
@@ -64,7 +65,8 @@ class Link:
             if self.joined:
                 delays, self.joined = retry_delays(), False
             await self._copies.stop_all(LeaderLost("the worker lost its leader"))
-            gc.collect()  # a closed channel keeps its socket while a traceback holds a call
+            # A closed channel keeps its socket while a traceback holds a call.
+            asyncio.get_running_loop().call_later(_CANCELLING_S, gc.collect)
             if not isinstance(error, LeaderLost | WorkerLost):
                 raise StartupError(
                     f"the leader at {self._leader.address} refuses this worker: {error}"
