@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from kvferry.arguments import check_kind
 from kvferry.checks import DEFAULT_GROUP, check_name
-from kvferry.errors import InvalidRequest
 from kvferry.ids import as_ids
 from kvferry.v1 import types_pb2
 from kvferry.wire import write_ids
@@ -16,6 +16,7 @@ class Blocks:
 
     def __init__(self, pool: str, ids: Iterable[int], group: str = DEFAULT_GROUP) -> None:
         self.pool = check_name(pool, "pool")
+        check_kind(group, str, "a group's name is text")
         self.group = check_name(group or DEFAULT_GROUP, "group")
         self.ids = as_ids(ids)
 
@@ -42,5 +43,4 @@ def write_blocks(message: types_pb2.Blocks, blocks: Blocks) -> None:
 
 def check_blocks(*ends: Blocks) -> None:
     for end in ends:
-        if not isinstance(end, Blocks):
-            raise InvalidRequest(f'blocks are named as Blocks("host", [0, 1]), not {end!r:.40}')
+        check_kind(end, Blocks, 'blocks are named as Blocks("host", [0, 1])')

@@ -5,6 +5,7 @@ minutes between tries, and keeps using a connection that has gone silent.
 """
 
 import codecs
+import os
 import re
 import ssl
 import time
@@ -16,6 +17,7 @@ from typing import Any
 import grpc
 
 from kvferry import limits
+from kvferry.arguments import check_kind
 from kvferry.errors import InvalidRequest, LeaderLost
 
 DEFAULT_LEADER = "127.0.0.1:7420"
@@ -40,6 +42,9 @@ class Tls:
     server_name: str | None = None  # the name in the leader's certificate, if not the one dialled
 
     def __post_init__(self) -> None:
+        for path in (self.ca, self.cert, self.key):
+            check_kind(path, str | os.PathLike | None, "a TLS file is given by its path")
+        check_kind(self.server_name, str | None, "a server's name is text")
         read_tls(self)
 
 
@@ -88,10 +93,7 @@ class Endpoint:
     def __post_init__(self) -> None:
         if self.token is not None:
             check_token(self.token)
-        if not isinstance(self.tls, Tls | None):
-            raise InvalidRequest(
-                f"tls is a Tls, such as Tls() or Tls(ca=...), not {self.tls!r:.40}"
-            )
+        check_kind(self.tls, Tls | None, "tls is a Tls, such as Tls() or Tls(ca=...)")
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:

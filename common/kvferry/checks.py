@@ -8,6 +8,7 @@ import time
 from google.protobuf.message import Message
 
 from kvferry import limits
+from kvferry.arguments import check_seconds, check_whole
 from kvferry.errors import (
     BlockOutOfRange,
     CountMismatch,
@@ -88,23 +89,18 @@ def check_name(name: str, what: str) -> str:
     return name
 
 
-def check_handoff_id(name: str) -> str:
+def check_id(name: str, what: str) -> str:
+    """Of a "request" or a "handoff"."""
     if not isinstance(name, str) or not name or not name.isprintable():
-        raise InvalidRequest(f"a handoff id is printable text, not {name!r:.60}")
+        raise InvalidRequest(f"a {what} id is printable text, not {name!r:.60}")
     limits.REQUEST_ID_BYTES.check(len(name.encode()))
     return name
 
 
 def check_timeout(timeout_s: float) -> float:
-    if timeout_s is None or not timeout_s > 0:
-        raise InvalidRequest(f"a timeout must be above zero, not {timeout_s}")
-    limits.TIMEOUT_S.check(timeout_s)
+    limits.TIMEOUT_S.check(timeout_s := check_seconds(timeout_s, "a timeout"))
     return timeout_s
 
 
 def check_priority(priority: int) -> int:
-    if abs(priority) > limits.MAX_PRIORITY:
-        raise InvalidRequest(
-            f"a priority runs from -{limits.MAX_PRIORITY} to {limits.MAX_PRIORITY}, not {priority}"
-        )
-    return priority
+    return check_whole(priority, "a priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)

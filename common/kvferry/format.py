@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, fields, replace
 
 from kvferry import limits
+from kvferry.arguments import MAX_UINT32, check_kind, check_whole
 from kvferry.errors import FormatMismatch, InvalidRequest
 from kvferry.v1 import types_pb2
 
@@ -19,9 +20,11 @@ class Format:
     split: str = ""  # how the ranks split the model
 
     def __post_init__(self) -> None:
-        for value in vars(self).values():
-            limits.FORMAT_FIELD_BYTES.check(len(str(value).encode(errors="replace")))
-            if not str(value).isprintable():
+        check_whole(self.block_tokens, "block_tokens", most=MAX_UINT32)
+        for name in ("model_id", "dtype", "shape", "order", "split"):
+            value = check_kind(getattr(self, name), str, f"a format's {name} is text")
+            limits.FORMAT_FIELD_BYTES.check(len(value.encode(errors="replace")))
+            if not value.isprintable():
                 raise InvalidRequest(f"a format's fields are printable text, not {value!r}")
 
 

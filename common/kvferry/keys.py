@@ -13,6 +13,7 @@ from hashlib import blake2b
 from typing import Self
 
 from kvferry import limits
+from kvferry.arguments import MAX_UINT32, check_each, check_whole
 from kvferry.errors import InvalidRequest, KvferryError
 from kvferry.ids import ID, Ids, as_ids
 
@@ -28,8 +29,10 @@ class Media:
     digest: str | bytes  # names its content, and how it was processed
 
     def __post_init__(self) -> None:
-        if self.start < 0 or self.length < 1 or not self.digest:
-            raise InvalidRequest(f"media needs a place among the tokens and a digest: {self!r:.80}")
+        check_whole(self.start, "a medium's start", 0, MAX_UINT32)
+        check_whole(self.length, "a medium's length", 1, MAX_UINT32)
+        if not _bytes(self.digest):
+            raise InvalidRequest("a medium needs a digest")
 
 
 class Prompt:
@@ -45,15 +48,14 @@ class Prompt:
         media: Iterable[Media] = (),
     ) -> None:
         """`salt` keeps tenants apart, and `adapter` names the weights of a LoRA."""
-        if block_tokens < 1:
-            raise InvalidRequest(f"a block needs at least one token, not {block_tokens}")
-        limits.BLOCK_TOKENS.check(block_tokens)
+        limits.BLOCK_TOKENS.check(block_tokens := check_whole(block_tokens, "block_tokens", 1))
         self.block_tokens = block_tokens
         size = _field(b"B", struct.pack("<I", block_tokens))
         salt, adapter = ("" if name is None else name for name in (salt, adapter))
         self._root = _digest(size, _field(b"S", salt), _field(b"A", adapter))
         self.keys: list[bytes] = []
         self._tokens = bytearray()
+        media = check_each(media, Media, "media is a list of Media")
         self._media = sorted(media, key=lambda item: (item.start, item.length, _bytes(item.digest)))
         self.extend(tokens)
 
@@ -75,8 +77,7 @@ class Prompt:
 
     def key(self, tokens: int) -> bytes:
         """The key that names its first `tokens`, whether or not they end a block."""
-        if not 0 <= tokens <= len(self):
-            raise InvalidRequest(f"a prompt of {len(self)} tokens has no first {tokens}")
+        tokens = check_whole(tokens, f"a prefix of a prompt of {len(self)} tokens", most=len(self))
         full, rest = divmod(tokens, self.block_tokens)
         return self._hash_block(full, rest) if rest else self._key_before(full)
 

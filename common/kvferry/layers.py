@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral, Real
 
 from kvferry import limits
+from kvferry.arguments import MAX_UINT32, check_each, check_seconds, check_whole
 from kvferry.errors import InvalidRequest
 from kvferry.v1 import cache_pb2 as pb
 
@@ -24,8 +24,7 @@ class SlidingWindow:
     tokens: int
 
     def __post_init__(self) -> None:
-        if not 0 < self.tokens < 1 << 32:
-            raise InvalidRequest(f"no window has {self.tokens} tokens")
+        check_whole(self.tokens, "a window's count of tokens", 1, MAX_UINT32)
 
 
 @dataclass(frozen=True)
@@ -60,17 +59,12 @@ class Retention:
     duration: float | None = None
 
     def __post_init__(self) -> None:
-        numbers = self.priority, self.start, 0 if self.end is None else self.end
-        if not all(isinstance(n, Integral) and not isinstance(n, bool) for n in numbers):
-            raise InvalidRequest(f"a priority and a range are whole numbers: {self}")
-        if not 0 <= self.priority <= limits.MAX_RETENTION:
-            raise InvalidRequest(f"a retention runs from 0 to 100, not {self.priority}")
-        if not 0 <= self.start < (_MOST_TOKENS if self.end is None else self.end) <= _MOST_TOKENS:
-            raise InvalidRequest(f"there are no tokens from {self.start} to {self.end}")
+        check_whole(self.priority, "a retention's priority", most=limits.MAX_RETENTION)
+        start = check_whole(self.start, "a retention's start", most=_MOST_TOKENS - 1)
+        if self.end is not None:
+            check_whole(self.end, "a retention's end", start + 1, _MOST_TOKENS)
         if self.duration is not None:
-            if not (isinstance(self.duration, Real) and self.duration > 0):
-                raise InvalidRequest(f"a duration must be above zero, not {self.duration!r:.40}")
-            limits.RETENTION_S.check(self.duration)
+            limits.RETENTION_S.check(check_seconds(self.duration, "a duration"))
 
 
 Retentions = int | Retention | Iterable[Retention]  # a number is a priority for all
@@ -79,10 +73,8 @@ Retentions = int | Retention | Iterable[Retention]  # a number is a priority for
 def as_retentions(retention: Retentions) -> list[Retention]:
     if isinstance(retention, Retention) or not isinstance(retention, Iterable):
         retention = [retention if isinstance(retention, Retention) else Retention(retention)]
-    ranges = list(retention)
-    limits.RETENTION_RANGES.check(len(ranges))
-    if not all(isinstance(span, Retention) for span in ranges):
-        raise InvalidRequest("a retention is a number, a Retention or a list of those objects")
+    rule = "a retention is a number, a Retention or a list of those objects"
+    limits.RETENTION_RANGES.check(len(ranges := check_each(retention, Retention, rule)))
     return ranges
 
 

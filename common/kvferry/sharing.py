@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from kvferry.arguments import check_whole
 from kvferry.errors import InvalidLayout
 
 # Linux's own numbers and call: a Python from conda is built without them.
@@ -40,8 +41,11 @@ def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDA
 
     It has no name in any file system, so it is gone when its last user is, however that ends.
     """
-    count = math.prod(shape) if isinstance(shape, Sequence) else shape
-    size = max(1, count * np.dtype(dtype).itemsize)
+    axes = [check_whole(n, "a length") for n in (shape if isinstance(shape, Sequence) else [shape])]
+    try:
+        size = max(1, math.prod(axes) * np.dtype(dtype).itemsize)
+    except (TypeError, ValueError):
+        raise InvalidLayout(f"{dtype!r:.40} is not one of numpy's dtypes") from None
     descriptor = memory_file("kvferry", size)
     try:
         memory = mmap.mmap(descriptor, size)  # keeps a descriptor of its own
@@ -49,7 +53,7 @@ def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDA
         os.close(descriptor)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype, count).reshape(shape)
+    return np.frombuffer(memory, dtype, math.prod(axes)).reshape(axes)
 
 
 @dataclass

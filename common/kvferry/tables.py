@@ -6,6 +6,7 @@ from typing import Any, Final, Literal
 
 import numpy as np
 
+from kvferry.arguments import is_list
 from kvferry.errors import InvalidRequest
 from kvferry.ids import ID, as_ids
 from kvferry.v1.cache_pb2 import BlockTable
@@ -29,10 +30,12 @@ Change = Sequence[Table | None] | Table | None
 
 def as_tables(tables: Sequence[Table] | Table, groups: int) -> Sequence[Table]:
     """With one layer group, its table may be given bare."""
-    bare = groups == 1 and not (len(tables) == 1 and hasattr(tables[0], "__len__"))
+    bare = not is_list(tables) or (groups == 1 and not (len(tables) == 1 and is_list(tables[0])))
     found: Sequence[Any] = [tables] if bare else tables
-    if len(found) != groups or not all(hasattr(table, "__len__") for table in found):
-        raise InvalidRequest(f"give a block table for each of the {groups} layer groups")
+    if len(found) != groups or not all(map(is_list, found)):
+        raise InvalidRequest(
+            f"give a block table, a list of ids, for each of {groups} layer groups"
+        )
     return found
 
 
@@ -44,7 +47,7 @@ def encode(tables: Iterable[Table], first: int, end: int) -> list[BlockTable]:
             raise InvalidRequest(f"a block table has {len(table)} entries, and needs {end}")
         entries: Any = table[first:end]
         positions = np.arange(first, end, dtype=ID)
-        if not isinstance(entries, range | np.ndarray) and PLACEHOLDER in entries:
+        if isinstance(entries, list | tuple) and PLACEHOLDER in entries:
             positions = positions[[entry is not PLACEHOLDER for entry in entries]]
             entries = [entry for entry in entries if entry is not PLACEHOLDER]
         encoded.append(make_table(positions, as_ids(entries)))
@@ -53,6 +56,8 @@ def encode(tables: Iterable[Table], first: int, end: int) -> list[BlockTable]:
 
 def read_change(change: Change, groups: int, resumed: bool) -> list[list[Entry]]:
     """What each layer group's table gains; or, if the sequence has `resumed`, all that it holds."""
+    if not (change is None or is_list(change)):
+        raise InvalidRequest(f"new blocks are a list for each layer group, not {change!r:.40}")
     parts: list[Any] = [None] * groups if change is None else list(change)
     if resumed and any(part is None for part in parts):
         raise InvalidRequest("a sequence that resumes must give its whole table")

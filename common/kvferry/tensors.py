@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,7 @@ class _View:
 
 
 def as_list(tensors: Any) -> list[Any]:
-    if hasattr(tensors, "shape"):
+    if hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
         return [tensors]
     return list(tensors.values() if isinstance(tensors, Mapping) else tensors)
 

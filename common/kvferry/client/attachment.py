@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from kvferry import limits
+from kvferry.arguments import check_wait
 from kvferry.channels import retry_delays
 from kvferry.checks import check_name
 from kvferry.cuda import Allocation
@@ -91,7 +92,7 @@ class Attachment:
 
     def wait_attached(self, timeout: float) -> bool:
         with self._changed:
-            return self._changed.wait_for(lambda: self._attached, timeout)
+            return self._changed.wait_for(lambda: self._attached, check_wait(timeout))
 
     def fence(self, timeout: float, *, pool: str | None = None) -> bool:
         """Get proof, without the leader, that the worker no longer touches the memory.
@@ -99,6 +100,7 @@ class Attachment:
         Transfers on the pool fail with PoolDetached, and it is then attached anew, as `pool` if
         that is given. False means that the worker has neither stopped nor died yet.
         """
+        timeout = check_wait(timeout)
         with self._changed:
             if pool is not None:
                 self.pool = self._request.pool = check_name(pool, "pool")
@@ -111,6 +113,7 @@ class Attachment:
 
     def close(self, timeout: float = limits.DEFAULT_SILENCE_LIMIT_S) -> bool:
         """Take the memory back for good. Returns as `fence` does."""
+        timeout = check_wait(timeout)
         with self._changed:
             self.closed = True
             self._changed.notify_all()

@@ -5,11 +5,12 @@ from typing import Any, Literal, Self, TypeVar
 
 from kvferry import limits
 from kvferry.addresses import HostPort
+from kvferry.arguments import MAX_UINT32, check_kind, check_wait, check_whole
 from kvferry.blocks import Blocks, check_blocks, write_blocks
 from kvferry.channels import DEFAULT_LEADER, Endpoint, Tls, tries
 from kvferry.checks import (
     DEFAULT_GROUP,
-    check_handoff_id,
+    check_id,
     check_name,
     check_priority,
     check_targets,
@@ -43,6 +44,7 @@ from kvferry.v1.transfer_pb2 import (
 )
 
 T = TypeVar("T")
+_MOST_AXES = 64  # numpy's
 
 
 class Client:
@@ -78,6 +80,8 @@ class Client:
         `after` is a CUDA event or stream that must be done before a worker touches the blocks.
         """
         check_blocks(source, target)
+        if request_id is not None:
+            check_id(request_id, "request")
         if not has_work(len(source.ids), len(target.ids)):
             return self._caller.ended_future(TransferResult(), request_id)
         future: TransferFuture[TransferResult] = self._caller.new_future(request_id)
@@ -89,10 +93,8 @@ class Client:
         write_blocks(request.target, target)
         request.priority = check_priority(priority)
         request.request_id = future.request_id
-        if request_id:
-            limits.REQUEST_ID_BYTES.check(len(request_id.encode()))
         request.no_retry = not request_id
-        request.epoch = epoch
+        request.epoch = check_whole(epoch, "an epoch")
         if source.group == target.group:
             pools: tuple[str, ...] = source.pool, target.pool
         else:
@@ -134,8 +136,9 @@ class Client:
         `tensors` is a numpy, torch or CuPy array, or a list or dict of them. Block i is each
         one's slice i along `block_axis`. Waits up to `timeout` for the worker to have joined.
         """
-        if not 0 <= rank < limits.RANKS.maximum:
-            raise InvalidRequest(f"no group has a rank {rank}")
+        rank = check_whole(rank, "a rank", most=limits.RANKS.maximum - 1)
+        block_axis = check_whole(block_axis, "block_axis", -_MOST_AXES, _MOST_AXES)
+        check_kind(format, Format | None, "a format is a Format")
         request = AttachRequest(
             group=check_name(group, "group"),
             rank=rank,
@@ -176,24 +179,19 @@ class Client:
         What is None stays as the cache has it. `reset` starts afresh, empty and from the defaults:
         only so can its block size, layer groups or reserved blocks be changed.
         """
-        if policy is not None and policy not in POLICIES:
+        if policy is not None and str(policy) not in POLICIES:
             raise InvalidRequest(f"the policy is one of {', '.join(POLICIES)}, not {policy!r:.40}")
         if not (isinstance(layer_groups, Sequence) and layer_groups):
             raise InvalidRequest("give a list of layer groups, such as [FullAttention()]")
         group, pool, layers = check_name(group, "group"), check_name(pool, "pool"), (*layer_groups,)
-        try:
-            spec = CacheSpec(
-                block_tokens=block_tokens or 0,
-                layer_groups=[encode_layer_group(kind) for kind in layers],
-                reserved_host_blocks=reserved_host_blocks,
-                reserved_disk_blocks=reserved_disk_blocks,
-                policy=POLICIES[policy] if policy else EVICTION_POLICY_UNSPECIFIED,
-                spare_disk=spare_disk,
-            )
-        except (TypeError, ValueError) as error:
-            raise InvalidRequest(
-                f"tokens and blocks are counted in whole numbers: {error}"
-            ) from None
+        spec = CacheSpec(
+            block_tokens=_count(block_tokens, "block_tokens") or 0,
+            layer_groups=[encode_layer_group(kind) for kind in layers],
+            reserved_host_blocks=_count(reserved_host_blocks, "reserved_host_blocks"),
+            reserved_disk_blocks=_count(reserved_disk_blocks, "reserved_disk_blocks"),
+            policy=POLICIES[policy] if policy else EVICTION_POLICY_UNSPECIFIED,
+            spare_disk=check_kind(spare_disk, bool | None, "spare_disk is True or False"),
+        )
         return self._caller.call(
             CacheRequest(group=group, spec=spec, open=Open(reset=reset)),
             lambda result: Cache(self._caller, group, pool, layers, result.cache.spec),
@@ -236,7 +234,7 @@ class Client:
 
     def decline(self, handoff_id: str) -> TransferFuture[TransferResult]:
         """Free the sender, even if its offer has yet to arrive."""
-        request = HandoffRequest(handoff_id=check_handoff_id(handoff_id), decline=Decline())
+        request = HandoffRequest(handoff_id=check_id(handoff_id, "handoff"), decline=Decline())
         return self._caller.call(request, decode_result, DEFAULT_TIMEOUT_S)
 
     def locate(
@@ -261,7 +259,7 @@ class Client:
         """Wait for the leader, and for every rank of `group`. Raises what was missing last."""
         check_name(group, "group")
         error: KvferryError = LeaderLost("no answer from the leader")
-        for left_s in tries(timeout):
+        for left_s in tries(timeout := check_wait(timeout)):
             try:
                 state = self._group(group, left_s)
             except (LeaderLost, UnknownGroup) as missing:
@@ -332,6 +330,10 @@ class Client:
         timeout_s: float,
         priority: int = 0,
     ) -> TransferFuture[T]:
-        request.handoff_id = check_handoff_id(handoff_id)
+        request.handoff_id = check_id(handoff_id, "handoff")
         pools = (blocks.pool,) if len(blocks) else ()
         return self._caller.call(request, read, timeout_s, priority, blocks.group, pools)
+
+
+def _count(value: int | None, what: str) -> int | None:
+    return None if value is None else check_whole(value, what, most=MAX_UINT32)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 
 from kvferry import limits
+from kvferry.arguments import check_kind, check_whole
 from kvferry.checks import check_timeout
 from kvferry.client.caller import Caller
 from kvferry.client.future import TransferFuture
@@ -127,11 +128,10 @@ class Cache:
         `replaces` is the length in tokens that it was last stored at, with a partial block.
         The engine must leave its blocks as they are until the future has settled.
         """
-        first, tokens = first_block, self._most_tokens(prompt, max_tokens)
+        tokens = self._most_tokens(prompt, max_tokens)
         tokens -= 0 if partial_block else tokens % self.block_tokens
         full, rest = divmod(tokens, self.block_tokens)
-        if not 0 <= first <= full:
-            raise InvalidRequest(f"{tokens} tokens have no block at position {first}")
+        first = check_whole(first_block, f"for {tokens} tokens, first_block", most=full)
         call = pb.Store(first_block=first, keys=self._keys(prompt, first, full), pool=self.pool)
         if tail := self._tail_key(prompt, tokens):
             assert isinstance(prompt, Prompt)
@@ -140,7 +140,7 @@ class Cache:
         end = first + len(call.keys) // KEY_BYTES
         call.tables.extend(encode(as_tables(tables, len(self.layer_groups)), first, end))
         call.retention.extend(encode_retention(retention))
-        call.replaces = self._tail_key(prompt, min(replaces, tokens))
+        call.replaces = self._tail_key(prompt, min(check_whole(replaces, "replaces"), tokens))
         return self._send(pb.CacheRequest(store=call), _stored, timeout, priority, after=after)
 
     def refresh(
@@ -173,10 +173,9 @@ class Cache:
         return result.blocks * self.block_tokens + result.tail_tokens
 
     def _most_tokens(self, prompt: Keys, most: int | None) -> int:
-        if most is not None and most < 0:
-            raise InvalidRequest(f"a count of tokens cannot be {most}")
+        check_kind(prompt, Prompt | Sequence, "give a Prompt, or a list of digests")
         whole = len(prompt) * (1 if isinstance(prompt, Prompt) else self.block_tokens)
-        return whole if most is None else min(most, whole)
+        return whole if most is None else min(check_whole(most, "max_tokens"), whole)
 
     def _keys(self, prompt: Keys, first: int, end: int) -> bytes:
         limits.BLOCKS_PER_CACHE_CALL.check((end - first) * len(self.layer_groups))
@@ -230,9 +229,9 @@ class Lease:
 
         `tables` start at position 0. If it fails, the error's `good_tokens` says what is usable.
         """
-        cache, first = self._cache, first_block
-        end = self.blocks if end_block is None else end_block
-        if not 0 <= first <= end <= self.blocks:
+        cache, first = self._cache, check_whole(first_block, "first_block")
+        end = self.blocks if end_block is None else check_whole(end_block, "end_block")
+        if not first <= end <= self.blocks:
             raise InvalidRequest(f"a hit of {self.blocks} blocks has no part {first} to {end}")
         encoded = encode(as_tables(tables, len(cache.layer_groups)), first, end)
         if not self._name:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from kvferry.arguments import check_wait
 from kvferry.client.settling import wait_settled
 from kvferry.errors import Cancelled, KvferryError
 from kvferry.v1.transfer_pb2 import Call
@@ -50,7 +51,7 @@ class TransferFuture(Future[T]):
 
     def wait_settled(self, timeout: float) -> bool:
         """Wait until no worker can touch the transfer's blocks; False if the time runs out."""
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + (timeout := check_wait(timeout))
         try:
             error = self.exception(timeout)
         except TimeoutError:

@@ -34,7 +34,7 @@ class Exchange(ABC, Generic[Result]):
         empty_result: Result | None,
     ) -> None:
         """`empty_result` is given if there is nothing to ask the leader."""
-        self._deadline = time.monotonic() + check_timeout(timeout_s)
+        self._deadline = time.monotonic() + (timeout_s := check_timeout(timeout_s))
         limits.IDS_PER_TRANSFER.check(len(blocks))
         self._session, self._request, self._blocks = session, request, blocks
         self._empty_result = empty_result

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from kvferry.arguments import check_kind, check_whole
 from kvferry.client.future import TransferFuture
 from kvferry.client.holding import Synchronizes, as_event
 from kvferry.errors import InvalidRequest
@@ -21,8 +22,8 @@ class TrackedSequence:
     """Made by `Cache.sequence`. A store's blocks must stay as they are until it has settled."""
 
     def __init__(self, cache: Cache, prompt: Prompt, reused: int, retention: Retentions) -> None:
-        if not 0 <= reused <= len(prompt):
-            raise InvalidRequest(f"{reused} tokens of {len(prompt)} cannot have been reused")
+        check_kind(prompt, Prompt, "a sequence starts from a Prompt")
+        reused = check_whole(reused, "the count of reused tokens", most=len(prompt))
         self.prompt = prompt.copy()
         self.computed = reused  # the tokens whose KV is in the tables
         self.tables: list[list[Entry]] = [[] for _ in cache.layer_groups]
@@ -49,8 +50,8 @@ class TrackedSequence:
         """
         after = as_event(after)
         tokens, parts = as_tokens(new_tokens), read_change(new_blocks, len(self.tables), resumed)
-        if not 0 <= computed <= (length := len(self.prompt) + len(tokens)):
-            raise InvalidRequest(f"{computed} tokens of {length} cannot be computed")
+        length = len(self.prompt) + len(tokens)
+        computed = check_whole(computed, "the count of computed tokens", most=length)
         before: list[list[Entry]] = [[] for _ in parts] if resumed else self.tables
         entries = min(len(table) + len(part) for table, part in zip(before, parts, strict=True))
         if entries * self.prompt.block_tokens < computed:

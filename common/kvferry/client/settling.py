@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+from kvferry.arguments import check_kind, check_wait
 from kvferry.channels import tries
 from kvferry.client.session import Connection, Session
 from kvferry.errors import KvferryError, LeaderLost, UnknownTransfer
@@ -11,6 +12,8 @@ from kvferry.v1.transfer_pb2 import CancelRequest, GetStateRequest, WaitRequest
 
 
 def wait_settled(session: Session, error: KvferryError, timeout_s: float) -> bool:
+    check_kind(error, KvferryError, "give the error that a transfer raised")
+    timeout_s = check_wait(timeout_s)
     if error.settled or error._handle is None:
         return error.settled
     for left_s in tries(timeout_s):

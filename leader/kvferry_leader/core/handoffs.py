@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from kvferry import limits
-from kvferry.checks import check_handoff_id, has_work
+from kvferry.checks import check_id, has_work
 from kvferry.errors import (
     BlockOutOfRange,
     DeadlineExceeded,
@@ -65,7 +65,7 @@ class Handoffs:
 
     def call(self, request: HandoffRequest, now: float) -> Transfer:
         """A transfer for the scheduler to accept. Then call `pair`."""
-        name = check_handoff_id(request.handoff_id)
+        name = check_id(request.handoff_id, "handoff")
         if (entry := self._entries.get(name)) is None:
             limits.HANDOFF_IDS.check(len(self._entries) + 1)
             entry = _Handoff()
