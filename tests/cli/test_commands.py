@@ -179,3 +179,10 @@ def test_a_short_soak_kills_no_leader_and_shows_what_each_process_holds():
     survived = json.loads(result.stdout)
     assert "kills of a leader" not in survived["faults"]
     assert [len(quarters) for quarters in survived["footprints"].values()] == [4] * 4
+
+
+@pytest.mark.slow
+def test_a_run_too_short_to_judge_memory_does_not_say_that_it_stayed_flat():
+    result = kvferry("bench", "--soak=1", "--seed=1")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines()[-1] == "memory is judged only from --soak 600"

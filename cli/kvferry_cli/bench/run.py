@@ -82,10 +82,11 @@ def _show_chaos(survived: chaos.Survived, settings: BenchSettings) -> None:
         memory = ", ".join(f"{each.resident_bytes / 1e6:.1f}" for each in quarters)
         descriptors = ", ".join(str(each.descriptors) for each in quarters)
         print(f"{name}, by quarter: {memory} MB; {descriptors} descriptors")
-    if settings.soak and settings.soak < LONG_ENOUGH_S:
-        print(f"memory is not judged in less than {LONG_ENOUGH_S} s")
     checked = format_size(survived.checked_bytes)
-    print(f"seed {survived.seed}: {checked} checked and right, every future ended, nothing leaked")
+    print(f"seed {survived.seed}: {checked} checked and right, and every future ended")
+    print("no block, descriptor or file leaked")
+    judged = settings.soak and settings.soak >= LONG_ENOUGH_S
+    print("memory stayed flat" if judged else f"memory is judged only from --soak {LONG_ENOUGH_S}")
 
 
 def _processor_ticks() -> tuple[int, int]:
