@@ -5,24 +5,18 @@ A request's blocks are held from the step that fills them, and stored once that 
 
 import contextlib
 import itertools
-import logging
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from vllm.v1.request import RequestStatus
-
-from kvferry import PLACEHOLDER, Blocks, KvferryError, Lease, Prompt, Retention, TransferFuture
-from kvferry_vllm.handoff import Handoff, digest_of, wants
-from kvferry_vllm.jobs import Job, Jobs
+from kvferry import PLACEHOLDER, KvferryError, Lease, Prompt, Retention, TransferFuture
+from kvferry_vllm.handing import Offering, Taking
+from kvferry_vllm.jobs import Jobs
 from kvferry_vllm.link import Link
 from kvferry_vllm.messages import News, Orders
 from kvferry_vllm.prompts import Prompts, retention_of
-
-log = logging.getLogger("vllm.kvferry")
 
 _LOOKUP_PATIENCE_S = 2
 _LOOKUP_LIFE_S = 10  # after which a request that still waits looks again
@@ -33,7 +27,6 @@ _MOST_FAILED_LOADS = 2  # the first may find a damaged block, and the second loa
 class _Sequence:
     prompt: Prompt | None  # None if it is not to be cached
     retention: list[Retention]
-    handoff: Handoff | None  # until it has been taken or declined
     lookup: TransferFuture[Lease] | None = None
     looked_at: float = 0.0
     computed: int = 0  # the tokens that vLLM had when it last asked
@@ -41,7 +34,6 @@ class _Sequence:
     kept: int = 0  # the blocks that the cache has, or has been given
     tried: int = 0  # the most that it has ever been given
     in_pieces: bool = False
-    to_offer: tuple[Job, list[int]] | None = None  # and each layer group's first position
 
 
 class Scheduling:
@@ -49,35 +41,34 @@ class Scheduling:
         self, link: Link, prompts: Prompts, manager: Any, ranks: int, transfer: Any, offer_s: float
     ) -> None:
         """`manager` is vLLM's of the KV cache, and `transfer` its KVTransferConfig."""
-        self._link, self._prompts, self._manager, self._offer_s = link, prompts, manager, offer_s
+        self._link, self._prompts, self._manager = link, prompts, manager
         self._loads, self._stores = transfer.is_kv_consumer, transfer.is_kv_producer
         self._block_tokens = prompts.block_tokens
         self.jobs = Jobs(link, manager.block_pool, ranks)
+        self._offering = Offering(link, prompts, self.jobs, manager, offer_s)
+        self._taking = Taking(link, prompts, self.jobs, self._loads)
         self._requests: dict[str, tuple[Any, _Sequence]] = {}
         self._steps = itertools.count(1)
         self._after_step: dict[int, list[Callable[[], None]]] = {}
         self._loaded: dict[str, bool] = {}
 
     def add(self, request: Any) -> None:
-        sequence = _Sequence(self._prompts.of(request), retention_of(request), Handoff.of(request))
+        sequence = _Sequence(self._prompts.of(request), retention_of(request))
         self._requests[request.request_id] = request, sequence
-        if sequence.handoff and not self._fits(request, sequence.handoff):
-            log.warning("request %s was prefilled with other tokens or weights", request.request_id)
-            self._decline(sequence)
-        if sequence.handoff is None:
+        self._taking.expect(request)
+        if not self._taking.expected(request):
             self._look_up(request, sequence)
 
     def match(self, request: Any, computed: int) -> int | None:
         """The tokens that can be loaded beyond `computed`. None means to ask again."""
         _, sequence = self._requests[request.request_id]
-        if sequence.to_offer:  # it has been preempted
-            self.jobs.drop(sequence.to_offer[0])
-        sequence.computed, sequence.to_offer = computed, None
+        self._offering.let_go(request)  # it may have been preempted
+        sequence.computed = computed
         most = request.num_tokens - 1  # the last is computed in any case, for its logits
-        if sequence.handoff:
-            if self._link.cache and (tokens := min(sequence.handoff.tokens, most)) > computed:
+        if handoff := self._taking.expected(request):
+            if self._link.cache and (tokens := min(handoff.tokens, most)) > computed:
                 return int(tokens - computed)
-            self._decline(sequence)
+            self._taking.decline(request)
         if sequence.lookup is None or time.monotonic() > sequence.looked_at + _LOOKUP_LIFE_S:
             self._look_up(request, sequence)
         if (lookup := sequence.lookup) is None:
@@ -106,14 +97,14 @@ class Scheduling:
                 -(-(computed + loading) // self._block_tokens),
             )
             job = self.jobs.hold([], partial(self._load_ended, request.request_id, sequence))
-            if sequence.handoff:
-                self._take(job, sequence, tables, range(first, end))
+            if self._taking.expected(request):
+                self._taking.take(request, job, tables, range(first, end))
             elif lease and self._link.cache:
                 load = partial(lease.load, _ids(tables, first), first_block=first, end_block=end)
                 self.jobs.start(job, load)
             else:
                 self.jobs.drop(job)
-        self._decline(sequence)
+        self._taking.decline(request)
         _end_lookup(sequence)
 
     def plan(self, scheduled: dict[str, int]) -> Orders:
@@ -126,8 +117,8 @@ class Scheduling:
             known = min(request.num_computed_tokens + count, request.num_tokens)
             if store := self._plan_store(request, sequence, known // self._block_tokens):
                 stores.append(store)
-            if sequence.to_offer is None and known >= request.num_prompt_tokens:
-                self._hold_for_offer(request, sequence)
+            if sequence.prompt and known >= request.num_prompt_tokens:
+                self._offering.hold(request)
         orders, self._loaded = Orders(self._link.era, loaded=self._loaded), {}
         if stores:
             orders.step = next(self._steps)
@@ -143,12 +134,12 @@ class Scheduling:
     def finish(self, request: Any) -> dict[str, Any] | None:
         """Returns the parameters for a decode engine, if it has made an offer."""
         _, sequence = self._requests.pop(request.request_id)
-        self._decline(sequence)
+        self._taking.decline(request)
         _end_lookup(sequence)
         if sequence.in_pieces and sequence.prompt and (cache := self._link.cache):
             with contextlib.suppress(KvferryError):
                 cache.refresh(sequence.prompt)
-        return self._offer(request, *sequence.to_offer) if sequence.to_offer else None
+        return self._offering.offer(request)
 
     def reset(self) -> None:
         """What has been computed so far may be of other weights, so only fresh starts are kept."""
@@ -201,64 +192,6 @@ class Scheduling:
         ids = _ids(tables, first)
         job = self.jobs.hold([b for t in tables for b in t[first:end] if not b.is_null], stored)
         return store
-
-    def _hold_for_offer(self, request: Any, sequence: _Sequence) -> None:
-        """Now, since a window lets go of blocks that the receiver needs for the last token."""
-        if wants(request, "do_remote_decode") and request.max_tokens == 1 and sequence.prompt:
-            end = -(-request.num_prompt_tokens // self._block_tokens)
-            tables = self._manager.get_blocks(request.request_id).blocks
-            held = [[block for block in table[:end] if not block.is_null] for table in tables]
-            job = self.jobs.hold(list(itertools.chain(*held)))
-            sequence.to_offer = job, [end - len(blocks) for blocks in held]
-
-    def _offer(self, request: Any, job: Job, firsts: list[int]) -> dict[str, Any] | None:
-        cache, tokens = self._link.cache, request.num_prompt_tokens
-        ended_well = request.status in (
-            RequestStatus.FINISHED_STOPPED,
-            RequestStatus.FINISHED_LENGTH_CAPPED,
-        )
-        if not (cache and ended_well and (prompt := self._prompts.of(request, tokens, ""))):
-            self.jobs.drop(job)
-            return None
-        handoff = Handoff(
-            secret=secrets.token_hex(16),
-            tokens=tokens,
-            firsts=firsts,
-            digest=digest_of(prompt),
-            was_reset=bool(self._prompts.fresh),
-        )
-        source = Blocks(cache.pool, [block.block_id for block in job.blocks], cache.group)
-        offer = partial(self._link.client.offer, handoff.id, source, timeout=self._offer_s)
-        self.jobs.start(job, offer, brief=False)
-        return handoff.to_params()
-
-    def _fits(self, request: Any, handoff: Handoff) -> bool:
-        if not self._loads or handoff.was_reset != bool(self._prompts.fresh):
-            return False
-        prompt = self._prompts.of(request, handoff.tokens, "")
-        return bool(
-            prompt and len(prompt) == handoff.tokens and digest_of(prompt) == handoff.digest
-        )
-
-    def _take(self, job: Job, sequence: _Sequence, tables: Any, positions: range) -> None:
-        handoff, cache = sequence.handoff, self._link.cache
-        assert handoff is not None
-        cells = [
-            (g, at) for g, table in enumerate(tables) for at in positions if not table[at].is_null
-        ]
-        if not (cache and (places := handoff.places(cells, self._block_tokens))):
-            self.jobs.drop(job)
-            return
-        target = Blocks(cache.pool, [tables[g][at].block_id for g, at in cells], cache.group)
-        self.jobs.start(job, partial(self._link.client.take, handoff.id, target, places=places))
-        if job.future:
-            sequence.handoff = None
-
-    def _decline(self, sequence: _Sequence) -> None:
-        if handoff := sequence.handoff:
-            sequence.handoff = None
-            with contextlib.suppress(KvferryError):
-                self._link.client.decline(handoff.id)
 
 
 def _ids(tables: Any, first: int) -> list[list[Any]]:
