@@ -6,7 +6,7 @@ would wrap around, or round a deadline.
 
 import operator
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from numbers import Real
 from types import UnionType
 from typing import Any, TypeVar
@@ -37,7 +37,9 @@ def check_seconds(value: Any, what: str) -> float:
 
 
 def check_wait(timeout_s: Any) -> float:
-    """A wait may be endless, and one whose time has run out still looks once."""
+    """A wait may be endless, as for None, and one whose time has run out still looks once."""
+    if timeout_s is None:
+        return threading.TIMEOUT_MAX
     if isinstance(timeout_s, _NUMBERS) and timeout_s <= 0:
         return 0.0
     return min(check_seconds(timeout_s, "a timeout"), threading.TIMEOUT_MAX)
@@ -58,6 +60,15 @@ def check_each(values: Iterable[T], kind: type, rule: str) -> list[T]:
     return [check_kind(value, kind, rule) for value in each]
 
 
-def is_list(value: object) -> bool:
-    """Any sequence, or an array or a tensor that has an axis."""
-    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+def keep_checked(frozen: object, **fields: object) -> None:
+    """For a frozen dataclass, which must hold what the checks returned, not what it was given."""
+    vars(frozen).update(fields)
+
+
+def is_list(value: Any) -> bool:
+    """Whatever can be sliced, such as an array or a tensor that has an axis."""
+    try:
+        value[:0]
+    except (TypeError, LookupError):
+        return False
+    return True

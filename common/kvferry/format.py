@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, fields, replace
 
 from kvferry import limits
-from kvferry.arguments import MAX_UINT32, check_kind, check_whole
+from kvferry.arguments import MAX_UINT32, check_kind, check_whole, keep_checked
 from kvferry.errors import FormatMismatch, InvalidRequest
 from kvferry.v1 import types_pb2
 
@@ -20,7 +20,9 @@ class Format:
     split: str = ""  # how the ranks split the model
 
     def __post_init__(self) -> None:
-        check_whole(self.block_tokens, "block_tokens", most=MAX_UINT32)
+        keep_checked(
+            self, block_tokens=check_whole(self.block_tokens, "block_tokens", 0, MAX_UINT32)
+        )
         for name in ("model_id", "dtype", "shape", "order", "split"):
             value = check_kind(getattr(self, name), str, f"a format's {name} is text")
             limits.FORMAT_FIELD_BYTES.check(len(value.encode(errors="replace")))

@@ -37,7 +37,7 @@ def as_ids(values: Iterable[int]) -> Ids:
         raise InvalidRequest(f"block ids must be a sequence of integers, not {values!r:.40}")
     try:
         wide = np.asarray(values if hasattr(values, "__getitem__") else list(values))
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise InvalidRequest(f"block ids must be a flat sequence of integers: {error}") from None
     if wide.ndim != 1 or (wide.size and wide.dtype.kind not in "iu"):
         raise InvalidRequest(

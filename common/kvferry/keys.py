@@ -13,7 +13,7 @@ from hashlib import blake2b
 from typing import Self
 
 from kvferry import limits
-from kvferry.arguments import MAX_UINT32, check_each, check_whole
+from kvferry.arguments import MAX_UINT32, check_each, check_whole, keep_checked
 from kvferry.errors import InvalidRequest, KvferryError
 from kvferry.ids import ID, Ids, as_ids
 
@@ -29,8 +29,9 @@ class Media:
     digest: str | bytes  # names its content, and how it was processed
 
     def __post_init__(self) -> None:
-        check_whole(self.start, "a medium's start", 0, MAX_UINT32)
-        check_whole(self.length, "a medium's length", 1, MAX_UINT32)
+        start = check_whole(self.start, "a medium's start", 0, MAX_UINT32)
+        length = check_whole(self.length, "a medium's length", 1, MAX_UINT32)
+        keep_checked(self, start=start, length=length)
         if not _bytes(self.digest):
             raise InvalidRequest("a medium needs a digest")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvferry import limits
-from kvferry.arguments import MAX_UINT32, check_each, check_seconds, check_whole
+from kvferry.arguments import MAX_UINT32, check_each, check_seconds, check_whole, keep_checked
 from kvferry.errors import InvalidRequest
 from kvferry.v1 import cache_pb2 as pb
 
@@ -24,7 +24,7 @@ class SlidingWindow:
     tokens: int
 
     def __post_init__(self) -> None:
-        check_whole(self.tokens, "a window's count of tokens", 1, MAX_UINT32)
+        keep_checked(self, tokens=check_whole(self.tokens, "a window's length", 1, MAX_UINT32))
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,13 @@ class Retention:
     duration: float | None = None
 
     def __post_init__(self) -> None:
-        check_whole(self.priority, "a retention's priority", most=limits.MAX_RETENTION)
+        priority = check_whole(self.priority, "a retention's priority", most=limits.MAX_RETENTION)
         start = check_whole(self.start, "a retention's start", most=_MOST_TOKENS - 1)
-        if self.end is not None:
-            check_whole(self.end, "a retention's end", start + 1, _MOST_TOKENS)
-        if self.duration is not None:
-            limits.RETENTION_S.check(check_seconds(self.duration, "a duration"))
+        if (end := self.end) is not None:
+            end = check_whole(end, "a retention's end", start + 1, _MOST_TOKENS)
+        if (duration := self.duration) is not None:
+            limits.RETENTION_S.check(duration := check_seconds(duration, "a duration"))
+        keep_checked(self, priority=priority, start=start, end=end, duration=duration)
 
 
 Retentions = int | Retention | Iterable[Retention]  # a number is a priority for all

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from kvferry.arguments import check_whole
-from kvferry.errors import InvalidLayout
+from kvferry.errors import InvalidLayout, InvalidRequest
 
 # Linux's own numbers and call: a Python from conda is built without them.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
@@ -45,7 +45,7 @@ def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDA
     try:
         size = max(1, math.prod(axes) * np.dtype(dtype).itemsize)
     except (TypeError, ValueError):
-        raise InvalidLayout(f"{dtype!r:.40} is not one of numpy's dtypes") from None
+        raise InvalidRequest(f"{dtype!r:.40} is not one of numpy's dtypes") from None
     descriptor = memory_file("kvferry", size)
     try:
         memory = mmap.mmap(descriptor, size)  # keeps a descriptor of its own

@@ -47,7 +47,11 @@ def encode(tables: Iterable[Table], first: int, end: int) -> list[BlockTable]:
             raise InvalidRequest(f"a block table has {len(table)} entries, and needs {end}")
         entries: Any = table[first:end]
         positions = np.arange(first, end, dtype=ID)
-        if isinstance(entries, list | tuple) and PLACEHOLDER in entries:
+        if (
+            isinstance(entries, Sequence)
+            and not isinstance(entries, range)
+            and PLACEHOLDER in entries
+        ):
             positions = positions[[entry is not PLACEHOLDER for entry in entries]]
             entries = [entry for entry in entries if entry is not PLACEHOLDER]
         encoded.append(make_table(positions, as_ids(entries)))
@@ -64,4 +68,5 @@ def read_change(change: Change, groups: int, resumed: bool) -> list[list[Entry]]
     tables = as_tables([() if part is None else part for part in parts], groups)
     for table in tables:
         as_ids([entry for entry in table if entry is not PLACEHOLDER])
-    return [list(table) for table in tables]
+    # As plain numbers, since a tensor's elements are views, and its owner may fill it again.
+    return [[e if e is PLACEHOLDER else int(e) for e in table] for table in tables]

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import math
+from collections import UserList, deque
 from concurrent.futures import Future
 from operator import attrgetter
 from types import SimpleNamespace
@@ -11,12 +12,12 @@ import numpy as np
 import pytest
 
 import kvferry
-from kvferry import Blocks, Client, InvalidRequest, KvferryError, Prompt, shared_array
+from kvferry import PLACEHOLDER, Blocks, Client, InvalidRequest, KvferryError, Prompt, shared_array
 from kvferry_cli.processes import LocalCluster
 
 SENSELESS = [object(), math.nan]  # no argument takes these
 DOUBTFUL = [None, "1", "\ud800", b"1", 1.5, 2.0, -1, 1 << 70, math.inf, [None], {1: 1}]
-DOUBTFUL += [np.array([1, 2]), np.array(1)]
+DOUBTFUL += [np.array([1, 2]), np.array(1), deque([0, 1])]
 FLAGS = {"reset", "partial_block", "resumed"}  # anything is true or false
 PROMPT, TABLE = Prompt(range(8), 4), [0, 1]
 DEVICE, HOST, NOTHING = Blocks("device", [0]), Blocks("host", [0]), Blocks("device", [])
@@ -106,8 +107,9 @@ def test_a_wrong_argument_gets_one_of_our_errors_and_breaks_nothing(made, name):
     function = attrgetter(name)(made)
     parameters = [p for p in inspect.signature(function).parameters if p not in FLAGS]
     for parameter in parameters:
+        of_memory = parameter == "tensors"
         for value in SENSELESS:
-            with pytest.raises((InvalidRequest, kvferry.InvalidLayout)):
+            with pytest.raises(kvferry.InvalidLayout if of_memory else InvalidRequest):
                 call(function, CALLS[name], **{parameter: value})
     for parameter in parameters:
         for value in DOUBTFUL:
@@ -128,11 +130,11 @@ def test_a_call_that_is_refused_changes_nothing(made):
 
 def test_a_wait_may_be_endless_or_over(made):
     made.future.result()
-    for timeout in (math.inf, 0, -1):
+    for timeout in (None, math.inf, 0, -1):
         assert made.client.wait_ready(timeout=timeout).ready
         assert made.future.wait_settled(timeout)
     assert made.attachment.fence(math.inf)
-    assert made.attachment.wait_attached(math.inf)
+    assert made.attachment.wait_attached(None)
 
 
 def test_the_numbers_of_numpy_count_as_they_read(made):
@@ -150,3 +152,38 @@ def test_a_block_table_may_be_a_tensor(made):
     made.cache.store(prompt, torch.tensor([2])).result()
     made.cache.lookup(prompt).result().load(torch.tensor([[3]])).result()
     assert made.client.read(Blocks("device", [3])) == data
+    with pytest.raises(InvalidRequest, match="integers"):
+        made.cache.store(prompt, torch.tensor([2], dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("ids", [[3], [[3]]])
+def test_a_sequence_keeps_its_blocks_when_the_engine_reuses_the_tensor(made, ids):
+    sequence, table = made.cache.sequence(PROMPT), pytest.importorskip("torch").tensor(ids)
+    sequence.step(2, table)
+    table.fill_(5)
+    assert sequence.tables == [[3]]
+
+
+def test_tables_and_digests_may_come_in_any_sequence(made):
+    digests = np.arange(32, dtype=np.uint8).reshape(2, 16)
+    assert made.cache.store(digests, UserList([0, PLACEHOLDER])).result().stored == 1
+    assert made.cache.lookup(list(map(bytes, digests))).result().tokens == 4
+
+
+def test_an_empty_request_id_is_none_as_in_grpc(made):
+    assert made.client.transfer(DEVICE, HOST, request_id="").result().bytes == 64
+
+
+@pytest.mark.parametrize("number", [np.int16, np.uint16, np.uint32, np.uint64])
+def test_media_placed_by_narrow_numbers_get_the_same_keys(number):
+    def keys(start, length):
+        return Prompt(range(33_000), 1024, media=[kvferry.Media(start, length, "image")]).keys
+
+    assert keys(number(32_000), number(1000)) == keys(32_000, 1000)
+
+
+def test_no_value_keeps_a_narrow_number():
+    one, two = np.uint8(1), np.uint8(2)
+    values = kvferry.SlidingWindow(one), kvferry.Retention(one, one, two, two)
+    for value in (*values, kvferry.Format(block_tokens=one), kvferry.Media(one, one, "image")):
+        assert {type(field) for field in vars(value).values()} <= {int, float, str}

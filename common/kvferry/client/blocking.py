@@ -80,7 +80,8 @@ class Client:
         `after` is a CUDA event or stream that must be done before a worker touches the blocks.
         """
         check_blocks(source, target)
-        if request_id is not None:
+        check_kind(request_id, str | None, "a request id is text")
+        if request_id:
             check_id(request_id, "request")
         if not has_work(len(source.ids), len(target.ids)):
             return self._caller.ended_future(TransferResult(), request_id)

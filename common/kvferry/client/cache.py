@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 
 from kvferry import limits
-from kvferry.arguments import check_kind, check_whole
+from kvferry.arguments import check_whole, is_list
 from kvferry.checks import check_timeout
 from kvferry.client.caller import Caller
 from kvferry.client.future import TransferFuture
@@ -173,7 +173,8 @@ class Cache:
         return result.blocks * self.block_tokens + result.tail_tokens
 
     def _most_tokens(self, prompt: Keys, most: int | None) -> int:
-        check_kind(prompt, Prompt | Sequence, "give a Prompt, or a list of digests")
+        if not (isinstance(prompt, Prompt) or is_list(prompt)):
+            raise InvalidRequest(f"give a Prompt, or a list of digests, not {prompt!r:.40}")
         whole = len(prompt) * (1 if isinstance(prompt, Prompt) else self.block_tokens)
         return whole if most is None else min(check_whole(most, "max_tokens"), whole)
 
