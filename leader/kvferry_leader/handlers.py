@@ -28,7 +28,9 @@ _HANDLER_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
 def add_service(server: grpc.aio.Server, name: str, service: object) -> None:
     """Serve each RPC of a service with the method of that name.
 
-    A method streams responses by writing to its context: messages, or bytes already encoded.
+    A method streams responses by writing to its context: messages, or bytes already encoded. If
+    it may cancel a write, it sends the initial metadata beforehand: gRPC would else try to send
+    that twice, with the write and with the status, and the status would be lost.
     """
     methods = descriptor_pool.Default().FindServiceByName(name).methods
     handlers = {method.name: _handler(method, getattr(service, method.name)) for method in methods}

@@ -29,6 +29,7 @@ class WorkerService:
         hello.metrics_address = reachable_address(hello.metrics_address, context.peer())
         if (port := hello.data_port).address:
             port.address = reachable_address(port.address, context.peer(), from_afar=True)
+        await context.send_initial_metadata(())
         with hub.turn() as now:
             member = hub.core.greet(hello, now)
         link = hub.links[member] = WorkerLink()
@@ -59,6 +60,7 @@ class WorkerService:
             async for chunk in relay.chunks(request.rank):
                 await context.write(chunk)
 
+        await context.send_initial_metadata(())
         await first_of(send(), relay.raise_when_over())
 
     async def Deliver(
