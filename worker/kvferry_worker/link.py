@@ -30,6 +30,7 @@ from kvferry.wire import encode_item
 from kvferry_worker.copies import Copies
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.inventory import Addition, Inventory
+from kvferry_worker.listening import listen
 from kvferry_worker.relay import Relay
 
 log = logging.getLogger("kvferry.worker")
@@ -136,12 +137,16 @@ class Link:
         await asyncio.Future()  # the stream has ended, and its reader will say why
 
     async def _obey(self, call: Stream, relay: Relay) -> None:
+        def take(response: LinkResponse | None) -> None:
+            if response is None:
+                raise LeaderLost("the leader sent what is not a LinkResponse")
+            self._check_awake(now := time.monotonic())
+            self._silence.heard(now)
+            for order in response.orders:
+                self._carry_out(order, relay)
+
         try:
-            while isinstance(response := await call.read(), LinkResponse):
-                self._check_awake(now := time.monotonic())
-                self._silence.heard(now)
-                for order in response.orders:
-                    self._carry_out(order, relay)
+            await listen(call, take)
         except grpc.RpcError as error:
             raise from_status(error) from None
 
