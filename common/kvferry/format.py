@@ -23,7 +23,7 @@ class Format:
         keep_checked(
             self, block_tokens=check_whole(self.block_tokens, "block_tokens", 0, MAX_UINT32)
         )
-        for name in ("model_id", "dtype", "shape", "order", "split"):
+        for name in (field.name for field in fields(self) if field.type is str):
             value = check_kind(getattr(self, name), str, f"a format's {name} is text")
             limits.FORMAT_FIELD_BYTES.check(len(value.encode(errors="replace")))
             if not value.isprintable():

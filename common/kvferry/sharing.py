@@ -42,8 +42,9 @@ def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDA
     It has no name in any file system, so it is gone when its last user is, however that ends.
     """
     axes = [check_whole(n, "a length") for n in (shape if isinstance(shape, Sequence) else [shape])]
+    count = math.prod(axes)
     try:
-        size = max(1, math.prod(axes) * np.dtype(dtype).itemsize)
+        size = max(1, count * np.dtype(dtype).itemsize)
     except (TypeError, ValueError):
         raise InvalidRequest(f"{dtype!r:.40} is not one of numpy's dtypes") from None
     descriptor = memory_file("kvferry", size)
@@ -53,7 +54,7 @@ def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDA
         os.close(descriptor)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype, math.prod(axes)).reshape(axes)
+    return np.frombuffer(memory, dtype, count).reshape(axes)
 
 
 @dataclass
