@@ -43,17 +43,26 @@ def announce(address: str, metrics: str, pid: int | None = None) -> None:
 
 
 async def first_of(*awaitables: Awaitable[object]) -> None:
-    """Run them until one ends, cancel the others, and raise what the first raised."""
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    """Run the awaitables until one ends, cancel the others, and raise what the first raised."""
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        if tasks := await _run_until_one_ends(tasks):
+            tasks[0].result()
+    finally:
+        # A task holds its exception, whose traceback holds this frame. If the frame still held the
+        # task, that cycle would keep every buffer that the failed code had in hand.
+        del tasks, awaitables
+
+
+async def _run_until_one_ends(tasks: list[asyncio.Future[Any]]) -> list[asyncio.Future[Any]]:
+    """Wait for a task to end, and cancel the rest. Return those that had failed by then."""
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    for task in tasks:
-        if task in done and not task.cancelled():
-            task.result()
+    return [task for task in tasks if task in done and not task.cancelled() and task.exception()]
 
 
 def interrupt_on_signals() -> None:
