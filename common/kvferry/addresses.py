@@ -1,9 +1,27 @@
 """A host and a port, read as people type them."""
 
 import re
+import socket
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple
 
+IpAddress = IPv4Address | IPv6Address
+
 _ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_][a-z0-9_.-]*)):(\d{1,5})", re.I | re.A)
+
+
+def parse_ip(host: str) -> IpAddress | None:
+    """Return the IP address that `host` spells, or None if it is a name. It looks nothing up.
+
+    Every spelling that a socket accepts is understood, so `127.1` and `::ffff:127.0.0.1` both
+    give 127.0.0.1.
+    """
+    try:
+        found = socket.getaddrinfo(host.encode(), None, flags=socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        return None
+    ip = ip_address(found[0][4][0])
+    return (ip.ipv4_mapped or ip) if isinstance(ip, IPv6Address) else ip
 
 
 class HostPort(NamedTuple):
@@ -13,13 +31,21 @@ class HostPort(NamedTuple):
     @classmethod
     def parse(cls, address: str) -> "HostPort":
         match = _ADDRESS.fullmatch(address.strip())
-        if match is None or int(match[3]) > 65535:
+        if match is None or int(match[3]) > 65535 or (match[1] and parse_ip(match[1]) is None):
             raise ValueError("expected HOST:PORT, such as 127.0.0.1:7420 or [::1]:7420")
         return cls(match[1] or match[2], int(match[3]))
 
     @property
     def on_every_interface(self) -> bool:
-        return self.host in ("0.0.0.0", "::")
+        ip = parse_ip(self.host)
+        return ip is not None and ip.is_unspecified
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether every machine takes this address to mean itself."""
+        if (ip := parse_ip(self.host)) is not None:
+            return ip.is_loopback
+        return self.host.lower().rstrip(".").rpartition(".")[2] == "localhost"
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -1,30 +1,49 @@
-"""Tells Prometheus where the workers' metrics are, so that a new worker needs no edit."""
+"""Works out where others can reach a worker, and lists the workers' metrics for Prometheus.
 
-import contextlib
-import ipaddress
+A worker that listens on every interface does not know which of its addresses others can use. The
+leader takes the address that the worker's link came from.
+"""
+
 import json
 from collections.abc import Iterable
 from urllib.parse import unquote
 
-from kvferry.addresses import HostPort
+from kvferry.addresses import HostPort, IpAddress, parse_ip
 from kvferry.daemon.monitoring import Page
+from kvferry.daemon.network import UNKNOWN_MACHINE_ID, is_own_address, machine_id
+from kvferry.v1.worker_pb2 import Hello
 from kvferry_leader.core.groups import Group
+from kvferry_leader.core.reachability import Location, Machine
 
 
-def reachable_address(announced: str, peer: str, from_afar: bool = False) -> str:
-    """A worker that listens on every interface is found where its link came from.
+def locate_worker(hello: Hello, peer: str, announced_machine_id: str) -> Location:
+    """Replace the wildcards in `hello` by addresses that others can dial, and say who can.
 
-    Loopback is of no use `from_afar`. The address then stays, to mean the leader's machine.
+    `peer` is gRPC's name for the other end of the link. Older workers announce no machine id.
     """
-    try:
-        address = HostPort.parse(announced)
-    except ValueError:
+    machine = _identify(_origin(peer), announced_machine_id, hello.hostname)
+    metrics, port = _parse(hello.metrics_address), _parse(hello.data_port.address)
+    hello.metrics_address = reachable_address(hello.metrics_address, peer)
+    why_local_only = ""
+    if port:
+        port, why_local_only = _locate_data_port(port, machine, bool(announced_machine_id))
+    if hello.data_port.address:
+        hello.data_port.address = str(port or "")
+    return Location(
+        machine,
+        hello.data_port.address,
+        why_local_only,
+        data_port_is_on_leaders_host=bool(port and port.on_every_interface),
+        metrics_on_every_interface=bool(metrics and metrics.on_every_interface),
+    )
+
+
+def reachable_address(announced: str, peer: str) -> str:
+    """Return `announced` with the link's origin in place of a wildcard; "" if it is malformed."""
+    if (address := _parse(announced)) is None:
         return ""
-    if address.on_every_interface:
-        with contextlib.suppress(ValueError):
-            origin = HostPort.parse(unquote(peer).partition(":")[2])
-            if not (from_afar and ipaddress.ip_address(origin.host).is_loopback):
-                address = address._replace(host=origin.host)
+    if address.on_every_interface and (origin := _origin(peer)):
+        address = address._replace(host=str(origin))
     return str(address)
 
 
@@ -37,3 +56,53 @@ def targets_page(groups: Iterable[Group]) -> Page:
         if (address := member.describe().metrics_address)
     ]
     return Page(json.dumps(targets).encode(), content_type="application/json")
+
+
+def _locate_data_port(port: HostPort, machine: Machine, dual_stack: bool) -> tuple[HostPort, str]:
+    """Return the address for tickets and, if other machines cannot use it, the reason and cure.
+
+    An older worker's wildcard is not `dual_stack`: it accepts only the family that it is spelt in.
+    """
+    if port.is_loopback:
+        return port, (
+            f"its data port {port} is a loopback address. Start it with --peer-listen 0.0.0.0:PORT,"
+            " and with no --peer-advertise or one that other machines can reach"
+        )
+    ip, origin = parse_ip(port.host), machine.origin
+    if ip is None or not ip.is_unspecified:
+        return port, ""
+    on_loopback = port._replace(host="127.0.0.1" if dual_stack or ip.version == 4 else "::1")
+    if origin is None or machine.is_behind_proxy:
+        return on_loopback, (
+            "its link comes through a proxy, so the leader cannot tell where its data port"
+            f" {port} is. Start it with --peer-advertise HOST:PORT"
+        )
+    if origin.is_loopback:  # The wildcard stays, and in a ticket it means the leader's machine.
+        return port._replace(host=str(ip)), ""
+    if not dual_stack and origin.version != ip.version:
+        return on_loopback, (
+            f"its data port {port} accepts only IPv{ip.version}, while its link comes from"
+            f" {origin}. Upgrade it, or start it with --peer-listen {HostPort(str(origin), 0)}"
+        )
+    return port._replace(host=str(origin)), ""
+
+
+def _identify(origin: IpAddress | None, announced_id: str = "", hostname: str = "") -> Machine:
+    known_id = "" if announced_id == UNKNOWN_MACHINE_ID else announced_id
+    if known_id and machine_id() != UNKNOWN_MACHINE_ID:
+        is_leaders = known_id == machine_id()
+    else:
+        is_leaders = origin is not None and is_own_address(origin)
+    return Machine(known_id, origin, hostname, is_leaders)
+
+
+def _origin(peer: str) -> IpAddress | None:
+    address = _parse(unquote(peer).partition(":")[2])
+    return parse_ip(address.host) if address else None
+
+
+def _parse(address: str) -> HostPort | None:
+    try:
+        return HostPort.parse(address)
+    except ValueError:
+        return None

@@ -1,18 +1,22 @@
 """The workers' gRPC service; proto/kvferry/v1/worker.proto says what each call does."""
 
+import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Sequence
 
 from kvferry.daemon.lifecycle import first_of
+from kvferry.daemon.network import MACHINE_ID_HEADER
 from kvferry.errors import InvalidRequest, KvferryError
 from kvferry.v1 import worker_pb2 as pb
 from kvferry_leader.core.members import Member
-from kvferry_leader.discovery import reachable_address
+from kvferry_leader.discovery import locate_worker
 from kvferry_leader.handlers import Context
 from kvferry_leader.hub import Hub, WorkerLink
 from kvferry_leader.relay import Relays
 
 log = logging.getLogger("kvferry.leader")
+
+_AVOID_UNREACHABLE_SENDER_S = 30.0
 
 
 class WorkerService:
@@ -26,12 +30,12 @@ class WorkerService:
         if not first.notices or not first.notices[0].HasField("hello"):
             raise InvalidRequest("a worker's first notice must be Hello")
         hello = first.notices[0].hello
-        hello.metrics_address = reachable_address(hello.metrics_address, context.peer())
-        if (port := hello.data_port).address:
-            port.address = reachable_address(port.address, context.peer(), from_afar=True)
+        headers = dict(context.invocation_metadata() or ())
+        location = locate_worker(hello, context.peer(), str(headers.get(MACHINE_ID_HEADER, "")))
         await context.send_initial_metadata(())
         with hub.turn() as now:
             member = hub.core.greet(hello, now)
+            member.location = location
         link = hub.links[member] = WorkerLink()
         facts = {"group": member.group_name, "rank": member.rank}
         try:
@@ -81,9 +85,24 @@ class WorkerService:
         async for request in requests:
             self._hear(member, request.notices)
 
-    def _hear(self, member: Member, notices: Iterable[pb.Notice]) -> None:
+    def _hear(self, member: Member, notices: Sequence[pb.Notice]) -> None:
         was_present = member.present
         with self._hub.turn() as now:
             self._hub.core.hear(member, notices, now)
+            for notice in notices if member.present else ():
+                if notice.report.HasField("error"):
+                    self._avoid_sender(member, notice.report.error.metadata.get("unreachable"))
         if member.present and not was_present:
             log.info("a worker joined", extra={"group": member.group_name, "rank": member.rank})
+
+    def _avoid_sender(self, receiver: Member, unreachable_address: str | None) -> None:
+        """Keep the receiver's cache from borrowing through that data port for a while."""
+        if not unreachable_address:
+            return
+        groups = self._hub.core.groups
+        failed = groups[receiver.group_name].reachability.failed_senders
+        for sender in (group.reachability for group in groups.values()):
+            if unreachable_address in sender.data_addresses and sender not in failed:
+                failed.add(sender)
+                loop = asyncio.get_running_loop()
+                loop.call_later(_AVOID_UNREACHABLE_SENDER_S, failed.discard, sender)

@@ -7,9 +7,10 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from kvferry import limits
-from kvferry.channels import DEFAULT_LEADER
+from kvferry.channels import DEFAULT_LEADER, Endpoint
 from kvferry.checks import DEFAULT_GROUP
 from kvferry.daemon.access import DialSettings, refuse_exposure
+from kvferry.daemon.network import MACHINE_ID_HEADER, machine_id
 from kvferry.daemon.settings import Address, AnyCase, DaemonSettings, GroupName, Settings, Size
 from kvferry_worker.copying.copier import PATHS
 from kvferry_worker.model import BlockShape, parse_dtype, read_model
@@ -126,6 +127,14 @@ class GroupSettings(DaemonSettings, DialSettings, ModelSettings):
         return self
 
 
+class _WorkerEndpoint(Endpoint):
+    """Tells the leader which machine the worker is on, in a header of every call."""
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (*super().metadata, (MACHINE_ID_HEADER, machine_id()))
+
+
 class WorkerSettings(GroupSettings):
     leader: Address = Field(DEFAULT_LEADER, description="The leader's address.")
     rank: int = Field(0, ge=0, description="This worker's place in the group, from 0.")
@@ -133,6 +142,9 @@ class WorkerSettings(GroupSettings):
     metrics_advertise: Address | None = Field(
         None, description="Where Prometheus finds that, if it is behind an address translation."
     )
+
+    def endpoint(self, address: str) -> Endpoint:
+        return _WorkerEndpoint(**vars(super().endpoint(address)))
 
     @model_validator(mode="after")
     def _rank_in_group(self) -> Self:

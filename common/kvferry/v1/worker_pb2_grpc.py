@@ -66,6 +66,9 @@ class WorkerServiceServicer(object):
         3. Orders and notices flow, and each side sends an empty message when it has nothing to say.
 
         On silence or a broken stream the worker starts again from 1.
+
+        The call's header kvferry-machine-id is the same for workers that share a loopback interface,
+        and only for those. Without it, the leader goes by the address that the call came from.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

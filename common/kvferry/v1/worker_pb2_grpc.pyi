@@ -49,6 +49,9 @@ class WorkerServiceStub:
       3. Orders and notices flow, and each side sends an empty message when it has nothing to say.
 
     On silence or a broken stream the worker starts again from 1.
+
+    The call's header kvferry-machine-id is the same for workers that share a loopback interface,
+    and only for those. Without it, the leader goes by the address that the call came from.
     """
     Fetch: _grpc.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _types_pb2.Chunk]
     """Brings a worker its bytes of a write. They are whole only if the call ends with OK."""
@@ -69,6 +72,9 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
       3. Orders and notices flow, and each side sends an empty message when it has nothing to say.
 
     On silence or a broken stream the worker starts again from 1.
+
+    The call's header kvferry-machine-id is the same for workers that share a loopback interface,
+    and only for those. Without it, the leader goes by the address that the call came from.
     """
     Fetch: _aio.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _types_pb2.Chunk]  # type: ignore[assignment]
     """Brings a worker its bytes of a write. They are whole only if the call ends with OK."""
@@ -92,6 +98,9 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
           3. Orders and notices flow, and each side sends an empty message when it has nothing to say.
 
         On silence or a broken stream the worker starts again from 1.
+
+        The call's header kvferry-machine-id is the same for workers that share a loopback interface,
+        and only for those. Without it, the leader goes by the address that the call came from.
         """
 
     @_abc_1.abstractmethod

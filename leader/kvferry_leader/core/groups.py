@@ -24,6 +24,7 @@ from kvferry.v1 import transfer_pb2
 from kvferry.v1.worker_pb2 import PoolSpec
 from kvferry_leader.core.members import Member
 from kvferry_leader.core.pools import Pool
+from kvferry_leader.core.reachability import Reachability
 
 if TYPE_CHECKING:
     from kvferry_leader.core.transfer import Transfer
@@ -39,6 +40,7 @@ class Group:
         self.block_bytes: list[int] = []  # by rank, when it last had them all
         self.ready = False
         self.has_data_ports = False
+        self.reachability = Reachability({})
         self.offers = 0
         self.handoffs: Counter[str] = Counter()
         self.last_present_at = 0.0
@@ -73,10 +75,21 @@ class Group:
         return (self.format, self.block_bytes) == (other.format, other.block_bytes)
 
     def can_pull_from(self, sender: Group) -> bool:
-        return sender.ready and sender.has_data_ports and self.holds_the_same_as(sender)
+        """Whether a pull from `sender` is expected to work, so that a cache may promise it."""
+        return (
+            sender.ready
+            and sender.has_data_ports
+            and self.holds_the_same_as(sender)
+            and not self.reachability.obstacle(sender.reachability)
+            and sender.reachability not in self.reachability.failed_senders
+        )
 
     def check_can_pull_from(self, sender: Group) -> None:
-        """Stricter than among ranks: by way of a group that states less, any two could meet."""
+        """Raise unless a pull from `sender` may be tried. One that failed before may be retried.
+
+        Formats are compared more strictly than among ranks, because otherwise any two could meet
+        by way of a group that states less.
+        """
         sender.check_ready()
         if self.can_pull_from(sender):
             return
@@ -89,8 +102,13 @@ class Group:
             raise restate(
                 error, f"group {self.name} cannot pull from {sender.name}: {error}"
             ) from None
-        closed = next(m for m in sender.members.values() if not m.data_port.address)
-        raise Unsupported(f"{closed} has no data port to pull from; start it with --peer-listen")
+        for member in sender.members.values():
+            if not member.data_port.address:
+                raise Unsupported(
+                    f"{member} has no data port to pull from; start it with --peer-listen"
+                )
+        if obstacle := self.reachability.obstacle(sender.reachability):
+            raise Unsupported(f"group {self.name} cannot pull from {sender.name}: {obstacle}")
 
     def check_same_model(self, member: Member) -> None:
         if member.ranks != self.ranks:
@@ -124,6 +142,7 @@ class Group:
         if complete:
             self.block_bytes = [self.members[rank].block_bytes for rank in sorted(self.members)]
         self.has_data_ports = all(member.data_port.address for member in self.members.values())
+        self.reachability = Reachability({rank: m.location for rank, m in self.members.items()})
         self.attachment_ids = {
             spec.attachment_id for member in self.members.values() for spec in member.pools.values()
         }

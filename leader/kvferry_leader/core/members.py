@@ -14,6 +14,7 @@ from kvferry.streams import Silence
 from kvferry.v1 import types_pb2
 from kvferry.v1.transfer_pb2 import WorkerState
 from kvferry.v1.worker_pb2 import Copy, Hello, Holdings, LabelPage, LocalBlocks, PoolSpec
+from kvferry_leader.core.reachability import Location
 
 
 class Labels(NamedTuple):
@@ -29,6 +30,7 @@ class Member:
             raise InvalidRequest(f"a group of {hello.ranks} ranks has no rank {hello.rank}")
         self.rank, self.ranks, self.incarnation = hello.rank, hello.ranks, hello.incarnation
         self.memo, self.data_port = hello.memo, hello.data_port
+        self.location = Location()  # The service fills this in from the link, before it joins.
         self.silence = silence
         self.present = False  # from joining until it is lost
         self.leaving = False

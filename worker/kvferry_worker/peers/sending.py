@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from kvferry import limits
 from kvferry.addresses import HostPort
-from kvferry.daemon.settings import StartupError
+from kvferry.daemon.network import listen
 from kvferry.errors import IoError, KvferryError, UnknownTransfer, encode_error, restate
 from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry_worker.peers import staging
@@ -91,14 +91,7 @@ class _Guest(Connection):
 
 class Sender:
     def __init__(self, address: str, identity: Identity | None, transport: Transport) -> None:
-        place = HostPort.parse(address)
-        try:
-            family = socket.AF_INET6 if ":" in place.host else socket.AF_INET
-            self._listener = socket.create_server(place, family=family)
-        except OSError as error:
-            cause = str(error.strerror).partition(" (")[0]
-            raise StartupError(f"cannot listen on {address}: {cause}") from None
-        self.address = place._replace(port=self._listener.getsockname()[1])
+        self._listener, self.address = listen(HostPort.parse(address))
         self._identity, self._transport = identity, transport
         self._tickets: dict[bytes, _Serving] = {}
         self._ticket_came = threading.Condition()
@@ -116,7 +109,6 @@ class Sender:
 
     async def run(self) -> None:
         with self._listener:
-            self._listener.setblocking(False)
             while True:
                 try:
                     connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)

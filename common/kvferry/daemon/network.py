@@ -1,0 +1,80 @@
+"""This machine's side of the network: which machine it is, and how a daemon opens a port.
+
+A "machine" is a network namespace here, because that is how far a loopback address reaches. A
+container with a network of its own is another machine.
+"""
+
+import os
+import socket
+from functools import cache
+from pathlib import Path
+
+from kvferry.addresses import HostPort, IpAddress, parse_ip
+from kvferry.daemon.settings import StartupError
+
+# This is a gRPC header and not a field of Hello, because an older leader refuses a field that it
+# does not know but ignores a header.
+MACHINE_ID_HEADER = "kvferry-machine-id"
+UNKNOWN_MACHINE_ID = "unknown"
+
+
+@cache
+def machine_id() -> str:
+    """Return a name that exactly the processes with the same loopback interface share."""
+    try:
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot_id}/{Path('/proc/self/ns/net').stat().st_ino}"
+    except OSError:  # Some sandboxes hide these files. The leader then goes by addresses.
+        return UNKNOWN_MACHINE_ID
+
+
+def is_own_address(ip: IpAddress) -> bool:
+    """Whether `ip` belongs to this machine. It asks the routing table, and sends no packet."""
+    family = socket.AF_INET if ip.version == 4 else socket.AF_INET6
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((str(ip), 1))
+            return ip.is_loopback or parse_ip(probe.getsockname()[0]) == ip
+    except OSError:
+        return False
+
+
+def resolve(host: str) -> list[IpAddress]:
+    """Return the addresses of `host`, IPv4 first. The list is empty if there is no such host."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    addresses = (parse_ip(str(address[0])) for *_, address in found)
+    return sorted(filter(None, addresses), key=lambda ip: ip.version)
+
+
+def listen(address: HostPort, purpose: str = "listen") -> tuple[socket.socket, HostPort]:
+    """Open a non-blocking listening socket. Return it, and the address to tell others.
+
+    Both 0.0.0.0 and [::] accept IPv4 and IPv6, as they do on the leader's gRPC port: a wildcard is
+    dialled at whatever address some link to the leader happens to use, in either family.
+    `purpose` completes "cannot ... on ADDRESS" in the StartupError.
+    """
+    if not (candidates := resolve(address.host)):
+        raise StartupError(f"cannot {purpose} on {address}: no such host")
+    ip = next(filter(is_own_address, candidates), candidates[0])
+    host, dual_stack = str(ip), False
+    if ip.is_unspecified:
+        dual_stack = socket.has_dualstack_ipv6()
+        host = "::" if dual_stack else "0.0.0.0"
+    try:
+        listener = socket.create_server(
+            (host, address.port),
+            family=socket.AF_INET6 if ":" in host else socket.AF_INET,
+            backlog=socket.SOMAXCONN,
+            dualstack_ipv6=dual_stack,
+        )
+    except OSError as error:
+        raise StartupError(
+            f"cannot {purpose} on {address}: {os.strerror(error.errno or 0)}"
+        ) from None
+    listener.setblocking(False)
+    # A name that means loopback or a wildcard here may mean something else on another machine.
+    told = str(ip) if ip.is_loopback or ip.is_unspecified else address.host
+    return listener, HostPort(told, listener.getsockname()[1])

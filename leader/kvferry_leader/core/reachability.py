@@ -1,0 +1,91 @@
+"""Decides whether one group's workers can reach another group's data ports.
+
+Each rank pulls from the same rank of the sender, so only those pairs matter. Some obstacles follow
+from the addresses, such as a loopback port on another machine, and a transfer that meets one is
+refused. Others show only when a pull fails, and those keep the shared cache from promising hits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary, WeakSet
+
+from kvferry.addresses import IpAddress
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the leader knows of the machine at the other end of a connection."""
+
+    id: str = ""  # This is empty if the caller did not say, as older workers do not.
+    origin: IpAddress | None = None  # The address that the connection came from.
+    hostname: str = ""
+    is_leaders: bool = True
+
+    def is_same_as(self, other: Machine) -> bool:
+        if self.id and other.id:
+            return self.id == other.id
+        if self.origin == other.origin or (self.is_leaders and other.is_leaders):
+            return True
+        if self.is_leaders or other.is_leaders or not (self.origin and other.origin):
+            return False
+        # One machine has an address in each family, so those two cannot be compared.
+        return self.origin.version != other.origin.version and self.hostname == other.hostname
+
+    @property
+    def is_behind_proxy(self) -> bool:
+        """Whether it is another machine, whose connection a proxy beside the leader passed on."""
+        return not self.is_leaders and self.origin is not None and self.origin.is_loopback
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a worker runs, and who can use the addresses that it announced."""
+
+    machine: Machine = Machine()
+    data_address: str = ""
+    # If only its own machine can use the data port, this says why, and what to do about it.
+    why_local_only: str = ""
+    # A receiver finds such a port at the host that it dials the leader at.
+    data_port_is_on_leaders_host: bool = False
+    metrics_on_every_interface: bool = False
+
+    def obstacle_for(self, receiver: Machine) -> str:
+        """Return why `receiver` cannot reach this worker's data port, or "" if it may."""
+        if self.why_local_only and not receiver.is_same_as(self.machine):
+            return self.why_local_only
+        if self.data_port_is_on_leaders_host and receiver.is_behind_proxy:
+            return (
+                f"its data port {self.data_address} is on the leader's machine, which the receiver"
+                " knows only through a proxy. Start it with --peer-advertise HOST:PORT"
+            )
+        return ""
+
+
+class Reachability:
+    """The locations of one group's workers, by rank. A group makes a new one when they change.
+
+    Answers are remembered for as long as the sender's instance lives, because a shared cache asks
+    about every other group in every lookup.
+    """
+
+    def __init__(self, locations: Mapping[int, Location]) -> None:
+        self._locations = locations
+        self._obstacles: WeakKeyDictionary[Reachability, str] = WeakKeyDictionary()
+        self.data_addresses = {location.data_address for location in locations.values()}
+        # These are the senders that a worker of this group has lately failed to connect to.
+        self.failed_senders: WeakSet[Reachability] = WeakSet()
+
+    def obstacle(self, sender: Reachability) -> str:
+        """Return why some rank of this group cannot reach that rank of `sender`, or ""."""
+        if (known := self._obstacles.get(sender)) is None:
+            known = self._obstacles[sender] = self._find_obstacle(sender)
+        return known
+
+    def _find_obstacle(self, sender: Reachability) -> str:
+        for rank, location in sorted(self._locations.items()):
+            theirs = sender._locations.get(rank)
+            if theirs and (why := theirs.obstacle_for(location.machine)):
+                return f"the sender's rank {rank} is on another machine, and {why}"
+        return ""
