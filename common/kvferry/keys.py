@@ -7,6 +7,7 @@ so no two different prompts are spelt alike. docs/cache.md has the details.
 import contextlib
 import copy
 import struct
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -58,6 +59,10 @@ class Prompt:
         self._tokens = bytearray()
         media = check_each(media, Media, "media is a list of Media")
         self._media = sorted(media, key=lambda item: (item.start, item.length, _bytes(item.digest)))
+        self._media_starts = [item.start for item in self._media]
+        # The media that overlap each block, by position. Copies of the prompt share this, since
+        # it does not depend on the tokens.
+        self._media_by_block: dict[int, list[Media]] = {}
         self.extend(tokens)
 
     def __len__(self) -> int:
@@ -90,10 +95,23 @@ class Prompt:
         content = self._tokens[start * ID.itemsize : (start + tokens) * ID.itemsize]
         media = (
             _field(b"M", struct.pack("<qQ", item.start - start, item.length) + _bytes(item.digest))
-            for item in self._media
-            if item.start < start + tokens and start < item.start + item.length
+            for item in self._media_in_block(position)
+            if item.start < start + tokens
         )
         return _digest(_field(b"P", self._key_before(position)), _field(b"T", content), *media)
+
+    def _media_in_block(self, position: int) -> list[Media]:
+        """The media that overlap a block, in order. The block before it must have been hashed."""
+        if not self._media:
+            return []
+        if position not in self._media_by_block:
+            start = position * self.block_tokens
+            previous = self._media_by_block[position - 1] if position else []
+            continued = [item for item in previous if start < item.start + item.length]
+            first = bisect_left(self._media_starts, start)
+            end = bisect_left(self._media_starts, start + self.block_tokens)
+            self._media_by_block[position] = continued + self._media[first:end]
+        return self._media_by_block[position]
 
 
 def as_tokens(tokens: Iterable[int]) -> Ids:

@@ -1,3 +1,5 @@
+import itertools
+import random
 import struct
 from hashlib import blake2b
 
@@ -5,6 +7,11 @@ import numpy as np
 import pytest
 
 from kvferry import InvalidRequest, Media, Prompt
+
+
+def digest_of(fields):
+    spelt = (tag.encode() + struct.pack("<Q", len(value)) + value for tag, value in fields)
+    return blake2b(b"".join(spelt), digest_size=16, person=b"kvferry.key.1").digest()
 
 
 def test_keys_never_change():
@@ -29,8 +36,7 @@ def test_there_is_no_key_beyond_the_prompt(tokens):
 
 def test_keys_are_spelt_as_documented():
     def digest(**fields):
-        spelt = (t.encode() + struct.pack("<Q", len(v)) + v for t, v in fields.items())
-        return blake2b(b"".join(spelt), digest_size=16, person=b"kvferry.key.1").digest()
+        return digest_of(fields.items())
 
     root = digest(B=struct.pack("<I", 1), S=b"salt", A=b"")
     first = digest(P=root, T=struct.pack("<I", 5), M=struct.pack("<qQ", 0, 2) + b"cat")
@@ -55,3 +61,44 @@ def test_a_prompt_may_grow_and_take_any_kind_of_sequence():
 def test_what_is_not_tokens_is_refused(tokens):
     with pytest.raises(InvalidRequest, match="tokens must be"):
         Prompt(tokens, 4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_key_has_the_media_that_overlap_its_tokens_however_the_prompt_grew(seed):
+    draw = random.Random(seed)
+    places = [(draw.randrange(44), draw.choice([1, 2, 4, 9, 2**32 - 1])) for _ in range(seed)]
+    media = sorted((start, length, draw.randbytes(1)) for start, length in places)
+    shuffled = [Media(*item) for item in draw.sample(media, len(media))]
+    prompt = Prompt(range(cut := draw.randrange(40)), 4, media=shuffled)
+    twin = prompt.copy()
+    twin.extend(range(cut, 40))
+    prompt.extend(range(cut, 40))
+    for end in range(1, 41):
+        first = (end - 1) // 4 * 4
+        fields = [("P", prompt.key(first)), ("T", np.arange(first, end, dtype="<u4").tobytes())]
+        fields += [
+            ("M", struct.pack("<qQ", start - first, length) + content)
+            for start, length, content in media
+            if start < end and first < start + length
+        ]
+        assert prompt.key(end) == twin.key(end) == digest_of(fields)
+
+
+def test_the_work_of_hashing_media_grows_with_blocks_plus_media_and_not_their_product():
+    def count_reads(images):
+        reads = itertools.count()
+
+        class Counted(Media):
+            def __getattribute__(self, name):
+                next(reads)
+                return super().__getattribute__(name)
+
+        media = [Counted(0, 8 * images, "a sound that lasts throughout")]
+        media += [Counted(8 * n + 1, 6, "cat") for n in range(images)]
+        prompt = Prompt(range(4 * images), 4, media=media)
+        for token in range(4 * images):
+            prompt.extend([token])
+            prompt.key(token)
+        return next(reads)
+
+    assert count_reads(400) < 6 * count_reads(100)
