@@ -15,7 +15,7 @@ if sys.argv[1:2] == ["worker"]:
 import typer
 
 from kvferry import __version__
-from kvferry.daemon.logs import printable
+from kvferry.daemon.logs import printable, queue_stderr
 from kvferry.daemon.settings import StartupError
 from kvferry.errors import KvferryError
 from kvferry_cli.commands import COMMANDS, find_command
@@ -34,6 +34,8 @@ def _kvferry(version: bool = typer.Option(False, "--version", help="Show the ver
 
 def main() -> None:
     arguments = sys.argv[1:] or ["--help"]
+    if arguments[0] in ("leader", "worker", "up"):
+        queue_stderr()  # Even a complaint about a daemon's settings must not wait on a full pipe.
     app = typer.Typer(
         callback=_kvferry,
         invoke_without_command=True,

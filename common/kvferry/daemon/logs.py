@@ -1,21 +1,95 @@
 """Logs on standard error: plain lines for a person at a terminal, JSON lines for anything else.
 
-Facts given as `extra` become fields. Whatever a caller sent stays on one line, as text.
+Facts given as `extra` become fields. Whatever a caller sent stays on one line, as text. Logging
+never waits for the reader of standard error, except briefly just before the process exits.
 """
 
+import atexit
+import io
 import json
 import logging
+import os
 import sys
+import threading
+import time
 from datetime import UTC, datetime
+from functools import cache, partial
+
+from kvferry.daemon.stderr import QueuedStderr
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_THROTTLE_S = 10.0
 
 
 def configure_logging(level: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(PlainFormatter() if sys.stderr.isatty() else JsonFormatter())
+    """Send this process's logs, warnings and threads' tracebacks to standard error."""
+    queue_stderr()
+    if sys.stdout and os.path.sameopenfile(1, 2):
+        sys.stdout = sys.stderr  # Otherwise the line that says "ready" could block on a full pipe.
+    handler = _Handler()
+    handler.setFormatter(_formatter())
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("kvferry").setLevel(level.upper())
+    logging.captureWarnings(True)
+    threading.excepthook = _log_thread_failure
+
+
+@cache
+def queue_stderr() -> QueuedStderr:
+    """Replace `sys.stderr`, once, by a stream that never blocks, and return its queue."""
+    if sys.stderr is None:  # It was closed before the process started.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    queue = QueuedStderr(partial(_describe_gap, _formatter()))
+    sys.stderr = io.TextIOWrapper(queue, errors="backslashreplace", line_buffering=True)
+    atexit.register(queue.drain)
+    return queue
+
+
+class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    """Waits briefly for a critical line to be written, since `os._exit` may come right after it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        super().emit(record)
+        if record.levelno >= logging.CRITICAL:
+            queue_stderr().drain()
+
+
+class ThrottledLog:
+    """Logs each message at most once in 10 s, for trouble that recurs as fast as callers come."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._quiet_until: dict[str, float] = {}  # by message, before its arguments are put in
+
+    def warning(self, message: str, *arguments: object) -> None:
+        if self._is_due(message):
+            self._log.warning(message, *arguments)
+
+    def exception(self, message: str, *arguments: object) -> None:
+        if self._is_due(message):
+            self._log.exception(message, *arguments)
+
+    def _is_due(self, message: str) -> bool:
+        if (now := time.monotonic()) < self._quiet_until.get(message, 0):
+            return False
+        self._quiet_until[message] = now + _THROTTLE_S
+        return True
+
+
+def _formatter() -> logging.Formatter:
+    return PlainFormatter() if os.isatty(2) else JsonFormatter()
+
+
+def _describe_gap(formatter: logging.Formatter, dropped: int) -> str:
+    message = f"dropped {dropped} log lines, because standard error was not being read"
+    fields = {"name": "kvferry", "levelname": "WARNING", "msg": message, "dropped_lines": dropped}
+    return formatter.format(logging.makeLogRecord(fields))
+
+
+def _log_thread_failure(failure: threading.ExceptHookArgs) -> None:
+    if failure.exc_type is not SystemExit:
+        name = failure.thread.name if failure.thread else "unknown"
+        logging.getLogger("kvferry").error("thread %s failed", name, exc_info=failure.exc_value)
 
 
 def printable(text: str) -> str:
