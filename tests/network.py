@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import ROOT
 
-HERE = "10.0.0.1"
+HERE, HERE_V6 = "10.0.0.1", "fd00::1"
 _INSIDE = "IN_OWN_NETWORK"
 _serials = itertools.count(2)
 
@@ -58,6 +58,7 @@ class Machine:
         command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
         self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._holder.stdout.readline()
+        self.address_v6 = f"fd00::{serial}"
         run(f"ip link add {self._port} type veth peer name eth0 netns {self._holder.pid}")
         run(f"ip link set {self._port} master eth0 up")
         with self.entered():
@@ -67,7 +68,7 @@ class Machine:
 
     @contextlib.contextmanager
     def entered(self):
-        """Processes that are started within run on this machine."""
+        """Processes that are started within, and sockets that are opened, are on this machine."""
         libc = ctypes.CDLL(None)
         with (
             Path("/proc/thread-self/ns/net").open() as home,
@@ -78,6 +79,12 @@ class Machine:
                 yield
             finally:
                 assert libc.setns(home.fileno(), 0) == 0
+
+    def add_ipv6(self):
+        """Gives it `address_v6`, and the first machine HERE_V6."""
+        run(f"ip address replace {HERE_V6}/64 dev eth0 nodad")
+        with self.entered():
+            run(f"ip address add {self.address_v6}/64 dev eth0 nodad")
 
     @contextlib.contextmanager
     def cut_off(self):

@@ -8,7 +8,9 @@ from pydantic import Field
 
 from kvferry.addresses import HostPort
 from kvferry.daemon.lifecycle import announce, interrupt_on_signals, stop_with_parent
+from kvferry.daemon.logs import configure_logging
 from kvferry.daemon.settings import Address, Settings, StartupError
+from kvferry_cli.options import flag
 from kvferry_cli.processes import DaemonExited, LocalCluster
 from kvferry_leader.settings import LeaderSettings
 from kvferry_worker import memory
@@ -27,19 +29,21 @@ def run(settings: UpSettings) -> None:
 
     If one of them exits, so do the rest: restarting is for whatever runs this command.
     """
+    configure_logging(settings.log_level)
     # Checked here, a mistake gets one line and not one from each worker.
     settings.read_model()
     settings.endpoint("")
     settings.check_worker_access(worker_metrics=settings.worker_metrics)
     if settings.tls_cert and not (settings.leader or settings.tls_ca or settings.tls):
         raise StartupError("the workers must trust the leader's certificate: give --tls-ca")
+    addresses = [_worker_addresses(settings, rank) for rank in range(settings.ranks)]
     memory.check_available(settings.ranks * settings.ordinary_bytes)
     interrupt_on_signals()
     if settings.supervised:
         stop_with_parent()
     leader = _part(settings, LeaderSettings)
     with contextlib.suppress(KeyboardInterrupt), LocalCluster(settings.leader, **leader) as cluster:
-        _start_workers(cluster, settings)
+        _start_workers(cluster, settings, addresses)
         if cluster.leader:
             announce(cluster.address, cluster.leader.metrics, cluster.leader.pid)
         else:
@@ -50,21 +54,33 @@ def run(settings: UpSettings) -> None:
                 raise DaemonExited(daemon.command, status)
 
 
-def _start_workers(cluster: LocalCluster, settings: UpSettings) -> None:
-    shared = _part(settings, GroupSettings)
-    firsts = {name: shared[name] for name in ("peer_listen", "peer_advertise") if shared[name]}
-    firsts["metrics"] = settings.worker_metrics
-    for rank in range(settings.ranks):
-        own = {name: _next_port(address, rank) for name, address in firsts.items()}
+def _start_workers(
+    cluster: LocalCluster, settings: UpSettings, addresses: list[dict[str, HostPort]]
+) -> None:
+    shared, leader = _part(settings, GroupSettings), HostPort.parse(cluster.address)
+    if cluster.leader and leader.on_every_interface:
+        # A wildcard is not an address to dial, and no certificate is issued for one.
+        shared["leader"] = leader._replace(host="127.0.0.1")
+    for rank, own in enumerate(addresses):
         gpu = None if settings.gpu is None else settings.gpu + rank
         cluster.add_worker(rank=rank, **shared | own | {"gpu": gpu})
     for worker in cluster.workers:
         worker.wait_ready(None)  # a leader elsewhere may take any time to appear
 
 
-def _next_port(address: str, steps: int) -> HostPort:
-    host, port = HostPort.parse(address)
-    return HostPort(host, port and port + steps)
+def _worker_addresses(settings: UpSettings, rank: int) -> dict[str, HostPort]:
+    """Return one rank's address settings. Each rank takes the next port, unless the port is 0."""
+    addresses = {}
+    for name in ("peer_listen", "peer_advertise", "worker_metrics"):
+        if first := getattr(settings, name):
+            host, port = HostPort.parse(first)
+            if port + rank > 65535:
+                raise StartupError(
+                    f"{flag(name)} {first} leaves no port for rank {rank}, since each rank takes"
+                    f" the next one. Give a port of at most {65536 - settings.ranks}"
+                )
+            addresses[name.removeprefix("worker_")] = HostPort(host, port and port + rank)
+    return addresses
 
 
 def _part(settings: UpSettings, kind: type[Settings]) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from collections.abc import Iterable
 from urllib.parse import unquote
 
 from kvferry.addresses import HostPort, IpAddress, parse_ip
-from kvferry.daemon.monitoring import Page
+from kvferry.daemon.monitoring import Page, current_request
 from kvferry.daemon.network import UNKNOWN_MACHINE_ID, is_own_address, machine_id
 from kvferry.v1.worker_pb2 import Hello
 from kvferry_leader.core.groups import Group
+from kvferry_leader.core.members import Member
 from kvferry_leader.core.reachability import Location, Machine
 
 
@@ -48,14 +49,28 @@ def reachable_address(announced: str, peer: str) -> str:
 
 
 def targets_page(groups: Iterable[Group]) -> Page:
-    """In the form of Prometheus's HTTP service discovery."""
+    """List the metrics ports that the caller can reach, for Prometheus's HTTP service discovery."""
+    request = current_request.get()
+    scraper, leader_ip = _identify(parse_ip(request.client_host)), parse_ip(request.server_host)
     targets = [
         {"targets": [address], "labels": {"group": group.name, "rank": str(rank)}}
         for group in groups
         for rank, member in group.members.items()
-        if (address := member.describe().metrics_address)
+        if (address := _metrics_target(member, scraper, leader_ip))
     ]
     return Page(json.dumps(targets).encode(), content_type="application/json")
+
+
+def _metrics_target(member: Member, scraper: Machine, leader_ip: IpAddress | None) -> str:
+    """Return where `scraper` finds the worker's metrics, or "" if it cannot reach them."""
+    address, location = _parse(member.describe().metrics_address), member.location
+    if address is None:
+        return ""
+    if not address.is_loopback or location.machine.is_same_as(scraper):
+        return str(address)
+    if location.metrics_on_every_interface and location.machine.is_leaders:
+        return str(address._replace(host=str(leader_ip)))
+    return ""
 
 
 def _locate_data_port(port: HostPort, machine: Machine, dual_stack: bool) -> tuple[HostPort, str]:

@@ -1,18 +1,30 @@
 """What a data port serves, and what a receiver believes."""
 
 import contextlib
+import importlib.util
+import os
+import resource
 import socket
+from pathlib import Path
 
 import pytest
 import trustme
 
-from kvferry import Client, Tls
+from kvferry import Client, Tls, limits
 from kvferry.addresses import HostPort
 from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry_cli.processes import LocalCluster
 from kvferry_worker.peers.framing import encode_frame, read_frame
 from tests.peers.proxy import Proxy
-from tests.support import BLOCK_BYTES, POOLS, PORT, kvferry, listening_ports, start_groups
+from tests.support import (
+    BLOCK_BYTES,
+    POOLS,
+    PORT,
+    kvferry,
+    listening_ports,
+    start_groups,
+    wait_until,
+)
 
 
 @contextlib.contextmanager
@@ -101,6 +113,39 @@ def test_a_caller_that_says_nothing_or_nonsense_is_hung_up_on(proxied):
         assert mute.recv(1) == b""
 
 
+def test_idle_strangers_on_every_connection_do_not_keep_a_receiver_out(new_group):
+    """The shared leader bears 60 s of silence, and so for that long would the data port."""
+    sender, receiver = new_group(**POOLS, **PORT), new_group(**POOLS)
+    address, data = HostPort.parse(sender.state().workers[0].peer_address), sender.fill("host", [0])
+    with contextlib.ExitStack() as stack:
+        strangers = [
+            stack.enter_context(socket.create_connection(address, 30))
+            for _ in range(limits.PEER_CONNECTIONS.maximum)
+        ]
+        sender.send("host", [0], receiver, "host", [0], timeout=20).result()
+        assert strangers[0].recv(1) == b""
+    assert receiver.read("host", [0]) == data
+
+
+@pytest.mark.slow
+def test_running_out_of_descriptors_is_logged_once_and_ends_no_worker(tmp_path):
+    with (
+        (log := tmp_path / "log").open("w") as file,
+        LocalCluster(silence_limit=3, stderr=file) as cluster,
+        Client(cluster.address) as client,
+    ):
+        sender, receiver = start_groups(cluster, client, 1, sender=POOLS | PORT, receiver=POOLS)
+        data, pid = sender.fill("host", [0]), sender.workers[0].pid
+        usual = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, usual[1]))
+        assert sender.send("host", [0], receiver, "host", [0]).exception()
+        wait_until(lambda: "data port cannot accept" in log.read_text())
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, usual)
+        sender.send("host", [0], receiver, "host", [0]).result()
+        assert receiver.read("host", [0]) == data
+    assert log.read_text().count("data port cannot accept") == 1
+
+
 def test_under_tls_neither_bytes_nor_tickets_cross_in_the_clear(tmp_path):
     authority = trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")
@@ -136,6 +181,7 @@ def test_under_tls_neither_bytes_nor_tickets_cross_in_the_clear(tmp_path):
         ("--peer-listen 127.0.0.1:0 --tls", "needs --tls-cert"),
         ("--peer-listen TAKEN", "cannot listen on 127.0.0.1:"),
         ("--peer-advertise 127.0.0.1:1", "goes with --peer-listen"),
+        ("--peer-listen 127.0.0.1:0 --peer-advertise 0.0.0.0:0", "leave out --peer-advertise"),
         ("--peer-transport nixl --tls", "does not encrypt"),
     ],
 )
@@ -143,3 +189,16 @@ def test_a_port_that_would_be_unsafe_or_useless_stops_the_start(cluster, flags, 
     flags = flags.replace("TAKEN", cluster.address).split()
     result = kvferry("worker", "--leader", cluster.address, "--group", "refused", *flags)
     assert (result.returncode, cause in result.stderr) == (2, True)
+
+
+@pytest.mark.slow
+def test_nixl_without_its_ucx_plug_in_stops_the_start(cluster, tmp_path, ucx_on_loopback):
+    if not (spec := importlib.util.find_spec("nixl")):
+        pytest.skip("nixl is not installed")
+    other = next(Path(spec.origin).parent.parent.glob(".nixl*/plugins/libplugin_POSIX.so"))
+    (tmp_path / other.name).symlink_to(other)
+    flags = "--leader", cluster.address, "--group", "refused", "--peer-transport", "nixl"
+    environment = os.environ | {"NIXL_PLUGIN_DIR": str(tmp_path)}
+    result = kvferry("worker", *flags, "--supervised", input="", env=environment)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "needs NIXL's UCX plug-in" in result.stderr

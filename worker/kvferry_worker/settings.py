@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from kvferry import limits
+from kvferry.addresses import HostPort
 from kvferry.channels import DEFAULT_LEADER, Endpoint
 from kvferry.checks import DEFAULT_GROUP
 from kvferry.daemon.access import DialSettings, refuse_exposure
@@ -142,6 +143,15 @@ class WorkerSettings(GroupSettings):
     metrics_advertise: Address | None = Field(
         None, description="Where Prometheus finds that, if it is behind an address translation."
     )
+
+    @field_validator("metrics_advertise")
+    @classmethod
+    def _port_zero_is_that_of_metrics(cls, address: str | None, info: ValidationInfo) -> str | None:
+        if address is None or "metrics" not in info.data or HostPort.parse(address).port:
+            return address
+        if not (port := HostPort.parse(info.data["metrics"]).port):
+            raise ValueError("give the port that Prometheus is to use, here or in --metrics")
+        return str(HostPort.parse(address)._replace(port=port))
 
     def endpoint(self, address: str) -> Endpoint:
         return _WorkerEndpoint(**vars(super().endpoint(address)))

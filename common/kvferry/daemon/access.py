@@ -1,13 +1,12 @@
 """The settings that say who is let in, and the rule that nothing is exposed by accident."""
 
-import ipaddress
-import socket
 from pathlib import Path
 
 from pydantic import Field, SecretStr
 
 from kvferry.addresses import HostPort
 from kvferry.channels import Endpoint, Tls, check_token
+from kvferry.daemon.network import resolve
 from kvferry.daemon.settings import Settings, StartupError, refusals_stop_startup
 from kvferry.daemon.text import read_text
 
@@ -59,8 +58,6 @@ def refuse_exposure(guarded: bool, **addresses: str) -> None:
 
 
 def _is_loopback(host: str) -> bool:
-    try:
-        found = socket.getaddrinfo(host, None)
-    except (OSError, UnicodeError):
-        raise StartupError(f"cannot listen on {host}: no such host") from None
-    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+    if not (found := resolve(host)):
+        raise StartupError(f"cannot listen on {host}: no such host")
+    return all(ip.is_loopback for ip in found)

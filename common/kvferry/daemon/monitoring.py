@@ -5,19 +5,21 @@ Pages are made on the event loop. So they see consistent state, and a loop that 
 
 import asyncio
 import contextlib
-import socket
-import socketserver
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from functools import partial
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvferry.addresses import HostPort
-from kvferry.daemon.settings import StartupError
+from kvferry.daemon.connections import Caller, ConnectionServer
+from kvferry.daemon.logs import queue_stderr
+from kvferry.daemon.network import listen
 
 _TIMEOUT_S = 5
 _MAX_CONNECTIONS = 64
@@ -29,12 +31,23 @@ class Page(NamedTuple):
     content_type: str = "text/plain; version=0.0.4; charset=utf-8"
 
 
+class Request(NamedTuple):
+    """The IP addresses at the two ends of a request's connection."""
+
+    client_host: str
+    server_host: str
+
+
+# A page that depends on who asks for it can read this while it is being made.
+current_request: ContextVar[Request] = ContextVar("current_request")
+
+
 def standard_pages(
     collectors: Iterable[Collector], is_ready: Callable[[], bool]
 ) -> dict[str, Callable[[], Page]]:
     registry = CollectorRegistry()
     ProcessCollector(namespace="kvferry", registry=registry)
-    for collector in collectors:
+    for collector in (*collectors, _DroppedLogLines()):
         registry.register(collector)
     not_ready = Page(b"not ready\n", HTTPStatus.SERVICE_UNAVAILABLE)
     return {
@@ -44,64 +57,39 @@ def standard_pages(
     }
 
 
+class _DroppedLogLines(Collector):
+    def collect(self) -> Iterator[Metric]:
+        text = "Log lines that were dropped, because standard error was not being read."
+        yield CounterMetricFamily("kvferry_log_lines_dropped", text, queue_stderr().dropped_lines)
+
+
 @contextlib.contextmanager
 def serve_pages(address: str, pages: Mapping[str, Callable[[], Page]]) -> Iterator[str]:
-    """Yields the address with its real port."""
-    listen = HostPort.parse(address)
-    try:
-        server = _Server(listen, pages)
-    except OSError as error:
-        raise StartupError(f"cannot serve metrics on {address}: {error.strerror}") from None
-    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-    try:
-        yield str(listen._replace(port=server.socket.getsockname()[1]))
-    finally:
-        server.shutdown()
-        server.server_close()
-
-
-class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-    block_on_close = False
-
-    def __init__(self, listen: HostPort, pages: Mapping[str, Callable[[], Page]]) -> None:
-        self.address_family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
-        self._pages = pages
-        self._loop = asyncio.get_running_loop()
-        self._connections: set[object] = set()
-        super().__init__(listen, _Handler)
-
-    def page(self, path: str) -> Page:
-        async def make() -> Page:
-            return self._pages[path]()
-
-        if path not in self._pages:
-            return Page(f"try {', '.join(self._pages)}\n".encode(), HTTPStatus.NOT_FOUND)
-        try:
-            return asyncio.run_coroutine_threadsafe(make(), self._loop).result(_TIMEOUT_S)
-        except TimeoutError:
-            return Page(b"the event loop does not answer\n", HTTPStatus.SERVICE_UNAVAILABLE)
-
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        self._connections.add(request)
-        return len(self._connections) <= _MAX_CONNECTIONS
-
-    def close_request(self, request: Any) -> None:
-        self._connections.discard(request)
-        super().close_request(request)
+    """Serve `pages` over HTTP, by path. Yields the address with its real port."""
+    listener, bound = listen(HostPort.parse(address), "serve metrics")
+    serve = partial(_Handler, pages, asyncio.get_running_loop())
+    with contextlib.closing(ConnectionServer(listener, "metrics port", _MAX_CONNECTIONS, serve)):
+        yield str(bound)
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: _Server
+    """Answers the one request of a connection, as soon as it is constructed."""
+
     timeout = _TIMEOUT_S
 
-    def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            super().handle()
+    def __init__(
+        self,
+        pages: Mapping[str, Callable[[], Page]],
+        loop: asyncio.AbstractEventLoop,
+        caller: Caller,
+    ) -> None:
+        self._pages, self._loop, self._caller = pages, loop, caller
+        super().__init__(caller.connection, caller.connection.getpeername(), None)  # type: ignore[arg-type]
 
     def do_GET(self) -> None:
-        page = self.server.page(self.path.partition("?")[0])
+        self._caller.mark_busy()
+        page = self._make_page(self.path.partition("?")[0])
+        self._caller.mark_idle()
         self.send_response(page.status)
         self.send_header("Content-Type", page.content_type)
         self.send_header("Content-Length", str(len(page.body)))
@@ -110,3 +98,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         """Scrapes and probes are not news."""
+
+    def _make_page(self, path: str) -> Page:
+        async def make() -> Page:
+            current_request.set(request)
+            return self._pages[path]()
+
+        if path not in self._pages:
+            return Page(f"try {', '.join(self._pages)}\n".encode(), HTTPStatus.NOT_FOUND)
+        request = Request(self.client_address[0], self.connection.getsockname()[0])
+        try:
+            return asyncio.run_coroutine_threadsafe(make(), self._loop).result(_TIMEOUT_S)
+        except TimeoutError:
+            return Page(b"the event loop does not answer\n", HTTPStatus.SERVICE_UNAVAILABLE)

@@ -50,7 +50,7 @@ def resolve(host: str) -> list[IpAddress]:
 
 
 def listen(address: HostPort, purpose: str = "listen") -> tuple[socket.socket, HostPort]:
-    """Open a non-blocking listening socket. Return it, and the address to tell others.
+    """Open a listening socket. Return it, and the address to tell others.
 
     Both 0.0.0.0 and [::] accept IPv4 and IPv6, as they do on the leader's gRPC port: a wildcard is
     dialled at whatever address some link to the leader happens to use, in either family.
@@ -74,7 +74,6 @@ def listen(address: HostPort, purpose: str = "listen") -> tuple[socket.socket, H
         raise StartupError(
             f"cannot {purpose} on {address}: {os.strerror(error.errno or 0)}"
         ) from None
-    listener.setblocking(False)
     # A name that means loopback or a wildcard here may mean something else on another machine.
     told = str(ip) if ip.is_loopback or ip.is_unspecified else address.host
     return listener, HostPort(told, listener.getsockname()[1])

@@ -1,12 +1,12 @@
 """One connection between two workers, for one thread at a time. Its methods raise OSError."""
 
-import contextlib
 import os
 import socket
 import ssl
 import struct
 from collections.abc import Callable, Iterable
 
+from kvferry.daemon.connections import interrupt
 from kvferry_worker.peers.framing import M, read_frame
 
 Buffer = bytes | bytearray | memoryview
@@ -45,9 +45,7 @@ class Line:
 
     def interrupt(self) -> None:
         """From any thread: makes the call under way fail, and all later ones."""
-        with contextlib.suppress(OSError):
-            # Not a TLS socket's own method, which would first turn its encryption off.
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+        interrupt(self._socket)
 
     def close(self) -> None:
         self._socket.close()

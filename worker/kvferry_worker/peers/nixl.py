@@ -2,26 +2,36 @@
 
 NIXL cannot abort a read, and a peer that may read a region may read all of it. So it never sees a
 pool. A stage is never unmapped, and one whose read was given up is not used again until that ends.
+
+The agent takes one call at a time. Nobody waits long for a turn, and giving something back needs
+none, so a call that is stuck inside NIXL holds up only the thread that made it.
 """
 
 import contextlib
 import importlib
+import logging
 import os
 import secrets
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from kvferry import limits
+from kvferry.daemon.logs import ThrottledLog
 from kvferry.daemon.settings import StartupError
 from kvferry.v1.peer_pb2 import Shelf
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.peers.staging import Stage
 
+log = ThrottledLog(logging.getLogger("kvferry.worker"))
+
 _POLL_S, _IDLE_POLL_S = 50e-6, 0.1
 _BUSY_FOR_S = 1.0
+_LOCK_TIMEOUT_S = 1.0
+_BACKEND = "UCX"
 
 
 class Nixl:
@@ -32,12 +42,20 @@ class Nixl:
         os.environ.setdefault("UCX_LOG_FILE", "stderr")  # standard output has one line of JSON
         try:
             nixl = importlib.import_module("nixl")
+            its_log = logging.getLogger("nixl")  # NIXL's own handler writes to standard output.
+            its_log.handlers, its_log.propagate = [], True
             config = nixl.nixl_agent_config(enable_prog_thread=False, enable_listen_thread=False)
             self._agent = nixl.nixl_agent(f"kvferry-{secrets.token_hex(8)}", config)
         except ImportError as error:
             raise StartupError(f"--peer-transport nixl needs the extra nixl: {error}") from None
         except Exception as error:  # noqa: BLE001  (its errors share no base)
             raise StartupError(f"NIXL cannot start: {error}") from None
+        if _BACKEND not in self._agent.backends:  # NIXL itself only warns, and fails every read.
+            raise StartupError(
+                f"--peer-transport nixl needs NIXL's {_BACKEND} plug-in, and NIXL found only"
+                f" {', '.join(self._agent.plugin_list)}. Install the extra nixl again, point"
+                " NIXL_PLUGIN_DIR at the plug-in, or use --peer-transport tcp"
+            )
         self._copier = copier
         self._lock = threading.Lock()
         self._registered: dict[Stage, Any] = {}
@@ -45,6 +63,7 @@ class Nixl:
         self._given_up: dict[Stage, tuple[Any, str]] = {}  # each with its read, and its sender
         self._orphans: set[Stage] = set()  # of those, the ones whose connection has closed
         self._users: Counter[str] = Counter()  # of each sender
+        self._deferred: deque[Callable[[], None]] = deque()  # for the lock's next holder to run
         self._shelved = threading.Event()
         threading.Thread(target=self._answer_reads, name="nixl", daemon=True).start()
 
@@ -60,8 +79,7 @@ class Nixl:
             return stage
 
     def give_back(self, stage: Stage) -> None:
-        with self._lock:
-            (self._orphans.add if stage in self._given_up else self._free.append)(stage)
+        self._deferred.append(partial(self._take_back, stage))
 
     def shelve(self, stage: Stage, introduce: bool) -> Shelf:
         self._shelved.set()
@@ -79,8 +97,7 @@ class Nixl:
             return name  # type: ignore[no-any-return]
 
     def part(self, sender: str) -> None:
-        with self._lock:
-            self._part(sender)
+        self._deferred.append(partial(self._part, sender))
 
     def read(
         self, sender: str, shelf: Shelf, stage: Stage, length: int, check: Callable[[], None]
@@ -100,7 +117,7 @@ class Nixl:
             time.sleep(_POLL_S)
             with self._calling():
                 state = self._agent.check_xfer_state(handle)
-        with self._lock:
+        with self._calling():
             self._end_read(stage)
         if state != "DONE":
             raise ConnectionError("NIXL's read failed")
@@ -112,8 +129,14 @@ class Nixl:
             if self._shelved.wait(_POLL_S if time.monotonic() < busy_until else _IDLE_POLL_S):
                 self._shelved.clear()
                 busy_until = time.monotonic() + _BUSY_FOR_S
-            with contextlib.suppress(ConnectionError), self._calling():
-                self._agent.get_new_notifs()
+            try:
+                with contextlib.suppress(ConnectionError), self._calling():
+                    self._agent.get_new_notifs()
+            except Exception:  # No read would be answered without this thread.
+                log.exception("NIXL failed to make progress")
+
+    def _take_back(self, stage: Stage) -> None:
+        (self._orphans.add if stage in self._given_up else self._free.append)(stage)
 
     def _reclaim(self) -> None:
         for stage in list(self._orphans):
@@ -139,10 +162,15 @@ class Nixl:
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            except Exception as error:
-                if type(error).__name__.startswith("nixl"):
-                    raise ConnectionError(f"NIXL failed: {error}") from None
-                raise
+        if not self._lock.acquire(timeout=_LOCK_TIMEOUT_S):
+            raise ConnectionError(f"NIXL has been busy with another call for {_LOCK_TIMEOUT_S:g} s")
+        try:
+            while self._deferred:
+                self._deferred.popleft()()
+            yield
+        except Exception as error:
+            if type(error).__name__.startswith("nixl"):
+                raise ConnectionError(f"NIXL failed: {error}") from None
+            raise
+        finally:
+            self._lock.release()

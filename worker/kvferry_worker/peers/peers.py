@@ -5,6 +5,7 @@ from kvferry.daemon.lifecycle import first_of
 from kvferry.daemon.settings import StartupError
 from kvferry.v1.worker_pb2 import DataPort, Ticket
 from kvferry_worker.copying.copier import Copier
+from kvferry_worker.peers.advertising import advertised_address
 from kvferry_worker.peers.nixl import Nixl
 from kvferry_worker.peers.receiving import Receiver
 from kvferry_worker.peers.sending import Sender
@@ -32,9 +33,8 @@ class Peers:
         if settings.peer_listen:
             identity = Identity(tls) if tls else None
             self._sender = Sender(settings.peer_listen, identity, self.transport)
-            host, port = HostPort.parse(settings.peer_advertise or str(self._sender.address))
             self.data_port = DataPort(
-                address=str(HostPort(host, port or self._sender.address.port)),
+                address=str(advertised_address(self._sender.address, settings.peer_advertise)),
                 certificate_digest=identity.digest if identity else b"",
             )
 

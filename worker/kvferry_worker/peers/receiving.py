@@ -1,11 +1,12 @@
 """Pulls blocks from other groups, a chunk at a time, on connections that are kept and re-made.
 
-Each sender has threads of its own, and others again for what touches a disk. So one that hangs
-holds up nothing else.
+Each sender has threads of its own, and others again for what touches its disk or this worker's. So
+a sender or a disk that hangs holds up nothing else.
 """
 
 import asyncio
 import contextlib
+import errno
 import socket
 import threading
 import time
@@ -31,12 +32,28 @@ from kvferry.v1.worker_pb2 import DataPort, Ticket
 from kvferry_worker.peers import staging, tls
 from kvferry_worker.peers.framing import encode_frame
 from kvferry_worker.peers.line import Line, TlsLine
-from kvferry_worker.peers.transport import IDLE_LIMIT_S, Connection, Transport
+from kvferry_worker.peers.transport import IDLE_LIMIT_S, Connection, Transport, throttled_log
 from kvferry_worker.plan import End, Plan
 from kvferry_worker.scheduler import Scheduler
 from kvferry_worker.work import Finish, Work, by_blocks
 
 _CONNECT_TIMEOUT_S = 1.0  # short, since it cannot be interrupted; it is tried again
+# From an address that has never worked, these answers mean that it is the wrong one. The short wait
+# lets the leader speak first if the sender has only just died.
+_WRONG_ADDRESS = {
+    errno.ECONNREFUSED,
+    errno.ENETUNREACH,
+    errno.EADDRNOTAVAIL,
+    errno.EAFNOSUPPORT,
+    socket.EAI_NONAME,
+    socket.EAI_NODATA,
+}
+_WRONG_ADDRESS_PATIENCE_S = 0.25
+_OUT_OF_DESCRIPTORS = {errno.EMFILE, errno.ENFILE}
+
+
+class _CannotConnect(OSError):
+    """No connection could be made, as opposed to one that broke."""
 
 
 class _Dialled(Connection):
@@ -44,16 +61,24 @@ class _Dialled(Connection):
         place = HostPort.parse(port.address)
         if place.on_every_interface:  # of the leader's machine
             place = place._replace(host=transport.leader_host)
-        connection = socket.create_connection(place, _CONNECT_TIMEOUT_S)
+        try:
+            connection = socket.create_connection(place, _CONNECT_TIMEOUT_S)
+        except OSError as error:
+            if error.errno in _OUT_OF_DESCRIPTORS:
+                throttled_log.warning("cannot connect to a peer: %s", error.strerror)
+                raise
+            raise _CannotConnect(error.errno, error.strerror or str(error)) from None
         line = tls.wrap_dialled(connection) if port.certificate_digest else Line(connection)
         super().__init__(line, transport)
         self.used_at = 0.0  # zero until it has carried a chunk
         self.sender_agent = ""  # its name in NIXL
 
     def close(self) -> None:
-        super().close()
-        if self.sender_agent and self._transport.nixl:
-            self._transport.nixl.part(self.sender_agent)
+        """Close it. This never waits, so the event loop may call it."""
+        self.line.close()
+        if self.sender_agent and self.nixl:
+            self.nixl.part(self.sender_agent)
+        self.release_stage()
 
 
 class _Lane:
@@ -61,6 +86,7 @@ class _Lane:
         self.scheduler = Scheduler(threads, "pull")
         self.idle: deque[_Dialled] = deque()
         self.pulls = 0
+        self.has_connected = False
 
     def take_idle(self) -> _Dialled | None:
         with contextlib.suppress(IndexError):
@@ -95,7 +121,7 @@ class _Pulling:
                 line.interrupt()
 
     def _pull(self, first: int, count: int) -> None:
-        give_up_at = time.monotonic() + self._transport.patience_s
+        started_at = time.monotonic()
         for delay in retry_delays():
             kept = self._lane.take_idle()
             try:
@@ -105,20 +131,34 @@ class _Pulling:
                         stage.empty(blocks, self._stamp)
                 return
             except (OSError, UnknownTransfer, LimitExceeded) as error:
-                cause = getattr(error, "strerror", None) or str(error)
+                failure, patience_s = self._judge(error)
             self._check_going()
             if kept:  # which says nothing of the sender, and the others are as old
                 self._lane.close_idle()
-            elif time.monotonic() >= give_up_at:
-                raise WorkerLost(f"cannot pull from its sender at {self._port.address}: {cause}")
+            elif time.monotonic() >= started_at + patience_s:
+                raise restate(failure)  # Raising a local would make a cycle with this frame.
             else:
                 self._stopped.wait(delay)
                 self._check_going()
+
+    def _judge(self, error: Exception) -> tuple[WorkerLost, float]:
+        """Return what to report if `error` persists, and for how many seconds to try again."""
+        address, patience_s = self._port.address, self._transport.patience_s
+        cause = getattr(error, "strerror", None) or error
+        message = f"cannot pull from its sender at {address}: {cause}"
+        if not isinstance(error, _CannotConnect):
+            return WorkerLost(message), patience_s
+        if error.errno in _WRONG_ADDRESS and not self._lane.has_connected:
+            patience_s = _WRONG_ADDRESS_PATIENCE_S
+        cure = "Check that the sender's --peer-listen or --peer-advertise can be reached from here"
+        # The leader reads `unreachable`, and stops promising cache hits from that sender.
+        return WorkerLost(f"{message}. {cure}", unreachable=address), patience_s
 
     @contextlib.contextmanager
     def _using(self, connection: _Dialled) -> Iterator[_Dialled]:
         """It is kept only after a clean exchange, so no reply can be taken for another's."""
         line, clean = connection.line, False
+        self._lane.has_connected = True
         try:
             with self._lock:
                 self._check_going()
@@ -140,7 +180,9 @@ class _Pulling:
 
     def _fetch(self, connection: _Dialled, first: int, blocks: End) -> staging.Stage | None:
         """Returns the stage that the bytes are in, unless they have gone straight to the blocks."""
-        line, rank, by_nixl = connection.line, self._transport.rank, bool(self._transport.nixl)
+        if self._transport.nixl:
+            connection.stage(blocks.pool.block_bytes, for_nixl=True)
+        line, rank, by_nixl = connection.line, self._transport.rank, bool(connection.nixl)
         pull = Pull(
             ticket=self._code, rank=rank, first=first, count=len(blocks.ids), by_nixl=by_nixl
         )
@@ -168,7 +210,7 @@ class _Pulling:
             if time.monotonic() > give_up_at:
                 raise TimeoutError(f"NIXL's read did not end within {patience_s:g} s")
 
-        nixl, patience_s = self._transport.nixl, self._transport.patience_s
+        nixl, patience_s = connection.nixl, self._transport.patience_s
         assert nixl is not None
         connection.sender_agent = connection.sender_agent or nixl.meet(shelf.metadata)
         going = partial(check, time.monotonic() + patience_s)
@@ -192,12 +234,12 @@ class _Pulling:
 class Receiver:
     def __init__(self, transport: Transport, threads: int) -> None:
         self._transport, self._threads = transport, threads
-        self._lanes: dict[tuple[str, bytes, bool], _Lane] = {}
+        self._lanes: dict[tuple[str, bytes, bool, bool], _Lane] = {}
 
     def start(self, plan: Plan, ticket: Ticket, finish: Finish) -> Work:
         port = ticket.senders[self._transport.rank]
-        slow = bool(plan.disk) or ticket.source_kind == POOL_KIND_DISK
-        if (key := (port.address, port.certificate_digest, slow)) not in self._lanes:
+        disks = bool(plan.disk), ticket.source_kind == POOL_KIND_DISK
+        if (key := (port.address, port.certificate_digest, *disks)) not in self._lanes:
             self._lanes[key] = _Lane(self._threads)
         lane = self._lanes[key]
 

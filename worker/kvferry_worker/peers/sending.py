@@ -3,15 +3,22 @@
 import asyncio
 import contextlib
 import logging
-import socket
 import threading
 import time
 from collections.abc import Iterator
 
 from kvferry import limits
 from kvferry.addresses import HostPort
+from kvferry.daemon.connections import Caller, ConnectionServer
 from kvferry.daemon.network import listen
-from kvferry.errors import IoError, KvferryError, UnknownTransfer, encode_error, restate
+from kvferry.errors import (
+    IoError,
+    KvferryError,
+    LimitExceeded,
+    UnknownTransfer,
+    encode_error,
+    restate,
+)
 from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry_worker.peers import staging
 from kvferry_worker.peers.framing import encode_frame
@@ -32,6 +39,7 @@ class _Serving:
     def __init__(self, plan: Plan, finish: Finish) -> None:
         assert plan.source is not None
         self._source, self._deadline, self._finish = plan.source, plan.deadline, finish
+        self.reads_disk = plan.disk is not None
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._readers: set[Line] = set()
@@ -41,7 +49,7 @@ class _Serving:
     def stop(self, error: KvferryError) -> None:
         with self._lock:
             if self._error is None:
-                self._error = error
+                self._error = restate(error)  # Its traceback may hold this object.
                 for line in self._readers:
                     line.interrupt()
                 self._finish_if_stopped()
@@ -64,6 +72,12 @@ class _Serving:
         except KvferryError as error:
             failure = restate(error)
             raise
+        except OSError:
+            raise  # Only this connection has failed, and the receiver may make another.
+        except Exception as error:
+            log.exception("a chunk could not be sent")
+            failure = IoError(f"a chunk could not be sent: {error!r}")
+            raise restate(failure) from None
         finally:
             with self._lock:
                 self._readers.remove(line)
@@ -95,7 +109,7 @@ class Sender:
         self._identity, self._transport = identity, transport
         self._tickets: dict[bytes, _Serving] = {}
         self._ticket_came = threading.Condition()
-        self._guests: set[_Guest] = set()
+        self._disk_readers = threading.Semaphore(limits.PEER_CONNECTIONS.maximum // 2)
 
     def start(self, plan: Plan, code: bytes, finish: Finish) -> Work:
         def retire(error: KvferryError | None, sent_bytes: int) -> None:
@@ -108,50 +122,59 @@ class Sender:
         return serving
 
     async def run(self) -> None:
-        with self._listener:
-            while True:
-                try:
-                    connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-                    self._let_in(connection)
-                except OSError as error:
-                    log.warning("cannot accept a peer: %s", error)
-                    await asyncio.sleep(0.1)
+        limit = limits.PEER_CONNECTIONS
+        all_busy = LimitExceeded(
+            f"all {limit.maximum} connections of its data port are busy",
+            limit=limit.name,
+            maximum=limit.maximum,
+        )
+        refusal = encode_frame(Reply(error=encode_error(all_busy)))
+        server = ConnectionServer(self._listener, "data port", limit.maximum, self._attend, refusal)
+        with contextlib.closing(server):
+            await asyncio.Future()
 
-    def _let_in(self, connection: socket.socket) -> None:
+    def _attend(self, caller: Caller) -> None:
+        if self._identity:
+            caller.connection = self._identity.wrap(caller.connection)
+        line = (TlsLine if self._identity else Line)(caller.connection)
+        guest = _Guest(line, self._transport)
         try:
-            limits.PEER_CONNECTIONS.check(len(self._guests) + 1)
-        except KvferryError as error:
-            with connection, contextlib.suppress(OSError):
-                connection.send(encode_frame(Reply(error=encode_error(error))), socket.MSG_NOSIGNAL)
-            return
-        line = self._identity.wrap(connection) if self._identity else Line(connection)
-        self._guests.add(guest := _Guest(line, self._transport))
-        threading.Thread(target=self._attend, args=[guest], name="serve", daemon=True).start()
-
-    def _attend(self, guest: _Guest) -> None:
-        line = guest.line
-        try:
-            with contextlib.suppress(OSError):
-                line.bear_silence(self._transport.patience_s)
-                if isinstance(line, TlsLine):
-                    line.shake_hands()
-                while self._answer(guest):
-                    line.bear_silence(max(2 * IDLE_LIMIT_S, self._transport.patience_s))
+            line.bear_silence(self._transport.patience_s)
+            if isinstance(line, TlsLine):
+                line.shake_hands()
+            while self._answer(guest, caller):
+                # A receiver may still be reading the stage through NIXL, until its patience ends.
+                caller.mark_idle(self._transport.patience_s if guest.nixl else 0)
+                line.bear_silence(max(2 * IDLE_LIMIT_S, self._transport.patience_s))
         finally:
-            guest.close()
-            self._guests.remove(guest)
+            guest.release_stage()
 
-    def _answer(self, guest: _Guest) -> bool:
-        """False after a refusal, which ends the connection."""
+    def _answer(self, guest: _Guest, caller: Caller) -> bool:
+        """Answer one pull. Return False after a refusal, which ends the connection."""
         try:
-            pull = guest.line.read(Pull)
-            with self._find(pull).reading(pull, guest.line) as blocks:
+            serving = self._find(pull := guest.line.read(Pull))
+            with self._disk_share(serving), serving.reading(pull, guest.line) as blocks:
+                caller.mark_busy()
                 checksum = self._send(guest, blocks, pull.by_nixl)
         except KvferryError as error:
             guest.line.send(encode_frame(Reply(error=encode_error(error))))
             return False
         guest.line.send(encode_frame(Reply(checksum=checksum)))
         return True
+
+    @contextlib.contextmanager
+    def _disk_share(self, serving: _Serving) -> Iterator[None]:
+        """Let disk reads have half of the connections at most, since a hung disk keeps them all."""
+        if serving.reads_disk and not self._disk_readers.acquire(blocking=False):
+            raise LimitExceeded(
+                "half of the connections of its data port are waiting for its disk",
+                limit=limits.PEER_CONNECTIONS.name,
+            )
+        try:
+            yield
+        finally:
+            if serving.reads_disk:
+                self._disk_readers.release()
 
     def _find(self, pull: Pull) -> _Serving:
         with self._ticket_came:
@@ -164,11 +187,10 @@ class Sender:
         return serving
 
     def _send(self, guest: _Guest, blocks: End, by_nixl: bool) -> int:
-        reply, nixl = Reply(length=blocks.bytes), self._transport.nixl if by_nixl else None
-        stage = guest.stage(blocks.pool.block_bytes)
+        reply, stage = Reply(length=blocks.bytes), guest.stage(blocks.pool.block_bytes, by_nixl)
         checksum = staging.checksum([content := stage.fill(blocks)])
-        if nixl:
-            reply.shelf.CopyFrom(nixl.shelve(stage, introduce=not guest.introduced))
+        if by_nixl and guest.nixl:
+            reply.shelf.CopyFrom(guest.nixl.shelve(stage, introduce=not guest.introduced))
             guest.line.send(encode_frame(reply))
             guest.introduced = True
         else:

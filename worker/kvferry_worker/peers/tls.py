@@ -24,9 +24,9 @@ class Identity:
         self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._context.load_cert_chain(tls.cert, tls.key)
 
-    def wrap(self, connection: socket.socket) -> TlsLine:
-        return TlsLine(
-            self._context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+    def wrap(self, connection: socket.socket) -> ssl.SSLSocket:
+        return self._context.wrap_socket(
+            connection, server_side=True, do_handshake_on_connect=False
         )
 
 

@@ -1,0 +1,236 @@
+"""A sender and a receiver in this process, so that a fault can be put at any step between them."""
+
+import asyncio
+import contextlib
+import errno
+import gc
+import math
+import socket
+import threading
+import time
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from kvferry import limits
+from kvferry.errors import Cancelled
+from kvferry.v1.peer_pb2 import Pull, Reply
+from kvferry.v1.types_pb2 import POOL_KIND_DISK
+from kvferry.v1.worker_pb2 import Ticket
+from kvferry_worker.copying.copier import Copier
+from kvferry_worker.peers import receiving, sending, staging, transport
+from kvferry_worker.peers.framing import encode_frame, read_frame
+from kvferry_worker.peers.line import Line
+from kvferry_worker.peers.nixl import Nixl
+from kvferry_worker.plan import Plan, scratch
+from tests.support import wait_until
+
+BLOCK_BYTES = 4096
+
+
+class Pair:
+    """Both ends of pulls of one block. Their event loop runs on another thread."""
+
+    def __init__(self, loop):
+        self._loop, self._copier, self._serial = loop, Copier(), 0
+        self.sending, self.receiving = (
+            transport.Transport(0, "", self._copier, patience_s=60) for _ in range(2)
+        )
+        self.sender = sending.Sender("127.0.0.1:0", None, self.sending)
+        self.receiver = receiving.Receiver(self.receiving, 2)
+        self.memories = []
+
+    def offer(self, block_bytes=BLOCK_BYTES, deadline=math.inf, plan_class=Plan):
+        self._serial += 1
+        code, source = bytes([self._serial]), self._block(block_bytes, self._serial)
+        plan = plan_class(self._serial, source, None, block_bytes, 0, deadline, True)
+        ticket = Ticket(code=code, senders=[{"address": str(self.sender.address)}])
+        return ticket, self._start(self.sender, plan, code)
+
+    def pull(self, ticket, block_bytes=BLOCK_BYTES, plan_class=Plan):
+        plan = plan_class(1, None, self._block(block_bytes, 0), block_bytes, 0, math.inf, True)
+        return self._start(self.receiver, plan, ticket)
+
+    def _block(self, block_bytes, value):
+        self.memories.append(weakref.ref(memory := np.full(block_bytes, value, np.uint8)))
+        return scratch(self._copier, memory, block_bytes)
+
+    def _start(self, end, plan, ticket):
+        ended, errors, loop = threading.Event(), [], self._loop
+
+        async def start():
+            return end.start(plan, ticket, lambda error, _: (errors.append(error), ended.set()))
+
+        def outcome():
+            assert ended.wait(30)
+            return errors[0] and errors[0].reason
+
+        work = asyncio.run_coroutine_threadsafe(start(), loop).result()
+        return SimpleNamespace(
+            outcome=outcome, stop=lambda: loop.call_soon_threadsafe(work.stop, Cancelled("told to"))
+        )
+
+
+class PlanOnDisk(Plan):
+    disk = True
+
+
+@pytest.fixture
+def start_pair():
+    loop, tasks = asyncio.new_event_loop(), []
+    (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
+
+    async def stop():
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def start():
+        pair = Pair(loop)
+        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(pair.sender.run())))
+        stack.callback(lambda: [lane.close_idle() for lane in pair.receiver._lanes.values()])
+        return pair
+
+    with contextlib.ExitStack() as stack:
+        yield start
+    asyncio.run_coroutine_threadsafe(stop(), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+def test_bytes_are_not_vouched_for_if_the_ticket_ended_while_they_were_sent(
+    start_pair, monkeypatch
+):
+    """After its deadline the source may be overwritten, so the bytes may be another block's."""
+    clock, fill, pair = SimpleNamespace(monotonic=lambda: 0), staging.Stage.fill, start_pair()
+
+    def fill_past_the_deadline(stage, source):
+        clock.monotonic = lambda: 2
+        return fill(stage, source)
+
+    monkeypatch.setattr(sending, "time", clock)
+    monkeypatch.setattr(staging.Stage, "fill", fill_past_the_deadline)
+    ticket, serving = pair.offer(deadline=1)
+    with socket.create_connection(pair.sender.address, 30) as connection:
+        connection.sendall(encode_frame(Pull(ticket=ticket.code, count=1)))
+        stream = connection.makefile("rb")
+        assert len(stream.read(read_frame(stream.read, Reply).length)) == BLOCK_BYTES
+        last = read_frame(stream.read, Reply)
+    assert (last.error.message, last.checksum) == ("the ticket has ended", 0)
+    serving.stop()
+    assert serving.outcome() == "CANCELLED"
+
+
+def raising(kind, *arguments):
+    def fail(*_):
+        raise kind(*arguments)
+
+    return fail
+
+
+@pytest.mark.parametrize("block_bytes", [BLOCK_BYTES, 1 << 20], ids=["staged", "in place"])
+@pytest.mark.parametrize(
+    ("owner", "step", "fault", "reason"),
+    [
+        (staging.Stage, "fill", raising(MemoryError), "IO_ERROR"),
+        (staging, "memory_file", raising(OSError, errno.EMFILE, "no descriptors"), "IO_ERROR"),
+        (Line, "send_file", raising(ConnectionResetError), "WORKER_LOST"),
+        (receiving._Pulling, "_check_bytes", raising(ValueError), "IO_ERROR"),
+        (receiving._Pulling, "_check_bytes", raising(TimeoutError), "WORKER_LOST"),
+        (staging, "checksum", lambda _: time.monotonic_ns(), "CHECKSUM_MISMATCH"),
+        (socket, "create_connection", raising(OSError, errno.ENETUNREACH, "no"), "WORKER_LOST"),
+    ],
+)
+def test_a_fault_ends_that_pull_alone_and_frees_its_memory_without_the_collector(
+    start_pair, monkeypatch, caplog, request, block_bytes, owner, step, fault, reason
+):
+    pair, stages, make_stage = start_pair(), weakref.WeakSet(), transport.Stage
+
+    def watched_stage(*arguments):
+        stages.add(stage := make_stage(*arguments))
+        return stage
+
+    caplog.set_level("CRITICAL")  # Captured records would keep the tracebacks.
+    monkeypatch.setattr(transport, "Stage", watched_stage)
+    if reason == "WORKER_LOST":
+        pair.receiving.patience_s = 0.05
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    ticket, serving = pair.offer(block_bytes)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, step, fault)
+        assert pair.pull(ticket, block_bytes).outcome() == reason
+    serving.stop()
+    serving.outcome()
+    del serving
+    wait_until(lambda: not stages and not any(memory() is not None for memory in pair.memories))
+    pair.receiving.patience_s = 60
+    assert pair.pull(pair.offer(block_bytes)[0], block_bytes).outcome() is None
+
+
+@contextlib.contextmanager
+def hanging(owner, step, count):
+    """The first `count` calls hang. Yields a function that waits until they all do."""
+    entered, released, original = [], threading.Event(), getattr(owner, step)
+
+    def hang(*arguments):
+        if len(entered) < count:
+            entered.append(None)
+            released.wait()
+        return original(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, step, hang)
+        try:
+            yield lambda: wait_until(lambda: len(entered) == count)
+        finally:
+            released.set()
+
+
+def test_a_receivers_hung_disk_does_not_hold_up_pulls_from_the_senders_disk(start_pair):
+    pair = start_pair()
+    with hanging(staging.Stage, "empty", 2) as wait_until_hung:
+        stuck = [pair.pull(pair.offer()[0], plan_class=PlanOnDisk) for _ in range(2)]
+        wait_until_hung()
+        ticket, _ = pair.offer()
+        ticket.source_kind = POOL_KIND_DISK
+        assert pair.pull(ticket).outcome() is None
+    assert [pull.outcome() for pull in stuck] == [None, None]
+
+
+def test_a_senders_hung_disk_leaves_connections_for_pulls_from_memory(start_pair, monkeypatch):
+    monkeypatch.setattr(limits, "PEER_CONNECTIONS", limits.Limit("peer_connections", 2))
+    pair = start_pair()
+    request = encode_frame(Pull(ticket=pair.offer(plan_class=PlanOnDisk)[0].code, count=1))
+    with (
+        hanging(staging.Stage, "fill", 1) as wait_until_hung,
+        socket.create_connection(pair.sender.address, 30) as first,
+        socket.create_connection(pair.sender.address, 30) as second,
+    ):
+        first.sendall(request)
+        wait_until_hung()
+        second.sendall(request)
+        assert "waiting for its disk" in read_frame(second.makefile("rb").read, Reply).error.message
+        assert pair.pull(pair.offer()[0]).outcome() is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trouble", ["no stages", "a stuck call"])
+@pytest.mark.parametrize("end", ["sending", "receiving"])
+def test_pulls_go_on_over_tcp_when_nixl_cannot_serve(
+    start_pair, ucx_on_loopback, monkeypatch, end, trouble
+):
+    pytest.importorskip("nixl")
+    pair = start_pair()
+    pair.sending.nixl, pair.receiving.nixl = Nixl(Copier()), Nixl(Copier())
+    nixl = getattr(pair, end).nixl
+    with contextlib.ExitStack() as stack:
+        if trouble == "no stages":
+            monkeypatch.setattr(limits, "NIXL_STAGES", limits.Limit("nixl_stages", 1))
+            nixl.take_stage(BLOCK_BYTES)
+        else:
+            stack.enter_context(hanging(nixl._agent, "get_new_notifs", 1))()
+        assert pair.pull(pair.offer()[0]).outcome() is None
