@@ -12,8 +12,7 @@ from kvferry.channels import Tls, read_tls
 from kvferry.daemon.access import refuse_exposure
 from kvferry.daemon.settings import StartupError, refusals_stop_startup
 from kvferry.errors import Unauthenticated
-from kvferry.status import to_status
-from kvferry_leader.handlers import Context
+from kvferry_leader.handlers import Context, set_error
 from kvferry_leader.settings import LeaderSettings
 
 _OPEN_SERVICE = "/grpc.health.v1.Health/"
@@ -48,7 +47,7 @@ class Gate(grpc.aio.ServerInterceptor, Collector):
 
 
 async def _turn_away(requests: object, context: Context) -> None:
-    await context.abort(*to_status(Unauthenticated("the token is missing or wrong")))
+    set_error(context, Unauthenticated("the token is missing or wrong"))
 
 
 def _credentials(settings: LeaderSettings) -> grpc.ServerCredentials | None:

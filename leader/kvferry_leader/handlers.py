@@ -6,12 +6,14 @@ from typing import Any, TypeAlias
 import grpc
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from kvferry.checks import check_understood
-from kvferry.errors import InvalidRequest, KvferryError
+from kvferry.errors import KvferryError
 from kvferry.status import to_status
-from kvferry.v1.transfer_pb2 import SessionRequest
+from kvferry.v1.transfer_pb2 import SessionRequest, TransferResult
+from kvferry_leader.decoding import decode
+from kvferry_leader.pacing import Pacer
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Method = Callable[[Any, Context], Awaitable[object]]
@@ -25,42 +27,59 @@ _HANDLER_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
 }
 
 
-def add_service(server: grpc.aio.Server, name: str, service: object) -> None:
+def add_service(
+    server: grpc.aio.Server, name: str, service: object, pacer: Pacer | None = None
+) -> None:
     """Serve each RPC of a service with the method of that name.
 
     A method streams responses by writing to its context: messages, or bytes already encoded. If
     it may cancel a write, it sends the initial metadata beforehand: gRPC would else try to send
     that twice, with the write and with the status, and the status would be lost.
+
+    With a `pacer`, each message waits for it before it is decoded.
     """
     methods = descriptor_pool.Default().FindServiceByName(name).methods
-    handlers = {method.name: _handler(method, getattr(service, method.name)) for method in methods}
+    handlers = {m.name: _handler(m, getattr(service, m.name), pacer) for m in methods}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
 
-def _handler(descriptor: MethodDescriptor, method: Method) -> Any:
+def set_error(context: Context, error: KvferryError, result: TransferResult | None = None) -> None:
+    """Make the call end with `error` when its handler returns.
+
+    This replaces `context.abort`, whose exception gRPC keeps in a reference cycle, together with
+    the handler's frames and so the request.
+    """
+    code, message, metadata = to_status(error, result)
+    context.set_code(code)
+    context.set_details(message)
+    context.set_trailing_metadata(metadata)
+
+
+def _handler(descriptor: MethodDescriptor, method: Method, pacer: Pacer | None) -> Any:
     request_type = message_factory.GetMessageClass(descriptor.input_type)
 
-    def decode(data: bytes) -> Message:
-        try:
-            request = request_type.FromString(data)
-        except DecodeError:
-            raise InvalidRequest(f"the message is not a {descriptor.input_type.name}") from None
-        if request_type is not SessionRequest:  # whose calls are refused one by one
-            check_understood(request)
+    async def read(data: bytes, context: Context) -> Message | bytes:
+        if request_type is SessionRequest:  # A session decodes, paces and refuses call by call.
+            return data
+        if pacer:
+            await pacer.wait(context.peer())
+        check_understood(request := decode(request_type, data))
         return request
 
-    async def decode_each(context: Context) -> AsyncIterator[Message]:
+    async def read_each(context: Context) -> AsyncIterator[Message | bytes]:
         while isinstance(data := await context.read(), bytes):
-            yield decode(data)
+            yield await read(data, context)
 
     async def handle(request: Any, context: Context) -> object:
         try:
-            streaming = descriptor.client_streaming
-            return await method(decode_each(context) if streaming else decode(request), context)
+            if descriptor.client_streaming:
+                return await method(read_each(context), context)
+            return await method(await read(request, context), context)
         except KvferryError as error:
-            await context.abort(*to_status(error))
+            set_error(context, error)
         except grpc.aio.InternalError:  # the caller went away in the middle of a message
-            return None
+            pass
+        return None
 
     kind = _HANDLER_KINDS[descriptor.client_streaming, descriptor.server_streaming]
     return kind(handle, response_serializer=_encode)

@@ -18,6 +18,7 @@ from kvferry_leader.core.effects import Dismissed, Ended, Send
 from kvferry_leader.core.leader import Leader
 from kvferry_leader.core.members import Member
 from kvferry_leader.core.transfer import Transfer
+from kvferry_leader.pacing import Pacer
 
 log = logging.getLogger("kvferry.leader")
 
@@ -48,8 +49,9 @@ class Hub:
         self.core = core
         self.links: dict[Member, WorkerLink] = {}
         self.outcomes = outcomes
+        self.pacer = Pacer()
         self._outboxes: set[Outbox] = set()
-        self._watchers: dict[Transfer, list[Watcher]] = {}
+        self._watchers: dict[Transfer, dict[Watcher, None]] = {}
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[float]:
@@ -82,7 +84,7 @@ class Hub:
 
     def watch(self, transfer: Transfer, watcher: Watcher) -> None:
         """Call `watcher` once, when the transfer next ends or settles."""
-        self._watchers.setdefault(transfer, []).append(watcher)
+        self._watchers.setdefault(transfer, {})[watcher] = None
 
     async def wait(self, transfer: Transfer, until_settled: bool = False) -> None:
         changed = asyncio.Event()
@@ -97,7 +99,7 @@ class Hub:
                 await changed.wait()
             finally:
                 if not changed.is_set():
-                    self._watchers[transfer].remove(wake)
+                    del self._watchers[transfer][wake]
 
     def result(self, transfer: Transfer) -> TransferResult:
         result = TransferResult()
@@ -115,7 +117,7 @@ class Hub:
     async def keep_time(self) -> None:
         next_beat_at = 0.0
         while True:
-            await asyncio.sleep(_BUSY_TICK_S if self.core.caches.restoring else TICK_S)
+            await asyncio.sleep(_BUSY_TICK_S if self.core.has_deferred_work else TICK_S)
             with self.turn() as now:
                 self.core.tick(now)
             if now >= next_beat_at:

@@ -23,10 +23,10 @@ _QUEUED_CHUNKS = 4
 class Relay:
     """One write or read."""
 
-    def __init__(self, transfer: Transfer, writing: bool) -> None:
+    def __init__(self, transfer: Transfer, blocks: int, writing: bool) -> None:
         self.transfer = transfer
         self.writing = writing
-        self._left = payload_sizes(transfer)
+        self._left = payload_sizes(transfer.group, blocks)
         # A write has a queue for each rank; in a read, all ranks share one.
         self._queues: list[asyncio.Queue[Chunk | None]] = [
             asyncio.Queue(_QUEUED_CHUNKS) for _ in (self._left if writing else [0])
@@ -84,7 +84,9 @@ class Relays:
         limits.READS_AND_WRITES_IN_FLIGHT.check(len(self._open) + 1)
         with self._hub.turn() as now:
             transfer = self._hub.submit(request, now)
-        relay = Relay(transfer, writing=isinstance(request, WriteRequest))
+        # The count comes from the request, since a transfer that failed at once has no ids left.
+        blocks = request.target if isinstance(request, WriteRequest) else request.source
+        relay = Relay(transfer, len(blocks.ids), writing=isinstance(request, WriteRequest))
         self._open[transfer.stamp] = relay
         try:
             yield relay

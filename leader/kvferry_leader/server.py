@@ -32,14 +32,21 @@ from kvferry_leader.worker_service import WorkerService
 log = logging.getLogger("kvferry.leader")
 
 _SERVICES = "kvferry.v1.TransferService", "kvferry.v1.WorkerService"
+# Calls that wait have a limit of their own, which leaves room for workers, sessions and probes.
+_MAX_CALLS = 3 * limits.WAITING_CALLS.maximum
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second leader would share the port in silence
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES.maximum),
     ("grpc.enable_channelz", 0),
     # Frees the streams of callers whose machine vanished.
     ("grpc.keepalive_time_ms", 30_000),
+    # Callers may send keepalive pings as often as they like, with or without a call.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),
+    # Beyond these, gRPC cancels calls of a burst at random, a worker's among them.
+    ("grpc.server.max_pending_requests", _MAX_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_CALLS),
 )
-_MAX_CALLS = 20_000
 _LAST_WORDS_S = 0.2
 
 
@@ -58,7 +65,7 @@ async def _serve(settings: LeaderSettings, stopping: asyncio.Event) -> None:
     server = grpc.aio.server(
         interceptors=[gate], options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
     )
-    add_service(server, _SERVICES[0], TransferService(hub, relays))
+    add_service(server, _SERVICES[0], TransferService(hub, relays), hub.pacer)
     add_service(server, _SERVICES[1], WorkerService(hub, relays))
     healthy = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(healthy, server)

@@ -90,6 +90,14 @@ class Script:
                     self.core.hear(member, [], self.now)
             self.core.tick(self.now)
 
+    def finish_deferred_work(self):
+        """Tick, with no time passing, until long work is done. Returns how many ticks it took."""
+        ticks = 0
+        while self.core.has_deferred_work:
+            self.core.tick(self.now)
+            ticks += 1
+        return ticks
+
     def orders(self, kind, rank=0):
         sends = [effect for effect in self.core.effects if isinstance(effect, Send)]
         ours = [send.order for send in sends if rank in [member.rank for member in send.members]]

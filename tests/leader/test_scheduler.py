@@ -62,6 +62,7 @@ def test_a_failure_spreads_to_what_needs_its_output_and_no_further(script):
     chain = [script.submit("host", [n % 2], "host", [1 - n % 2]) for n in range(3000)]
     overwrite = script.submit("device", [1], "host", [0])
     script.finish(first, IoError("broken"))
+    script.finish_deferred_work()
     assert {transfer.error.reason for transfer in chain} == {"DEPENDENCY_FAILED"}
     script.finish(overwrite)
     assert (overwrite.state, script.used("host")) == (DONE, 1)

@@ -4,7 +4,6 @@ Each call checks all that it can refuse before it changes anything, and returns 
 scheduler to accept. A slot stays pinned for as long as a worker may touch it.
 """
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -74,7 +73,7 @@ class Cache:
         """Its loads go on. All else stops, and the pools are left to its successor."""
         self.tree.slots.on_freed = lambda _: None
         self.holder.closed = True
-        self.leases.expire(math.inf)  # for the sake of those that it has borrowed from
+        self.leases.release_all()  # for the sake of those that it has borrowed from
         for tier, evicted in zip(self.tiers, self.tree.slots.evicted, strict=True):
             tier.pool.on_lost = None
             self._totals[tier.pool.name] += evicted

@@ -10,6 +10,8 @@ from kvferry_leader.cache.sharing import Share
 from kvferry_leader.cache.slots import Slots
 from kvferry_leader.cache.tree import Hit, flatten
 
+_EXPIRED_PER_CALL = 512
+
 
 @dataclass(slots=True)
 class Lease:
@@ -57,7 +59,11 @@ class Leases:
                 lender.tree.slots.unpin(flatten(grid))
 
     def expire(self, now: float) -> None:
-        for name in [
-            n for n, lease in self._leases.items() if now >= lease.used_at + lease.lasts_s
-        ]:
+        """Release leases that have run out. If they are many, later calls release the rest."""
+        over = [n for n, lease in self._leases.items() if now >= lease.used_at + lease.lasts_s]
+        for name in over[:_EXPIRED_PER_CALL]:
+            self.release(name)
+
+    def release_all(self) -> None:
+        for name in list(self._leases):
             self.release(name)

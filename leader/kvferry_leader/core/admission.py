@@ -1,6 +1,6 @@
 """Turns a request into a transfer, or refuses it. Nothing here changes any state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from kvferry import limits
@@ -33,7 +33,10 @@ class Terms(NamedTuple):
     timeout_s: float
 
 
-def admit(request: Request, groups: Mapping[str, Group]) -> Transfer:
+def admit(
+    request: Request, groups: Mapping[str, Group], check_room: Callable[[int, int], None]
+) -> Transfer:
+    """Check a transfer, write or read. `check_room(transfers, ids)` raises if they do not fit."""
     source = None if isinstance(request, WriteRequest) else request.source
     target = None if isinstance(request, ReadRequest) else request.target
     first, last = source or target, target or source  # the caller's end matches the other
@@ -52,9 +55,11 @@ def admit(request: Request, groups: Mapping[str, Group]) -> Transfer:
             group.check_can_pull_from(sender)
         if writes:
             check_writable(writes, reads)
+        # Checked first, since the two halves of a refused transfer would keep each other alive.
+        check_room(1 + (sender is not group), sum(len(s.ids) for s in (reads, writes) if s))
         transfer = join_sides(group, reads, writes, given, sender)
     if isinstance(request, WriteRequest) and request.sizes:
-        _check_sizes(list(request.sizes), payload_sizes(transfer))
+        _check_sizes(request.sizes, payload_sizes(transfer.group, len(last.ids)))
     return transfer
 
 
@@ -69,6 +74,7 @@ def answered(given: Terms, answer: CacheResult | HandoffResult) -> Transfer:
 
 
 def check_attached(attachment_ids: Sequence[int], *groups: Group) -> None:
+    limits.ATTACHMENTS_PER_REQUEST.check(len(attachment_ids))
     if not attachment_ids or not all(group.ready for group in groups):
         return
     if set(attachment_ids).difference(*(group.attachment_ids for group in groups)):
@@ -78,7 +84,7 @@ def check_attached(attachment_ids: Sequence[int], *groups: Group) -> None:
 def find_group(name: str, groups: Mapping[str, Group]) -> Group:
     if (name := name or DEFAULT_GROUP) not in groups:
         known = ", ".join(sorted(groups)) or "none"
-        raise UnknownGroup(f"no worker of group {name!r:.60} has joined; groups: {known:.200}")
+        raise UnknownGroup(f"no worker of group {name[:60]!r} has joined; groups: {known:.200}")
     return groups[name]
 
 
@@ -122,17 +128,15 @@ def admit_stuck(copy: Copy, member: Member, group: Group) -> Transfer:
     return Transfer(group, source, target, 0, limits.ABSENCE_LIMIT_S)
 
 
-def payload_sizes(transfer: Transfer) -> list[int]:
-    """The bytes that each rank moves, for a transfer that has just been admitted."""
-    if transfer.group is None:
-        return []
-    return [len(transfer.sides[0].ids) * size for size in transfer.group.block_bytes]
+def payload_sizes(group: Group | None, blocks: int) -> list[int]:
+    """Return the bytes that each rank moves for so many blocks. An empty transfer has no group."""
+    return [blocks * size for size in group.block_bytes] if group else []
 
 
 def read_side(blocks: Blocks, group: Group) -> Side:
     return Side(group.pool(blocks.pool), read_ids(blocks))
 
 
-def _check_sizes(given: list[int], needed: list[int]) -> None:
-    if given != needed and (any(given) or needed):
+def _check_sizes(sizes: Sequence[int], needed: list[int]) -> None:
+    if (given := list(sizes)) != needed and (any(given) or needed):
         raise SizeMismatch(f"the ranks need {needed} bytes, but were given {given[:200]}")

@@ -1,7 +1,7 @@
 """The core's one door: every event comes in here, with the time.
 
-A method either raises a KvferryError and changes nothing, or has drawn all its consequences and
-left them in `effects`.
+A method either raises a KvferryError and changes nothing, or leaves its consequences in `effects`.
+An event that concerns thousands of transfers, such as a lost worker, is finished in later ticks.
 """
 
 from collections.abc import Iterable
@@ -69,9 +69,8 @@ class Leader:
                 transfer = self.caches.call(request, find_group(request.group, self.groups), now)
             elif isinstance(request, HandoffRequest):
                 transfer = self.handoffs.call(request, now)
-            elif (transfer := admit(request, self.groups)).group:
-                ids = sum(len(side.ids) for half in transfer.halves for side in half.sides)
-                self.scheduler.check_room(len(transfer.halves), ids)
+            else:
+                transfer = admit(request, self.groups, self.scheduler.check_room)
             for part in (transfer.parts or [transfer]) if held else ():
                 part.held = True
             transfer.stamp = self.scheduler.new_stamp()
@@ -163,8 +162,14 @@ class Leader:
         self.caches.tick(now)
         self.handoffs.tick(now)
         self.scheduler.ring_alarms(now)
+        self.scheduler.resume_deferred()
         self.scheduler.advance(now)
         self.requests.expire(now)
+
+    @property
+    def has_deferred_work(self) -> bool:
+        """Whether long work is under way that each tick does a part of."""
+        return self.caches.restoring or self.scheduler.has_deferred_work
 
     @property
     def idle(self) -> bool:

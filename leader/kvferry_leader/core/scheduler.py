@@ -34,9 +34,16 @@ from kvferry_leader.core.members import Member
 from kvferry_leader.core.pools import Pool
 from kvferry_leader.core.transfer import DONE, FAILED, RUNNING, WAITING, Outcome, Side, Transfer
 
+# One step is one look at one transfer. So many take some tens of milliseconds.
+STEPS_PER_EVENT = 1024
+
 
 class Scheduler:
-    """Methods note what happened; `advance` then draws every consequence, without recursion."""
+    """Methods note what happened; `advance` then draws the consequences, without recursion.
+
+    It takes a bounded number of steps, and defers the rest to later ticks. A step acts on the
+    transfer's state as it finds it, so steps may be taken late and in any order.
+    """
 
     def __init__(
         self,
@@ -54,7 +61,9 @@ class Scheduler:
         self._stop_limit_s = stop_limit_s
         self._on_settled = on_settled
         self._due: deque[Transfer] = deque()
+        self._deferred: deque[Transfer] = deque()
         self._alarms: list[tuple[float, int]] = []
+        self._alarms_are_overdue = False
         self._stand_ins: dict[Member, dict[int, Transfer]] = {}
 
     def new_stamp(self) -> int:
@@ -104,7 +113,8 @@ class Scheduler:
             self.stop(part, error)
         if transfer.parts or transfer.ended or transfer.error is not None:
             return
-        transfer.error = error
+        # An error that was raised would keep its frames alive, and they refer to the transfer.
+        transfer.error = restate(error) if error.__traceback__ else error
         self._tell_busy(transfer, Order(stop=Stop(stamp=transfer.stamp)))
         self._due.append(transfer)
         if transfer.partner:
@@ -139,12 +149,14 @@ class Scheduler:
     def lost(self, group: Group, member: Member, why: str, now: float) -> None:
         """A member is gone, perhaps with its copies still going."""
         self._stand_ins.pop(member, None)
+        error = WorkerLost(f"{member} {why}", rank=member.rank)
+        outcome = Outcome(reason_number(error))
         for transfer in group.transfers.values():
             if not transfer.ended:  # even if it has done its part, which may be lost with it
-                transfer.outcomes[member.rank] = Outcome(reason_number(WorkerLost))
+                transfer.outcomes[member.rank] = outcome
             elif transfer.busy.get(member.rank) is member:
                 self._set_alarm(transfer, now + limits.ABSENCE_LIMIT_S)
-            self.stop(transfer, WorkerLost(f"{member} {why}", rank=member.rank))
+            self.stop(transfer, error)
             self._due.append(transfer)
 
     def replaced(self, group: Group, rank: int, successor: Member | None) -> None:
@@ -173,7 +185,10 @@ class Scheduler:
                 self._due.append(transfer)
 
     def ring_alarms(self, now: float) -> None:
-        while self._alarms and self._alarms[0][0] <= now:
+        for _ in range(STEPS_PER_EVENT):
+            self._alarms_are_overdue = bool(self._alarms) and self._alarms[0][0] <= now
+            if not self._alarms_are_overdue:
+                return
             at, stamp = heapq.heappop(self._alarms)
             transfer = self.transfers.get(stamp)
             if transfer is None or transfer.alarm_at != at:
@@ -187,8 +202,19 @@ class Scheduler:
                 self.stop(transfer, _deadline_exceeded(transfer))
             self._due.append(transfer)
 
+    @property
+    def has_deferred_work(self) -> bool:
+        return bool(self._deferred) or self._alarms_are_overdue
+
+    def resume_deferred(self) -> None:
+        """Give the next `advance` the oldest of the steps that were deferred."""
+        for _ in range(min(len(self._deferred), STEPS_PER_EVENT)):
+            self._due.append(self._deferred.popleft())
+
     def advance(self, now: float) -> None:
-        while self._due:
+        for _ in range(STEPS_PER_EVENT):
+            if not self._due:
+                return
             transfer = self._due.popleft()
             if transfer.state == WAITING:
                 if transfer.error is not None:
@@ -203,6 +229,9 @@ class Scheduler:
                     self._set_alarm(transfer, now + self._stop_limit_s)
             if transfer.ended and not transfer.busy and transfer.stamp in self.transfers:
                 self._let_go(transfer, now)
+        # They are set aside, so that other callers' transfers do not queue behind them.
+        self._deferred += self._due
+        self._due.clear()
 
     def _claim_source(self, transfer: Transfer, now: float) -> None:
         if (reader := transfer.reader) is not transfer:
