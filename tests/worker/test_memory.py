@@ -18,11 +18,27 @@ V1 = {
     "sys/fs/cgroup/memory/memory.usage_in_bytes": str(GIB),
     "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 0\n",
 }
+# In both, 2 GiB are page cache, half of it active, and 1 GiB is shared memory.
+V2_CACHED = V2 | {
+    "sys/fs/cgroup/pod/memory.stat": f"anon 0\nfile {3 * GIB}\nshmem {GIB}\n"
+    f"inactive_anon {GIB}\ninactive_file {GIB}\nactive_file {GIB}\n"
+}
+V1_CACHED = V1 | {
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": str(3 * GIB),
+    "sys/fs/cgroup/memory/memory.stat": f"active_file 0\ntotal_cache {3 * GIB}\n"
+    f"total_shmem {GIB}\ntotal_inactive_file {GIB}\ntotal_active_file {GIB}\n",
+}
 
 
 @pytest.mark.parametrize(
     ("files", "room", "cause"),
-    [({}, 16, "on this machine"), (V2, 2, "container"), (V1, 2, "container")],
+    [
+        ({}, 16, "on this machine"),
+        (V2, 2, "container"),
+        (V1, 2, "container"),
+        (V2_CACHED, 3, "container"),
+        (V1_CACHED, 2, "container"),
+    ],
 )
 def test_pools_must_fit_the_machine_and_the_container(tmp_path, files, room, cause):
     for name, text in (MACHINE | files).items():

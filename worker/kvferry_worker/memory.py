@@ -11,9 +11,13 @@ from numpy.typing import NDArray
 from kvferry.daemon.settings import StartupError, format_size
 
 _HUGE_PAGE = 2 << 20
-# The limit, the usage, and the part of the usage that the kernel would give up.
-_CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
-_CGROUP_V2 = "memory.max", "memory.current", "inactive_file"
+# A control group's files for its limit and its usage, and the prefix of the fields in memory.stat
+# that count its descendants too.
+_CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+_CGROUP_V2 = "memory.max", "memory.current", ""
+# The page cache, which the kernel gives up before it kills anything. The fields "cache" and "file"
+# would not do, because they include tmpfs and shared memory, which it cannot give up.
+_RECLAIMABLE = "active_file", "inactive_file"
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -55,13 +59,18 @@ def _cgroup_room(root: Path) -> Iterator[int]:
             _, controllers, path = line.split(":", 2)
             if controllers and "memory" not in controllers.split(","):
                 continue
-            limit, usage, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
+            limit, usage, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
             own = Path(path.lstrip("/"))
             for level in (own, *own.parents):
                 folder = root / "sys/fs/cgroup" / ("memory" if controllers else "") / level
                 with contextlib.suppress(OSError, ValueError):  # not visible, or "max"
                     free = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                    yield free + _field(folder / "memory.stat", reclaimable)
+                    yield free + _page_cache(folder / "memory.stat", prefix)
+
+
+def _page_cache(stat: Path, prefix: str) -> int:
+    fields = dict(line.split() for line in stat.read_text().splitlines())
+    return sum(int(fields.get(prefix + name, 0)) for name in _RECLAIMABLE)
 
 
 def _field(path: Path, name: str) -> int:
