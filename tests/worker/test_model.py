@@ -29,6 +29,15 @@ FALCON_40B = config(
 GPT2 = {"model_type": "gpt2", "n_layer": 12, "n_head": 12, "n_embd": 768}
 NESTED = {"dtype": "float32", "text_config": without(QWEN3, "torch_dtype"), "vision_config": GPT2}
 
+INDEXER = {"sparse_index_dim": 128, "sparse_attention_freq": [0] * 3 + [1] * 57}
+M3_DENSE = config("minimax_m3_text", 60, 64, 6144, num_key_value_heads=4, head_dim=128)
+M3 = M3_DENSE | {"sparse_attention_config": INDEXER}
+M3_REWRITTEN = M3_DENSE | {
+    "index_head_dim": 128,
+    "layer_types": ["full_attention"] * 3 + ["minimax_m3_sparse"] * 57,
+}
+LONGCAT = without(DEEPSEEK, "num_hidden_layers") | {"model_type": "longcat_flash", "num_layers": 28}
+
 
 @pytest.fixture
 def read(tmp_path):
@@ -54,6 +63,18 @@ def read(tmp_path):
         (FALCON_40B, {}, 60 * 2 * 8 * 64 * 16 * 2, 120),
         (GPT2, {"dtype": "float32"}, 12 * 2 * 768 * 16 * 4, 24),
         (NESTED, {}, 28 * 2 * 8 * 128 * 16 * 4, 56),
+        ({"model_type": "minimax_m3_vl", "text_config": M3}, {}, 2_199_552, 1),
+        (M3_REWRITTEN, {}, 2_199_552, 1),
+        (M3, {"ranks": 4}, (60 * 2 + 57) * 128 * 16 * 2, 1),
+        (
+            M3_DENSE | {"sparse_attention_config": {"sparse_attention_freq": [0]}},
+            {},
+            1_966_080,
+            120,
+        ),
+        (LONGCAT, {}, 56 * 576 * 16 * 2, 56),
+        ({"dtype": "float16", "text_config": LLAMA_8B | {"dtype": "float32"}}, {}, 2 << 20, 64),
+        (without(QWEN3, "num_key_value_heads") | {"num_attention_groups": 1}, {}, 56 << 12, 56),
     ],
 )
 def test_a_block_is_sized_from_the_config(read, document, options, block_bytes, segments):
@@ -82,11 +103,61 @@ def test_a_block_is_sized_from_the_config(read, document, options, block_bytes, 
         (LLAMA_8B | {"num_key_value_heads": [8, 4]}, "one positive whole number"),
         (LLAMA_8B | {"num_hidden_layers": 0}, "num_hidden_layers must be"),
         ([], "JSON object"),
+        (QWEN3 | {"sparse_attention_config": INDEXER}, "config.sparse_index_dim shows an indexer"),
+        ({"text_config": QWEN3, "a": {"b": [{"indexer_head_dim": 64}]}}, "a.b.0.indexer_head_dim"),
+        (M3_DENSE, "sparse_attention_config is left"),
+        (M3 | {"torch_dtype": "fp8"}, "indexer's cache its own dtype"),
+        (
+            M3 | {"sparse_attention_config": INDEXER | {"sparse_disable_index_value": [0] * 60}},
+            "sparse_attention_config shows an indexer",
+        ),
+        (DEEPSEEK | {"model_type": "deepseek_v32"}, "deepseek_v32 shows an indexer"),
+        (QWEN3 | {"per_layer_config": {"05": {"head_dim": 512}}}, "05.head_dim shows unequal"),
+        (QWEN3 | {"per_layer_config": {"05": {"skip": ["attention"]}}}, "skipped"),
+        (LLAMA_8B | {"num_attention_heads_per_layer": [32, 64]}, "unequal layers"),
+        (QWEN3 | {"swa_num_key_value_heads": 4}, "swa_num_key_value_heads shows unequal"),
+        (QWEN3 | {"model_type": "gemma4_text"}, "global_head_dim is left"),
+        (QWEN3 | {"attn_type_list": [1, 0] * 14}, "attn_type_list shows recurrent"),
+        (QWEN3 | {"layer_group_size": 4}, "layer_group_size shows recurrent"),
+        (QWEN3 | {"gated_delta_net": {"enable": True}}, "gated_delta_net shows recurrent"),
+        (QWEN3 | {"model_type": "falcon_h1", "layer_types": ["attention"] * 28}, "recurrent"),
+        (QWEN3 | {"cross_attention_layers": [0]}, "cross-attention"),
+        (QWEN3 | {"total_ut_steps": 4}, "total_ut_steps shows layers that run more than once"),
+        (QWEN3 | {"quantization_config": {"kv_cache_scheme": {"num_bits": 8}}}, "as --dtype"),
     ],
 )
 def test_what_cannot_be_worked_out_is_refused_by_name(read, document, cause):
     with pytest.raises(StartupError, match=cause):
         read(document)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"attn_type_list": [1] * 28},
+        {"full_attention_interval": 1, "total_ut_steps": 1},
+        {"mamba_d_state": 128, "layer_types": ["attention"] * 28},
+        {"swa_head_dim": 128, "num_global_key_value_heads": 8, "global_head_dim": None},
+        {"num_key_value_heads_per_layer": [8] * 28, "num_key_value_heads": [8] * 28},
+        {"num_attention_heads_per_layer": [16, 32] * 14},
+        {"per_layer_config": {"01": {"num_attention_heads": 32, "head_dim": 128}}},
+        {"use_mla": False, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 64},
+        {"use_indexer": False, "indexer_head_dim": 128},
+        {"sparse_attention_config": INDEXER | {"use_sparse_attention": False}},
+        {"gated_delta_net": {"enable": False, "head_dim": 64}},
+        {"linear_attn_config": {"kda_layers": []}, "compress_ratios": [0] * 28},
+        {"vision_config": {"head_dim": 72, "indexer_dim": 8}, "audio_config": {"ssm_size": 4}},
+        {"depth_decoder_config": GPT2 | {"add_cross_attention": True}},
+        {"quantization_config": {"kv_cache_scheme": None, "modules": {"indexer": "fp8"}}},
+    ],
+)
+def test_a_key_whose_value_leaves_the_cache_alone_changes_nothing(read, keys):
+    assert read(QWEN3 | keys) == read({"text_config": QWEN3 | keys}) == read(QWEN3)
+
+
+def test_the_shape_is_worded_as_disk_pools_have_recorded_it(read):
+    assert read(LLAMA_8B).format.shape == "32 layers, 8 KV heads of 128"
+    assert read(DEEPSEEK).format.shape == "61 layers, a latent of 576"
 
 
 def test_heads_must_split_evenly(read):
