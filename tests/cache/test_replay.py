@@ -1,4 +1,5 @@
 import codecs
+import gzip
 import itertools
 import json
 import os
@@ -8,8 +9,10 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 
+from kvferry import limits
 from kvferry.daemon.settings import StartupError
 from kvferry_cli.replay import offline
+from kvferry_cli.replay import trace as traces
 from kvferry_cli.replay.trace import read_trace
 from tests.support import POOLS, kvferry
 
@@ -88,6 +91,9 @@ def test_mooncakes_conversations_give_the_known_figures(blocks, lru, least_share
         ("\n \n" + CLEAN.replace("\n", "\n\n\ufeff").replace("2, 4]", '"2", 4.0]')).encode(),
         CLEAN.replace("{", '{"user": "Zoë\u2026", ').rstrip().encode("cp1252"),
         CLEAN.replace("{", '{"text": "a\u2028b", ').encode(),
+        gzip.compress(CLEAN.encode("utf-16"), mtime=0),
+        b"".join(gzip.compress(line.encode(), mtime=0) for line in CLEAN.splitlines(True)),
+        b'{"requests": [{"hash_ids": [1, 2, 3]}, {"requests": [{"hash_ids": [1, 2, 4]}]}]}',
     ],
 )
 def test_a_trace_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
@@ -102,13 +108,73 @@ def test_a_trace_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         ("[1, 2]", "hash_ids"),
         ('{"hash_ids": [1, true]}', "whole numbers"),
         ('{"hash_ids": [1.5]}', "whole numbers"),
-        ('{"hash_ids": [1, 1]}', "twice"),
+        ('{"requests": [{"t": 0}]}', "hash_ids"),
+        ('{"requests": [], "hash_id_scope": "user"}', "local or global"),
+        pytest.param('{"requests": [' * 100_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_line_is_named_by_its_number(tmp_path, line, cause):
     (tmp_path / "trace").write_text(f"{CLEAN}\n{line}\n")
     with pytest.raises(StartupError, match=f"line 4: .*{cause}"):
         read_trace(tmp_path / "trace")
+
+
+def write_lines(path, records):
+    path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    return path
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b[:-12], lambda b: b[:-8] + bytes(8), lambda b: b[:10] + b"\xff" + b[11:]],
+    ids=["cut short", "wrong checksum", "bad block"],
+)
+def test_a_damaged_gzip_file_is_refused(tmp_path, damage):
+    (tmp_path / "trace.gz").write_bytes(damage(gzip.compress(CLEAN.encode())))
+    with pytest.raises(StartupError, match=r"trace\.gz is a damaged or incomplete gzip file: \w"):
+        read_trace(tmp_path / "trace.gz")
+
+
+@pytest.mark.parametrize(
+    ("limit", "text", "cause"),
+    [
+        ("_MAX_LINE_BYTES", " " * 1001, "a line larger"),
+        ("_MAX_LINES", "\n" * 1001, "1,000 lines"),
+        ("_MAX_REQUESTS", json.dumps({"requests": [{"hash_ids": []}] * 1001}), "1,000 requests"),
+        ("_MAX_REFERENCES", CLEAN * 167, "1,000 blocks"),
+    ],
+    ids=["line", "lines", "requests", "blocks"],
+)
+def test_limits_hold_for_what_a_small_file_unpacks_to(tmp_path, monkeypatch, limit, text, cause):
+    monkeypatch.setattr(traces, limit, 1000)
+    (tmp_path / "trace.gz").write_bytes(gzip.compress(text.encode()))
+    with pytest.raises(StartupError, match=cause):
+        read_trace(tmp_path / "trace.gz")
+
+
+@pytest.mark.parametrize(("scope", "hits"), [("local", 4), ("global", 7), (None, 7)])
+def test_sessions_share_blocks_unless_their_ids_are_local(tmp_path, scope, hits):
+    subagent = {"type": "subagent", "hash_ids": None, "requests": [{"hash_ids": [1, 2, 3]}]}
+    session = {"hash_id_scope": scope, "requests": [{"hash_ids": [1, 2]}, subagent]}
+    assert offline.most_hits(read_trace(write_lines(tmp_path / "trace", [session] * 2))) == hits
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_ids_that_name_only_a_blocks_content_hit_only_after_the_same_prefix(tmp_path, repeats):
+    rng = random.Random(0)
+    choose = rng.choices if repeats else rng.sample
+    requests = [choose(range(6), k=rng.randint(0, 6)) for _ in range(300)]
+    trace = read_trace(write_lines(tmp_path / "trace", ({"hash_ids": ids} for ids in requests)))
+    prefixes = [[tuple(ids[: n + 1]) for n in range(len(ids))] for ids in requests]
+    assert sum(offline.play(trace, 50, "lru")) == naive_lru(prefixes, 50)
+    assert offline.most_hits(trace) == naive_lru(prefixes, 10_000)
+
+
+def test_a_request_longer_than_one_call_allows_is_served_in_part(tmp_path):
+    limit = limits.BLOCKS_PER_CACHE_CALL.maximum
+    trace = write_lines(tmp_path / "trace", [{"hash_ids": list(range(limit + 10))}] * 2)
+    (row,) = json.loads(kvferry("replay", trace, "--blocks=1m", "--json").stdout)
+    assert (row["hit_blocks"], row["total_blocks"]) == (limit, 2 * (limit + 10))
 
 
 def test_the_command_shows_a_table_and_draws_a_plot(tmp_path):
@@ -121,8 +187,7 @@ def test_the_command_shows_a_table_and_draws_a_plot(tmp_path):
 
 def test_a_live_cluster_gives_the_same_hits_and_the_right_bytes(cluster, new_group, tmp_path):
     group, requests = new_group(2, **POOLS), made_up("popular documents", 60)
-    lines = (json.dumps({"hash_ids": ids}) for ids in requests)
-    (trace := tmp_path / "trace").write_text("\n".join(lines))
+    trace = write_lines(tmp_path / "trace", ({"hash_ids": ids} for ids in requests))
     options = f"--leader={cluster.address}", f"--group={group.name}", "--policy=lru", "--json"
     (row,) = json.loads(kvferry("replay", trace, *options).stdout)
     assert (row["blocks"], row["hit_blocks"]) == (64, naive_lru(requests, 64))

@@ -20,7 +20,7 @@ from kvferry_cli.calling import OutputSettings, connect, console, print_json
 from kvferry_cli.options import ONLY_A_FLAG
 from kvferry_cli.replay import live, offline
 from kvferry_cli.replay.plot import Plot
-from kvferry_cli.replay.trace import Trace, read_trace
+from kvferry_cli.replay.trace import Trace, cacheable_parts, read_trace
 from kvferry_cli.workloads.ledger import BLOCK_TOKENS
 
 _SUFFIXES = {"": 1, "k": 1000, "m": 1_000_000}
@@ -56,7 +56,7 @@ class ReplaySettings(OutputSettings, DialSettings):
 
 def run(
     settings: ReplaySettings,
-    trace: Annotated[str, typer.Argument(help="Requests in Mooncake's JSON Lines format.")],
+    trace: Annotated[str, typer.Argument(help="A JSON Lines file of requests, plain or .gz.")],
 ) -> None:
     """How much cache should I buy? Shows a trace's hit rate at several capacities."""
     if bool(settings.blocks) == bool(settings.leader):
@@ -64,6 +64,7 @@ def run(
     plot = Plot(settings.plot) if settings.plot else None
     requests = read_trace(path := Path(trace))
     total = sum(map(len, requests))
+    requests = cacheable_parts(requests)  # The rest of a longer request counts as a miss.
     hits = _offline(requests, settings) if settings.blocks else _live(requests, settings)
     most = offline.most_hits(requests)
     if settings.as_json:

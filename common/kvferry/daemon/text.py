@@ -1,13 +1,16 @@
 """Reads a user's text file, however it was saved."""
 
 import codecs
+import gzip
 import io
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from kvferry.daemon.settings import StartupError, format_size
 
 _MAX_BYTES = 16 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read_text(path: Path) -> str:
@@ -20,19 +23,25 @@ def read_text(path: Path) -> str:
     return "".join(text)
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """UTF-8, UTF-16 with a byte-order mark, or Windows-1252; any line ends. A pipe will do."""
+def read_lines(path: Path, max_line_bytes: int = _MAX_BYTES) -> Iterator[str]:
+    """Yield the lines of a file or a pipe, which may be compressed with gzip.
+
+    The text is UTF-8, UTF-16 with a byte-order mark, or Windows-1252, with any line ends.
+    """
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as stored:
+            file = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == _GZIP_MAGIC else stored
             wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             lines = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "kvferry-cp1252")
-            while line := lines.readline(_MAX_BYTES + 1):
-                if len(line) > _MAX_BYTES:
-                    limit = format_size(_MAX_BYTES)
+            while line := lines.readline(max_line_bytes + 1):
+                if len(line) > max_line_bytes:
+                    limit = format_size(max_line_bytes)
                     raise StartupError(f"{path} has a line larger than the limit of {limit}")
                 if "\0" in line:
                     raise StartupError(f"{path} is not text; save it as UTF-8")
                 yield line
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise StartupError(f"{path} is a damaged or incomplete gzip file: {error}") from None
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
 
