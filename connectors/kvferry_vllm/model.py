@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import logging
 import platform
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,10 @@ from xxhash import xxh3_128_hexdigest
 
 from kvferry import Format, FullAttention, SlidingWindow, Unsupported
 from kvferry_vllm import weights
+from kvferry_vllm.differences import find_differences
 from kvferry_vllm.settings import Settings
+
+log = logging.getLogger("vllm.kvferry")
 
 _FULL = specs.FullAttentionSpec, specs.MLAAttentionSpec
 _WITHOUT_DRAFT_KV = "ngram", "ngram_gpu", "suffix"
@@ -85,7 +90,7 @@ def identify(config: Any, settings: Settings) -> str:
         facts.pop(name, None)
     text = json.dumps(facts, sort_keys=True, default=str)
     by_length = any(f'"{kind}"' in text for kind in ("longrope", "su", "dynamic"))  # of RoPE
-    parts = (
+    parts: tuple[object, ...] = (
         settings.model_id or _weights(config),
         text,
         by_length and model.max_model_len,
@@ -93,24 +98,65 @@ def identify(config: Any, settings: Settings) -> str:
         model.dtype,
         vllm.__version__,
     )
+    # A default engine adds nothing here, so it finds what earlier releases of kvferry stored.
+    if differences := find_differences(config) | _other_files(config):
+        log.info(
+            "kvferry shares this engine's blocks only with engines that have the same %s",
+            ", ".join(sorted(differences)),
+        )
+        parts += (sorted(differences.items()),)
     return xxh3_128_hexdigest(repr(parts).encode())
 
 
 def _weights(config: Any) -> str:
-    model, how = config.model_config, config.load_config
-    if how.load_format == "dummy":
+    model = config.model_config
+    if config.load_config.load_format == "dummy":
         return f"random from {model.seed}"
-    if not (path := Path(model.model_weights or model.model)).exists():
-        with contextlib.suppress(OSError, ValueError):
-            where = {"revision": model.revision, "cache_dir": how.download_dir}
-            snapshot = hf_hub_download(model.model, "config.json", local_files_only=True, **where)
-            path = Path(snapshot).parent
+    path = _model_path(config)
     if (digest := weights.digest_of(path)) is None:
         raise Unsupported(
             f'kvferry finds no files of weights for {model.model}: name them with "model_id",'
             " and change that whenever they change"
         )
+    # vLLM's instance id is the time at which it made this config, before it loaded the weights.
+    # Data parallelism on Ray appends "_dp" and the rank to it.
+    if weights.written_since(path, int(config.instance_id.partition("_")[0])):
+        log.warning(
+            "the weights in %s changed while the engine was starting, so kvferry cannot tell which"
+            " it has loaded, and it shares no blocks. Start it again",
+            path,
+        )
+        return secrets.token_hex(16)
     return digest
+
+
+def _other_files(config: Any) -> dict[str, str]:
+    """Digests of the files beside the weights and the config that a setting makes vLLM read."""
+    model, folder = config.model_config, _model_path(config)
+    files: dict[str, list[Path]] = {}
+    if model.trust_remote_code and model.using_transformers_backend():
+        files["remote code"] = sorted(folder.glob("*.py"))
+    if config.quant_config and not model.model_arch_config.quantization_config:
+        names = config.quant_config.get_config_filenames()
+        files["quantization files"] = sorted(f for name in names for f in folder.glob(f"*{name}"))
+    if named := getattr(model.hf_config, "quantization_config_file", None):
+        files["quantization_config_file"] = [Path(named)]
+    return {
+        name: json.dumps([weights.digest_of(file) for file in each])
+        for name, each in files.items()
+        if each
+    }
+
+
+def _model_path(config: Any) -> Path:
+    """Where the model's files are, in Hugging Face's cache if need be. It may not exist."""
+    model = config.model_config
+    if not (path := Path(model.model_weights or model.model)).exists():
+        with contextlib.suppress(OSError, ValueError):
+            where = {"revision": model.revision, "cache_dir": config.load_config.download_dir}
+            snapshot = hf_hub_download(model.model, "config.json", local_files_only=True, **where)
+            path = Path(snapshot).parent
+    return path
 
 
 def format_of(config: Any, cache: Any, layers: dict[str, Any]) -> Format:

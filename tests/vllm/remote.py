@@ -37,6 +37,11 @@ def script(name):
     return [Path(os.environ["VLLM_ENV"], "bin/python"), "-P", Path(__file__).with_name(name)]
 
 
+def write_model(folder, seed=0):
+    subprocess.run([*script("tiny.py"), folder, str(seed)], check=True)
+    return folder
+
+
 def prompt(seed, length=150):
     return random.Random(seed).choices(range(10, 500), k=length)
 
@@ -90,9 +95,11 @@ class Engine:
         self.add("only", tokens, **options)
         return self.finish()["only"]
 
-    def prefill(self, tokens):
+    def prefill(self, tokens, **options):
         """Returns what a decode engine is given, less a count that it would report as its own."""
-        params = self.generate(tokens, new=1, params={"do_remote_decode": True})["params"]
+        params = self.generate(tokens, new=1, params={"do_remote_decode": True}, **options)[
+            "params"
+        ]
         del params["remote_prefill_cached_tokens"]
         return params
 
@@ -113,3 +120,8 @@ def settle(engine):
     idle = {"held": 0, "requests": 0, "linked": True}
     wait_until(lambda: idle.items() <= engine.facts().items())
     engine.scramble()
+
+
+def run(engine, tokens, **options):
+    settle(engine)
+    return engine.generate(tokens, **options)

@@ -1,0 +1,100 @@
+"""Finds the settings of an engine that may change its KV and differ from vLLM's defaults.
+
+Every field of VllmConfig and every environment variable that vLLM declares counts, unless
+`known_fields` or `known_variables` says that it need not. A default engine has no differences.
+"""
+
+import dataclasses
+import json
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vllm import envs
+from vllm.config.utils import get_field, normalize_value
+
+from kvferry_vllm import known_variables, weights
+from kvferry_vllm.known_fields import SECTIONS
+
+log = logging.getLogger("vllm.kvferry")
+
+
+def find_differences(config: Any) -> dict[str, str]:
+    """Returns each differing setting's value by its name, as text that every process agrees on."""
+    changed = [*_changed_fields(config, ""), *_changed_variables()]
+    return {
+        name: _describe(name, value)
+        for name, value in changed
+        if not _is_chosen_by_vllm(config, name, value)
+    }
+
+
+def _changed_fields(section: Any, path: str) -> Iterator[tuple[str, Any]]:
+    known = SECTIONS[path]
+    for field in dataclasses.fields(section):
+        if field.name in known.harmless or field.name in known.covered:
+            continue
+        name, value = f"{path}.{field.name}".lstrip("."), getattr(section, field.name, None)
+        if name in SECTIONS and dataclasses.is_dataclass(value):
+            yield from _changed_fields(value, name)
+        elif value != _default_of(get_field(type(section), field.name)):
+            yield name, value
+
+
+def _default_of(field: Any) -> Any:
+    return field.default_factory() if callable(field.default_factory) else field.default
+
+
+def _changed_variables() -> Iterator[tuple[str, Any]]:
+    for name, read in envs.environment_variables.items():
+        if name in known_variables.HARMLESS or name in known_variables.COVERED:
+            continue
+        if name in os.environ and read() != known_variables.COUNTED.get(name, dataclasses.MISSING):
+            yield name, read()
+
+
+def _is_chosen_by_vllm(config: Any, name: str, value: Any) -> bool:
+    """Whether this is the value that vLLM itself fills in when the setting is left alone."""
+    model = config.model_config
+    match name:
+        case "lora_config.lora_dtype":
+            return bool(value == model.dtype)
+        case "model_config.revision":
+            return bool(value == "main")
+        case "load_config.load_format":
+            # The digest of the weights already tells dummy ones apart.
+            return bool(value == "dummy" or (model.model_weights and value == "runai_streamer"))
+        case "parallel_config.worker_cls" | "scheduler_config.scheduler_cls":
+            return isinstance(value, str) and value.startswith("vllm.")
+        case "diffusion_config.canvas_length":
+            return bool(value == getattr(model.hf_config, "canvas_length", None))
+        case "attention_config.use_non_causal":
+            return config.diffusion_config is not None
+    return False
+
+
+def _describe(name: str, value: Any) -> str:
+    try:
+        plain = normalize_value(value)
+    except TypeError:
+        log.warning(
+            "kvferry cannot compare the value of %s, a %s, with other engines', so this engine"
+            " shares no blocks. Give that setting as plain data",
+            name,
+            type(value).__name__,
+        )
+        return secrets.token_hex(16)
+    return json.dumps([plain, [weights.digest_of(file) for file in _files_named_in(plain)]])
+
+
+def _files_named_in(plain: Any) -> Iterator[Path]:
+    """A setting that names a file stands for the file's content too."""
+    if isinstance(plain, tuple):
+        for item in plain:
+            yield from _files_named_in(item)
+    # Path.is_file would raise for text that is too long to be a file's name.
+    elif isinstance(plain, str) and os.path.isfile(plain):  # noqa: PTH113
+        yield Path(plain)

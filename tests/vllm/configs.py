@@ -1,0 +1,109 @@
+"""Builds vLLM's configs without starting an engine. It is run by vLLM's own Python.
+
+Standard input has a JSON object of cases by name. Standard output gets each case's identity, and
+how vLLM's settings differ from those that the connector has classified.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import typing
+from pathlib import Path
+from unittest import mock
+
+import vllm
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.utils import _apply_dp_identity_suffix
+from xxhash import xxh3_128_hexdigest
+
+from kvferry_vllm import known_variables, model
+from kvferry_vllm.known_fields import SECTIONS
+from kvferry_vllm.settings import Settings
+
+
+def released_identity(config):
+    """As kvferry 0.1.0 computed it, for one file of weights and plain RoPE. Never change this."""
+    weights = Path(config.model_config.model, "model.safetensors").read_bytes()
+    facts = config.model_config.hf_config.to_dict()
+    del facts["_name_or_path"], facts["transformers_version"]
+    parts = (
+        xxh3_128_hexdigest(xxh3_128_hexdigest(weights).encode()),
+        json.dumps(facts, sort_keys=True, default=str),
+        False,
+        config.model_config.quantization,
+        config.model_config.dtype,
+        vllm.__version__,
+    )
+    return xxh3_128_hexdigest(repr(parts).encode())
+
+
+def identify(parser, flags, environment=(), later=None, touch=None, replica=0):
+    """`later` is a setting that a later vLLM has, and `touch` a file that changes after start."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, environment))
+        config = AsyncEngineArgs.from_cli_args(parser.parse_args(flags)).create_engine_config()
+        if later == "variable":
+            variables = {"VLLM_LATER": lambda: os.getenv("VLLM_LATER")}
+            stack.enter_context(mock.patch.dict(envs.environment_variables, variables))
+        elif later:
+            section = config.cache_config
+            field = "later", object, dataclasses.field(default=0)
+            section.__class__ = dataclasses.make_dataclass("Later", [field], bases=(type(section),))
+            section.later = {"default": 0, "changed": 1, "opaque": object()}[later]
+        if replica:
+            config.parallel_config.data_parallel_index = replica
+            _apply_dp_identity_suffix(config, replica)
+        # A file's times come from a coarse clock, which may lag behind the engine's.
+        while touch and Path(touch).stat().st_ctime_ns < int(config.instance_id):
+            Path(touch).touch()
+        identity = model.identify(config, Settings())
+        return {"identity": identity, "released": released_identity(config)}
+
+
+def classes_in(annotation):
+    if dataclasses.is_dataclass(annotation):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from classes_in(argument)
+
+
+def fields_under(cls, path=""):
+    """The names of all the fields that need a class of their own in SECTIONS."""
+    for field in dataclasses.fields(cls):
+        name = f"{path}.{field.name}".lstrip(".")
+        if name in SECTIONS:
+            [nested] = classes_in(field.type)
+            yield from fields_under(nested, name)
+        else:
+            yield name
+
+
+def survey():
+    fields = [
+        f"{path}.{name}".lstrip(".")
+        for path, section in SECTIONS.items()
+        for name in (*section.counted, *section.covered, *section.harmless)
+    ]
+    variables = [*known_variables.COUNTED, *known_variables.COVERED, *known_variables.HARMLESS]
+    with mock.patch.dict(os.environ, clear=True):
+        defaults = {name: getattr(envs, name) for name in known_variables.COUNTED}
+    return {
+        "declared": sorted([*fields_under(VllmConfig), *envs.environment_variables]),
+        "classified": sorted(fields + variables),
+        "defaults": defaults,
+        "listed defaults": known_variables.COUNTED,
+    }
+
+
+if __name__ == "__main__":
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    cases = {name: identify(parser, **case) for name, case in json.load(sys.stdin).items()}
+    with answer:
+        json.dump({"cases": cases, "survey": survey()}, answer)
