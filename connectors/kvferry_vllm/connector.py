@@ -22,7 +22,7 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings.read(self._kv_transfer_config.kv_connector_extra_config)
         model.check_servable(vllm_config, kv_cache_config, self._settings)
-        self._to_close: list[Link | Rank] = []
+        self._to_close: list[Link | Rank | Scheduling] = []
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
@@ -82,6 +82,7 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._kv_transfer_config,
             settings.handoff_timeout,
         )
+        self._to_close.append(self._scheduling)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduling.add(request)

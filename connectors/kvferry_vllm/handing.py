@@ -3,7 +3,6 @@
 Whatever a request was told of is taken or declined, so that no sender waits in vain.
 """
 
-import contextlib
 import itertools
 import logging
 import secrets
@@ -12,7 +11,8 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from kvferry import Blocks, KvferryError
+from kvferry import Blocks, TransferFuture
+from kvferry_vllm.adapters import Adapters
 from kvferry_vllm.handoff import Handoff, digest_of, wants
 from kvferry_vllm.jobs import Job, Jobs
 from kvferry_vllm.link import Link
@@ -27,9 +27,15 @@ class Offering:
     """The prefill engine's side. `manager` is vLLM's of the KV cache."""
 
     def __init__(
-        self, link: Link, prompts: Prompts, jobs: Jobs, manager: Any, timeout_s: float
+        self,
+        link: Link,
+        prompts: Prompts,
+        adapters: Adapters,
+        jobs: Jobs,
+        manager: Any,
+        timeout_s: float,
     ) -> None:
-        self._link, self._prompts, self._jobs = link, prompts, jobs
+        self._link, self._prompts, self._adapters, self._jobs = link, prompts, adapters, jobs
         self._manager, self._timeout_s = manager, timeout_s
         # By request, with each layer group's first position.
         self._held: dict[str, tuple[Job, list[int]]] = {}
@@ -53,11 +59,11 @@ class Offering:
         if held := self._held.pop(request.request_id, None):
             self._jobs.drop(held[0])
 
-    def offer(self, request: Any) -> dict[str, Any] | None:
+    def offer(self, request: Any, adapter: str | None) -> dict[str, Any] | None:
         """Returns the parameters for a decode engine, if it has made an offer."""
         cache, tokens = self._link.cache, request.num_prompt_tokens
         ready = request.request_id in self._held and request.status in _ENDED_WELL
-        if not (ready and cache and (prompt := self._prompts.of(request, tokens, ""))):
+        if not (ready and cache and (prompt := self._prompts.of(request, adapter, tokens, ""))):
             self.let_go(request)
             return None
         job, firsts = self._held.pop(request.request_id)
@@ -68,10 +74,20 @@ class Offering:
             digest=digest_of(prompt),
             was_reset=bool(self._prompts.fresh),
         )
-        source = Blocks(cache.pool, [block.block_id for block in job.blocks], cache.group)
-        offer = partial(self._link.client.offer, handoff.id, source, timeout=self._timeout_s)
-        self._jobs.start(job, offer, brief=False)
+        self._adapters.check(request.lora_request, partial(self._send, job, handoff, adapter))
         return handoff.to_params()
+
+    def _send(self, job: Job, handoff: Handoff, adapter: str | None, checked: str | None) -> None:
+        """Make the offer, if the request's adapter still has the name that is in its digest."""
+        if checked == adapter and (cache := self._link.cache):
+            source = Blocks(cache.pool, [block.block_id for block in job.blocks], cache.group)
+            offer = partial(self._link.client.offer, handoff.id, source, timeout=self._timeout_s)
+            self._jobs.start(job, offer, brief=False)
+        else:
+            self._jobs.drop(job)
+        if job.future is None:
+            # The receiver has been told of the offer, and would otherwise wait for it.
+            self._link.decline(handoff.id)
 
 
 class Taking:
@@ -84,10 +100,13 @@ class Taking:
     def expect(self, request: Any) -> None:
         if handoff := Handoff.of(request):
             self._expected[request.request_id] = handoff
-            if not self._fits(request, handoff):
-                name = request.request_id
-                log.warning("request %s was prefilled with other tokens or weights", name)
-                self.decline(request)
+
+    def verify(self, request: Any, adapter: str | None) -> None:
+        """Decline the request's handoff unless it holds the KV that this engine would compute."""
+        if (handoff := self.expected(request)) and not self._fits(request, adapter, handoff):
+            name = request.request_id
+            log.warning("request %s was prefilled with other tokens, weights or settings", name)
+            self.decline(request)
 
     def expected(self, request: Any) -> Handoff | None:
         return self._expected.get(request.request_id)
@@ -104,16 +123,25 @@ class Taking:
         self._jobs.start(job, partial(self._link.client.take, handoff.id, target, places=places))
         if job.future:
             del self._expected[request.request_id]
+            job.future.add_done_callback(partial(self._decline_if_failed, handoff))
 
     def decline(self, request: Any) -> None:
         if handoff := self._expected.pop(request.request_id, None):
-            with contextlib.suppress(KvferryError):
-                self._link.client.decline(handoff.id)
+            self._link.decline(handoff.id)
 
-    def _fits(self, request: Any, handoff: Handoff) -> bool:
+    def decline_all(self) -> None:
+        while self._expected:
+            self._link.decline(self._expected.popitem()[1].id)
+
+    def _decline_if_failed(self, handoff: Handoff, take: TransferFuture[Any]) -> None:
+        """A take that is refused or fails may leave the offer standing. Any thread may call it."""
+        if take.exception():
+            self._link.decline(handoff.id)
+
+    def _fits(self, request: Any, adapter: str | None, handoff: Handoff) -> bool:
         if not self._loads or handoff.was_reset != bool(self._prompts.fresh):
             return False
-        prompt = self._prompts.of(request, handoff.tokens, "")
+        prompt = self._prompts.of(request, adapter, handoff.tokens, "")
         return bool(
             prompt and len(prompt) == handoff.tokens and digest_of(prompt) == handoff.digest
         )

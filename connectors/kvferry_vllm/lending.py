@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvferry import Attachment, Client, Format, FormatMismatch, GroupState, KvferryError, LeaderLost
+from kvferry_vllm.retrying import Attempts
 
 log = logging.getLogger("vllm.kvferry")
 
@@ -64,16 +65,32 @@ class Lender:
 
     def _run(self) -> None:
         while attachment := self._attach():
-            while not (self._closed or self._is_shut_out(attachment)):
-                with self._changed:
-                    self._changed.wait_for(
-                        lambda: self._closed or self._wanted > self.era, _RETRY_AFTER_S
-                    )
-                era = self._wanted
-                if era > self.era and attachment.fence(_RETRY_AFTER_S, pool=self._pool_in(era)):
-                    self.era = era
+            self._stay_attached(attachment)
             while not (self._closed or attachment.close(_ATTACH_TIMEOUT_S)):
                 pass
+
+    def _stay_attached(self, attachment: Attachment) -> None:
+        """Fence the worker whenever a later era is wanted, until closed or shut out."""
+        checks = Attempts(f"kvferry cannot check the group of rank {self._rank}")
+        fences = Attempts(f"kvferry cannot fence the worker of rank {self._rank}")
+        while not self._closed:
+            with checks.attempt():
+                if self._is_shut_out(attachment):
+                    return
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._closed or self._wanted > self.era, _RETRY_AFTER_S
+                )
+            if (era := self._wanted) > self.era:
+                with fences.attempt():
+                    if attachment.fence(_RETRY_AFTER_S, pool=self._pool_in(era)):
+                        self.era = era
+                    continue
+                self._pause()
+
+    def _pause(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed, _RETRY_AFTER_S)
 
     def _is_shut_out(self, attachment: Attachment) -> bool:
         """The group has started afresh, and an engine of other weights has named it."""
@@ -88,28 +105,32 @@ class Lender:
         return None
 
     def _attach(self) -> Attachment | None:
-        complaint = ""
+        attempts = Attempts(f"kvferry cannot attach rank {self._rank}")
         while not self._closed:
-            try:
-                if attachment := self._try_to_attach():
+            # No worker has the memory now, which is all that a fence would prove.
+            self.era = self._wanted
+            with attempts.attempt():
+                try:
+                    if attachment := self._try_to_attach():
+                        if not self._first_answer.done():
+                            self._first_answer.set_result(None)
+                        return attachment
+                except KvferryError as error:
                     if not self._first_answer.done():
-                        self._first_answer.set_result(None)
-                    return attachment
-            except KvferryError as error:
-                if not self._first_answer.done():
-                    self._first_answer.set_exception(error)
-                if complaint != (complaint := str(error)) and not self._closed:
-                    log.error("kvferry refuses rank %d: %s", self._rank, error)
-            with self._changed:
-                self._changed.wait_for(lambda: self._closed, _RETRY_AFTER_S)
+                        self._first_answer.set_exception(error)
+                    if not self._closed:
+                        raise
+            self._pause()
         return None
 
     def _try_to_attach(self) -> Attachment | None:
-        """None while there is no group. Keys name the weights too, so it may have another's."""
+        """None while there is no worker. Keys name the weights too, so it may have another's."""
         if (group := self._find_group()) is None:
             return None
         if group.ranks != self._ranks:
             raise FormatMismatch(f"it has {group.ranks} ranks")
+        if self._rank not in group.workers:
+            return None
         self._model_id = group.format.model_id or self._format.model_id
         return self._client.attach(
             self._pool_in(self.era),

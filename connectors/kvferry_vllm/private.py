@@ -8,6 +8,7 @@ import sys
 import threading
 
 from kvferry import Unsupported
+from kvferry_vllm.retrying import Attempts
 
 log = logging.getLogger("vllm.kvferry")
 
@@ -46,12 +47,14 @@ class PrivateDaemon:
         )
 
     def _keep_running(self) -> None:
+        restarts = Attempts(f"kvferry's private {self._command} cannot be started again")
         while True:
             self._process.wait()
-            self._process.communicate()
+            with self._process:  # This closes its pipes.
+                pass
             if self._closing.wait(_RESTART_AFTER_S):
                 return
-            log.warning("kvferry's private %s has exited; starting it again", self._command)
-            with self._changing:
+            with restarts.attempt(), self._changing:
                 if not self._closing.is_set():
                     self._process = self._start()
+                    log.warning("kvferry's private %s had exited; started it again", self._command)

@@ -6,7 +6,6 @@ import secrets
 from typing import Any
 
 from kvferry import KvferryError, Media, Prompt, Retention
-from kvferry_vllm.adapters import Adapters
 
 log = logging.getLogger("vllm.kvferry")
 
@@ -16,15 +15,19 @@ class Prompts:
         self._identity, self.block_tokens = identity, block_tokens
         self._media_are_hashed = media_are_hashed
         self.fresh = ""  # keeps this engine's keys apart once it has been reset
-        self._adapters = Adapters()
 
     def reset(self) -> None:
         self.fresh = secrets.token_hex(16)
 
     def of(
-        self, request: Any, tokens: int | None = None, fresh: str | None = None
+        self, request: Any, adapter: str | None, tokens: int | None = None, fresh: str | None = None
     ) -> Prompt | None:
-        """None if its KV does not follow from what a key can hold, or that may yet be changed."""
+        """None if its KV does not follow from what a key can hold, or that may yet be changed.
+
+        `adapter` is the name that `Adapters` has given the request's adapter.
+        """
+        if adapter is None:
+            return None
         if request.prompt_embeds is not None or request.resumable or request.pooling_params:
             return None
         if request.mm_features and not self._media_are_hashed:
@@ -32,8 +35,6 @@ class Prompts:
         places = ((item.mm_position, item.identifier) for item in request.mm_features)
         salt = [self._identity, self.fresh if fresh is None else fresh, request.cache_salt or ""]
         try:
-            if (adapter := self.adapter_of(request)) is None:
-                return None
             return Prompt(
                 request.all_token_ids[:tokens],
                 self.block_tokens,
@@ -41,12 +42,9 @@ class Prompts:
                 adapter=adapter,
                 media=[Media(at.offset, at.length, digest) for at, digest in places],
             )
-        except (KvferryError, OSError) as error:
+        except KvferryError as error:
             log.warning("request %s is not cached: %s", request.request_id, error)
             return None
-
-    def adapter_of(self, request: Any) -> str | None:
-        return self._adapters.name(request.lora_request) if request.lora_request else ""
 
 
 def retention_of(request: Any) -> list[Retention]:

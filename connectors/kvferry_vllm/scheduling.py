@@ -1,10 +1,11 @@
-"""The connector's part in vLLM's scheduler. No method waits for the network.
+"""The connector's part in vLLM's scheduler. No method waits for the network or for a file.
 
 A request's blocks are held from the step that fills them, and stored once that has been computed.
 """
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from kvferry import PLACEHOLDER, KvferryError, Lease, Prompt, Retention, TransferFuture
+from kvferry_vllm.adapters import Adapters
 from kvferry_vllm.handing import Offering, Taking
 from kvferry_vllm.jobs import Jobs
 from kvferry_vllm.link import Link
@@ -25,10 +27,13 @@ _MOST_FAILED_LOADS = 2  # the first may find a damaged block, and the second loa
 
 @dataclass(eq=False)
 class _Sequence:
-    prompt: Prompt | None  # None if it is not to be cached
     retention: list[Retention]
+    awaits_adapter: bool = True  # until its adapter's files have been checked
+    adapter: str | None = None  # that adapter's name in keys
+    prompt: Prompt | None = None  # None if it is not to be cached
     lookup: TransferFuture[Lease] | None = None
     looked_at: float = 0.0
+    failed_lookup_at: float = -math.inf
     computed: int = 0  # the tokens that vLLM had when it last asked
     failed_loads: int = 0
     kept: int = 0  # the blocks that the cache has, or has been given
@@ -45,7 +50,8 @@ class Scheduling:
         self._loads, self._stores = transfer.is_kv_consumer, transfer.is_kv_producer
         self._block_tokens = prompts.block_tokens
         self.jobs = Jobs(link, manager.block_pool, ranks)
-        self._offering = Offering(link, prompts, self.jobs, manager, offer_s)
+        self._adapters = Adapters()
+        self._offering = Offering(link, prompts, self._adapters, self.jobs, manager, offer_s)
         self._taking = Taking(link, prompts, self.jobs, self._loads)
         self._requests: dict[str, tuple[Any, _Sequence]] = {}
         self._steps = itertools.count(1)
@@ -53,17 +59,18 @@ class Scheduling:
         self._loaded: dict[str, bool] = {}
 
     def add(self, request: Any) -> None:
-        sequence = _Sequence(self._prompts.of(request), retention_of(request))
+        sequence = _Sequence(retention_of(request))
         self._requests[request.request_id] = request, sequence
         self._taking.expect(request)
-        if not self._taking.expected(request):
-            self._look_up(request, sequence)
+        self._adapters.check(request.lora_request, partial(self._begin, request, sequence))
 
     def match(self, request: Any, computed: int) -> int | None:
         """The tokens that can be loaded beyond `computed`. None means to ask again."""
         _, sequence = self._requests[request.request_id]
         self._offering.let_go(request)  # it may have been preempted
         sequence.computed = computed
+        if sequence.awaits_adapter:
+            return None
         most = request.num_tokens - 1  # the last is computed in any case, for its logits
         if handoff := self._taking.expected(request):
             if self._link.cache and (tokens := min(handoff.tokens, most)) > computed:
@@ -81,6 +88,7 @@ class Scheduling:
             self._link.failed(error)
         elif self._link.cache:
             return int(max(min(lookup.result().tokens, most) - computed, 0))
+        sequence.failed_lookup_at = time.monotonic()
         _end_lookup(sequence)
         return 0
 
@@ -109,6 +117,7 @@ class Scheduling:
 
     def plan(self, scheduled: dict[str, int]) -> Orders:
         """`scheduled` has each request's tokens in the step that is about to run."""
+        self._adapters.poll()
         self.jobs.poll()
         stores = []
         for name, count in scheduled.items() if self._stores else ():
@@ -139,19 +148,40 @@ class Scheduling:
         if sequence.in_pieces and sequence.prompt and (cache := self._link.cache):
             with contextlib.suppress(KvferryError):
                 cache.refresh(sequence.prompt)
-        return self._offering.offer(request)
+        return self._offering.offer(request, sequence.adapter if sequence.prompt else None)
+
+    def close(self) -> None:
+        self._taking.decline_all()
 
     def reset(self) -> None:
         """What has been computed so far may be of other weights, so only fresh starts are kept."""
         self._prompts.reset()
+        self._taking.decline_all()
         for request, sequence in self._requests.values():
             _end_lookup(sequence)
-            sequence.prompt = None if request.num_computed_tokens else self._prompts.of(request)
+            self._make_prompt(request, sequence)
             sequence.kept = sequence.tried = 0
         self.jobs.poll()
 
+    def _begin(self, request: Any, sequence: _Sequence, adapter: str | None) -> None:
+        """Go on with a new request, now that its adapter has a name or is known to have none."""
+        sequence.awaits_adapter, sequence.adapter = False, adapter
+        if request.is_finished():
+            return
+        self._make_prompt(request, sequence)
+        self._taking.verify(request, adapter)
+        if not self._taking.expected(request):
+            self._look_up(request, sequence)
+
+    def _make_prompt(self, request: Any, sequence: _Sequence) -> None:
+        started = request.num_computed_tokens
+        sequence.prompt = None if started else self._prompts.of(request, sequence.adapter)
+
     def _look_up(self, request: Any, sequence: _Sequence) -> None:
         _end_lookup(sequence)
+        # vLLM asks at every step about a request that is waiting for memory.
+        if time.monotonic() < sequence.failed_lookup_at + _LOOKUP_LIFE_S:
+            return
         prompt, cache = sequence.prompt, self._link.cache
         wanted = self._loads and not request.skip_reading_prefix_cache
         if prompt and cache and wanted and sequence.failed_loads < _MOST_FAILED_LOADS:
@@ -161,6 +191,7 @@ class Scheduling:
                     sequence.lookup = cache.lookup(prompt.keys, retention=sequence.retention)
                     sequence.looked_at = time.monotonic()
             except KvferryError as error:
+                sequence.failed_lookup_at = time.monotonic()
                 self._link.failed(error)
 
     def _load_ended(self, name: str, sequence: _Sequence, result: Any) -> None:
@@ -182,8 +213,8 @@ class Scheduling:
             if result is None or result.declined:  # a hole would make all after it useless
                 sequence.kept = min(sequence.kept, first)
 
-        def store() -> None:
-            if (cache := self._link.cache) and self._prompts.adapter_of(request) is not None:
+        def store(adapter: str | None) -> None:
+            if (cache := self._link.cache) and adapter == sequence.adapter:
                 call = partial(cache.store, prompt, ids, first_block=first, max_tokens=tokens)
                 self.jobs.start(job, partial(call, retention=sequence.retention))
             else:
@@ -191,7 +222,7 @@ class Scheduling:
 
         ids = _ids(tables, first)
         job = self.jobs.hold([b for t in tables for b in t[first:end] if not b.is_null], stored)
-        return store
+        return partial(self._adapters.check, request.lora_request, store)
 
 
 def _ids(tables: Any, first: int) -> list[list[Any]]:

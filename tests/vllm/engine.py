@@ -1,8 +1,11 @@
 """A vLLM engine that obeys lines of JSON. It is run by vLLM's own Python."""
 
+import contextlib
 import json
 import os
 import sys
+import threading
+from unittest import mock
 
 
 class Engine:
@@ -11,6 +14,7 @@ class Engine:
 
         self.llm = LLM(**options)
         self._outputs = {}
+        self._faults = contextlib.ExitStack()
 
     def add(self, name, tokens, new=8, params=None, salt=None, lora=None):
         from vllm import SamplingParams
@@ -87,6 +91,38 @@ class Engine:
             return load(lease, [[PLACEHOLDER] * len(table) for table in tables], **options)
 
         Lease.load = pretend if skip else load
+
+    def handoff_id(self, params):
+        from kvferry_vllm.handoff import Handoff
+
+        return Handoff(**params["kvferry"]).id
+
+    # Each of these faults lasts until `mend`.
+
+    def hang_files(self, folder):
+        """Stat calls in the folder never return, and on the scheduler's thread they are fatal."""
+        mended, stat = threading.Event(), os.stat
+
+        def hanging_stat(path, **options):
+            if str(path).startswith(folder):
+                assert threading.current_thread() is not threading.main_thread()
+                mended.wait()
+            return stat(path, **options)
+
+        self._faults.enter_context(mock.patch("os.stat", hanging_stat))
+        self._faults.callback(mended.set)
+
+    def refuse_lookups(self):
+        from kvferry import LimitExceeded
+
+        refusal = mock.patch("kvferry.Cache.lookup", side_effect=LimitExceeded("leases"))
+        self._lookup = self._faults.enter_context(refusal)
+
+    def refused_lookups(self):
+        return self._lookup.call_count
+
+    def mend(self):
+        self._faults.close()
 
 
 def _scramble(worker):

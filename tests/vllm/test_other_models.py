@@ -4,7 +4,6 @@ are compared too, with those of a cold run."""
 import contextlib
 import os
 import shutil
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,14 +13,9 @@ from kvferry import Client, shared_array
 from kvferry_cli.bench.vllm_engine import connector
 from kvferry_cli.processes import LocalCluster
 from tests.support import Group, frozen, restart, wait_until
-from tests.vllm.remote import MARKS, B, Engine, prompt, same, script, settle
+from tests.vllm.remote import MARKS, B, Engine, prompt, run, same, settle, write_model
 
 pytestmark = MARKS
-
-
-def write_model(folder, seed=0):
-    subprocess.run([*script("tiny.py"), folder, str(seed)], check=True)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +34,6 @@ def engine(tiny, service):
     options = {"model": tiny, "enable_lora": True, "max_num_batched_tokens": 100, "max_num_seqs": 4}
     with Engine(connector(leader=service[0].address), **options) as engine:
         yield engine
-
-
-def run(engine, tokens, **options):
-    settle(engine)
-    return engine.generate(tokens, **options)
 
 
 @pytest.mark.parametrize("length", [B, 3 * B + 1, 8 * B - 1, 8 * B, 8 * B + 1])
@@ -66,6 +55,49 @@ def test_a_hybrid_model_hands_off(engine, length):
     settle(engine)
     taken = engine.generate(tokens, params=engine.prefill(tokens))
     assert (taken["cached"], same(taken, cold)) == (length - 1, True)
+
+
+def test_an_offer_that_cannot_be_taken_is_declined(engine, service):
+    group, tokens = service[1], prompt("refused")
+    cold = run(engine, tokens, salt="apart")
+    params = engine.prefill(tokens)
+    group.client.decline(engine.handoff_id(params))
+    # The test makes an offer in the prefill engine's place, with fewer blocks than the take needs.
+    params["kvferry"]["secret"] = "0" * 32
+    memory = shared_array((1, group.state().workers[0].block_bytes))
+    with group.client.attach("sender", memory, format=group.state().format):
+        name = engine.handoff_id(params)
+        offer = group.client.offer(name, group.blocks("sender", [0]), timeout=100)
+        group.wait_for(offers=1)
+        assert same(engine.generate(tokens, params=params), cold)
+        assert not offer.result(30).taken
+
+
+def test_a_request_with_an_adapter_is_handed_off(engine, tiny):
+    tokens, lora = prompt("adapted and handed"), ("x", 1, str(tiny / "a"))
+    cold = run(engine, tokens, lora=lora, salt="apart")
+    settle(engine)
+    taken = engine.generate(tokens, lora=lora, params=engine.prefill(tokens, lora=lora))
+    assert (taken["cached"], same(taken, cold)) == (len(tokens) - 1, True)
+
+
+def test_an_adapter_whose_files_hang_is_served_without_the_cache(engine, tiny):
+    tokens, lora = prompt("hanging"), ("x", 1, str(tiny / "a"))
+    cold = run(engine, tokens, lora=lora)
+    settle(engine)
+    engine.hang_files(str(tiny / "a"))
+    hung = run(engine, tokens, lora=lora)
+    settle(engine)
+    engine.mend()
+    assert (hung["cached"], same(hung, cold)) == (0, True)
+    wait_until(lambda: run(engine, tokens, lora=lora)["cached"])
+
+
+def test_a_lookup_that_is_refused_is_not_repeated_at_every_step(engine):
+    engine.refuse_lookups()
+    run(engine, prompt("looked up"))
+    engine.mend()
+    assert engine.refused_lookups() == 1
 
 
 def test_adapters_are_kept_apart_by_their_weights(engine, tiny):
@@ -154,6 +186,9 @@ def test_a_reset_lasts_through_a_nap_and_an_open_offer_holds_up_no_preemption(ti
         engine.nap()
         assert same(engine.finish()["runs on"], cold)
         assert run(engine, tokens)["cached"] == 0
+        engine.add("prefilled before a reset", tokens, params=engine.prefill(tokens))
+        engine.reset()
+        assert engine.finish()["prefilled before a reset"]["cached"] == 0
         engine.prefill(tokens)
         for name in "abc":
             engine.add(name, prompt(name, B), new=5 * B)
