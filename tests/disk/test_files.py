@@ -2,13 +2,18 @@
 
 import json
 import struct
+from dataclasses import asdict
 
 import pytest
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 import kvferry
 from kvferry import Format
+from kvferry.daemon.settings import StartupError
 from kvferry_cli.processes import DaemonExited
+from kvferry_worker.disk.header import Header
+from kvferry_worker.disk.volume import Volume
+from tests.cache.engine import Engine
 from tests.support import BLOCK_BYTES, BLOCKS, HEADER_BYTES, POOLS, disk, restart
 
 MODEL = {
@@ -19,6 +24,7 @@ MODEL = {
     "head_dim": 16,
     "torch_dtype": "bfloat16",
 }
+HEADER = Header("g", 0, 1, 8, Format(), [])
 
 
 def contents(folder):
@@ -173,6 +179,64 @@ def test_growing_keeps_the_blocks_and_shrinking_never_loses_one(disk_group, tmp_
         restart(worker)
         assert group.state().pools["disk"].capacity == blocks
         assert group.read("disk", [0, BLOCKS - 1]) == data
+
+
+def test_a_refused_shrink_names_the_least_size_that_will_do(disk_group, tmp_path, refusal):
+    group = disk_group()
+    (worker,), data = group.workers, group.fill("disk", [9])
+    least = disk(tmp_path, 10)
+    assert f"give {least['disk_size']} or more" in refusal(worker, **disk(tmp_path, 4))
+    worker.settings |= least
+    restart(worker)
+    assert group.read("disk", [9]) == data
+
+
+def test_a_full_cache_is_shrunk_by_dropping_the_blocks_that_are_cut_off(disk_group, tmp_path):
+    group = disk_group()
+    engine = Engine(group, reserved_host_blocks=BLOCKS, reserved_disk_blocks=2)
+    by_id, prompt = group.fill("disk", [1]), engine.cache.prompt(range(4 * (BLOCKS - 2)))
+    engine.store(prompt)
+    group.workers[0].settings |= disk(tmp_path, 12)
+    restart(group.workers[0])
+    group.assert_drained()
+    assert (engine.reuse(prompt), group.read("disk", [1])) == (4 * 10, by_id)
+    assert sum(map(len, contents(tmp_path).values())) <= disk(tmp_path, 12)["disk_size"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b'{"group": "defa',
+        b'{"group": "\xff"}',
+        b"{}",
+        b"[1]",
+        b"[" * 4000,
+        *(
+            json.dumps(asdict(HEADER) | change).encode()
+            for change in (
+                {"memo": "not hexadecimal"},
+                {"block_bytes": 0},
+                {"block_bytes": "8"},
+                {"configured": ["__class__"]},
+                {"configured": None},
+                {"format": 1},
+                {"format": {"dtype": "\n"}},
+            )
+        ),
+    ],
+    ids=lambda text: text[-30:].decode(errors="replace"),
+)
+def test_a_header_that_makes_no_sense_counts_as_damaged(tmp_path, text):
+    body = (HEADER.encode()[:12] + text).ljust(HEADER_BYTES - 8)
+    nonsense = body + xxh3_64_digest(body)
+    for name, data_header in (("one", HEADER.encode()), ("both", nonsense)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "g.0.index").write_bytes(nonsense)
+        (tmp_path / name / "g.0.data").write_bytes(data_header)
+    assert Volume(tmp_path / "one", 1 << 20, HEADER).header == HEADER
+    with pytest.raises(StartupError, match=r"g\.0\.data is damaged"):
+        Volume(tmp_path / "both", 1 << 20, HEADER)
+    assert set(contents(tmp_path / "both").values()) == {nonsense}
 
 
 def test_workers_share_a_folder_but_never_a_file(cluster, disk_group, tmp_path, capfd):

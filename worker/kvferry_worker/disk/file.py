@@ -7,9 +7,15 @@ import fcntl
 import mmap
 import os
 import stat
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from kvferry.daemon.settings import StartupError
+
+T = TypeVar("T")
 
 # Of buffers, offsets and lengths. No disk in use needs more for direct I/O.
 ALIGNMENT = 4096
@@ -26,6 +32,7 @@ class File:
         self.path = path
         self.direct = False
         self.reserved = True
+        self._calls_began_at: dict[int, float] = {}  # of the calls under way, by thread
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
             raise StartupError(f"{path} is not a regular file")
@@ -41,6 +48,12 @@ class File:
     @property
     def allocated_bytes(self) -> int:
         return os.fstat(self._descriptor).st_blocks * 512
+
+    @property
+    def longest_wait_s(self) -> float:
+        """How long the oldest read, write or sync that is under way has taken so far."""
+        now = time.monotonic()
+        return now - min(self._calls_began_at.copy().values(), default=now)
 
     def bypass_cache(self) -> None:
         """Use direct I/O if it works. Some file systems take the flag, and refuse the reads."""
@@ -80,14 +93,14 @@ class File:
 
     def read_into(self, offset: int, buffer: memoryview) -> bool:
         """False if the file ends first."""
-        while (count := os.preadv(self._descriptor, [buffer], offset)) < len(buffer):
+        while (count := self._timed(os.preadv, [buffer], offset)) < len(buffer):
             if count == 0 or offset + count >= self.size:
                 return False
             offset, buffer = offset + count, buffer[count:]
         return True
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
-        while (count := os.pwrite(self._descriptor, data, offset)) < len(data):
+        while (count := self._timed(os.pwrite, data, offset)) < len(data):
             if count == 0:
                 raise OSError(errno.EIO, "nothing could be written")
             offset, data = offset + count, data[count:]
@@ -99,7 +112,14 @@ class File:
         self.sync()
 
     def sync(self) -> None:
-        os.fsync(self._descriptor)
+        self._timed(os.fsync)
+
+    def _timed(self, call: Callable[..., T], *arguments: Any) -> T:
+        self._calls_began_at[thread := threading.get_ident()] = time.monotonic()
+        try:
+            return call(self._descriptor, *arguments)
+        finally:
+            del self._calls_began_at[thread]
 
 
 def _aligned(length: int) -> memoryview:

@@ -6,12 +6,14 @@ The event loop touches only the copy of the records that is in memory, since a d
 """
 
 import contextlib
+import logging
 import math
 import struct
 import threading
 from collections.abc import Callable, Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from kvferry import limits
@@ -24,6 +26,8 @@ from kvferry_worker.disk.header import HEADER_BYTES
 from kvferry_worker.disk.volume import Volume
 from kvferry_worker.pools import Pool, count_blocks
 from kvferry_worker.scheduler import Job, Scheduler
+
+log = logging.getLogger("kvferry.worker")
 
 _RECORD = np.dtype([("stamp", STAMP), ("checksum", "<u8"), ("note", NOTE)])
 _RECORDS_PER_PAGE = ALIGNMENT // _RECORD.itemsize
@@ -129,15 +133,26 @@ class DiskPool(Pool):
             for start in range(0, len(pages), ALIGNMENT):
                 with contextlib.suppress(OSError):  # its blocks are empty
                     index.read_into(HEADER_BYTES + start, pages[start : start + ALIGNMENT])
-        if beyond := np.count_nonzero(records["stamp"][self.capacity :]):
-            needed = 2 * HEADER_BYTES + self._padding + count * (self.slot_bytes + _RECORD.itemsize)
-            raise InvalidLayout(
-                f"a smaller --disk-size would lose {beyond:,} blocks of {index.path}; give"
-                f" {needed} or more, or --disk-reset to erase them all"
-            )
+        self._check_cut_off(records[self.capacity :])
         self._labels[:count] = records["stamp"][: self.capacity]
         self._checksums[:count] = records["checksum"][: self.capacity]
         self.notes.put(slice(count), records["note"][: self.capacity].tobytes())
+
+    def _check_cut_off(self, records: NDArray[np.void]) -> None:
+        """Refuse a smaller size if it would lose blocks that were written by id.
+
+        A block with a note is a cache's, which can do without it.
+        """
+        held, path = records["stamp"] != 0, self._volume.index.path
+        if len(by_id := np.flatnonzero(held & (records["note"] == np.zeros(1, NOTE)))):
+            slots_bytes = (self.capacity + by_id[-1] + 1) * (self.slot_bytes + _RECORD.itemsize)
+            raise InvalidLayout(
+                f"a smaller --disk-size would lose {len(by_id):,} blocks of {path} that were"
+                f" written by id; give {2 * HEADER_BYTES + self._padding + slots_bytes} or more,"
+                " or --disk-reset to erase the whole pool"
+            )
+        if count := np.count_nonzero(held):
+            log.warning("the smaller --disk-size drops %d cached blocks of %s", count, path)
 
     def _mark_stale(self, ids: Ids) -> None:
         self._stale_pages.update(np.unique(ids // _RECORDS_PER_PAGE).tolist())

@@ -49,9 +49,15 @@ class Volume:
     def sealed(self) -> bool:
         return self._sealed is self.header
 
+    @property
+    def longest_wait_s(self) -> float:
+        """How long the disk has left its oldest open call unanswered."""
+        return max(self.data.longest_wait_s, self.index.longest_wait_s)
+
     def resize(self, data_bytes: int, index_bytes: int) -> None:
         """The sizes leave out the headers."""
-        sizes = {self.data: HEADER_BYTES + data_bytes, self.index: HEADER_BYTES + index_bytes}
+        # The index is cut first, so that a kill leaves no record whose slot is gone.
+        sizes = {self.index: HEADER_BYTES + index_bytes, self.data: HEADER_BYTES + data_bytes}
         needed, folder = sum(sizes.values()), self.data.path.parent
         try:
             room = shutil.disk_usage(folder).free + sum(file.allocated_bytes for file in sizes)
