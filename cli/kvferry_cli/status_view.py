@@ -64,6 +64,8 @@ def _group(group: GroupState, before: GroupState | None) -> Iterator[RenderableT
     )
     if stated := [f"{name} {value}" for name, value in asdict(group.format).items() if value]:
         yield Text(printable(f"  format: {'; '.join(stated)}"))
+    if group.sharing_domain:
+        yield Text(printable(f"  sharing domain: {group.sharing_domain}"))
 
     pools = _table("pool", "kind", "memory", "blocks", "used")
     for pool in group.pools.values():

@@ -61,6 +61,8 @@ TAILS = Limit("tails", 256)
 LEASES = Limit("leases", 16_384)
 LEASED_BLOCKS = Limit("leased_blocks", 16_000_000)
 
+# One lookup or locate searches at most so many blocks, summed over all groups' caches.
+BLOCKS_SEARCHED_PER_CALL = 1 << 20
 MAX_RETENTION, DEFAULT_RETENTION = 100, 35
 DEFAULT_LEASE_S = 30.0
 MAX_PRIORITY = 100

@@ -85,6 +85,7 @@ class GroupState:
     offers: int
     handoffs: dict[str, int]
     cache: CacheState | None
+    sharing_domain: str = ""
 
 
 @dataclass(frozen=True)

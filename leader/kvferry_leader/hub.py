@@ -14,7 +14,7 @@ from kvferry.streams import HEARTBEATS_PER_SILENCE_LIMIT, Outbox
 from kvferry.v1.transfer_pb2 import TransferResult
 from kvferry.wire import encode_item
 from kvferry_leader.core.admission import AnyRequest
-from kvferry_leader.core.effects import Dismissed, Ended, Send
+from kvferry_leader.core.effects import Dismissed, Ended, Send, Warned
 from kvferry_leader.core.leader import Leader
 from kvferry_leader.core.members import Member
 from kvferry_leader.core.transfer import Transfer
@@ -135,6 +135,8 @@ class Hub:
                     self.links[member].outbox.put(item)
             elif isinstance(effect, Dismissed):
                 self.links[effect.member].dismiss(effect.error)
+            elif isinstance(effect, Warned):
+                log.warning(effect.message, extra=effect.facts)
             else:
                 transfer = effect.transfer
                 if isinstance(effect, Ended) and transfer.route:

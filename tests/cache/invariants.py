@@ -37,3 +37,10 @@ def check_tree(tree):
     nodes = sorted(nodes | set(tree._tails))
     assert len(tree) == len(nodes), "a node has neither a slot nor a child"
     assert index.find(index._keys[nodes]).tolist() == nodes
+
+
+def check_backlogs(cache):
+    for mover in cache._movers:
+        queued = np.flatnonzero(mover._backlog._tickets)
+        assert len(queued) == len(mover._backlog), "a backlog has lost count"
+        assert cache.tree._node[queued].all(), "an empty slot is in a backlog"

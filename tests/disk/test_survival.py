@@ -7,6 +7,7 @@ import pytest
 import kvferry
 from kvferry import Client
 from kvferry_cli.processes import LocalCluster
+from tests.cache.engine import Engine
 from tests.support import BLOCK_BYTES, POOLS, Group, disk, restart
 
 
@@ -36,6 +37,43 @@ def test_a_kill_in_any_write_leaves_each_block_whole_or_empty(bad_disk, alone):
         if group.state().pools["disk"].used == 2:
             assert group.read("disk", [1]) in (old, new)
     assert (write, group.read("disk", [1])) == (4, new)
+
+
+def test_a_slot_is_not_written_while_its_old_record_stands(bad_disk, alone):
+    cluster, group = alone
+    old = group.fill("disk", [0])
+    bad_disk.give("bad-page", 3)  # The first page of records can then not be cleared.
+    with pytest.raises(kvferry.IoError):
+        group.fill("disk", [0])
+    group.workers[0].kill()
+    bad_disk.mend("bad-page")
+    restart(cluster.leader)
+    restart(group.workers[0])
+    group.client.wait_ready()
+    assert group.read("disk", [0]) == old
+
+
+def test_blocks_outlast_a_start_of_one_rank_on_an_empty_folder(disk_group, tmp_path):
+    group = disk_group(2)
+    data, worker = group.fill("disk", [0, 1]), group.workers[1]
+    for folder, used in ((tmp_path / "unmounted", 0), (tmp_path, 2)):
+        worker.settings["disk_dir"] = folder
+        restart(worker)
+        assert group.state().pools["disk"].used == used
+    assert group.read("disk", [0, 1]) == data
+
+
+def test_sigterm_waits_for_the_caches_backlog(bad_disk, disk_group):
+    group = disk_group(drain_timeout=60)
+    engine, (worker,) = Engine(group), group.workers
+    with bad_disk.having("stuck"):
+        engine.store(prompt := engine.cache.prompt(range(4 * 40)))
+        worker.terminate()
+        group.wait_for(ready=False)
+    assert worker.wait() == 0
+    restart(worker)
+    group.assert_drained()
+    assert engine.reuse(prompt) == len(prompt)
 
 
 @pytest.mark.parametrize("write", [2, 3])

@@ -32,13 +32,18 @@ def holdings(pools, memory_id=0, **format):
 
 
 class Script:
-    def __init__(self):
-        self.core = Leader(EPOCH, SILENCE_S, b"secret")
+    def __init__(self, epoch=EPOCH):
+        self.core = Leader(epoch, SILENCE_S, b"secret")
         self.now = 0.0
         self.members = {}
 
     def join(self, rank=0, ranks=2, group="default", labels=(), incarnation=None, port="", **holds):
-        """`labels` are the host pool's; `holds` may give other `pools`, and a format."""
+        """`labels` are the host pool's; `holds` may give other `pools`, and a format.
+
+        It may also give a sharing `domain`, a `memo`, and `pages` of labels for any pool.
+        """
+        more = {"sharing_domain": holds.pop("domain")} if "domain" in holds else {}
+        more["memo"], pages = holds.pop("memo", b""), list(holds.pop("pages", ()))
         hello = Hello(
             group=group,
             rank=rank,
@@ -46,19 +51,22 @@ class Script:
             incarnation=incarnation or next(_incarnations),
             data_port={"address": port},
             holdings=holdings(**{"pools": {"device": 8, "host": 8}} | holds),
+            **more,
         )
         member = self.core.greet(hello, self.now)
-        page = LabelPage(pool="host", stamps=np.array(labels, np.uint64).tobytes())
-        self.core.hear(member, [Notice(labels=page), Notice(join=Join())], self.now)
+        if len(labels):
+            pages.append(LabelPage(pool="host", stamps=np.array(labels, np.uint64).tobytes()))
+        notices = [*(Notice(labels=page) for page in pages), Notice(join=Join())]
+        self.core.hear(member, notices, self.now)
         self.members[group, rank] = member
         return member
 
     def tell(self, rank, group="default", **notice):
         self.core.hear(self.members[group, rank], [Notice(**notice)], self.now)
 
-    def lose(self, rank):
-        self.core.lose(self.members["default", rank], "was killed", self.now)
-        return self.members["default", rank]
+    def lose(self, rank, group="default"):
+        self.core.lose(self.members[group, rank], "was killed", self.now)
+        return self.members[group, rank]
 
     def submit(self, source, source_ids, target, target_ids, group="", target_group="", **fields):
         source = Blocks(group=group, pool=source, ids=source_ids)

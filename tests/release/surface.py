@@ -15,7 +15,7 @@ from kvferry.frames import send_frame
 from kvferry.v1.peer_pb2 import Pull
 from kvferry_cli.commands import COMMANDS, find_command
 from kvferry_cli.options import PREFIX, SECRETS, flag, settings_of
-from kvferry_leader.cache.tiers import NOTE_FIELDS
+from kvferry_leader.cache import block_metadata
 from kvferry_worker.disk.header import VERSION, Header
 from kvferry_worker.model import BlockShape
 from kvferry_worker.peers.framing import encode_frame
@@ -109,7 +109,8 @@ def byte_facts():
     with ours, theirs:
         send_frame(ours, b"message")
         yield f"bytes of an attach frame: {theirs.recv(100).hex()}"
-    yield f"bytes of a note: {NOTE_FIELDS.descr[:-1]}"
+    yield f"bytes of a note: {block_metadata.FIELDS.descr[:-1]}"
+    yield f"bytes of a note's end: {block_metadata.FIELDS.descr[-1]}"
     header = asdict(Header("g", 0, 1, 8, kvferry.Format(), []))
     yield f"bytes of a disk header of version {VERSION}: {header}"
 

@@ -7,7 +7,7 @@ from unittest import mock
 from kvferry import FullAttention, KvferryError, SlidingWindow
 from kvferry.layers import encode_layer_group
 from kvferry.v1 import cache_pb2 as pb
-from tests.cache.invariants import check_tree
+from tests.cache.invariants import check_backlogs, check_tree
 from tests.simulator.model import BLOCKS, BY_ID
 
 ACTIONS = {"store": 10, "lookup": 10, "load": 10, "release": 4, "reset": 0.3}
@@ -41,14 +41,17 @@ class CacheUser:
         other._spec, other._layers = self._spec, self._layers
         self._sharers = other._sharers = [self, other]
 
-    def stores_since_reset(self, key, layer):
-        since = max((reset.serial for reset in self._resets if reset.done), default=-1)
+    def stores_since_reset(self, key, layer, asker):
+        """Neither this group's reset nor the asking group's may have come after them."""
+        resets = self._resets + asker._resets
+        since = max((reset.serial for reset in resets if reset.done), default=-1)
         return [store for store in self._stores[key, layer] if store[0].serial > since]
 
     def act(self):
         getattr(self, self._rng.choices(list(ACTIONS), list(ACTIONS.values()))[0])()
         if (seat := self._world.core.caches.seats.get(self._group)) and self._rng.random() < 0.2:
             check_tree(seat.cache.tree)
+            check_backlogs(seat.cache)
 
     def store(self, keys=None, pool=None):
         keys, pool = keys or self._prompt(), pool or self._rng.choice(["host", "engine"])
@@ -69,9 +72,8 @@ class CacheUser:
         hit, given = transfer.answer, {}
         for layer in self._layers:
             for position in range(hit.needed_from[layer], hit.blocks):
-                stores = [
-                    s for u in self._sharers for s in u.stores_since_reset(keys[position], layer)
-                ]
+                key = keys[position]
+                stores = [s for u in self._sharers for s in u.stores_since_reset(key, layer, self)]
                 epoch = self._world.core.epoch
                 finished = any(
                     s.transfer.group and (s.ended or s.epoch != epoch) for s, _ in stores

@@ -80,6 +80,8 @@ class Worker:
         self.peers = peers  # the workers that it can reach; None if it has no data port
         disk.labels = list(disk.records)
         self.pools = {"host": Pool("host"), "disk": disk}
+        self.next_disk = disk  # what it will find when it is started again
+        self.disk_stalled = False
         self.copies = {}
         self.link = None
         self.joined = self.frozen = self.dead = self.proposing = False
@@ -124,6 +126,12 @@ class Worker:
                     blocks.Clear()
             self._send(stuck=copy.order)
         self._send(join=pb.Join())
+        self.disk_stalled = False
+
+    def say_disk_stalled(self, stalled):
+        if self.joined and stalled != self.disk_stalled:
+            self.disk_stalled = stalled
+            self._send(disk_stalled=stalled)
 
     def attach(self):
         if self.joined and self.engine.lent_to is None:

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from kvferry_leader.cache import caches, leases, tree
+from kvferry_leader.cache import caches, leases, sharing, tree
 from kvferry_leader.core import members, order, pools, scheduler
 from tests.simulator.world import World
 
@@ -38,10 +38,9 @@ def writes_do_not_wait_for_reads(patch):
 def the_first_rank_to_join_is_believed(patch):
     take_in = pools.Pool.take_in
 
-    def believe(self, spec, labels):
-        return take_in(
-            self, spec, members.Labels(self.stamps, None) if len(self.stamps) else labels
-        )[:0]
+    def believe(self, rank, spec, labels):
+        believed = members.Labels(self.stamps, None) if len(self.stamps) else labels
+        return take_in(self, rank, spec, believed)[:0]
 
     patch(pools.Pool, "take_in", believe)
 
@@ -90,6 +89,10 @@ def a_reset_keeps_its_generation(patch):
     patch(caches.Caches, "_build", keep)
 
 
+def a_reset_still_borrows_old_blocks(patch):
+    patch(sharing.Holder, "held_for", lambda self, borrower, keys: self.tree.held(keys))
+
+
 def a_take_goes_to_the_back_of_the_line(patch):
     hand_over = scheduler.Scheduler.hand_over
 
@@ -115,6 +118,7 @@ def a_take_goes_to_the_back_of_the_line(patch):
         (a_block_is_a_hit_before_it_is_written, "no store had finished"),
         (a_lease_pins_nothing, "wrong bytes|a promised block"),
         (a_reset_keeps_its_generation, "no store had finished"),
+        (a_reset_still_borrows_old_blocks, "no store had finished"),
         (a_take_goes_to_the_back_of_the_line, "wrong bytes|has been lost"),
     ],
 )

@@ -2,12 +2,14 @@
 
 import itertools
 import random
-from collections import Counter
+from collections import Counter, defaultdict
+from unittest import mock
 
 from kvferry import BlockEmpty, IoError, KvferryError, RankTaken, limits
 from kvferry.v1.transfer_pb2 import ReadRequest, TransferRequest, WriteRequest
 from kvferry.v1.types_pb2 import Blocks
-from kvferry_leader.core.effects import Dismissed, Ended, Send
+from kvferry_leader.core import scheduler
+from kvferry_leader.core.effects import Dismissed, Ended, Send, Settled
 from kvferry_leader.core.leader import Leader
 from tests.simulator.caching import CacheUser
 from tests.simulator.handing import HandoffUser
@@ -32,6 +34,8 @@ FAULTS = {
     "stick": 2,
     "damage": 0.5,
     "detach": 0.3,
+    "swap_disk": 0.05,
+    "stall_disk": 0.2,
 }
 
 
@@ -46,6 +50,8 @@ class World:
             self.ranks[TWIN] = self.ranks["wild"]
         self.workers = []
         self.links = {}  # by member
+        self._spare_disks = defaultdict(lambda: Pool("disk"))  # by group and rank
+        self._steps_per_event = rng.choice([1, 3, scheduler.STEPS_PER_EVENT])
         self._numbers = itertools.count(1)
         # Each seed has its own few kinds of fault, which digs deeper than a little of all.
         rates = [0, 0.3, 1] if TWIN in self.ranks else [0, 1, 3]  # or both would seldom be up
@@ -63,6 +69,11 @@ class World:
                 self._start_worker(group, rank, Pool("disk"), engine)
 
     def run(self, steps=2000):
+        """With few steps for each event, the core defers work as it would under load."""
+        with mock.patch.object(scheduler, "STEPS_PER_EVENT", self._steps_per_event):
+            return self._run(steps)
+
+    def _run(self, steps):
         self._calm_down()
         self._use_every_block()
         for action in self.rng.choices(list(self._weights), list(self._weights.values()), k=steps):
@@ -137,6 +148,8 @@ class World:
             if link.closed and not link.cut and self.rng.random() < 0.7:
                 self.core.lose(member, "lost its link", self.now)
         self.core.tick(self.now)
+        while self.core.has_deferred_work:
+            self.core.tick(self.now)
         self._carry_out_effects()
         self._check_futures()
 
@@ -191,6 +204,16 @@ class World:
         if not (worker := self._victim()).frozen:
             worker.detach()
 
+    def swap_disk(self):
+        """A restart on another folder, or back on the first. Never of all ranks, as above."""
+        if (worker := self._victim()).rank:
+            worker.die()
+            place = worker.group, worker.rank
+            worker.next_disk, self._spare_disks[place] = self._spare_disks[place], worker.next_disk
+
+    def stall_disk(self):
+        self._victim().say_disk_stalled(True)
+
     # The rest
 
     def _start_leader(self):
@@ -211,6 +234,7 @@ class World:
 
     def _mend(self, worker):
         worker.frozen = False
+        worker.say_disk_stalled(False)
         if worker.link:
             worker.link.cut = False
         for copy in worker.copies.values():
@@ -218,7 +242,7 @@ class World:
         if worker.dead:
             self.workers.remove(worker)
             if not any((w.group, w.rank) == (worker.group, worker.rank) for w in self.workers):
-                self._start_worker(worker.group, worker.rank, worker.pools["disk"], worker.engine)
+                self._start_worker(worker.group, worker.rank, worker.next_disk, worker.engine)
         else:
             worker.pools["disk"].records = list(worker.pools["disk"].labels)
 
@@ -286,7 +310,7 @@ class World:
                 self.links[effect.member].closed = True
             elif isinstance(effect, Ended):
                 self._ended(effect.transfer)
-            else:
+            elif isinstance(effect, Settled):
                 self.oracle.settled(effect.transfer.stamp)
         self.core.effects.clear()
 
@@ -343,15 +367,17 @@ class World:
         for worker in self.workers:
             self._exchange(worker)  # an order to forget may still be on its way
             used = {p.name: p.used for p in self.core.describe(worker.group).groups[0].pools}
-            for name in ("host", "disk"):
-                assert used[name] == sum(map(bool, worker.pools[name].labels)), "labels leaked"
+            partial = self.core.groups[worker.group].pools["disk"].partial.stamps.tolist()
+            for name, kept in (("host", [0] * BLOCKS), ("disk", partial)):
+                labels = zip(worker.pools[name].labels, kept, strict=True)
+                assert used[name] == sum(ours not in (0, k) for ours, k in labels), "labels leaked"
         writes = [self._submit(group, None, [], pool, range(BY_ID)) for group, pool in places]
         self._calm_down()
         assert all(write and write.error is None for write in writes), "blocks stayed out of use"
 
     def _check_drained(self):
         self.core.tick(self.now + limits.REQUEST_ID_RETENTION_S)
-        scheduler = self.core.scheduler
-        left = scheduler.transfers, scheduler.ids_in_flight, len(self.core.requests)
+        left = self.core.scheduler.transfers, self.core.scheduler.ids_in_flight
+        left += (len(self.core.requests),)
         left += len(self.core.handoffs), *(group.offers for group in self.core.groups.values())
         assert not any(left), "something leaked in the leader"

@@ -251,7 +251,9 @@ Global___Open: _TypeAlias = Open  # noqa: Y015
 
 @_typing.final
 class Reset(_message.Message):
-    """Empties the cache for good, ends its leases and stops its stores."""
+    """Empties the cache for good, ends its leases and stops its stores. What other groups stored before
+    it is no hit for this group any more.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -314,8 +316,8 @@ Global___Lookup: _TypeAlias = Lookup  # noqa: Y015
 
 @_typing.final
 class Locate(_message.Message):
-    """Asks how much of a prompt each ready group of this one's format holds itself. It changes nothing,
-    and this group needs no cache.
+    """Asks how much of a prompt each ready group of this one's format and sharing domain holds itself.
+    It changes nothing, and this group needs no cache.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -477,7 +479,9 @@ class Store(_message.Message):
     TAIL_PARENT_FIELD_NUMBER: _builtins.int
     REPLACES_FIELD_NUMBER: _builtins.int
     first_block: _builtins.int
-    """The position of the first key."""
+    """The position of the first key. A store that continues a prompt should start one key early, with
+    no block for that key, so that the cache can tell whether its blocks are of use on disk.
+    """
     keys: _builtins.bytes
     pool: _builtins.str
     tail_tokens: _builtins.int
@@ -713,23 +717,55 @@ class Charter(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     SERIAL_FIELD_NUMBER: _builtins.int
+    STORED_SINCE_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     """Drawn anew by each reset. A block counts only if its note bears it."""
     serial: _builtins.int
     """Counts the resets, so that the later of two charters is known."""
     @_builtins.property
     def spec(self) -> Global___CacheSpec: ...
+    @_builtins.property
+    def stored_since(self) -> _containers.RepeatedCompositeFieldContainer[Global___LeaderTime]:
+        """Empty until the cache is reset. From then on it takes only those blocks from other groups that
+        were stored at or after one of these: the reset, or the moment when a later leader learned of it.
+        """
+
     def __init__(
         self,
         *,
         spec: Global___CacheSpec | None = ...,
         generation: _builtins.int = ...,
         serial: _builtins.int = ...,
+        stored_since: _abc.Iterable[Global___LeaderTime] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "serial", b"serial", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "serial", b"serial", "spec", b"spec", "stored_since", b"stored_since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Charter: _TypeAlias = Charter  # noqa: Y015
+
+@_typing.final
+class LeaderTime(_message.Message):
+    """A moment in one leader's life. Those of different leaders cannot be compared."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: _builtins.int
+    STAMP_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.int
+    stamp: _builtins.int
+    def __init__(
+        self,
+        *,
+        epoch: _builtins.int = ...,
+        stamp: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "stamp", b"stamp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LeaderTime: _TypeAlias = LeaderTime  # noqa: Y015

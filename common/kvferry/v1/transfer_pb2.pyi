@@ -711,6 +711,7 @@ class GroupState(_message.Message):
     CACHE_FIELD_NUMBER: _builtins.int
     OFFERS_FIELD_NUMBER: _builtins.int
     HANDOFFS_FIELD_NUMBER: _builtins.int
+    SHARING_DOMAIN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     ready: _builtins.bool
     """Every rank has joined, none is shutting down, and its cache is not being restored."""
@@ -723,6 +724,8 @@ class GroupState(_message.Message):
     """Transfers that have ended and still hold blocks."""
     offers: _builtins.int
     """Its offers that wait for a receiver."""
+    sharing_domain: _builtins.str
+    """Blocks cross only between groups that have the same one. It is empty by default."""
     @_builtins.property
     def format(self) -> _types_pb2.Format: ...
     @_builtins.property
@@ -756,10 +759,11 @@ class GroupState(_message.Message):
         cache: _cache_pb2.CacheState | None = ...,
         offers: _builtins.int = ...,
         handoffs: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        sharing_domain: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "format", b"format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "format", b"format", "handoffs", b"handoffs", "name", b"name", "offers", b"offers", "pools", b"pools", "ranks", b"ranks", "ready", b"ready", "running", b"running", "unsettled", b"unsettled", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "format", b"format", "handoffs", b"handoffs", "name", b"name", "offers", b"offers", "pools", b"pools", "ranks", b"ranks", "ready", b"ready", "running", b"running", "sharing_domain", b"sharing_domain", "unsettled", b"unsettled", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -83,8 +83,11 @@ class Notice(_message.Message):
     DROP_POOL_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
     STUCK_FIELD_NUMBER: _builtins.int
+    DISK_STALLED_FIELD_NUMBER: _builtins.int
     drop_pool: _builtins.str
     """The name of an attached pool that is gone."""
+    disk_stalled: _builtins.bool
+    """True when a call to its disk has not returned for a while, and false when all have."""
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -118,12 +121,13 @@ class Notice(_message.Message):
         drop_pool: _builtins.str = ...,
         leave: Global___Leave | None = ...,
         stuck: Global___Copy | None = ...,
+        disk_stalled: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "stuck", b"stuck"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "stuck", b"stuck"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "stuck", b"stuck"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "stuck", b"stuck"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "labels", "join", "report", "add_pools", "drop_pool", "leave", "stuck"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "labels", "join", "report", "add_pools", "drop_pool", "leave", "stuck", "disk_stalled"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -199,6 +203,7 @@ class Hello(_message.Message):
     MEMO_FIELD_NUMBER: _builtins.int
     DATA_PORT_FIELD_NUMBER: _builtins.int
     PEER_TRANSPORT_FIELD_NUMBER: _builtins.int
+    SHARING_DOMAIN_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     rank: _builtins.int
     ranks: _builtins.int
@@ -215,6 +220,8 @@ class Hello(_message.Message):
     """What it was last told to Keep."""
     peer_transport: _builtins.str
     """As in WorkerState."""
+    sharing_domain: _builtins.str
+    """As in GroupState."""
     @_builtins.property
     def holdings(self) -> Global___Holdings: ...
     @_builtins.property
@@ -238,10 +245,11 @@ class Hello(_message.Message):
         memo: _builtins.bytes = ...,
         data_port: Global___DataPort | None = ...,
         peer_transport: _builtins.str = ...,
+        sharing_domain: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data_port", b"data_port", "holdings", b"holdings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_path", b"copy_path", "data_port", b"data_port", "disk_mode", b"disk_mode", "group", b"group", "holdings", b"holdings", "hostname", b"hostname", "incarnation", b"incarnation", "memo", b"memo", "metrics_address", b"metrics_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "ranks", b"ranks", "socket_path", b"socket_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_path", b"copy_path", "data_port", b"data_port", "disk_mode", b"disk_mode", "group", b"group", "holdings", b"holdings", "hostname", b"hostname", "incarnation", b"incarnation", "memo", b"memo", "metrics_address", b"metrics_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "ranks", b"ranks", "sharing_domain", b"sharing_domain", "socket_path", b"socket_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -394,7 +402,9 @@ Global___Join: _TypeAlias = Join  # noqa: Y015
 
 @_typing.final
 class Leave(_message.Message):
-    """The worker is shutting down: accept nothing new, and end the stream when the rest has ended."""
+    """The worker is shutting down: accept nothing new, write the cache's host blocks to disk, and end
+    the stream when all has ended.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

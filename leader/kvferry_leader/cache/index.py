@@ -45,6 +45,12 @@ class FreeRows:
         self._stack[self._count :][: len(rows)] = rows[::-1]
         self._count += len(rows)
 
+    def take_last(self, rows: Index) -> None:
+        """Make those of `rows` that are free the last to be taken."""
+        stack = self._stack[: self._count]
+        last = np.isin(stack, rows)
+        stack[:] = np.concatenate([stack[last], stack[~last]])
+
 
 class KeyIndex:
     """A hash table with chains. Each method takes one step along all its chains at once."""

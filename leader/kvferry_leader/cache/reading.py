@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvferry import limits
+from kvferry.checks import check_timeout
 from kvferry.errors import InvalidRequest, restate
 from kvferry.format import Format, mismatch
 from kvferry.ids import Index
@@ -14,7 +15,10 @@ from kvferry.v1 import cache_pb2 as pb
 from kvferry.wire import read_table
 from kvferry_leader.cache.index import Keys, first_of_each
 from kvferry_leader.cache.rules import Rules
+from kvferry_leader.cache.tiers import reserved_blocks
 from kvferry_leader.cache.tree import Tail
+from kvferry_leader.core.groups import Group
+from kvferry_leader.core.pools import Pool
 
 _SHARED_FIELDS = "block_tokens", "layer_groups", "reserved_host_blocks", "reserved_disk_blocks"
 
@@ -27,10 +31,54 @@ class Cells(NamedTuple):
     ids: Index
 
 
+class CheckedLookup(NamedTuple):
+    keys: Keys
+    root: Keys
+    tails: list[Tail]
+    retention: Sequence[pb.Retention]
+    lease_s: float
+    refresh_only: bool
+
+
+class CheckedStore(NamedTuple):
+    keys: Keys
+    first: int  # the position of the first key
+    pool: Pool
+    cells: Cells
+    tail: Tail | None
+    replaces: Keys | None
+    retention: Sequence[pb.Retention]
+
+
+def read_lookup(call: pb.Lookup, rules: Rules) -> CheckedLookup:
+    keys, retention = read_keys(call.keys, rules.groups), check_retention(call.retention)
+    lease_s = check_timeout(call.lease_s or limits.DEFAULT_LEASE_S)
+    limits.TAILS.check(len(call.tails))
+    tails = [read_tail(t.position, t.tokens, t.key, rules, len(keys)) for t in call.tails]
+    return CheckedLookup(keys, read_key(call.root), tails, retention, lease_s, call.refresh_only)
+
+
+def read_store(call: pb.Store, rules: Rules, group: Group, spec: pb.CacheSpec) -> CheckedStore:
+    keys, first = read_keys(call.keys, rules.groups), call.first_block
+    retention = check_retention(call.retention)
+    replaces = read_key(call.replaces) if call.replaces else None
+    cells = read_tables(call.tables, rules, first, first + len(keys))
+    tail = None
+    if call.tail_tokens:
+        tail = read_tail(len(keys) - 1, call.tail_tokens, call.tail_parent, rules, len(keys))
+    pool = group.pool(call.pool)
+    if len(cells.ids):
+        pool.check_source(cells.ids)
+        if pool in group.tiers:  # The spec says which blocks are the cache's, even before it opens.
+            pool.check_outside_cache(cells.ids, reserved_blocks(spec, pool))
+    return CheckedStore(keys, first, pool, cells, tail, replaces, retention)
+
+
 def read_spec(
     given: pb.CacheSpec, format: Format, standing: pb.CacheSpec | None = None
 ) -> pb.CacheSpec:
     """With what it leaves out taken from the `standing` spec, or else from the defaults."""
+    limits.LAYER_GROUPS.check(len(given.layer_groups))
     spec = pb.CacheSpec(
         block_tokens=format.block_tokens,
         reserved_host_blocks=0,
@@ -47,7 +95,6 @@ def read_spec(
     if format.block_tokens not in (0, spec.block_tokens):
         raise mismatch("block_tokens", format.block_tokens, spec.block_tokens)
     limits.BLOCK_TOKENS.check(spec.block_tokens)
-    limits.LAYER_GROUPS.check(len(spec.layer_groups))
     if not spec.layer_groups:
         spec.layer_groups.add(attention=pb.ATTENTION_FULL)
     for group in spec.layer_groups:
@@ -75,10 +122,10 @@ def check_same_spec(ours: pb.CacheSpec, theirs: pb.CacheSpec) -> None:
             raise restate(error, f"{error}; opening it with reset changes that, and empties it")
 
 
-def read_keys(data: bytes, rules: Rules) -> Keys:
+def read_keys(data: bytes, layer_groups: int) -> Keys:
     if len(data) % KEY_BYTES:
         raise InvalidRequest(f"a key has {KEY_BYTES} bytes")
-    limits.BLOCKS_PER_CACHE_CALL.check(len(data) // KEY_BYTES * rules.groups)
+    limits.BLOCKS_PER_CACHE_CALL.check(len(data) // KEY_BYTES * layer_groups)
     keys = np.frombuffer(data, "<u8").reshape(-1, 2)
     if len(first_of_each(keys)) < len(keys):
         raise InvalidRequest("a key occurs twice, though each must name a whole prefix")
@@ -116,6 +163,7 @@ def read_tables(tables: Sequence[pb.BlockTable], rules: Rules, first: int, end: 
     for group, table in enumerate(tables):
         if len(table.positions) != len(table.ids):
             raise InvalidRequest("a block table needs a position for each id")
+        limits.BLOCKS_PER_CACHE_CALL.check(len(table.ids))
         at, ids = read_table(table)
         if len(at) and (at[0] < first or at[-1] >= end or np.count_nonzero(at[1:] <= at[:-1])):
             raise InvalidRequest(f"a block table's positions must rise from {first} to below {end}")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvferry.ids import Index
+from kvferry_leader.cache import block_metadata
 from kvferry_leader.cache.tiers import Tier
 from kvferry_leader.cache.tree import Tree
 from kvferry_leader.core.groups import Group
@@ -19,6 +20,8 @@ _MEMORY_PAGE_BYTES = 4096
 
 
 class Restorer:
+    """Owns the slots of a new tree until it has read their labels. Its length counts those."""
+
     def __init__(self, tree: Tree, tiers: list[Tier], group: Group, generation: int) -> None:
         self._tree, self._tiers, self._generation = tree, tiers, generation
         self._holders: list[tuple[Transfer, Index]] = []
@@ -27,19 +30,35 @@ class Restorer:
             self._mind(transfer)
         self._unread = len(tree.filled) - 1
         self._now = 0.0
-        self._steps = self._sort_and_read()
+        self._steps: Iterator[int] = self._sort_and_read()
 
     def __len__(self) -> int:
         return self._unread
 
-    def advance(self, now: float) -> None:
+    def release_finished(self) -> None:
+        """Unpin the slots of transfers from before the tree, as those let go of them."""
         for transfer, slots in self._holders:
             if not transfer.sides:
                 self._tree.slots.unpin(slots)
         self._holders = [holder for holder in self._holders if holder[0].sides]
+
+    def read_page(self, now: float) -> None:
         self._now, work = now, 0
         while self._unread and work < _SLOTS_PER_PAGE:
             work += next(self._steps)
+        if not self._unread:
+            self.close()
+            self._spare_partial_blocks()
+
+    def close(self) -> None:
+        """Drop the generator, which refers to this object and so to the whole tree."""
+        self._steps = iter(())
+
+    def _spare_partial_blocks(self) -> None:
+        """Overwrite those blocks last that come back if a rank's disk does."""
+        for tier, free in zip(self._tiers, self._tree.slots.free, strict=True):
+            if tier.pool.partial and len(ids := np.flatnonzero(tier.pool.partial.stamps)):
+                free.take_last(tier.slots(ids))
 
     def _sort_and_read(self) -> Iterator[int]:
         """No label says when its block was last used. Deep blocks go first in line, since evicting
@@ -68,7 +87,7 @@ class Restorer:
         notes = tier.notes(slots)
         ours: NDArray[np.bool_] = tier.pool.stamps[tier.ids(slots)] != 0
         ours &= (notes["generation"] == self._generation) & ~self._being_written[slots]
-        ours &= notes["group"] < self._tree.rules.groups
+        ours &= block_metadata.are_intact(notes, self._tree.rules)
         return ours
 
     def _put_to_use(self, slots: Index) -> None:

@@ -19,6 +19,7 @@ class Rules:
         self._reach = np.array([reach.get(g.attention, g.window_tokens - 1) for g in layer_groups])
         self.block_tokens = block_tokens
         self.groups = len(self._reach)
+        self._is_full = np.array([g.attention == ATTENTION_FULL for g in layer_groups])
         self.signature = block_tokens, [(g.attention, g.window_tokens) for g in layer_groups]
 
     def needed(self, tail_tokens: int = 0) -> Index:
@@ -34,6 +35,10 @@ class Rules:
             after_last_hole = np.maximum.accumulate(counts[1:] * ~present[:, group])
             accepted[1:] &= after_last_hole <= np.maximum(counts[1:] - needed, 0)
         return accepted
+
+    def continues(self, present: Presence) -> NDArray[np.bool_]:
+        """For each position, whether a hit can go past it: full attention needs its blocks."""
+        return np.asarray(present[:, self._is_full].all(axis=1))
 
     def longest(self, present: Presence) -> int:
         return len(present) - int(self.accepts(present)[::-1].argmax())

@@ -22,8 +22,10 @@ _SLOTS_PER_SHORTLISTED, _MAX_SHORTLISTED = 64, 4096
 class Line:
     """Entries are a slot and the ticket that it held on joining. Only its latest counts."""
 
-    def __init__(self, tickets: NDArray[np.int64], pins: NDArray[np.int32]) -> None:
-        self._latest, self._pins = tickets, pins
+    def __init__(
+        self, tickets: NDArray[np.int64], are_ready: Callable[[Index], NDArray[np.bool_]]
+    ) -> None:
+        self._latest, self._are_ready = tickets, are_ready
         self._slots, self._tickets = np.zeros(0, np.int32), np.zeros(0, np.int64)
         self._start = self._end = 0
 
@@ -37,7 +39,7 @@ class Line:
         self._slots[at], self._tickets[at], self._end = slots, self._latest[slots], at.stop
 
     def front(self, count: int) -> Index:
-        """The first that are not pinned."""
+        """Return the first slots that are ready. The others keep their places."""
         reach = 2 * count + 64
         while True:
             part = slice(self._start, min(self._start + reach, self._end))
@@ -45,7 +47,7 @@ class Line:
             current = np.flatnonzero(self._latest.take(slots) == self._tickets[part])
             self._start += int(current[0]) if len(current) else len(slots)
             slots = slots.take(current)
-            slots = slots.compress(self._pins.take(slots) == 0)
+            slots = slots.compress(self._are_ready(slots))
             if len(slots) >= count or part.stop == self._end:
                 return slots[:count]
             reach *= 4
@@ -123,7 +125,7 @@ class Slots:
             same = codes == (code := int(codes[0]))
             name = LineName(code >> 16, code >> 8 & 0xFF, code & 0xFF)
             if name not in self._lines:
-                self._lines[name] = Line(self._tickets, self.pins)
+                self._lines[name] = self._new_line()
             self._lines[name].join(slots[same])
             slots, codes = slots[~same], codes[~same]
 
@@ -149,6 +151,21 @@ class Slots:
             self.retention[over], self.duration_s[over] = DEFAULT_RETENTION, 0
             over = over[self._tickets[over] != 0]
             self.use(over[self._tickets[over].argsort()[::-1]], now)
+
+    def rank(self, slots: Index) -> Index:
+        """Number these slots from zero, in the order in which they would be evicted."""
+        worths, levels = np.zeros(len(slots)), self.level[slots]
+        ages = self.policy.clock - self._used_at_tick[slots]
+        for level in np.unique(levels).tolist():
+            worths[levels == level] = self.policy.worth(level, ages[levels == level])
+        ranks = np.zeros(len(slots), np.intp)
+        order = np.lexsort((self._tickets[slots], worths, self.retention[slots]))
+        ranks[order] = np.arange(len(slots))
+        return ranks
+
+    def _new_line(self) -> Line:
+        pins = self.pins  # A line that referred to `self` would make a reference cycle.
+        return Line(self._tickets, lambda slots: pins.take(slots) == 0)
 
     def _victims(self, tier: int, count: int) -> Index:
         levels: dict[int, list[LineName]] = {}
@@ -177,7 +194,7 @@ class Slots:
             for name, slots in zip(names, fronts, strict=True)
         ]
         slots = np.concatenate(fronts)[np.concatenate(worths).argsort(kind="stable")[:reach]]
-        self._shortlists[tier] = retention, Line(self._tickets, self.pins)
+        self._shortlists[tier] = retention, self._new_line()
         self._shortlists[tier][1].join(slots)
         return slots[:count]
 

@@ -6,26 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvferry.ids import Index
-from kvferry.notes import NOTE
 from kvferry.v1.cache_pb2 import CacheSpec
+from kvferry_leader.cache import block_metadata
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.pools import Pool
 from kvferry_leader.core.transfer import Side
-
-NOTE_FIELDS = np.dtype(
-    [
-        ("key", "<u8", 2),
-        ("parent", "<u8", 2),  # of a partly filled block only
-        ("generation", "<u4"),
-        ("duration_s", "<f4"),
-        ("position", "<u2"),  # as far as it can count
-        ("tail_tokens", "<u2"),
-        ("group", "u1"),
-        ("retention", "u1"),
-        ("unused", "<u2"),
-    ]
-)
-assert NOTE_FIELDS.itemsize == NOTE.itemsize
 
 
 class Tier(NamedTuple):
@@ -48,8 +33,8 @@ class Tier(NamedTuple):
     def side(self, slots: Index, notes: bytes = b"") -> Side:
         return Side(self.pool, self.ids(slots), notes=notes)
 
-    def notes(self, slots: Index) -> NDArray[np.void]:
-        return self.pool.notes.rows.take(self.ids(slots)).view(NOTE_FIELDS)
+    def notes(self, slots: Index) -> block_metadata.Metadata:
+        return self.pool.notes.rows.take(self.ids(slots)).view(block_metadata.FIELDS)
 
 
 def reserved_blocks(spec: CacheSpec, pool: Pool) -> int:

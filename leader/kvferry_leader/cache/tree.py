@@ -5,7 +5,7 @@ found by its key however many of its ancestors are gone, and a hole needs no nod
 that is kept leads to a partly filled block, whose key a prompt that goes on could not guess.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,7 @@ class Admitted(NamedTuple):
     groups: Index
     skipped: int
     declined: int
+    grid: Grid  # all the slots of what was wanted, old and new
 
 
 def flatten(grid: Grid) -> Index:
@@ -51,9 +52,13 @@ def flatten(grid: Grid) -> Index:
 
 
 class Tree:
+    """The cache's index. It owns the slots, and every block is in at most one slot of each tier."""
+
     def __init__(self, rules: Rules, capacities: list[int], policy: Policy) -> None:
         self.rules = rules
         self.slots = Slots(capacities, policy)
+        self.on_emptied: Callable[[Index], None] = lambda _: None  # by eviction or by `drop`
+        self.stalled_tier: int | None = None  # Its blocks are kept, but count as absent.
         slots, nodes = sum(capacities) + 1, 2 * sum(capacities) + 1  # each may have a parent
         self.filled = np.zeros(slots, bool)  # on every rank
         self.hits = np.zeros(slots, np.uint8)
@@ -98,6 +103,29 @@ class Tree:
         """The slots of all that it has of these full blocks, hit or no hit. Changes nothing."""
         return self._full_blocks(self._index.find(keys))
 
+    def find_nodes(self, keys: Keys) -> Index:
+        """Return each key's node, or zero if it has none."""
+        return self._index.find(keys)
+
+    def nodes_of(self, slots: Index) -> Index:
+        return self._node[slots].astype(np.intp)
+
+    def slots_of(self, nodes: Index) -> Grid:
+        """Return these nodes' slots, whether filled or still being written."""
+        grid = self._grid.take(nodes, axis=0)
+        if self.stalled_tier is not None:
+            grid[:, :, self.stalled_tier] = 0
+        return grid
+
+    def copies_of(self, slots: Index, tier: int) -> NDArray[np.int32]:
+        """Return the slots in `tier` that hold the same blocks as these, or zero."""
+        return np.asarray(self._grid[self._node[slots], self._group[slots], tier])
+
+    def occupied(self, tier: int) -> Index:
+        """Return the slots of a tier that hold a block, or are being filled with one."""
+        first, end = self.slots.starts[tier : tier + 2].tolist()
+        return np.flatnonzero(self._node[first:end]) + int(first)
+
     def use(
         self, grid: Grid, levels: Levels, first: int, retention: Sequence[Retention], now: float
     ) -> Index:
@@ -130,10 +158,17 @@ class Tree:
         tail: Tail | None = None,
     ) -> Admitted:
         """Find room in the first tier for what is wanted and is not there, from the head on."""
-        held = self._grid.take(self._index.find(keys), axis=0) * wanted[:, :, None]
+        nodes = self._index.find(keys)
+        full = nodes[: len(keys) - bool(tail)]
+        if np.count_nonzero(self._tail_tokens.take(full)):
+            # Damaged metadata has made a full block pass for a partly filled one. It would never
+            # be hit, and never be stored again.
+            self.drop(flatten(self._grid[full[self._tail_tokens[full] != 0]]))
+            nodes = self._index.find(keys)
+        held = self.slots_of(nodes) * wanted[:, :, None]
         missing = np.flatnonzero(wanted & ~any_tier(held))
         self.slots.pin(kept := flatten(held))
-        slots = self.slots.take(0, len(missing), self._unlink)
+        slots = self.slots.take(0, 0 if self.stalled_tier == 0 else len(missing), self._unlink)
         places, groups = np.divmod(missing[: len(slots)], self.rules.groups)
         nodes = self._index.find_or_add(keys[places])
         self._link(slots, nodes, groups)
@@ -143,12 +178,11 @@ class Tree:
         self.use(held, self.slots.policy.levels(keys), first, retention, now)
         self.slots.unpin(kept)
         skipped = int(np.count_nonzero(wanted)) - len(missing)
-        return Admitted(slots, places, groups, skipped, len(missing) - len(slots))
+        return Admitted(slots, places, groups, skipped, len(missing) - len(slots), held)
 
     def lacking(self, slots: Index, tier: int) -> Index:
-        """Those that are filled, and whose block is neither in `tier` nor on its way there."""
-        copies = self._grid[self._node[slots], self._group[slots], tier]
-        return slots.compress(self.filled[slots] & (copies == 0))
+        """Return the slots that have a block which is neither in `tier` nor on its way there."""
+        return slots.compress((self._node[slots] != 0) & (self.copies_of(slots, tier) == 0))
 
     def admit_copies(self, sources: Index, tier: int, now: float) -> Index:
         """Slots in `tier`, pinned, for as many of these as there is room for."""
@@ -195,7 +229,7 @@ class Tree:
         return self._filled_slots(nodes * (self._tail_tokens.take(nodes) == 0))
 
     def _filled_slots(self, nodes: Index) -> Grid:
-        grid = self._grid.take(nodes, axis=0)
+        grid = self.slots_of(nodes)
         return grid * self.filled.take(grid)
 
     def _hints(self, parents: Index, present: Presence, blocks: int) -> list[tuple[int, int]]:
@@ -224,7 +258,8 @@ class Tree:
             counts[tokens] = counts.get(tokens, 0) + 1
 
     def _unlink(self, slots: Index) -> None:
-        nodes = self._node[slots].astype(np.intp)
+        self.on_emptied(slots)
+        nodes = self.nodes_of(slots)
         self._grid[nodes, self._group[slots], self.slots.tier_of(slots)] = 0
         self._node[slots], self.filled[slots] = 0, False
         bare = self._without_slots(nodes)

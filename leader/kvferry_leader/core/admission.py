@@ -90,7 +90,7 @@ def find_group(name: str, groups: Mapping[str, Group]) -> Group:
 
 def check_writable(writes: Side, reads: Side | None = None) -> None:
     check_range(writes.ids, writes.pool.name, writes.pool.capacity)
-    writes.pool.check_outside_cache(writes.ids)
+    writes.pool.check_outside_cache(writes.ids, writes.pool.cache_from)
     check_targets(writes.ids, reads.ids if reads and reads.pool is writes.pool else None)
 
 

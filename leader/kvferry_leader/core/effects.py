@@ -33,7 +33,14 @@ class Dismissed(NamedTuple):
     error: KvferryError | None
 
 
-Effect = Send | Ended | Settled | Dismissed
+class Warned(NamedTuple):
+    """Log a warning for the operator. `facts` become fields of its line."""
+
+    message: str
+    facts: dict[str, object]
+
+
+Effect = Send | Ended | Settled | Dismissed | Warned
 
 
 def forget(members: Iterable[Member], pool: str, ids: Index) -> Iterator[Send]:

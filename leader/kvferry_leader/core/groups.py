@@ -31,9 +31,13 @@ if TYPE_CHECKING:
 
 
 class Group:
-    def __init__(self, name: str, ranks: int) -> None:
+    """One group: its members by rank, its pools, and the transfers that are open on it."""
+
+    def __init__(self, name: str, ranks: int, sharing_domain: str) -> None:
         self.name = name
         self.ranks = ranks
+        self.sharing_domain = sharing_domain
+        self.warned_of: set[str] = set()  # the groups that it was seen to share with unchecked
         self.members: dict[int, Member] = {}
         self.transfers: dict[int, Transfer] = {}  # by stamp, until nothing is left of them
         self.format = Format()  # of the members present, or else of the last
@@ -54,6 +58,10 @@ class Group:
         pools = (self._common.get(name) for name in ("host", "disk"))
         return [pool for pool in pools if pool and not pool.attached]
 
+    @property
+    def disk_stalled(self) -> bool:
+        return any(member.disk_stalled for member in self.members.values())
+
     def check_ready(self) -> None:
         if not self.ready:
             absent = sorted(set(range(self.ranks)) - set(self.members))
@@ -66,13 +74,15 @@ class Group:
             rank = min(rank for rank, member in self.members.items() if name not in member.pools)
             has = ", ".join(self.members[rank].pools) or "none"
             raise UnknownPool(
-                f"rank {rank} of group {self.name} has no pool {name!r:.60}; it has: {has}",
+                f"rank {rank} of group {self.name} has no pool {name[:60]!r}; it has: {has}",
                 rank=rank,
             )
         return self._common[name]
 
     def holds_the_same_as(self, other: Group) -> bool:
-        return (self.format, self.block_bytes) == (other.format, other.block_bytes)
+        """Whether a block of one group means the same in the other, as far as can be known."""
+        ours = self.sharing_domain, self.format, self.block_bytes
+        return ours == (other.sharing_domain, other.format, other.block_bytes)
 
     def can_pull_from(self, sender: Group) -> bool:
         """Whether a pull from `sender` is expected to work, so that a cache may promise it."""
@@ -93,6 +103,8 @@ class Group:
         sender.check_ready()
         if self.can_pull_from(sender):
             return
+        if self.sharing_domain != sender.sharing_domain:
+            raise self._other_domain(f"group {sender.name}", sender.sharing_domain)
         try:
             check_same_format(self.format, sender.format)
             for field in ("ranks", "block_bytes"):
@@ -114,6 +126,8 @@ class Group:
         if member.ranks != self.ranks:
             raise mismatch("ranks", self.ranks, member.ranks)
         merge_formats(self.format, member.format)
+        if member.sharing_domain != self.sharing_domain:
+            raise self._other_domain(f"its rank {member.rank}", member.sharing_domain)
 
     def check_fit(self, format: Format, specs: Iterable[PoolSpec]) -> None:
         merge_formats(self.format, format)
@@ -129,7 +143,7 @@ class Group:
             labels = member.labels.pop(spec.name, None)
             if spec.name not in self.pools or not self.pools[spec.name].matches(spec):
                 self.pools[spec.name] = Pool(spec, labels)
-            stale[spec.name] = self.pools[spec.name].take_in(spec, labels)
+            stale[spec.name] = self.pools[spec.name].take_in(member.rank, spec, labels)
         self.refresh()
         return stale
 
@@ -176,6 +190,15 @@ class Group:
             unsettled=states.total(),
             offers=self.offers,
             handoffs=self.handoffs,
+            sharing_domain=self.sharing_domain,
+        )
+
+    def _other_domain(self, whose: str, domain: str) -> FormatMismatch:
+        ours, theirs = (repr(name) if name else "none" for name in (self.sharing_domain, domain))
+        return FormatMismatch(
+            f"group {self.name} has the sharing domain {ours}, and {whose} has {theirs}. If they"
+            " serve the same weights, start their workers with the same --sharing-domain",
+            field="sharing_domain",
         )
 
     def _holders(self, name: str) -> list[PoolSpec]:

@@ -27,7 +27,7 @@ from kvferry.v1.types_pb2 import Welcome
 from kvferry.v1.worker_pb2 import Hello, Holdings, Notice, Order, PoolSpec, Verdict
 from kvferry_leader.cache.caches import Caches
 from kvferry_leader.core.admission import AnyRequest, admit, admit_stuck, find_group
-from kvferry_leader.core.effects import Dismissed, Effect, Send, forget
+from kvferry_leader.core.effects import Dismissed, Effect, Send, Warned, forget
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.handoffs import Handoffs
 from kvferry_leader.core.members import Member
@@ -91,6 +91,8 @@ class Leader:
         """Accept nothing new."""
         self.draining = True
         self.handoffs.drop(LeaderLost("the leader is shutting down"))
+        for group in self.groups.values():  # Their workers may be shutting down too.
+            self.caches.flush(group, now)
         self.scheduler.advance(now)
 
     def find(self, request_id: str, epoch: int) -> Transfer:
@@ -143,6 +145,9 @@ class Leader:
             del group.members[member.rank]
             group.last_present_at = now
             group.refresh()
+            if member.leaving or self.draining:
+                self._warn_of_unwritten_blocks(group)
+            self.caches.pause(group)
             self.scheduler.lost(group, member, why, now)
             self.scheduler.advance(now)
 
@@ -176,7 +181,17 @@ class Leader:
         return all(map(self._is_idle, self.groups.values()))
 
     def _is_idle(self, group: Group) -> bool:
-        return all(transfer.ended for transfer in group.transfers.values())
+        all_ended = all(transfer.ended for transfer in group.transfers.values())
+        return all_ended and not self.caches.is_writing_to_disk(group)
+
+    def _warn_of_unwritten_blocks(self, group: Group) -> None:
+        if count := self.caches.count_unwritten(group):
+            message = (
+                f"{count:,} blocks of the cache of group {group.name} were left unwritten at"
+                " shutdown, and are lost with the workers' host memory. If the time ran out, give"
+                " the workers and the leader a longer --drain-timeout"
+            )
+            self.effects.append(Warned(message, {"group": group.name, "unwritten_blocks": count}))
 
     def _check_epoch(self, epoch: int) -> None:
         if epoch not in (0, self.epoch):
@@ -194,6 +209,10 @@ class Leader:
                 member.leaving = True
                 (group := self.groups[member.group_name]).refresh()
                 self.handoffs.drop(WorkerLost(f"{member} is leaving", rank=member.rank), group)
+                self.caches.flush(group, now)
+            case True, "disk_stalled":
+                member.disk_stalled = notice.disk_stalled
+                self.caches.check_disk(self.groups[member.group_name])
             case False, "labels":
                 member.take_labels(notice.labels)
             case False, "stuck":
@@ -220,7 +239,8 @@ class Leader:
             group = None
         if group is None:
             limits.GROUPS.check(len(self.groups) + 1)
-            group = self.groups[member.group_name] = Group(member.group_name, member.ranks)
+            group = Group(member.group_name, member.ranks, member.sharing_domain)
+            self.groups[group.name] = group
         group.check_fit(member.format, member.pools.values())
         member.present = True
         self.effects.append(Send([member], Order(welcome=self.welcome)))
@@ -274,6 +294,8 @@ class Leader:
         for rank in range(group.ranks):
             self.scheduler.replaced(group, rank, None)
         self.caches.forget(group)
+        for other in self.groups.values():
+            other.warned_of.discard(group.name)
         del self.groups[group.name]
 
 

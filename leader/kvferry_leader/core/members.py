@@ -29,11 +29,14 @@ class Member:
         if hello.rank >= hello.ranks:
             raise InvalidRequest(f"a group of {hello.ranks} ranks has no rank {hello.rank}")
         self.rank, self.ranks, self.incarnation = hello.rank, hello.ranks, hello.incarnation
+        domain = hello.sharing_domain
+        self.sharing_domain = domain and check_name(domain, "sharing domain")
         self.memo, self.data_port = hello.memo, hello.data_port
         self.location = Location()  # The service fills this in from the link, before it joins.
         self.silence = silence
         self.present = False  # from joining until it is lost
         self.leaving = False
+        self.disk_stalled = False
         self.copies = 0
         self.copy_seconds = 0.0
         self.format = Format()

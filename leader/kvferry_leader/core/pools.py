@@ -17,15 +17,19 @@ from kvferry.ids import STAMP, Index, Stamps, highest
 from kvferry.notes import Notes
 from kvferry.state import kind_name
 from kvferry.v1.transfer_pb2 import PoolState
+from kvferry.v1.types_pb2 import POOL_KIND_DISK
 from kvferry.v1.worker_pb2 import PoolSpec
 from kvferry_leader.core.members import Labels
 from kvferry_leader.core.order import BlockOrder
+from kvferry_leader.core.partial_labels import PartialLabels
 
 if TYPE_CHECKING:
     from kvferry_leader.core.transfer import Transfer
 
 
 class Pool:
+    """Owns the stamp and the note of each block, and the order of the transfers that use it."""
+
     def __init__(self, spec: PoolSpec, labels: Labels | None) -> None:
         """Start from the word of the first rank to have it."""
         self.name = spec.name
@@ -37,23 +41,32 @@ class Pool:
         self._size = 0
         self.stamps: Stamps = labels.stamps if labels else np.zeros(0, STAMP)
         self.notes = labels.notes if labels else Notes(0)
+        # Only a disk's labels can come back after a rank has reported that it lacks them.
+        self.partial = PartialLabels() if spec.kind == POOL_KIND_DISK else None
         self.cache_from: int | None = None  # the first id that has been handed to a cache
         self.on_lost: Callable[[Index], None] | None = None
 
     def matches(self, spec: PoolSpec) -> bool:
         return (self.kind, self.attached) == (spec.kind, bool(spec.memory_id))
 
-    def take_in(self, spec: PoolSpec, labels: Labels | None) -> Index:
+    def take_in(self, rank: int, spec: PoolSpec, labels: Labels | None) -> Index:
         """Keep only what one more rank agrees with. Returns the blocks in dispute."""
         if spec.capacity > self._size:
             self._size = spec.capacity
             self.order.grow(self._size)
+            if self.partial:
+                self.partial.grow(self._size)
         if self.attached:
             return np.zeros(0, np.intp)
         self.stamps = self._padded(self.stamps)
         self.notes.grow(self._size)
-        disputed = np.flatnonzero(self.stamps != self._padded(labels.stamps if labels else None))
-        self.stamps[disputed] = 0
+        reported = self._padded(labels.stamps if labels else None)
+        if self.partial is None:
+            self.empty(disputed := np.flatnonzero(self.stamps != reported))
+            return disputed
+        adopted, disputed = self.partial.compare(rank, reported, self.stamps)
+        if labels and len(adopted):
+            self.notes.put(adopted, labels.notes.rows[adopted].tobytes())
         return disputed
 
     def check_source(self, ids: Index) -> bytes:
@@ -69,11 +82,11 @@ class Pool:
             )
         return stamps.tobytes()
 
-    def check_outside_cache(self, ids: Index) -> None:
-        if self.cache_from is not None and (block := highest(ids)) >= self.cache_from:
+    def check_outside_cache(self, ids: Index, cache_from: int | None) -> None:
+        if cache_from is not None and (block := highest(ids)) >= cache_from:
             raise BlockInCache(
                 f"block {block} of pool {self.name} is the cache's; it was opened with"
-                f" reserved_{self.name}_blocks of {self.cache_from}",
+                f" reserved_{self.name}_blocks of {cache_from}",
                 pool=self.name,
                 id=block,
             )
@@ -82,18 +95,26 @@ class Pool:
         if not self.attached:
             self.stamps[ids] = stamp
             self.notes.put(ids, notes)
+            if self.partial:
+                self.partial.discard(ids)
+
+    def empty(self, ids: Index) -> None:
+        """Take these blocks for empty, whatever a rank may report of them later."""
+        self.stamps[ids] = 0
+        if self.partial:
+            self.partial.discard(ids)
 
     def lose(self, ids: Index, stamps: Stamps) -> None:
         """What these stamps name has turned out damaged."""
-        lost = np.unique(ids[self.stamps[ids] == stamps])
-        self.stamps[lost] = 0
+        lost = np.unique(ids[self._known_stamps(ids) == stamps])
+        self.empty(lost)
         if self.on_lost:
             self.on_lost(lost)
 
     def retract(self, ids: Index, stamp: int) -> None:
         """Empty the blocks that bear this stamp; the others belong to later writes."""
         if not self.attached:
-            self.stamps[ids[self.stamps[ids] == stamp]] = 0
+            self.empty(ids[self._known_stamps(ids) == stamp])
 
     def describe(self) -> PoolState:
         return PoolState(
@@ -103,6 +124,9 @@ class Pool:
             capacity=self.capacity,
             used=int(np.count_nonzero(self.stamps[: self.capacity])),
         )
+
+    def _known_stamps(self, ids: Index) -> Stamps:
+        return self.stamps[ids] | self.partial.stamps[ids] if self.partial else self.stamps[ids]
 
     def _padded(self, stamps: Stamps | None) -> Stamps:
         if stamps is not None and len(stamps) == self._size:

@@ -28,7 +28,7 @@ from kvferry.errors import (
 from kvferry.ids import ID, STAMP, Index
 from kvferry.v1.types_pb2 import REASON_UNSPECIFIED
 from kvferry.v1.worker_pb2 import Hurry, Order, Report, Stop, Ticket
-from kvferry_leader.core.effects import Effect, Ended, Send, Settled, forget
+from kvferry_leader.core.effects import Effect, Ended, Send, Settled, Warned, forget
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.members import Member
 from kvferry_leader.core.pools import Pool
@@ -55,7 +55,7 @@ class Scheduler:
     ) -> None:
         self.transfers: dict[int, Transfer] = {}
         self.ids_in_flight = 0
-        self._last_stamp = epoch
+        self.epoch = self._last_stamp = epoch
         self._secret = secret
         self._effects = effects
         self._stop_limit_s = stop_limit_s
@@ -127,8 +127,21 @@ class Scheduler:
     def forget(self, group: Group, pool: Pool, ids: Index) -> None:
         """Empty blocks at once, out of turn."""
         if len(ids := ids[pool.stamps[ids] != 0]):
-            pool.stamps[ids] = 0
+            pool.empty(ids)
             self._effects += forget(group.members.values(), pool.name, ids)
+
+    def warn_if_weights_may_differ(self, receiver: Group, sender: Group) -> None:
+        """Warn, once for each pair, of groups that share blocks though nobody said they may."""
+        vouched_for = receiver.format.model_id or receiver.sharing_domain
+        if vouched_for or sender.name in receiver.warned_of or receiver.name in sender.warned_of:
+            return
+        receiver.warned_of.add(sender.name)
+        message = (
+            f"groups {receiver.name} and {sender.name} share blocks, and neither has a model id. If"
+            " they serve different weights, such as fine-tunes of one model, they get wrong KV."
+            " Start their workers with --model-id, or say which may share with --sharing-domain"
+        )
+        self._effects.append(Warned(message, {"group": receiver.name, "sender": sender.name}))
 
     def stand_in_for(self, stand_in: Transfer, member: Member, stamp: int, now: float) -> None:
         """Keep the blocks of a member's stuck copy out of use, until it reports on `stamp`."""
@@ -290,7 +303,8 @@ class Scheduler:
     def _write_ticket(self, ticket: Ticket, half: Transfer, partner: Transfer) -> None:
         ticket.stamp = half.stamp if half.target else partner.stamp
         ticket.code = blake2b(ticket.stamp.to_bytes(8), key=self._secret, digest_size=16).digest()
-        if partner.source and (sender := partner.group):
+        if partner.source and (sender := partner.group) and half.group:
+            self.warn_if_weights_may_differ(half.group, sender)
             ticket.source_kind = partner.source.pool.kind
             ticket.senders.extend(sender.members[rank].data_port for rank in range(sender.ranks))
 

@@ -1,0 +1,109 @@
+"""A group with a cache on the leader's core alone. Its workers finish a copy when told to."""
+
+import hashlib
+from typing import NamedTuple
+
+from kvferry import FullAttention
+from kvferry.layers import encode_layer_group
+from kvferry.v1 import cache_pb2 as pb
+from kvferry.v1.worker_pb2 import LabelPage
+from kvferry_leader.core.effects import Warned
+from kvferry_leader.core.transfer import RUNNING
+
+BLOCK_TOKENS = 16
+
+
+def keys_of(name, blocks, first=0):
+    return [hashlib.md5(f"{name} {n}".encode()).digest() for n in range(first, first + blocks)]
+
+
+class Saved(NamedTuple):
+    """What a rank would report if it joined now."""
+
+    memo: bytes = b""
+    pages: tuple = ()
+
+
+class ScriptedCache:
+    def __init__(self, script, name="default", ranks=1, host=64, disk=0, saved=None, **options):
+        """`options` may give the `layers`, the `policy`, a `port`, a `domain` and a `model_id`."""
+        self.script, self.name, self.ranks = script, name, ranks
+        layers = options.pop("layers", [FullAttention()])
+        self.spec = pb.CacheSpec(
+            block_tokens=BLOCK_TOKENS,
+            layer_groups=map(encode_layer_group, layers),
+            policy=options.pop("policy", pb.EVICTION_POLICY_LRU),
+        )
+        sizes = {"device": 8, "host": host, "disk": disk}
+        self._options = options | {"pools": {pool: size for pool, size in sizes.items() if size}}
+        for rank in range(ranks):
+            self.join(rank, saved[rank] if saved else None)
+
+    @property
+    def group(self):
+        return self.script.core.groups[self.name]
+
+    @property
+    def state(self):
+        return self.script.core.describe(self.name).groups[0].cache
+
+    def join(self, rank, saved=None):
+        memo, pages = saved or Saved()
+        self.script.join(rank, self.ranks, self.name, memo=memo, pages=pages, **self._options)
+        self.script.finish_deferred_work()
+        if self.group.ready:
+            self.script.fill("device", [0], self.name)
+            self.finish(route="")
+
+    def restart(self, rank, saved=None):
+        self.script.lose(rank, self.name)
+        self.join(rank, saved)
+
+    def save(self, *pools):
+        """By default only the disk's labels, as after a worker's restart."""
+        pages = tuple(
+            LabelPage(pool=pool.name, stamps=pool.stamps.tobytes(), notes=pool.notes.rows.tobytes())
+            for pool in map(self.group.pools.get, pools or ["disk"])
+        )
+        return Saved(self.script.core.caches.seats[self.name].charter.SerializeToString(), pages)
+
+    def call(self, **call):
+        request = pb.CacheRequest(group=self.name, spec=self.spec, **call)
+        return self.script.core.submit(request, self.script.now)
+
+    def reset(self):
+        self.call(reset=pb.Reset())
+        self.script.finish_deferred_work()
+        self.finish(route="")
+
+    def store(self, keys, first=0, **fields):
+        """Store the blocks from position `first` on, as the Python client would."""
+        start = max(first - 1, 0)
+        table = pb.BlockTable(positions=range(first, len(keys)), ids=[0] * (len(keys) - first))
+        tables = [table] * len(self.spec.layer_groups)
+        joined = b"".join(keys[start:])
+        transfer = self.call(
+            store=pb.Store(first_block=start, keys=joined, pool="device", tables=tables, **fields)
+        )
+        self.script.finish(transfer)
+        self.finish(route="")  # The store may have opened the cache.
+        return transfer.answer
+
+    def lookup(self, keys):
+        """Return the blocks that are hit, and release them."""
+        answer = self.call(lookup=pb.Lookup(keys=b"".join(keys))).answer
+        self.call(release=pb.Release(lease=answer.lease))
+        return answer.blocks
+
+    def finish(self, route="host_to_disk", most=None):
+        """Finish running transfers on a route, and those that follow, up to a count."""
+        finished = 0
+        while finished != most and (running := self.running(route)):
+            self.script.finish(running[0])
+            finished += 1
+
+    def running(self, route):
+        return [t for t in self.group.transfers.values() if (t.state, t.route) == (RUNNING, route)]
+
+    def warnings(self):
+        return [effect for effect in self.script.core.effects if isinstance(effect, Warned)]

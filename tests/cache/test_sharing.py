@@ -1,0 +1,119 @@
+"""Which of another group's blocks a cache may take, and how much it searches for them."""
+
+import pytest
+
+from kvferry import FormatMismatch, SlidingWindow, limits
+from kvferry.v1 import cache_pb2 as pb
+from kvferry_leader.cache.tree import Tree
+from tests.cache.scripted import ScriptedCache, keys_of
+from tests.leader.script import Script
+
+OLD, NEW, NEWER = (keys_of(name, 4) for name in ("old", "new", "newer"))
+
+
+def groups(script, names, **options):
+    return [ScriptedCache(script, name, port=name, **options) for name in names]
+
+
+def test_a_reset_ends_hits_on_what_any_group_stored_before_it():
+    lender, borrower, bystander = groups(Script(), "abc", disk=64)
+    lender.store(OLD)
+    assert borrower.lookup(OLD) == 4
+    borrower.reset()
+    lender.finish()  # A later copy of an old block is still an old block.
+    lender.store(OLD)
+    lender.store(NEW)
+    lender.finish()
+    lender.restart(0, lender.save())
+    assert [borrower.lookup(OLD), borrower.lookup(NEW)] == [0, 4]
+    assert [lender.lookup(OLD), bystander.lookup(OLD)] == [4, 4]
+
+
+def test_a_reset_holds_under_later_leaders_and_for_a_group_that_was_away():
+    lender, borrower = groups(script := Script(epoch=9000), "ab", disk=64)
+    lender.store(OLD)
+    lender.finish()
+    away = lender.save()
+    script.lose(0, "a")
+    borrower.reset()
+    lender.join(0, away)
+    for epoch, prompt in ((100, NEW), (50_000, NEWER)):
+        lender.store(prompt)
+        lender.finish()
+        script = Script(epoch)
+        lender, borrower = (
+            ScriptedCache(script, cache.name, port=cache.name, disk=64, saved=[cache.save()])
+            for cache in (lender, borrower)
+        )
+    assert [borrower.lookup(prompt) for prompt in (OLD, NEW, NEWER)] == [0, 4, 4]
+
+
+@pytest.mark.parametrize("how", ["lookup", "transfer"])
+@pytest.mark.parametrize(
+    ("options", "warnings"), [({}, 1), ({"model_id": "tuned"}, 0), ({"domain": "blue"}, 0)]
+)
+def test_groups_that_share_with_no_model_id_are_warned_of_once(how, options, warnings):
+    a, b = groups(script := Script(), "ab", **options)
+    a.store(OLD)
+    b.store(NEW)
+    assert (b.lookup(NEWER), a.warnings()) == (0, [])
+    for sender, receiver, prompt in [(a, b, OLD), (b, a, NEW)] * 2:
+        if how == "lookup":
+            assert receiver.lookup(prompt) == 4
+        else:
+            script.finish(script.submit("device", [0], "device", [1], sender.name, receiver.name))
+    assert len(a.warnings()) == warnings
+    for warning in a.warnings():
+        assert all(w in warning.message for w in ("b and a", "--model-id", "--sharing-domain"))
+
+
+def test_blocks_cross_only_within_a_sharing_domain():
+    script = Script()
+    domains = {"a": "blue", "b": "blue", "c": "green", "d": ""}
+    a, *others = (ScriptedCache(script, n, port=n, domain=d) for n, d in domains.items())
+    a.store(OLD)
+    assert [cache.lookup(OLD) for cache in others] == [4, 0, 0]
+    assert dict(a.call(locate=pb.Locate(keys=OLD[0])).answer.tokens_by_group) == {"a": 16, "b": 0}
+    for name in "cd":
+        with pytest.raises(FormatMismatch, match="--sharing-domain") as raised:
+            script.submit("device", [0], "device", [1], "a", name)
+        assert raised.value.metadata["field"] == "sharing_domain"
+
+
+def test_the_ranks_of_a_group_have_one_sharing_domain():
+    (script := Script()).join(0, domain="blue")
+    with pytest.raises(FormatMismatch, match="'blue', and its rank 1 has none"):
+        script.join(1)
+
+
+@pytest.fixture
+def searched(monkeypatch):
+    """The number of keys in each search of another group's cache."""
+    counts, held = [], Tree.held
+    monkeypatch.setattr(
+        Tree, "held", lambda tree, keys: counts.append(len(keys)) or held(tree, keys)
+    )
+    return counts
+
+
+def test_a_search_of_other_groups_ends_at_the_first_gap(searched):
+    first, second, asker, *others = groups(Script(), "abcdefgh", host=2048)
+    prompt = keys_of("long", limits.BLOCKS_PER_CACHE_CALL.maximum)
+    first.store(prompt[:300])
+    second.store(prompt[:1500], first=300)
+    for cache in others:
+        cache.reset()
+    assert asker.lookup(prompt) == 1500
+    located = asker.call(locate=pb.Locate(keys=b"".join(prompt))).answer.tokens_by_group
+    assert (located["a"], located["b"]) == (300 * 16, 0)
+    assert sum(searched) < len(prompt)
+
+
+def test_a_search_of_other_groups_is_bounded_even_where_no_gap_ends_it(searched, monkeypatch):
+    monkeypatch.setattr(limits, "BLOCKS_SEARCHED_PER_CALL", 4000, raising=False)
+    caches = groups(Script(), "abcd", layers=[SlidingWindow(32)])
+    prompt = keys_of("long", 8000)
+    for cache in caches:
+        cache.store(prompt[:40])
+    located = caches[0].call(locate=pb.Locate(keys=b"".join(prompt))).answer.tokens_by_group
+    assert (set(located.values()), sum(searched)) == ({40 * 16}, 4000)
