@@ -1,5 +1,6 @@
 """Messages with file descriptors over a Unix socket, as proto/kvferry/v1/attach.proto describes."""
 
+import errno
 import os
 import socket
 import struct
@@ -38,11 +39,17 @@ def receive_frame(connection: socket.socket) -> Iterator[tuple[bytes, list[int]]
     descriptors: list[int] = []
     try:
         for _ in range(count):
-            _, received, _, _ = socket.recv_fds(connection, 1, 1)
+            _, received, flags, _ = socket.recv_fds(connection, 1, 1)
             descriptors += received
-            if len(received) != 1:
-                raise ConnectionError("a file descriptor did not arrive; are too many open?")
-        yield _receive(connection, length), descriptors
+            # The kernel drops a descriptor that this process has no room for. The rest of the
+            # frame is read all the same, so that its sender gets as far as reading the answer.
+            dropped = not received and flags & socket.MSG_CTRUNC
+            if len(received) != 1 and not dropped:
+                raise ConnectionError("a file descriptor did not arrive")
+        message = _receive(connection, length)
+        if len(descriptors) < count:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        yield message, descriptors
     finally:
         for descriptor in descriptors:
             os.close(descriptor)

@@ -1,11 +1,16 @@
 """Engines lend their memory to real workers."""
 
 import asyncio
+import contextlib
 import os
+import shutil
 import socket
 import stat
+import struct
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +20,17 @@ import kvferry
 from kvferry import AsyncClient, Client, Format, shared_array
 from kvferry.errors import decode_error
 from kvferry.frames import receive_frame, send_frame, socket_address
+from kvferry.sharing import memory_file
 from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse, Segment
-from tests.support import BLOCK_BYTES, LATER_FIELD, engine_mappings, frozen, restart, wait_until
+from tests.support import (
+    BLOCK_BYTES,
+    LATER_FIELD,
+    engine_mappings,
+    frozen,
+    http_get,
+    restart,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -258,3 +272,99 @@ def test_the_socket_is_its_owners_alone_and_none_pile_up(new_group, tmp_path):
     assert group.client.attach("engine", shared_array((1, 100)), group=group.name).close()
     group.workers[0].terminate()
     assert (group.workers[0].wait(), list(folder.iterdir())) == (0, [])
+
+
+def connect(worker):
+    connection = socket.socket(socket.AF_UNIX)
+    with socket_address(Path(worker.address)) as address:
+        connection.connect(address)
+    return connection
+
+
+def test_silent_connections_hold_up_neither_an_attach_nor_a_detach(group, engine_array):
+    first = group.client.attach("first", engine_array((1, BLOCK_BYTES)))
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(connect(group.workers[0])) for _ in range(100)]
+        done = threading.Event()
+
+        def drip():
+            """A byte now and then keeps a connection from timing out."""
+            for connection in silent:
+                with contextlib.suppress(OSError):
+                    connection.send(struct.pack("<II", 1000, 0))
+            while not done.wait(1):
+                for connection in silent:
+                    with contextlib.suppress(OSError):
+                        connection.send(b"\0")
+
+        (dripping := threading.Thread(target=drip)).start()
+        stack.callback(dripping.join)
+        stack.callback(done.set)
+        assert first.close(20)
+        assert group.client.attach("second", engine_array((1, BLOCK_BYTES)), timeout=20).close(20)
+
+
+def test_an_engine_that_leaves_while_it_waits_its_turn_is_let_go(cluster, group):
+    worker, segment = group.workers[0], Segment(stride=BLOCK_BYTES, length=BLOCK_BYTES)
+
+    def offer(connection, pool):
+        request = AttachRequest(
+            group="default", pool=pool, memory_id=1, blocks=1, segments=[segment]
+        )
+        file = memory_file("kvferry", BLOCK_BYTES)
+        send_frame(connection, request.SerializeToString(), [file])
+        os.close(file)
+
+    # With the leader frozen, one attach waits for its answer and the other for its turn.
+    with connect(worker) as first, connect(worker) as second, frozen(cluster.leader):
+        offer(first, "first")
+        offer(second, "second")
+        wait_until(lambda: engine_mappings(worker) == 2)
+        first.shutdown(socket.SHUT_WR)
+        second.shutdown(socket.SHUT_WR)
+        wait_until(lambda: engine_mappings(worker) <= 1)
+    wait_until(lambda: engine_mappings(worker) == 0)
+
+
+def test_a_worker_answers_while_it_maps_an_engines_untouched_memory(new_group):
+    group, size = new_group(block_bytes="1m", host_size="1m"), 256 << 20
+    group.fill("host", [0])
+
+    def mapped_bytes():
+        status = Path(f"/proc/{group.workers[0].pid}/status").read_text()
+        return int(status.partition("RssShmem:")[2].split()[0]) << 10
+
+    with ThreadPoolExecutor(1) as thread:
+        memory = shared_array((size >> 20, 1 << 20))
+        attaching = thread.submit(group.client.attach, "engine", memory, group=group.name)
+        while mapped_bytes() < 1 << 20:
+            assert not attaching.done()
+        assert http_get(group.workers[0].metrics, "/healthz")[0] == 200
+        mapped_by_then = mapped_bytes()
+        attaching.result()
+    assert mapped_by_then < size <= mapped_bytes()
+
+
+def test_a_socket_that_is_removed_or_replaced_is_made_anew(new_group, tmp_path):
+    group = new_group(host_size="1m", socket_dir=(folder := tmp_path / "sockets"))
+    worker, path = group.workers[0], Path(group.workers[0].address)
+
+    def attach():
+        return group.client.attach("engine", shared_array((1, 100)), group=group.name, timeout=20)
+
+    path.unlink()
+    assert attach().close()
+    (tmp_path / "impostor").touch()
+    (tmp_path / "impostor").rename(path)
+    attachment = attach()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    # A file in the folder's place keeps the worker from making it again.
+    with frozen(worker):
+        shutil.rmtree(folder)
+        folder.touch()
+    wait_until(lambda: http_get(worker.metrics, "/readyz")[0] == 503)
+    assert attachment.attached
+    folder.unlink()
+    wait_until(lambda: http_get(worker.metrics, "/readyz")[0] == 200)
+    assert attachment.fence(30)
+    assert attachment.wait_attached(30)

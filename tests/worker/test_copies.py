@@ -52,7 +52,7 @@ class Worker:
         async def run():
             notices = asyncio.Queue()
             self.copies.start(order, None, notices.put_nowait)
-            return (await notices.get()).report
+            return (await asyncio.wait_for(notices.get(), 30)).report
 
         return asyncio.run(run())
 
@@ -98,3 +98,16 @@ def test_a_source_with_another_stamp_is_not_served():
 
 def test_an_id_outside_the_pool_is_refused():
     assert Worker().copy([0], [8]).error.reason == types_pb2.REASON_BLOCK_OUT_OF_RANGE
+
+
+@pytest.mark.parametrize("step", ["check_labels", "forget", "label"])
+def test_an_unexpected_exception_ends_the_copy_with_an_error(monkeypatch, step):
+    def fail(*_):
+        raise MemoryError
+
+    worker = Worker()
+    for pool in worker.pools.values():
+        monkeypatch.setattr(pool, "forget", lambda _: None)  # so that only the end calls label
+        monkeypatch.setattr(pool, step, fail)
+    error = decode_error(worker.copy([0], [1]).error)
+    assert (error.reason, "MemoryError" in str(error), len(worker.copies)) == ("IO_ERROR", True, 0)

@@ -104,3 +104,24 @@ def test_an_idle_thread_holds_no_job_that_ran_out_of_time():
     del step
     assert stopped.wait(30)
     wait_until(lambda: held() is None)
+
+
+def test_a_job_fails_if_no_thread_can_be_started_and_the_next_gets_one(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    stage = Stage()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        job = stage.submit("a", 1)
+    assert stage.stopped.get_nowait() is job
+    assert (job.error.reason, "cannot start a thread" in str(job.error)) == ("IO_ERROR", True)
+    stage.submit("b", 1)
+    assert stage.let_through(1) == ["b0"]
+
+
+def test_a_failure_to_report_a_job_does_not_end_its_thread():
+    stage = Stage()
+    stage.scheduler.submit(Job(lambda *_: None, 1, 1, 0, math.inf, lambda _: 1 / 0))
+    stage.submit("b", 1)
+    assert stage.let_through(1) == ["b0"]

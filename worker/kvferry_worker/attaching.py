@@ -1,41 +1,50 @@
 """Takes engines' memory as pools; proto/kvferry/v1/attach.proto describes the exchange.
 
-A connection is closed only after its memory has been let go: engines take that as proof.
+A refusal is sent, and a connection is closed, only after the memory has been let go: engines take
+that as proof. Whatever may block runs on a thread of its own, so no engine waits for another's.
 """
 
 import asyncio
 import contextlib
 import logging
-import mmap
-import os
 import socket
-import stat
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NamedTuple
-
-from google.protobuf.message import DecodeError
+from typing import NamedTuple, TypeVar
 
 from kvferry import limits
-from kvferry.checks import check_name, check_understood
-from kvferry.errors import InvalidLayout, InvalidRequest, KvferryError, PoolDetached, encode_error
+from kvferry.checks import check_name
+from kvferry.daemon import descriptors
+from kvferry.errors import (
+    InvalidRequest,
+    IoError,
+    KvferryError,
+    PoolDetached,
+    WorkerLost,
+    encode_error,
+)
 from kvferry.format import Format, decode_format
 from kvferry.frames import receive_frame, send_frame
-from kvferry.layout import Layout, Segment
-from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse
-from kvferry.v1.types_pb2 import POOL_KIND_DEVICE
+from kvferry.v1.attach_pb2 import AttachResponse
+from kvferry.v1.types_pb2 import Error
+from kvferry_worker import engine_memory
 from kvferry_worker.copies import Copies
 from kvferry_worker.copying.copier import Copier
-from kvferry_worker.gpu import memory as gpu_memory
 from kvferry_worker.inventory import Inventory
 from kvferry_worker.link import Link
 from kvferry_worker.pools import MemoryPool
+from kvferry_worker.socket_file import SocketFile, readable
+from kvferry_worker.threads import NoThread, in_thread
 
 log = logging.getLogger("kvferry.worker")
 
+T = TypeVar("T")
+
 _HANDSHAKE_TIMEOUT_S = 5
-_CLOSE_TIMEOUT_S = 1  # a CUDA handle that will not close is touched no more all the same
-_MAX_CONNECTIONS = 2 * limits.POOLS_PER_WORKER.maximum
+# Connections whose request has not arrived. One more ends the oldest of them.
+_MAX_SILENT_CONNECTIONS = 64
+# Connections whose request has arrived: engines that are attached, attaching or detaching.
+_MAX_ENGINES = 2 * limits.POOLS_PER_WORKER.maximum
 
 
 class _Offer(NamedTuple):
@@ -59,110 +68,124 @@ class AttachServer:
         self._copies = copies
         self._copier = copier
         self._one_at_a_time = asyncio.Lock()
+        self._silent: dict[socket.socket, None] = {}  # oldest first
+        self._engines: set[socket.socket] = set()
 
-    async def serve(self, listener: socket.socket) -> None:
-        room = asyncio.Semaphore(_MAX_CONNECTIONS)
-        async with asyncio.TaskGroup() as connections:
-            while await room.acquire():
-                await _readable(listener)
-                try:
-                    connection, _ = listener.accept()
-                except OSError as error:
-                    log.warning("cannot accept an engine: %s", error)
-                    await asyncio.sleep(0.1)
-                    room.release()
-                    continue
-                task = connections.create_task(self._serve_engine(connection))
-                task.add_done_callback(lambda _: room.release())
+    async def serve(self, socket_file: SocketFile) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            await socket_file.serve(lambda new: tasks.create_task(self._serve_engine(new)))
 
     async def _serve_engine(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
             connection.settimeout(_HANDSHAKE_TIMEOUT_S)
             try:
-                pool = await self._attach(connection)
-            except KvferryError as error:
-                log.warning("refused to attach: %s", error)
-                send_frame(
-                    connection, AttachResponse(error=encode_error(error)).SerializeToString()
-                )
-                return
-            try:
-                log.info("attached", extra={"pool": pool.name, "blocks": pool.capacity})
-                send_frame(connection, AttachResponse().SerializeToString())
-                await _readable(connection)
+                await self._hold_pool(connection)
+            except Exception as failure:  # noqa: BLE001 - one engine's failure must not end the rest
+                if refusal := _as_refusal(failure):
+                    send_frame(connection, AttachResponse(error=refusal).SerializeToString())
             finally:
-                await self._detach(pool)
+                self._engines.discard(connection)
 
-    async def _attach(self, connection: socket.socket) -> MemoryPool:
-        pool, format = await asyncio.to_thread(self._receive_offer, connection)
-        async with self._one_at_a_time:
-            prepare = partial(self._inventory.prepare, format, pool.block_bytes, [pool])
-            await self._link.add(await asyncio.to_thread(prepare))
-        return pool
+    async def _hold_pool(self, connection: socket.socket) -> None:
+        """Attach the engine's memory, keep it until the engine hangs up, and let go of it."""
+        pool, format = await self._await_offer(connection)
+        try:
+            await self._attach(connection, pool, format)
+            log.info("attached", extra={"pool": pool.name, "blocks": pool.capacity})
+            send_frame(connection, AttachResponse().SerializeToString())
+            await readable(connection)
+        finally:
+            detaching = asyncio.create_task(self._detach(pool))
+            try:
+                await asyncio.shield(detaching)
+            finally:
+                await detaching  # Even a worker that shuts down must not close the socket earlier.
 
     async def _detach(self, pool: MemoryPool) -> None:
-        self._link.drop(pool.name)
-        await self._copies.stop_all(PoolDetached(f"pool {pool.name} was detached"), pool)
-        await asyncio.to_thread(pool.close)
-        wait = partial(gpu_memory.wait_given_back, _CLOSE_TIMEOUT_S)
-        if pool.gpu is not None and not await asyncio.to_thread(wait):
-            log.warning("a CUDA handle has not closed, and keeps an engine's memory until it does")
-        log.info("detached", extra={"pool": pool.name})
+        """Stop the copies on a pool and release its memory, however far its attach had come."""
+        if attached := self._inventory.pools.get(pool.name) is pool:
+            self._link.drop(pool.name)
+            await self._copies.stop_all(PoolDetached(f"pool {pool.name} was detached"), pool)
+        try:
+            await in_thread(pool.close)
+        except NoThread:
+            pool.close()  # A pause is better than keeping a dead engine's memory.
+        if attached:
+            log.info("detached", extra={"pool": pool.name})
 
-    def _receive_offer(self, connection: socket.socket) -> _Offer:
-        with receive_frame(connection) as (message, descriptors):
-            try:
-                check_understood(request := AttachRequest.FromString(message))
-            except DecodeError:
-                raise InvalidRequest("the message is not an AttachRequest") from None
+    async def _await_offer(self, connection: socket.socket) -> _Offer:
+        loop = asyncio.get_running_loop()
+        if len(self._silent) >= _MAX_SILENT_CONNECTIONS:
+            del self._silent[oldest := next(iter(self._silent))]
+            oldest.shutdown(socket.SHUT_RD)  # Its thread then reads end-of-file.
+
+        def heard() -> None:
+            self._silent.pop(connection, None)
+            self._engines.add(connection)
+
+        self._silent[connection] = None
+        try:
+            on_request = partial(loop.call_soon_threadsafe, heard)
+            return await in_thread(partial(self._receive_offer, connection, on_request))
+        finally:
+            self._silent.pop(connection, None)
+
+    def _receive_offer(self, connection: socket.socket, on_request: Callable[[], object]) -> _Offer:
+        with receive_frame(connection) as (message, files):
+            if (engines := len(self._engines)) >= _MAX_ENGINES:
+                limits.POOLS_PER_WORKER.check(engines + 1)
+            on_request()
+            request = engine_memory.decode_request(message)
             if (request.group, request.rank) != self._place or not request.memory_id:
                 raise InvalidRequest(f"give a memory_id, and the group and rank {self._place}")
-            name, format = check_name(request.pool, "pool"), decode_format(request.format)
-            limits.SEGMENTS_PER_BLOCK.check(len(request.segments))
-            segments = (Segment(s.buffer, s.offset, s.stride, s.length) for s in request.segments)
-            layout = Layout(request.blocks, tuple(segments))
-            if request.cuda_handles:
-                buffers: Sequence[object] = self._open_on_gpu(request, layout)
-            else:
-                buffers = _map(descriptors, layout)
-        region = self._copier.region(buffers, layout)
-        pool = MemoryPool(name, POOL_KIND_DEVICE, region, request.memory_id)
-        pool.spec.attachment_id = request.attachment_id
-        return _Offer(pool, format)
+            check_name(request.pool, "pool")
+            format = decode_format(request.format)
+            return _Offer(engine_memory.open_pool(request, files, self._copier), format)
 
-    def _open_on_gpu(self, request: AttachRequest, layout: Layout) -> list[gpu_memory.GpuMemory]:
-        limits.BUFFERS_PER_POOL.check(len(request.cuda_handles))
-        ordinal = self._copier.gpus.find(request.gpu_uuid).ordinal
-        buffers = [gpu_memory.open_handle(ordinal, handle) for handle in request.cuda_handles]
-        if len({buffer.address for buffer in buffers}) < len(buffers):
-            raise InvalidLayout("two handles are of one allocation, so their blocks might overlap")
-        layout.check(list(map(len, buffers)))
-        return buffers
+    async def _attach(self, connection: socket.socket, pool: MemoryPool, format: Format) -> None:
+        # The slow steps come before the lock, so that other engines can attach meanwhile.
+        if pool.gpu is None:
+            warm_up = partial(engine_memory.fault_in, pool)
+        else:
+            warm_up = partial(self._inventory.page_lock, pool.gpu)
+        await _unless_hung_up(connection, in_thread(warm_up))
+        await _unless_hung_up(connection, self._one_at_a_time.acquire())
+        preparing = in_thread(partial(self._inventory.prepare, format, pool.block_bytes, [pool]))
+        try:
+            await self._link.add(await _unless_hung_up(connection, asyncio.shield(preparing)))
+        finally:
+            # If the engine has left while the disk hangs, the next one must still wait its turn.
+            preparing.add_done_callback(lambda _: self._one_at_a_time.release())
+            del preparing  # It may hold an exception whose traceback holds this frame.
 
 
-def _map(descriptors: list[int], layout: Layout) -> list[mmap.mmap | bytes]:
-    files = [os.fstat(descriptor) for descriptor in descriptors]
-    if not all(stat.S_ISREG(file.st_mode) for file in files):
-        raise InvalidLayout("a descriptor is not of shared memory or a file")
-    if len({(file.st_dev, file.st_ino) for file in files}) < len(files):
-        raise InvalidLayout("two descriptors are of one file, so their blocks might overlap")
-    layout.check([file.st_size for file in files])
-    ends = [0] * len(files)
-    for segment in layout.segments:
-        ends[segment.buffer] = max(ends[segment.buffer], segment.end(layout.blocks))
-    try:
-        # Mapped in full now, so that no transfer pays for page faults.
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        pairs = zip(descriptors, ends, strict=True)
-        return [mmap.mmap(descriptor, end, flags) if end else b"" for descriptor, end in pairs]
-    except (OSError, ValueError) as error:
-        raise InvalidLayout(f"the memory cannot be mapped for writing: {error}") from None
+async def _unless_hung_up(connection: socket.socket, step: Awaitable[T]) -> T:
+    """Await `step`, but cancel it and raise TimeoutError if the engine hangs up first."""
+    loop = asyncio.get_running_loop()
 
-
-async def _readable(connection: socket.socket) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(connection.fileno(), ready.set)
-    try:
-        await ready.wait()
-    finally:
+    def give_up() -> None:
         loop.remove_reader(connection.fileno())
+        scope.reschedule(0)
+
+    async with asyncio.timeout(None) as scope:
+        loop.add_reader(connection.fileno(), give_up)
+        try:
+            return await step
+        finally:
+            loop.remove_reader(connection.fileno())
+            del step  # It may hold an exception whose traceback holds this frame.
+
+
+def _as_refusal(failure: Exception) -> Error | None:
+    """Log why an attach failed, and return what to tell the engine. None if it has hung up."""
+    if descriptors.is_shortage(failure):
+        descriptors.report_shortage()
+        # An engine tries again after this error, until its own timeout.
+        return encode_error(WorkerLost(f"the worker {descriptors.describe_shortage()}"))
+    if isinstance(failure, KvferryError):
+        log.warning("refused to attach: %s", failure)
+        return encode_error(failure)
+    if isinstance(failure, ConnectionError | TimeoutError):
+        return None
+    log.error("an attach failed", exc_info=failure)
+    return encode_error(IoError(f"the worker could not attach the memory: {failure!r}"))

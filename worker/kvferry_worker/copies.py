@@ -20,6 +20,7 @@ from kvferry_worker.peers.peers import Peers
 from kvferry_worker.plan import Plan, plan_copy
 from kvferry_worker.pools import Pool
 from kvferry_worker.relay import Relay
+from kvferry_worker.scheduler import as_copy_error
 from kvferry_worker.work import Finish, StreamWork, Work
 
 _STUCK_AFTER_S = 0.5
@@ -47,19 +48,18 @@ class Copies:
 
     def start(self, order: Copy, relay: Relay, send: Callable[[Notice], None]) -> None:
         finish = partial(self._finish, order, time.perf_counter(), send)
+        plan = None
         try:
-            plan = plan_copy(order, self._inventory.pools)
-        except KvferryError as error:
-            finish(None, error, 0)
-            return
-        if plan is None:
-            finish(None, None, 0)
-            return
-        if plan.target:
-            plan.target.pool.forget(plan.target.ids)
-            plan.target.pool.notes.put(plan.target.ids, order.notes)
-        if work := self._begin(order, plan, relay, partial(finish, plan)):
-            self._running[plan.stamp] = _Running(order, plan, work)
+            if (plan := plan_copy(order, self._inventory.pools)) is None:
+                finish(None, None, 0)
+                return
+            if plan.target:
+                plan.target.pool.forget(plan.target.ids)
+                plan.target.pool.notes.put(plan.target.ids, order.notes)
+            if work := self._begin(order, plan, relay, partial(finish, plan)):
+                self._running[plan.stamp] = _Running(order, plan, work)
+        except Exception as failure:  # noqa: BLE001 - the leader is told, and other copies go on
+            finish(plan, as_copy_error(failure), 0)
 
     def bear_silence(self, seconds: float) -> None:
         self._peers.transport.patience_s = seconds
@@ -114,14 +114,18 @@ class Copies:
     ) -> None:
         notice = Notice()
         report, stamp = notice.report, order.stamp
+        try:
+            if error is not None:
+                if plan and plan.source:
+                    report.lost_ids = plan.source.pool.unlabelled(plan.source.ids).tobytes()
+                if plan and plan.target:
+                    plan.target.pool.forget(plan.target.ids)
+            elif plan and plan.target:
+                plan.target.pool.label(plan.target.ids, stamp)
+        except Exception as failure:  # noqa: BLE001 - a copy that is not reported never ends
+            error = as_copy_error(failure)
         if error is not None:
             report.error.CopyFrom(encode_error(error))
-            if plan and plan.source:
-                report.lost_ids = plan.source.pool.unlabelled(plan.source.ids).tobytes()
-            if plan and plan.target:
-                plan.target.pool.forget(plan.target.ids)
-        elif plan and plan.target:
-            plan.target.pool.label(plan.target.ids, stamp)
         if self._running.pop(stamp, None):
             self._one_stopped.set()
         report.stamp, report.bytes = stamp, moved_bytes

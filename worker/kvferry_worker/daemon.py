@@ -17,7 +17,7 @@ from kvferry.errors import WorkerLost
 from kvferry.format import Format
 from kvferry.v1.types_pb2 import POOL_KIND_DEVICE, POOL_KIND_HOST
 from kvferry.v1.worker_pb2 import Hello
-from kvferry_worker import memory, socket_file
+from kvferry_worker import memory
 from kvferry_worker.attaching import AttachServer
 from kvferry_worker.copies import Copies
 from kvferry_worker.copying.copier import Copier
@@ -30,6 +30,7 @@ from kvferry_worker.link import Link
 from kvferry_worker.metrics import WorkerGauges
 from kvferry_worker.peers.peers import Peers
 from kvferry_worker.settings import WorkerSettings
+from kvferry_worker.socket_file import SocketFile
 
 log = logging.getLogger("kvferry.worker")
 
@@ -88,17 +89,20 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
         raise error
 
     with contextlib.ExitStack() as stack:
-        pages = standard_pages(collectors, lambda: link.joined and not stopping.is_set())
+        name, mode = f"{settings.group}.{settings.rank}", int(settings.socket_mode, 8)
+        socket_file = SocketFile(settings.socket_dir, name, mode)
+        stack.callback(socket_file.close)
+        hello.socket_path = str(socket_file.path)
+        pages = standard_pages(
+            collectors, lambda: link.joined and socket_file.reachable and not stopping.is_set()
+        )
         metrics = stack.enter_context(serve_pages(settings.metrics, pages))
         hello.metrics_address = settings.metrics_advertise or metrics
-        name, mode = f"{settings.group}.{settings.rank}", int(settings.socket_mode, 8)
-        listener, path = stack.enter_context(socket_file.listen(settings.socket_dir, name, mode))
-        hello.socket_path = str(path)
         try:
             await first_of(
                 link.run(),
                 peers.run(),
-                engines.serve(listener),
+                engines.serve(socket_file),
                 announce_once_joined(metrics),
                 drain_when_told(),
                 end_with_a_broken_gpu(),

@@ -19,13 +19,12 @@ _readers: set[asyncio.Task[None]] = set()
 async def listen(call: "grpc.aio.StreamStreamCall[Any, T]", take: Callable[[T], None]) -> None:
     """Give each response to `take`, until the stream ends, `take` raises or this is cancelled."""
     ended: asyncio.Future[None] = asyncio.Future()
+    # The future does not carry the error: its traceback holds the future, and so would be a cycle.
+    errors: list[Exception] = []
 
     def end(error: Exception | None = None) -> None:
-        if ended.done():
-            return
-        if error:
-            ended.set_exception(error)
-        else:
+        if not ended.done():
+            errors.extend([error] if error else [])
             ended.set_result(None)
 
     async def read_to_the_end() -> None:
@@ -45,5 +44,8 @@ async def listen(call: "grpc.aio.StreamStreamCall[Any, T]", take: Callable[[T], 
     reader.add_done_callback(_readers.discard)
     try:
         await ended
+        if errors:
+            raise errors[0]
     finally:
+        errors.clear()
         call.cancel()

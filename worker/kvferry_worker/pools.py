@@ -88,16 +88,20 @@ class MemoryPool(Pool):
         try:
             use(region)
         finally:
-            del region
             with self._returned:
                 self._borrowers -= 1
-                self._returned.notify()
+                self._returned.notify_all()
 
     def close(self) -> None:
-        """Let go of the memory, once it has been returned. Unmapping can take a while."""
+        """Wait for the threads that have borrowed the memory, and then unmap it.
+
+        Every other copy on the pool must have stopped. Unmapping a large pool takes a while.
+        """
         with self._returned:
-            self.region = None
+            region, self.region = self.region, None
             self._returned.wait_for(lambda: not self._borrowers)
+        if region is not None:
+            region.close()
 
 
 def count_blocks(name: str, size: int, bytes_each: int) -> int:

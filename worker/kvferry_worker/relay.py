@@ -70,7 +70,8 @@ class Relay:
         call = self._stub.Deliver(metadata=self._metadata)
         sent = 0
         try:
-            with contextlib.suppress(asyncio.InvalidStateError):  # the status below says why
+            # These mean that the call has ended, and the status below says why.
+            with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.InternalError):
                 async for span, length in windows:
                     for start in range(0, length, CHUNK_BYTES):
                         buffer = bytearray(min(CHUNK_BYTES, length - start))
@@ -82,3 +83,8 @@ class Relay:
             await call
         finally:
             call.cancel()
+            if call.cancelled():
+                # Until it is awaited, a cancelled call is in a reference cycle with the task that
+                # ran it, and keeps the channel's socket open.
+                with contextlib.suppress(asyncio.CancelledError, grpc.RpcError):
+                    await call

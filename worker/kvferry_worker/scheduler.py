@@ -12,10 +12,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvferry.errors import DeadlineExceeded, IoError, KvferryError, restate
+from kvferry_worker.threads import NoThread, start_thread
 
 log = logging.getLogger("kvferry.worker")
 
 _IDLE_LIMIT_S = 60
+
+
+def as_copy_error(failure: BaseException) -> KvferryError:
+    """Return the error to report for a copy that raised `failure`, and log an unexpected one.
+
+    The error is new, since the traceback of `failure` holds whatever the copy had in hand.
+    """
+    if isinstance(failure, KvferryError):
+        return restate(failure)
+    log.error("a copy failed unexpectedly", exc_info=failure)
+    return IoError(f"the copy failed: {failure!r}")
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +47,10 @@ class Job:
 
     def end(self) -> None:
         del self.step  # it may hold memory, and whatever holds this job
-        self.on_stopped(self)
+        try:
+            self.on_stopped(self)
+        except Exception:  # A thread that died here would leave the jobs behind this one waiting.
+            log.exception("the end of a job could not be reported")
 
 
 class Scheduler:
@@ -44,12 +59,21 @@ class Scheduler:
         self._work = threading.Condition(self._lock)
         # Jobs with chunks left to take: by priority, then in order of arrival.
         self._queues: dict[int, OrderedDict[Job, None]] = {}
+        self._threads = threads
         self._unstarted = [f"{name}-{index}" for index in range(threads)]
 
     def submit(self, job: Job) -> None:
+        """Queue the job. It fails at once if no thread is running and none can be started."""
         with self._lock:
-            while self._unstarted:
-                threading.Thread(target=self._run, name=self._unstarted.pop(), daemon=True).start()
+            try:
+                while self._unstarted:
+                    start_thread(self._unstarted[-1], self._run)
+                    self._unstarted.pop()
+            except NoThread as error:
+                if len(self._unstarted) == self._threads:
+                    job.error = restate(error)
+                    job.end()
+                    return
             self._enqueue(job)
             self._work.notify(-(-job.total_bytes // job.chunk_bytes))
 
@@ -95,11 +119,8 @@ class Scheduler:
         error = None
         try:
             job.step(start, length)
-        except KvferryError as failure:  # its traceback would hold what the step held
-            error = restate(failure)
-        except Exception as failure:  # a thread that died here would leave its job open for ever
-            log.exception("a chunk failed")
-            error = IoError(f"a chunk failed: {failure}")
+        except Exception as failure:  # noqa: BLE001 - or the job would stay open for ever
+            error = as_copy_error(failure)
         with self._lock:
             job.threads_inside -= 1
             if error is None:

@@ -2,17 +2,14 @@
 
 import asyncio
 import itertools
-import logging
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol
 
-from kvferry.errors import Cancelled, IoError, KvferryError
+from kvferry.errors import Cancelled, IoError, KvferryError, restate
 from kvferry_worker.disk.pool import DiskPool
 from kvferry_worker.plan import Plan
-from kvferry_worker.scheduler import Job, Scheduler
-
-log = logging.getLogger("kvferry.worker")
+from kvferry_worker.scheduler import Job, Scheduler, as_copy_error
 
 Finish = Callable[[KvferryError | None, int], None]  # with the error, and the bytes moved
 
@@ -76,7 +73,7 @@ async def see_through(start: Callable[[Finish], Work | None]) -> None:
         await asyncio.shield(stopped)
         raise
     if error := stopped.result():
-        raise error
+        raise restate(error)  # A new one, since its traceback will hold this frame and `error`.
 
 
 class StreamWork:
@@ -88,22 +85,25 @@ class StreamWork:
         """`run` is given a function to call with the bytes that it has moved so far."""
         self._error: KvferryError | None = None
         self._moved_bytes = 0
-        self._task = asyncio.create_task(run(partial(setattr, self, "_moved_bytes")))
-        self._task.add_done_callback(lambda _: finish(self._outcome(), self._moved_bytes))
+        self._finish = finish
+        task = asyncio.create_task(run(partial(setattr, self, "_moved_bytes")))
+        task.add_done_callback(self._end)
+        self._task: asyncio.Task[None] | None = task  # until it has ended
 
     def stop(self, error: KvferryError) -> None:
-        if self._error is None:
+        if self._task and self._error is None:
             self._error = error
             self._task.cancel()
 
     def hurry(self, priority: int) -> None:
         """It waits in no queue."""
 
-    def _outcome(self) -> KvferryError | None:
-        if self._task.cancelled():
-            return self._error or IoError("the stream to the leader was closed")
-        error = self._task.exception()
-        if error is None or isinstance(error, KvferryError):
-            return error
-        log.error("a stream failed", exc_info=error)
-        return IoError(f"a stream failed: {error}")
+    def _end(self, task: asyncio.Task[None]) -> None:
+        # The task holds its exception, whose traceback holds this object and the stream's buffers.
+        self._task = None
+        error: KvferryError | None = None
+        if task.cancelled():
+            error = self._error or IoError("the stream to the leader was closed")
+        elif failure := task.exception():
+            error = as_copy_error(failure)
+        self._finish(error, self._moved_bytes)

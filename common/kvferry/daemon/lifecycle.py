@@ -12,6 +12,7 @@ from typing import Any
 
 import uvloop
 
+from kvferry.daemon import descriptors
 from kvferry.daemon.logs import configure_logging
 from kvferry.daemon.settings import DaemonSettings
 
@@ -29,9 +30,10 @@ def run_daemon(
             loop.add_signal_handler(number, stopping.set)
         if settings.supervised:
             stop_with_parent()
-        await serve(stopping)
+        await first_of(serve(stopping), descriptors.watch())
 
     configure_logging(settings.log_level)
+    descriptors.raise_limit()
     gc.freeze()  # so that no collection walks the imported modules again
     gc.set_threshold(50_000)  # transfers make no cycles, and most would be gone by a collection
     uvloop.run(main())

@@ -18,11 +18,11 @@ class Gpus:
     def __init__(self, with_kernel: bool = True) -> None:
         self._with_kernel = with_kernel
         self._opened: dict[int, Gpu] = {}
-        self._opening = threading.Lock()
+        self._opening: dict[int, threading.Lock] = {}  # so that a GPU that hangs holds up no other
         self._broken: Future[IoError] = Future()
 
     def open(self, ordinal: int) -> Gpu:
-        with self._opening:
+        with self._opening.setdefault(ordinal, threading.Lock()):
             if ordinal not in self._opened:
                 if ordinal >= (count := cuda.call("cuDeviceGetCount")):
                     raise Unsupported(f"there is no GPU {ordinal}: this process sees {count}")

@@ -1,15 +1,17 @@
 """Memory that a GPU can reach: its own, an engine's, and page-locked memory of the host.
 
-Each is given back when its last user has gone, on a thread of its own: it may hang.
+Each is given back when `give_back` is called or its last user has gone. That happens on a thread of
+its own, since the driver may hang.
 """
 
 import contextlib
 import ctypes
+import logging
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -18,16 +20,27 @@ from numpy.typing import NDArray
 from kvferry import cuda
 from kvferry.daemon.settings import StartupError, format_size
 from kvferry.errors import InvalidLayout, IoError
+from kvferry_worker.threads import NoThread, start_thread
+
+log = logging.getLogger("kvferry.worker")
+
+_CLOSE_TIMEOUT_S = 1  # A CUDA handle that will not close is touched no more all the same.
 
 _locked: set[int] = set()  # addresses
 _locking = threading.Lock()
-_giving_back: list[threading.Thread] = []
 
 
 class GpuMemory:
-    def __init__(self, ordinal: int, address: int, give_back: str, size: int = 0) -> None:
+    def __init__(self, ordinal: int, address: int, function: str, size: int = 0) -> None:
+        """`function` names the driver's call that gives the memory back."""
         self.ordinal, self.address = ordinal, address
-        _when_gone(self, partial(_call_on, ordinal, give_back, address))
+        self.given_back = given_back = threading.Event()
+
+        def chore() -> None:
+            _call_on(ordinal, function, address)
+            given_back.set()
+
+        self.start_giving_back = _when_gone(self, chore)
         self._size = size or int(cuda.call("cuMemGetAddressRange", address)[1])
 
     def __len__(self) -> int:
@@ -45,6 +58,7 @@ def allocate_on_gpu(ordinal: int, size: int) -> GpuMemory:
 def open_handle(ordinal: int, handle: bytes) -> GpuMemory:
     if len(handle) != cuda.HANDLE_BYTES:
         raise InvalidLayout(f"a CUDA IPC handle has {cuda.HANDLE_BYTES} bytes")
+    _chores()  # If its thread cannot be started, nothing is opened that could not be closed.
     driver = cuda.driver()
     ctypes.memmove((theirs := driver.CUipcMemHandle()).getPtr(), handle, len(handle))
     flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
@@ -72,14 +86,13 @@ def lock(ordinal: int, memory: NDArray[np.uint8]) -> None:
             _when_gone(memory, partial(_unlock, ordinal, address, memory.base))
 
 
-def wait_given_back(timeout_s: float) -> bool:
-    """For all that has gone so far."""
-    _chores().put((begun := threading.Event()).set)
-    deadline = time.monotonic() + timeout_s
-    begun.wait(timeout_s)
-    for thread in (threads := list(_giving_back)):
-        thread.join(max(deadline - time.monotonic(), 0))
-    return not any(thread.is_alive() for thread in threads)
+def give_back(buffers: Sequence[GpuMemory]) -> None:
+    """Give the buffers back now, and wait a moment for the driver to finish."""
+    for buffer in buffers:
+        buffer.start_giving_back()
+    deadline = time.monotonic() + _CLOSE_TIMEOUT_S
+    if not all(buffer.given_back.wait(deadline - time.monotonic()) for buffer in buffers):
+        log.warning("a CUDA handle has not closed, and keeps an engine's memory until it does")
 
 
 def _unlock(ordinal: int, address: int, mapping: object) -> None:
@@ -93,8 +106,11 @@ def _call_on(ordinal: int, function: str, address: int) -> None:
         cuda.call(function, address)
 
 
-def _when_gone(owner: object, chore: Callable[[], None]) -> None:
-    weakref.finalize(owner, _chores().put, chore).atexit = False
+def _when_gone(owner: object, chore: Callable[[], None]) -> Callable[[], object]:
+    """Queue `chore` once: when `owner` is dropped, or when the returned function is called."""
+    finalizer = weakref.finalize(owner, _chores().put, chore)
+    finalizer.atexit = False
+    return finalizer
 
 
 @cache
@@ -104,8 +120,12 @@ def _chores() -> "queue.SimpleQueue[Callable[[], None]]":
 
     def work() -> None:
         while True:
-            (thread := threading.Thread(target=chores.get(), daemon=True)).start()
-            _giving_back[:] = [*filter(threading.Thread.is_alive, _giving_back), thread]
+            chore = chores.get()
+            try:
+                start_thread("gpu-release-one", chore)
+            except NoThread:
+                chore()
+            del chore  # It may hold memory, and the next one may be long in coming.
 
-    threading.Thread(target=work, name="gpu-release", daemon=True).start()
+    start_thread("gpu-release", work)
     return chores
