@@ -6,7 +6,6 @@ but for what it names as stuck.
 
 import asyncio
 import contextlib
-import gc
 import logging
 import time
 from functools import partial
@@ -20,9 +19,8 @@ from kvferry.channels import Endpoint, retry_delays
 from kvferry.checks import check_understood
 from kvferry.daemon.lifecycle import first_of
 from kvferry.daemon.settings import StartupError
-from kvferry.errors import KvferryError, LeaderLost, WorkerLost, decode_error, encode_error, restate
+from kvferry.errors import KvferryError, LeaderLost, decode_error, encode_error, restate
 from kvferry.ids import ID
-from kvferry.status import from_status
 from kvferry.streams import HEARTBEATS_PER_SILENCE_LIMIT, Outbox, Silence
 from kvferry.v1.worker_pb2 import Hello, Join, Leave, LinkResponse, Notice, Order, Report, Verdict
 from kvferry.v1.worker_pb2_grpc import WorkerServiceStub
@@ -31,6 +29,7 @@ from kvferry_worker.copies import Copies
 from kvferry_worker.copying.copier import Copier
 from kvferry_worker.inventory import Addition, Inventory
 from kvferry_worker.listening import listen
+from kvferry_worker.refusals import is_final, link_error
 from kvferry_worker.relay import Relay
 
 log = logging.getLogger("kvferry.worker")
@@ -38,7 +37,6 @@ log = logging.getLogger("kvferry.worker")
 Stream: TypeAlias = "grpc.aio.StreamStreamCall[Any, LinkResponse]"
 _PATH = "/kvferry.v1.WorkerService/Link"
 _TICK_S = 0.05
-_CANCELLING_S = 1.0  # gRPC holds a cancelled call for a moment, until its own thread has ended it
 
 
 class Link:
@@ -54,21 +52,25 @@ class Link:
         self._copier = copier
         self._outbox = Outbox()
         self._silence = Silence(limits.DEFAULT_SILENCE_LIMIT_S, time.monotonic())
-        self._proposal: tuple[Addition, asyncio.Future[None]] | None = None
+        self._proposal: tuple[Addition, asyncio.Future[Verdict]] | None = None
         self._awake_at = 0.0
         self._leaving = False
 
     async def run(self) -> None:
         """Returns after `leave`. Raises StartupError if the leader will not have this worker."""
+        # gRPC shuts down when its last channel closes, and aborts the process if it has no
+        # descriptors to start again with. This channel carries no call, so it never connects.
+        async with grpc.aio.insecure_channel(self._leader.address):
+            await self._keep_dialling()
+
+    async def _keep_dialling(self) -> None:
         delays, last_complaint = retry_delays(), ""
         while not self._leaving:
             error = await self._stay_linked()
             if self.joined:
                 delays, self.joined = retry_delays(), False
             await self._copies.stop_all(LeaderLost("the worker lost its leader"))
-            # A closed channel keeps its socket while a traceback holds a call.
-            asyncio.get_running_loop().call_later(_CANCELLING_S, gc.collect)
-            if not isinstance(error, LeaderLost | WorkerLost):
+            if is_final(error):
                 raise StartupError(
                     f"the leader at {self._leader.address} refuses this worker: {error}"
                 )
@@ -85,10 +87,11 @@ class Link:
         """Add pools to the inventory, if the leader agrees. One call at a time."""
         if not self.joined or self._leaving:
             raise LeaderLost("the worker is not a member of its group just now")
-        answer: asyncio.Future[None] = asyncio.Future()
+        answer: asyncio.Future[Verdict] = asyncio.Future()
         self._proposal = addition, answer
         self._send(Notice(add_pools=addition.describe()))
-        await asyncio.shield(answer)
+        if (verdict := await asyncio.shield(answer)).HasField("error"):
+            raise decode_error(verdict.error)
 
     def drop(self, pool: str) -> None:
         del self._inventory.pools[pool]
@@ -148,7 +151,7 @@ class Link:
         try:
             await listen(call, take)
         except grpc.RpcError as error:
-            raise from_status(error) from None
+            raise link_error(error) from None
 
     def _carry_out(self, order: Order, relay: Relay) -> None:
         if (kind := order.WhichOneof("kind")) != "welcome":
@@ -185,11 +188,9 @@ class Link:
         if self._proposal is None:
             return
         (addition, answer), self._proposal = self._proposal, None
-        if verdict.HasField("error"):
-            answer.set_exception(decode_error(verdict.error))
-        else:
+        if not verdict.HasField("error"):
             self._inventory.add(addition)  # here and now: the next order may name these pools
-            answer.set_result(None)
+        answer.set_result(verdict)
 
     async def _keep_time(self) -> None:
         beaten_at = time.monotonic()

@@ -1,0 +1,98 @@
+"""A real worker, and a stand-in for its leader that answers with chosen statuses."""
+
+import queue
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from kvferry import LimitExceeded, RankTaken
+from kvferry.errors import decode_error
+from kvferry.ids import as_ids
+from kvferry.status import to_status
+from kvferry.v1 import worker_pb2 as pb
+from kvferry.v1 import worker_pb2_grpc
+from kvferry_cli.processes import Daemon
+from tests.support import wait_until
+
+BARE_STATUSES = [code for code in grpc.StatusCode if code != grpc.StatusCode.OK]
+
+
+class Leader(worker_pb2_grpc.WorkerServiceServicer):
+    """It ends each link with the next of `refusals`. When none is left, it gives `orders`."""
+
+    def __init__(self):
+        self.refusals, self.orders, self.reports = [], [], queue.Queue()
+
+    def Link(self, requests, context):
+        if self.refusals:
+            code, message, *details = self.refusals.pop(0)
+            context.set_trailing_metadata(details[0] if details else ())
+            context.abort(code, message)
+        yield pb.LinkResponse(orders=[pb.Order(welcome={"silence_limit_s": 60})])
+        yield pb.LinkResponse(orders=self.orders)
+        for request in requests:
+            for notice in request.notices:
+                if notice.HasField("report"):
+                    self.reports.put(notice.report)
+
+    def Fetch(self, request, context):
+        context.abort(BARE_STATUSES[request.stamp % 100], "not now")
+
+    def Deliver(self, requests, context):
+        context.abort(BARE_STATUSES[next(requests).stamp % 100], "not now")
+
+
+@pytest.fixture
+def start_worker():
+    server, workers = grpc.server(ThreadPoolExecutor(8)), []
+
+    def start(leader):
+        worker_pb2_grpc.add_WorkerServiceServicer_to_server(leader, server)
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        settings = {"leader": address, "block_bytes": 64, "host_size": 6400}
+        workers.append(Daemon("worker", settings))
+        return workers[-1]
+
+    yield start
+    for worker in workers:
+        worker.kill()
+    server.stop(None).wait()
+
+
+def past(limit):
+    return to_status(LimitExceeded("too many", limit=limit))
+
+
+@pytest.mark.parametrize(
+    "codes",
+    [
+        pytest.param([grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNIMPLEMENTED], id="two"),
+        pytest.param(BARE_STATUSES, id="all", marks=pytest.mark.slow),
+    ],
+)
+def test_no_status_of_grpcs_own_and_no_limit_on_load_ends_a_worker(start_worker, codes):
+    leader = Leader()
+    leader.refusals = [*((code, "not now") for code in codes), past("workers"), past("groups")]
+    stamps = {100 + index for index in range(len(BARE_STATUSES))}
+    stamps |= {stamp + 100 for stamp in stamps}
+    for stamp in stamps:
+        blocks = pb.LocalBlocks(pool="host", ids=as_ids([stamp % 100]).tobytes())
+        end = {"target": blocks} if stamp < 200 else {"source": blocks, "source_stamps": bytes(8)}
+        leader.orders.append(pb.Order(copy=pb.Copy(stamp=stamp, timeout_s=60, **end)))
+    worker = start_worker(leader).wait_ready(30)
+    reports = [leader.reports.get(timeout=30) for _ in stamps]
+    assert {report.stamp for report in reports} == stamps
+    assert all("not now" in str(decode_error(report.error)) for report in reports)
+    assert (leader.refusals, worker.process.poll()) == ([], None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("refusal", [past("blocks_per_pool"), to_status(RankTaken("it is held"))])
+def test_a_refusal_that_waiting_cannot_mend_ends_a_worker(start_worker, refusal):
+    leader = Leader()
+    leader.refusals = [refusal]
+    worker = start_worker(leader)
+    wait_until(lambda: worker.process.poll() is not None)
+    assert worker.wait() == 2

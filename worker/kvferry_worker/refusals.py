@@ -1,0 +1,43 @@
+"""Tells the leader's refusals of a worker from failures that trying again can mend."""
+
+from typing import Any
+
+from kvferry import errors, limits
+from kvferry.status import from_status
+
+# These say that the worker, as it was started, cannot be a member of its group.
+_REFUSALS = (
+    errors.BlockOutOfRange,
+    errors.FormatMismatch,
+    errors.InvalidRequest,
+    errors.PoolExists,
+    errors.RankTaken,
+    errors.Unauthenticated,
+    errors.Unsupported,
+)
+# These limits bound one worker. The others bound a leader's load, which changes.
+_LIMITS_ON_A_WORKER = (
+    limits.BLOCKS_PER_POOL,
+    limits.FORMAT_FIELD_BYTES,
+    limits.POOLS_PER_WORKER,
+    limits.RANKS,
+    limits.WORKER_DESCRIPTION_BYTES,
+)
+
+
+def is_final(error: errors.KvferryError) -> bool:
+    """Whether the link to the leader ended for a reason that waiting cannot mend."""
+    if isinstance(error, errors.LimitExceeded):
+        return any(limit.name == error.metadata.get("limit") for limit in _LIMITS_ON_A_WORKER)
+    return isinstance(error, _REFUSALS)
+
+
+def link_error(status: Any) -> errors.KvferryError:
+    """Return the error for a link's `grpc.RpcError`. Only the leader's own can be a refusal.
+
+    The leader always attaches details. gRPC attaches none when it turns a call away for load, and
+    neither does a proxy that has no leader behind it just now.
+    """
+    if any(key == "grpc-status-details-bin" for key, _ in status.trailing_metadata() or ()):
+        return from_status(status)
+    return errors.LeaderLost(f"the connection to the leader failed ({status.details()})")
