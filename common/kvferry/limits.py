@@ -34,6 +34,7 @@ CHUNK_BYTES = Limit("chunk_bytes", 4 << 20)
 # Holds an order for the most ids: a source, a target and a stamp for each.
 MESSAGE_BYTES = Limit("message_bytes", 40 << 20)
 FIELDS_PER_REQUEST = Limit("fields_per_request", 65_536)
+TEXT_FIELD_BYTES = Limit("text_field_bytes", 65_536)
 # Every pool of every rank of two groups.
 ATTACHMENTS_PER_REQUEST = Limit("attachments_per_request", 8192)
 WAITING_CALLS = Limit("waiting_calls", 20_000)

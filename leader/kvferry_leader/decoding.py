@@ -18,8 +18,8 @@ from kvferry.errors import InvalidRequest
 
 M = TypeVar("M", bound=Message)
 
-# A field takes a byte at least, so a message of this size is within the limit.
-_SMALL_MESSAGE_BYTES = limits.FIELDS_PER_REQUEST.maximum
+# A field takes a byte at least, so a message of this size is within the limits.
+_SMALL_MESSAGE_BYTES = min(limits.FIELDS_PER_REQUEST.maximum, limits.TEXT_FIELD_BYTES.maximum)
 _VARINT, _LENGTH_DELIMITED = 0, 2  # These are wire types, as are the keys below.
 _FIXED_WIDTHS = {1: 8, 5: 4}
 # Packed lists of these are decoded number by number. No request has a list of other varints.
@@ -81,6 +81,8 @@ def _count_fields(data: bytes, start: int, end: int, descriptor: Any, count: int
                 count = _count_fields(data, field.start, field.end, known.message_type, count)
             elif known.type in _VARINT_TYPES:
                 count += field.end - field.start
+            elif known.type == FieldDescriptor.TYPE_STRING:  # Errors and logs quote these.
+                limits.TEXT_FIELD_BYTES.check(field.end - field.start)
         limits.FIELDS_PER_REQUEST.check(count)
     return count
 

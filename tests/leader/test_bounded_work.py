@@ -56,7 +56,7 @@ def test_a_list_of_ids_counts_as_one_field(packed):
 
 @given(st.binary(max_size=40))
 def test_any_end_of_a_large_message_is_decoded_or_refused(end):
-    data = pb.ReadRequest(request_id="x" * MANY).SerializeToString() + end
+    data = pb.ReadRequest(attachments=range(MANY)).SerializeToString() + end
     try:
         decoded = decoding.decode(pb.ReadRequest, data)
     except InvalidRequest:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from collections import Counter
 from pathlib import Path
 
 import grpc
@@ -25,16 +26,20 @@ PADDING_BYTES = 4 << 20
 @contextlib.contextmanager
 def no_cycles():
     """Fail if the block leaves any of the leader's objects to the collector."""
+
+    def count_objects():
+        kinds = Counter(map(type, gc.get_objects()))
+        return Counter({k: n for k, n in kinds.items() if "kvferry_leader" in str(k.__module__)})
+
     gc.collect()
-    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.disable()
     try:
         yield
-        gc.collect()
-        found = {type(thing) for thing in gc.garbage}
+        before = count_objects()
     finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
-    assert [kind for kind in found if kind.__module__.startswith("kvferry_leader")] == []
+        gc.enable()
+    gc.collect()
+    assert dict(before - count_objects()) == {}
 
 
 def test_no_failure_leaves_a_reference_cycle_in_the_core(monkeypatch):

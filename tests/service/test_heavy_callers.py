@@ -38,12 +38,13 @@ def test_a_huge_repeated_field_is_refused_by_the_name_of_its_limit(group, stub):
     bound = pb.TransferRequest(source=ONE, target=OTHER, attachments=range(MANY))
     calls = [
         lambda: stub.Transfer(bound),
+        lambda: stub.Wait(pb.WaitRequest(request_id="x" * MANY)),
         lambda: stub.Cache(opening),
         lambda: stub.Write(iter([pb.WriteRequest(target=OTHER, sizes=[1] * MANY)])),
         lambda: stub.Write(iter([pb.WriteRequest(target=OTHER, chunks=[Chunk()] * MANY)])),
     ]
     names = [failure(call).metadata.get("limit") for call in calls]
-    assert names == ["attachments_per_request", *["fields_per_request"] * 3]
+    assert names == ["attachments_per_request", "text_field_bytes", *["fields_per_request"] * 3]
 
     calls = [pb.Call(tag=1), pb.Call(tag=2, cache=opening), pb.Call(tag=3)]
     responses = stub.Session(iter([pb.SessionRequest(calls=calls)]))
@@ -75,7 +76,9 @@ def test_a_read_or_write_that_fails_as_it_is_accepted_gives_its_own_reason(group
     assert (error.reason, error.settled) == ("DEADLINE_EXCEEDED", True)
 
 
+@pytest.mark.slow
 def test_a_caller_may_send_keepalive_pings(group, cluster):
+    """gRPC pings once a second at most, and by default a server hangs up at the fourth."""
     options = [
         ("grpc.keepalive_time_ms", 100),
         ("grpc.keepalive_permit_without_calls", 1),
@@ -87,7 +90,7 @@ def test_a_caller_may_send_keepalive_pings(group, cluster):
     group.wait_for(offers=1)
     try:
         with grpc.insecure_channel(cluster.address, options) as channel:
-            request = pb.WaitRequest(request_id=offer.request_id, timeout_s=1.5)
+            request = pb.WaitRequest(request_id=offer.request_id, timeout_s=7)
             assert TransferServiceStub(channel).Wait(request).state == pb.TRANSFER_STATE_RUNNING
     finally:
         offer.cancel()

@@ -84,7 +84,7 @@ def check_attached(attachment_ids: Sequence[int], *groups: Group) -> None:
 def find_group(name: str, groups: Mapping[str, Group]) -> Group:
     if (name := name or DEFAULT_GROUP) not in groups:
         known = ", ".join(sorted(groups)) or "none"
-        raise UnknownGroup(f"no worker of group {name[:60]!r} has joined; groups: {known:.200}")
+        raise UnknownGroup(f"no worker of group {name!r:.60} has joined; groups: {known:.200}")
     return groups[name]
 
 

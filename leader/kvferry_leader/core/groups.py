@@ -74,7 +74,7 @@ class Group:
             rank = min(rank for rank, member in self.members.items() if name not in member.pools)
             has = ", ".join(self.members[rank].pools) or "none"
             raise UnknownPool(
-                f"rank {rank} of group {self.name} has no pool {name[:60]!r}; it has: {has}",
+                f"rank {rank} of group {self.name} has no pool {name!r:.60}; it has: {has}",
                 rank=rank,
             )
         return self._common[name]
