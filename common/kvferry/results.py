@@ -1,6 +1,7 @@
 """What a caller learns of a transfer that has ended."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvferry.errors import KvferryError, decode_error, error_class
 from kvferry.v1 import transfer_pb2, types_pb2
@@ -50,6 +51,15 @@ class Taken:
     transfer: TransferResult
 
 
+class WorkerProcess(NamedTuple):
+    """What tells a rank's worker from another process that has taken its place."""
+
+    rank: int
+    hostname: str
+    pid: int
+    socket_path: str
+
+
 @dataclass(frozen=True, slots=True)
 class Handle:
     """What it takes to ask after a transfer, of its own leader or of a later one."""
@@ -58,6 +68,8 @@ class Handle:
     epoch: int
     group: str
     pools: tuple[str, ...]
+    attachment_ids: tuple[int, ...]  # those of the client's own attachments that it was bound to
+    workers: frozenset[WorkerProcess]  # the group's when it was sent; empty if they were not known
 
 
 def decode_result(result: transfer_pb2.TransferResult) -> TransferResult:

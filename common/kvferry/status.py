@@ -36,12 +36,19 @@ def to_status(
 
 def from_status(call: Any) -> errors.KvferryError:
     """The error for a `grpc.RpcError`, blocking or asyncio."""
+    if error := stated_error(call):
+        return error
+    kind = _TRANSPORT_ERRORS.get(call.code(), errors.LeaderLost)
+    return kind(f"the connection to the leader failed ({call.details()})")
+
+
+def stated_error(call: Any) -> errors.KvferryError | None:
+    """The error that the leader gave for a failed call, or None if gRPC itself failed it."""
     encoded = dict(tuple(call.trailing_metadata() or ())).get(_DETAILS_KEY, b"")
     details = status_pb2.Status.FromString(encoded).details
     info = _find(details, error_details_pb2.ErrorInfo())
     if info is None or info.domain != DOMAIN:
-        kind = _TRANSPORT_ERRORS.get(call.code(), errors.LeaderLost)
-        return kind(f"the connection to the leader failed ({call.details()})")
+        return None
     number = dict(types_pb2.Reason.items()).get(
         f"REASON_{info.reason}", types_pb2.REASON_UNSUPPORTED
     )

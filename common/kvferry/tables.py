@@ -43,9 +43,7 @@ def encode(tables: Iterable[Table], first: int, end: int) -> list[BlockTable]:
     """Their entries from position `first` to before `end`."""
     encoded = []
     for table in tables:
-        if len(table) < end:
-            raise InvalidRequest(f"a block table has {len(table)} entries, and needs {end}")
-        entries: Any = table[first:end]
+        entries = _entries(table, first, end)
         positions = np.arange(first, end, dtype=ID)
         if (
             isinstance(entries, Sequence)
@@ -56,6 +54,18 @@ def encode(tables: Iterable[Table], first: int, end: int) -> list[BlockTable]:
             entries = [entry for entry in entries if entry is not PLACEHOLDER]
         encoded.append(make_table(positions, as_ids(entries)))
     return encoded
+
+
+def count_blocks(tables: Iterable[Table], first: int, end: int) -> int:
+    """How many entries from position `first` to before `end` are not placeholders."""
+    parts = (_entries(table, first, end) for table in tables)
+    return sum(entry is not PLACEHOLDER for part in parts for entry in part)
+
+
+def _entries(table: Table, first: int, end: int) -> Any:
+    if len(table) < end:
+        raise InvalidRequest(f"a block table has {len(table)} entries, and needs {end}")
+    return table[first:end]
 
 
 def read_change(change: Change, groups: int, resumed: bool) -> list[list[Entry]]:

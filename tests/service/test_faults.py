@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import kvferry
-from kvferry import Blocks, Client
+from kvferry import Blocks, Client, limits
 from kvferry_cli.bench.footprint import footprint_of
 from kvferry_cli.processes import DaemonExited, LocalCluster
 from tests.support import POOLS, Group, frozen, http_get, metric, restart, wait_until
@@ -90,6 +90,53 @@ def test_a_killed_leader_ends_futures_and_the_next_learns_the_blocks(fragile):
     assert group.read("host", [3, 4]) == data
     retry = group.copy("host", [3], "device", [0], request_id="r", epoch=epoch)
     assert retry.exception().reason == "LEADER_LOST"
+
+
+@pytest.fixture
+def lost_with_the_leader():
+    """A transfer into an attached pool that was with a frozen worker when the leader was killed.
+
+    It comes from the engine's own client, and from one that attached nothing.
+    """
+    with LocalCluster(silence_limit=60) as cluster:
+        with Client(cluster.address) as engine, Client(cluster.address) as scheduler:
+            group = Group(engine, cluster.add_group(**POOLS))
+            attachment = engine.attach("engine", kvferry.shared_array((2, POOLS["block_bytes"])))
+            group.fill("host", [0])
+            group.workers[0].freeze()
+            futures = [
+                client.transfer(Blocks("host", [0]), Blocks("engine", [block]))
+                for block, client in enumerate((engine, scheduler))
+            ]
+            group.wait_for(running=2)
+            wait_until(lambda: scheduler._caller.session.connection(30).workers_of("default"))
+            restart(cluster.leader)
+            assert [future.exception().settled for future in futures] == [False, False]
+            assert not attachment.close(0)
+            yield cluster, group.workers[0], futures
+
+
+def test_a_transfer_whose_pool_was_detached_settles_when_its_worker_joins_the_next_leader(
+    lost_with_the_leader,
+):
+    _, worker, futures = lost_with_the_leader
+    assert not any(future.wait_settled(0) for future in futures)
+    worker.thaw()
+    assert [future.wait_settled(30) for future in futures] == [True, True]
+
+
+@pytest.mark.slow
+def test_a_transfer_whose_pool_was_detached_does_not_settle_while_a_replaced_worker_lives(
+    lost_with_the_leader, monkeypatch
+):
+    cluster, worker, (of_the_engine, of_the_scheduler) = lost_with_the_leader
+    cluster.add_group(**POOLS)
+    assert not of_the_engine.wait_settled(0.2)
+    worker.kill()
+    assert of_the_engine.wait_settled(30)
+    assert not of_the_scheduler.wait_settled(0.2)  # It cannot know that the worker is dead.
+    monkeypatch.setattr(limits, "ABSENCE_LIMIT_S", 0)
+    assert of_the_scheduler.wait_settled(30)
 
 
 def test_losing_a_worker_with_a_million_blocks_harms_no_other(fragile):

@@ -1,12 +1,11 @@
 """The client for asyncio.
 
-It is the blocking client with its waits moved to threads. gRPC's own asyncio layer wants one event
-loop for the whole process, which a library inside someone's engine cannot promise.
+It is the blocking client with each wait moved to a thread of its own. gRPC's own asyncio layer
+wants one event loop for the whole process, which a library inside someone's engine cannot promise.
 """
 
 import asyncio
 from collections.abc import Callable, Coroutine, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -14,21 +13,43 @@ from kvferry import limits
 from kvferry.blocks import Blocks
 from kvferry.channels import DEFAULT_LEADER, Tls
 from kvferry.client.attachment import Attachment
+from kvferry.client.base_future import BaseFuture
 from kvferry.client.blocking import Client
 from kvferry.client.payload import Exchange
-from kvferry.limits import DEFAULT_TIMEOUT_S
+from kvferry.client.resources import start_thread
+from kvferry.errors import InvalidRequest
+from kvferry.limits import DEFAULT_TIMEOUT_S, Limit
 from kvferry.results import TransferResult
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+ASYNC_WAITS = Limit("async_waits", 4096)
+
+
+class _Waits:
+    """Runs each of one client's blocking calls on its own thread, up to a limit."""
+
+    def __init__(self) -> None:
+        self._open: set[BaseFuture[Any]] = set()
+
+    def start(self, function: Callable[[], R], limited: bool = True) -> BaseFuture[R]:
+        """Closing and fencing are not `limited`, since they are how other waits are ended."""
+        if limited:
+            ASYNC_WAITS.check(len(self._open) + 1)
+        future: BaseFuture[R] = BaseFuture()
+        start_thread(partial(future._end_with, function), "kvferry-async")
+        self._open.add(future)
+        future._when_done(partial(self._open.discard, future))
+        return future
+
 
 def _in_thread(
-    method: Callable[Concatenate[Client, P], R],
+    method: Callable[Concatenate[Client, P], R], limited: bool = True
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, R]]:
     @wraps(method)
     async def call(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return await self._run(partial(method, self._client, *args, **kwargs))
+        return await self._waits.start(partial(method, self._client, *args, **kwargs), limited)
 
     return call
 
@@ -48,7 +69,7 @@ def _attaching(
 ) -> Callable[Concatenate["AsyncClient", P], "AsyncAttachment"]:
     @wraps(method)
     def call(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> AsyncAttachment:
-        return AsyncAttachment(partial(method, self._client, *args, **kwargs))
+        return AsyncAttachment(partial(method, self._client, *args, **kwargs), self._waits)
 
     return call
 
@@ -56,8 +77,9 @@ def _attaching(
 class AsyncAttachment:
     """Made by `AsyncClient.attach`. Await it, or use it with `async with`; see `Attachment`."""
 
-    def __init__(self, attach: Callable[[], Attachment]) -> None:
-        self._attach = attach
+    def __init__(self, attach: Callable[[], Attachment], waits: _Waits) -> None:
+        self._attach: Callable[[], Attachment] | None = attach
+        self._waits = waits
 
     @property
     def pool(self) -> str:
@@ -88,23 +110,43 @@ class AsyncAttachment:
         return self._attachment.closed
 
     async def wait_attached(self, timeout: float) -> bool:
-        return await asyncio.to_thread(self._attachment.wait_attached, timeout)
+        return await self._waits.start(partial(self._attachment.wait_attached, timeout))
 
     async def fence(self, timeout: float, *, pool: str | None = None) -> bool:
-        return await asyncio.to_thread(self._attachment.fence, timeout, pool=pool)
+        fence = partial(self._attachment.fence, timeout, pool=pool)
+        return await self._waits.start(fence, limited=False)
 
     async def close(self, timeout: float = limits.DEFAULT_SILENCE_LIMIT_S) -> bool:
-        return await asyncio.to_thread(self._attachment.close, timeout)
+        return await self._waits.start(partial(self._attachment.close, timeout), limited=False)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        self._attachment = await asyncio.to_thread(self._attach)
+        if self._attach is None:
+            return self._still_open()
+        attaching = self._waits.start(self._attach)
+        try:
+            self._attachment = await attaching
+        except asyncio.CancelledError:
+            attaching._when_done(partial(_close_unwanted, attaching))
+            raise
+        self._attach = None  # It holds the tensors.
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def _still_open(self) -> Self:
+        if self.closed:
+            raise InvalidRequest(f"pool {self.pool} has been detached; call attach again")
+        return self
+
+
+def _close_unwanted(attaching: BaseFuture[Attachment]) -> None:
+    """Detach what was attached for a task that has been cancelled, and so cannot close it."""
+    if attaching.exception() is None:
+        start_thread(attaching.result().close, "kvferry-async")
 
 
 class AsyncClient:
@@ -118,8 +160,7 @@ class AsyncClient:
         self, leader: str = DEFAULT_LEADER, *, token: str | None = None, tls: Tls | None = None
     ) -> None:
         self._client = Client(leader, token=token, tls=tls)
-        # Not the loop's default executor, which a few slow reads would take from everyone else.
-        self._threads = ThreadPoolExecutor(64, "kvferry-async")
+        self._waits = _Waits()
 
     transfer = _at_once(Client.transfer)
     open_cache = _at_once(Client.open_cache)
@@ -131,7 +172,7 @@ class AsyncClient:
     state = _in_thread(Client.state)
     wait_ready = _in_thread(Client.wait_ready)
     wait_settled = _in_thread(Client.wait_settled)
-    close = _in_thread(Client.close)
+    close = _in_thread(Client.close, limited=False)
 
     async def write(
         self,
@@ -154,15 +195,9 @@ class AsyncClient:
     async def __aexit__(self, error_type: object, *_: object) -> None:
         await self.close(cancel=error_type is not None)
 
-    async def _run(self, function: Callable[[], R]) -> R:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function)
-
     async def _exchange(self, exchange: Exchange[R]) -> R:
-        running = asyncio.wrap_future(self._threads.submit(exchange.run))
         try:
-            # Shielded, because it must run even if cancelled: later calls wait for its turn to end.
-            return await asyncio.shield(running)
+            return await exchange.start()
         except asyncio.CancelledError:
             exchange.cancel()
-            running.add_done_callback(asyncio.Future.exception)
             raise

@@ -20,10 +20,12 @@ from kvferry import limits
 from kvferry.arguments import check_wait
 from kvferry.channels import retry_delays
 from kvferry.checks import check_name
+from kvferry.client.forking import reset_after_fork
+from kvferry.client.resources import out_of_descriptors, start_thread
+from kvferry.client.settling import Place, ReleasedAttachments
 from kvferry.cuda import Allocation
 from kvferry.errors import (
     GroupNotReady,
-    KvferryError,
     LeaderLost,
     UnknownGroup,
     WorkerLost,
@@ -58,6 +60,7 @@ class Attachment:
         tensors: Any,
         block_axis: int,
         find_socket: Callable[[float], str],
+        released: ReleasedAttachments,
         timeout_s: float,
     ) -> None:
         self.pool, self.group, self.rank = request.pool, request.group, request.rank
@@ -68,10 +71,13 @@ class Attachment:
         request.segments.extend(Segment(**s._asdict()) for s in layout.segments)
         self._request = request
         self._find_socket = find_socket
+        self._released = released
         self._changed = threading.Condition()
         self._socket: socket.socket | None = None
         self._attached = False
+        self._inherited = False  # whether the memory is lent by the process that forked this one
         self.closed = False
+        reset_after_fork(self)
         with contextlib.ExitStack() as files:
             self._descriptors = []
             files.callback(tensors.clear)  # until then, no allocator may hand their memory on
@@ -84,7 +90,12 @@ class Attachment:
                     files.callback(os.close, self._descriptors[-1])
             self._attach_within(timeout_s)
             self._files = files.pop_all()
-        threading.Thread(target=self._stay_attached, name="kvferry-attach", daemon=True).start()
+        try:
+            start_thread(self._stay_attached, "kvferry-attach")
+        except BaseException:
+            with self._files:
+                self._drop_socket()
+            raise
 
     @property
     def attached(self) -> bool:
@@ -92,7 +103,8 @@ class Attachment:
 
     def wait_attached(self, timeout: float) -> bool:
         with self._changed:
-            return self._changed.wait_for(lambda: self._attached, check_wait(timeout))
+            self._changed.wait_for(lambda: self._attached or self.closed, check_wait(timeout))
+            return self._attached
 
     def fence(self, timeout: float, *, pool: str | None = None) -> bool:
         """Get proof, without the leader, that the worker no longer touches the memory.
@@ -101,6 +113,8 @@ class Attachment:
         that is given. False means that the worker has neither stopped nor died yet.
         """
         timeout = check_wait(timeout)
+        if self._inherited:
+            return False
         with self._changed:
             if pool is not None:
                 self.pool = self._request.pool = check_name(pool, "pool")
@@ -114,10 +128,14 @@ class Attachment:
     def close(self, timeout: float = limits.DEFAULT_SILENCE_LIMIT_S) -> bool:
         """Take the memory back for good. Returns as `fence` does."""
         timeout = check_wait(timeout)
+        if self._inherited:
+            return False
         with self._changed:
             self.closed = True
             self._changed.notify_all()
-        if not (stopped := self.fence(timeout)):
+        if stopped := self.fence(timeout):
+            self._close_files()
+        else:
             log.warning("the worker of rank %d has not let go of pool %s", self.rank, self.pool)
         return stopped
 
@@ -126,6 +144,15 @@ class Attachment:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _after_fork(self) -> None:
+        self._changed = threading.Condition()
+        self._inherited = not self.closed or self._socket is not None
+        self._attached, self.closed = False, True
+
+    def _close_files(self) -> None:
+        with self._changed:
+            self._files.close()
 
     def _attach_within(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
@@ -140,28 +167,31 @@ class Attachment:
 
     def _stay_attached(self) -> None:
         delays, last_refusal = retry_delays(), ""
-        with self._files:
-            while True:
-                if self._socket is not None:
-                    with contextlib.suppress(OSError):
-                        self._socket.recv(1)
-                    self._drop_socket()
-                    delays, last_refusal = retry_delays(), ""
-                with self._changed:
-                    if self._changed.wait_for(lambda: self.closed, next(delays)):
-                        return
-                try:
-                    self._attach(None)
-                except _PASSING_ERRORS:
-                    continue
-                except KvferryError as error:
-                    if str(error) != last_refusal and not self.closed:
-                        log.warning("cannot attach pool %s again: %s", self.pool, error)
-                    last_refusal = str(error)
+        while True:
+            if self._socket is not None:
+                with contextlib.suppress(OSError):
+                    self._socket.recv(1)
+                self._drop_socket()
+                delays, last_refusal = retry_delays(), ""
+            with self._changed:
+                if self._changed.wait_for(lambda: self.closed, next(delays)):
+                    break
+            try:
+                self._attach(None)
+            except _PASSING_ERRORS:
+                continue
+            except Exception as error:  # noqa: BLE001 - whatever it is, it may pass
+                if repr(error) != last_refusal and not self.closed:
+                    log.warning("cannot attach pool %s again: %r", self.pool, error)
+                last_refusal = repr(error)
+        self._close_files()
 
     def _attach(self, timeout_s: float | None) -> None:
         path = self._find_socket(timeout_s or limits.DEFAULT_SILENCE_LIMIT_S)
-        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection = socket.socket(socket.AF_UNIX)
+        except OSError as error:
+            raise out_of_descriptors(error) from None
         _sockets.add(connection)
         try:
             self._shake_hands(connection, path, timeout_s)
@@ -185,6 +215,7 @@ class Attachment:
                 return
             self._socket = connection
             self._id = self._request.attachment_id = secrets.randbits(64)
+            self._place = Place(self.group, self.pool, self.rank)
             request = self._request.SerializeToString()
         send_frame(connection, request, self._descriptors)
         with receive_frame(connection) as (answer, _):
@@ -200,5 +231,6 @@ class Attachment:
         with self._changed:
             if self._socket is not None:
                 self._socket.close()
+                self._released.add(self._id, self._place)
             self._socket, self._attached = None, False
             self._changed.notify_all()

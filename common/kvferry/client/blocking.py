@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from kvferry import limits
 from kvferry.addresses import HostPort
-from kvferry.arguments import MAX_UINT32, check_kind, check_wait, check_whole
+from kvferry.arguments import MAX_UINT32, check_kind, check_wait, check_whole, is_list
 from kvferry.blocks import Blocks, check_blocks, write_blocks
 from kvferry.channels import DEFAULT_LEADER, Endpoint, Tls, tries
 from kvferry.checks import (
@@ -23,12 +23,19 @@ from kvferry.client.caller import Caller
 from kvferry.client.future import TransferFuture
 from kvferry.client.holding import Synchronizes
 from kvferry.client.payload import Read, Write
-from kvferry.client.session import Reader
-from kvferry.client.settling import wait_settled
-from kvferry.errors import GroupNotReady, InvalidRequest, KvferryError, LeaderLost, UnknownGroup
+from kvferry.client.pending import Reader
+from kvferry.errors import (
+    GroupNotReady,
+    InvalidRequest,
+    KvferryError,
+    LeaderLost,
+    LimitExceeded,
+    UnknownGroup,
+    restate,
+)
 from kvferry.format import Format, encode_format
 from kvferry.ids import as_ids
-from kvferry.keys import KEY_BYTES, Prompt, join_keys
+from kvferry.keys import Prompt, join_keys
 from kvferry.layers import POLICIES, FullAttention, LayerGroup, encode_layer_group
 from kvferry.limits import DEFAULT_SILENCE_LIMIT_S, DEFAULT_TIMEOUT_S
 from kvferry.results import Freed, Taken, TransferResult, decode_freed, decode_result, decode_taken
@@ -38,7 +45,6 @@ from kvferry.v1.cache_pb2 import EVICTION_POLICY_UNSPECIFIED, CacheRequest, Cach
 from kvferry.v1.handoff_pb2 import Decline, HandoffRequest
 from kvferry.v1.transfer_pb2 import (
     Call,
-    GetStateRequest,
     ReadRequest,
     WriteRequest,
 )
@@ -155,7 +161,9 @@ class Client:
                 raise GroupNotReady(f"rank {rank} of group {group} has not joined")
             return state.workers[rank].socket_path
 
-        attachment = Attachment(request, tensors, block_axis, find_socket, check_timeout(timeout))
+        attachment = Attachment(
+            request, tensors, block_axis, find_socket, self._caller.released, check_timeout(timeout)
+        )
         self._caller.keep(attachment)
         return attachment
 
@@ -242,10 +250,11 @@ class Client:
         self, prompt: Keys, *, group: str = DEFAULT_GROUP, timeout: float = DEFAULT_TIMEOUT_S
     ) -> TransferFuture[dict[str, int]]:
         """For a router: how many of the prompt's tokens each group with the format of `group`
-        has in its own cache. It changes nothing."""
-        keys = join_keys(prompt.keys if isinstance(prompt, Prompt) else prompt)
-        request = CacheRequest(group=check_name(group, "group"), locate=Locate(keys=keys))
-        limits.BLOCKS_PER_CACHE_CALL.check(len(keys) // KEY_BYTES)
+        has in its own cache. It changes nothing, and looks only at what fits in one call."""
+        keys = prompt.keys if isinstance(prompt, Prompt) else prompt
+        fitting = keys[: limits.BLOCKS_PER_CACHE_CALL.maximum] if is_list(keys) else keys
+        locate = Locate(keys=join_keys(fitting))
+        request = CacheRequest(group=check_name(group, "group"), locate=locate)
         return self._caller.call(
             request, lambda result: dict(result.cache.tokens_by_group), timeout
         )
@@ -264,21 +273,21 @@ class Client:
             try:
                 state = self._group(group, left_s)
             except (LeaderLost, UnknownGroup) as missing:
-                error = missing
+                error = restate(missing)
                 continue
             if state.ready:
                 return state
             absent = sorted(set(range(state.ranks)) - set(state.workers))
             why = f"lacks ranks {absent}" if absent else "is shutting down, or restoring its cache"
             error = GroupNotReady(f"after {timeout:g} s, group {group} {why}")
-        raise error
+        raise restate(error)  # Raised itself, `error` would hold this frame, which holds it.
 
     def wait_settled(self, error: KvferryError, timeout: float) -> bool:
         """Wait until the transfer that raised `error` can no longer touch its blocks.
 
         If it is still running somewhere, it is cancelled. False if the time runs out.
         """
-        return wait_settled(self._caller.session, error, timeout)
+        return self._caller.wait_settled(error, timeout)
 
     def close(self, *, cancel: bool = False) -> None:
         """Wait for open transfers to end, after cancelling them if asked; detach; disconnect."""
@@ -291,16 +300,15 @@ class Client:
         self.close(cancel=error_type is not None)
 
     def _state(self, group: str, timeout_s: float) -> ClusterState:
-        connection, request = (
-            self._caller.session.connection(timeout_s),
-            GetStateRequest(group=group),
-        )
-        with connection.calling() as stub:
-            state = stub.GetState(request, timeout=timeout_s, metadata=connection.metadata)
-        return decode_state(state)
+        return decode_state(self._caller.session.connection(timeout_s).get_state(group, timeout_s))
 
     def _group(self, name: str, timeout_s: float) -> GroupState:
-        if (group := self._state(name, timeout_s).groups.get(name)) is None:
+        connection = self._caller.session.connection(timeout_s)
+        try:
+            state = decode_state(connection.get_state(name, timeout_s))
+        except LimitExceeded as error:  # Those who wait for a group wait for this to pass too.
+            raise LeaderLost(f"the leader is too busy to answer: {error}") from None
+        if (group := state.groups.get(name)) is None:
             raise UnknownGroup(f"no worker of group {name} has joined")
         return group
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self, TypeVar
 
 from kvferry import limits
@@ -19,7 +20,7 @@ from kvferry.keys import KEY_BYTES, Media, Prompt, join_keys
 from kvferry.layers import LayerGroup, Retentions, encode_retention
 from kvferry.limits import DEFAULT_LEASE_S, DEFAULT_TIMEOUT_S
 from kvferry.results import TransferResult, decode_result
-from kvferry.tables import Table, as_tables, encode
+from kvferry.tables import Table, as_tables, count_blocks, encode
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1 import transfer_pb2
 
@@ -36,7 +37,11 @@ class Loaded:
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """Counts of blocks. Those that were declined found every other block pinned."""
+    """Counts of blocks.
+
+    Those that were declined found every other block pinned, or lie further into the prompt than a
+    lookup reaches.
+    """
 
     stored: int
     skipped: int
@@ -57,6 +62,8 @@ class Cache:
     ) -> None:
         self.group, self.pool, self.layer_groups = group, pool, layer_groups
         self._caller = caller
+        # A lookup names a prompt from its start in one call, so no later block can be a hit.
+        self._max_blocks = limits.BLOCKS_PER_CACHE_CALL.maximum // len(layer_groups)
         self._spec = pb.CacheSpec()
         self._spec.CopyFrom(spec)  # or it would keep the whole message that brought it
 
@@ -83,30 +90,19 @@ class Cache:
         lease_timeout: float = DEFAULT_LEASE_S,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> TransferFuture[Lease]:
-        """Find the longest prefix that can be reused, and pin it for `lease_timeout` seconds."""
-        most = self._most_tokens(prompt, max_tokens)
+        """Find the longest prefix that can be reused, and pin it for `lease_timeout` seconds.
+
+        Of a prompt that is too long for one call, it looks up the part that fits.
+        """
+        most = self._within_reach(self._most_tokens(prompt, max_tokens))
         call = pb.Lookup(keys=self._keys(prompt, 0, most // self.block_tokens))
         call.retention.extend(encode_retention(retention))
         call.lease_s = check_timeout(lease_timeout)
-
-        def look_again(result: transfer_pb2.TransferResult) -> Lease | None:
-            """Only the prompt's owner can tell whether a partly filled block is its own."""
-            found = Lease(self, result.cache)
-            if call.tails or not isinstance(prompt, Prompt):
-                return found
-            for hint in result.cache.hints:
-                if (end := hint.position * self.block_tokens + hint.tokens) <= most:
-                    call.tails.add(position=hint.position, tokens=hint.tokens, key=prompt.key(end))
-            if not call.tails:
-                return found
-            self._send(pb.CacheRequest(lookup=call), look_again, timeout, future=future)
-            found.release()
-            return None
-
         if isinstance(prompt, Prompt):
             call.root = prompt.key(0)
         future: TransferFuture[Lease] = self._caller.new_future()
-        return self._send(pb.CacheRequest(lookup=call), look_again, timeout, future=future)
+        read = partial(self._take_hit, prompt, most, call, timeout, future)
+        return self._send(pb.CacheRequest(lookup=call), read, timeout, future=future)
 
     def store(
         self,
@@ -126,28 +122,37 @@ class Cache:
 
         Those before `first_block` are left out, though `tables` start at position 0.
         `replaces` is the length in tokens that it was last stored at, with a partial block.
+        Blocks further into the prompt than a lookup reaches are counted as declined.
         The engine must leave its blocks as they are until the future has settled.
         """
         tokens = self._most_tokens(prompt, max_tokens)
         tokens -= 0 if partial_block else tokens % self.block_tokens
+        most = tokens // self.block_tokens
+        first = check_whole(first_block, f"for {tokens} tokens, first_block", most=most)
+        tables, too_far = as_tables(tables, len(self.layer_groups)), 0
+        if tokens > (reach := self._within_reach(tokens)):
+            positions = -(-tokens // self.block_tokens)
+            too_far = count_blocks(tables, max(first, self._max_blocks), positions)
+            tokens, first = reach, min(first, self._max_blocks)
         full, rest = divmod(tokens, self.block_tokens)
-        first = check_whole(first_block, f"for {tokens} tokens, first_block", most=full)
         call = pb.Store(first_block=first, keys=self._keys(prompt, first, full), pool=self.pool)
         if tail := self._tail_key(prompt, tokens):
             assert isinstance(prompt, Prompt)
             call.keys += tail
             call.tail_tokens, call.tail_parent = rest, prompt.key(tokens - rest)
         end = first + len(call.keys) // KEY_BYTES
-        call.tables.extend(encode(as_tables(tables, len(self.layer_groups)), first, end))
+        call.tables.extend(encode(tables, first, end))
         call.retention.extend(encode_retention(retention))
         call.replaces = self._tail_key(prompt, min(check_whole(replaces, "replaces"), tokens))
-        return self._send(pb.CacheRequest(store=call), _stored, timeout, priority, after=after)
+        read = partial(_stored, too_far)
+        return self._send(pb.CacheRequest(store=call), read, timeout, priority, after=after)
 
     def refresh(
         self, prompt: Keys, *, max_tokens: int | None = None
     ) -> TransferFuture[TransferResult]:
         """Mark it as just used. One that was stored in pieces would else lose its head first."""
-        keys = self._keys(prompt, 0, self._most_tokens(prompt, max_tokens) // self.block_tokens)
+        most = self._within_reach(self._most_tokens(prompt, max_tokens))
+        keys = self._keys(prompt, 0, most // self.block_tokens)
         request = pb.CacheRequest(lookup=pb.Lookup(keys=keys, refresh_only=True))
         return self._send(request, decode_result, DEFAULT_TIMEOUT_S)
 
@@ -161,6 +166,38 @@ class Cache:
     def reset(self, *, timeout: float = DEFAULT_TIMEOUT_S) -> TransferFuture[TransferResult]:
         """Empty the group's cache for good, for everyone who uses it."""
         return self._send(pb.CacheRequest(reset=pb.Reset()), decode_result, timeout)
+
+    def _take_hit(
+        self,
+        prompt: Keys,
+        most_tokens: int,
+        call: pb.Lookup,
+        timeout_s: float,
+        future: TransferFuture[Lease],
+        result: transfer_pb2.TransferResult,
+    ) -> Lease | None:
+        """Make the lease, or look again if a partly filled block might lengthen the hit.
+
+        Only the prompt's owner can tell whether such a block is its own.
+        """
+        found = Lease(self, result.cache)
+        if not isinstance(prompt, Prompt):
+            return found
+        for hint in result.cache.hints:
+            if (end := hint.position * self.block_tokens + hint.tokens) <= most_tokens:
+                call.tails.add(position=hint.position, tokens=hint.tokens, key=prompt.key(end))
+        if not call.tails:
+            return found
+        with found:
+            self._send(pb.CacheRequest(lookup=call), self._lease, timeout_s, future=future)
+        return None
+
+    def _lease(self, result: transfer_pb2.TransferResult) -> Lease:
+        return Lease(self, result.cache)
+
+    def _within_reach(self, tokens: int) -> int:
+        """How many of a prompt's first `tokens` a lookup can ask for."""
+        return min(tokens, self._max_blocks * self.block_tokens)
 
     def _tail_key(self, prompt: Keys, tokens: int) -> bytes:
         partial = tokens > 0 and tokens % self.block_tokens
@@ -179,7 +216,6 @@ class Cache:
         return whole if most is None else min(check_whole(most, "max_tokens"), whole)
 
     def _keys(self, prompt: Keys, first: int, end: int) -> bytes:
-        limits.BLOCKS_PER_CACHE_CALL.check((end - first) * len(self.layer_groups))
         if not isinstance(prompt, Prompt):
             return join_keys(prompt[first:end])
         if prompt.block_tokens != self.block_tokens:
@@ -257,6 +293,6 @@ class Lease:
         self.release()
 
 
-def _stored(result: transfer_pb2.TransferResult) -> Stored:
+def _stored(too_far: int, result: transfer_pb2.TransferResult) -> Stored:
     counts = result.cache
-    return Stored(counts.stored, counts.skipped, counts.declined, decode_result(result))
+    return Stored(counts.stored, counts.skipped, counts.declined + too_far, decode_result(result))

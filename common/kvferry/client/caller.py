@@ -1,22 +1,23 @@
 """Makes calls on a session for a client and its caches, each with a future."""
 
 import concurrent.futures
-import contextlib
 import itertools
 import os
 import secrets
 import threading
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kvferry.channels import Endpoint
 from kvferry.checks import check_priority, check_timeout
 from kvferry.client.attachment import Attachment
+from kvferry.client.callbacks import Callbacks
+from kvferry.client.forking import reset_after_fork
 from kvferry.client.future import TransferFuture
 from kvferry.client.holding import Holder, Synchronizes, as_event
-from kvferry.client.session import Reader, Session
-from kvferry.errors import InvalidRequest
-from kvferry.limits import DEFAULT_TIMEOUT_S
+from kvferry.client.pending import Reader
+from kvferry.client.session import Session
+from kvferry.client.settling import ReleasedAttachments, wait_settled
+from kvferry.errors import KvferryError
 from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import HandoffRequest
 from kvferry.v1.transfer_pb2 import Call, ReadRequest, TransferRequest, WriteRequest
@@ -32,9 +33,9 @@ class Caller:
         self._name = secrets.token_hex(8)
         self._serials = itertools.count()
         self._attachments: tuple[Attachment, ...] = ()  # replaced whole, so read with no lock
-        self._attaching = threading.Lock()
-        self._holder = Holder(self.tell)
-        self._callbacks = concurrent.futures.ThreadPoolExecutor(1, "kvferry-callbacks")
+        self.released = ReleasedAttachments()
+        self._make_locks_and_threads()
+        reset_after_fork(self)
 
     def new_request_id(self) -> str:
         # With the process id, children forked from one unused client do not repeat each other.
@@ -75,18 +76,22 @@ class Caller:
         read: Reader[T],
         after: Synchronizes | None,
     ) -> TransferFuture[T]:
-        event = as_event(after)
+        event, timeout_s = as_event(after), check_timeout(timeout_s)
         call.held = event is not None
-        self.session.send(call, future, check_timeout(timeout_s), group, pools, read)
-        future._tag = max(future._tag, call.tag)
-        if event is not None:
-            self._holder.release_after(event, call.tag, future)
+
+        def send() -> int:
+            self.session.send(call, future, timeout_s, group, pools, read)
+            future._tag = max(future._tag, call.tag)
+            return call.tag
+
+        if event is None:
+            send()
+        else:
+            self._holder.send_held(event, send, future)
         return future
 
-    def tell(self, call: Call) -> None:
-        """Send a call whose answer nobody needs."""
-        with contextlib.suppress(InvalidRequest):  # closed, so the future is ending anyway
-            self.session.send(call, concurrent.futures.Future(), DEFAULT_TIMEOUT_S)
+    def wait_settled(self, error: KvferryError, timeout_s: float) -> bool:
+        return wait_settled(self.session, self.released, error, timeout_s)
 
     def keep(self, attachment: Attachment) -> None:
         with self._attaching:
@@ -103,13 +108,9 @@ class Caller:
             if not attachment.closed and attachment.group == group and attachment.pool in pools:
                 request.attachments.append(attachment._id)
 
-    def run_callback(self, callback: Callable[[], None]) -> None:
-        try:
-            self._callbacks.submit(callback)
-        except RuntimeError:  # the client or the interpreter is shutting down
-            callback()
-
     def close(self, cancel: bool) -> None:
+        if self.session.inherited:  # Its transfers and attachments are the parent's.
+            return
         futures = self.session.open_futures()
         for future in futures:
             if cancel and isinstance(future, TransferFuture):
@@ -117,5 +118,14 @@ class Caller:
         concurrent.futures.wait(futures)
         for attachment in self._attachments:
             attachment.close()
+        self._attachments = ()  # Each refers to the client.
         self.session.close()
-        self._callbacks.shutdown(wait=False)
+        self.callbacks.close()
+
+    def _make_locks_and_threads(self) -> None:
+        self._attaching = threading.Lock()
+        self._holder = Holder(self.session.tell)
+        self.callbacks = Callbacks()
+
+    def _after_fork(self) -> None:
+        self._make_locks_and_threads()

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvferry.arguments import check_wait
-from kvferry.client.settling import wait_settled
+from kvferry.client.base_future import BaseFuture
 from kvferry.errors import Cancelled, KvferryError
 from kvferry.v1.transfer_pb2 import Call
 
@@ -23,7 +23,7 @@ log = logging.getLogger("kvferry")
 T = TypeVar("T")
 
 
-class TransferFuture(Future[T]):
+class TransferFuture(BaseFuture[T], Future[T]):
     """Made by `Client`. It ends once, by its deadline plus the time it takes to notice silence.
 
     It is a `concurrent.futures.Future`, and can be awaited too. A timeout given to `result` limits
@@ -43,7 +43,7 @@ class TransferFuture(Future[T]):
         """
         if self.done():
             return False
-        self._caller.tell(Call(cancel=self._tag))
+        self._caller.session.tell(Call(cancel=self._tag))
         return True
 
     def cancelled(self) -> bool:
@@ -58,7 +58,7 @@ class TransferFuture(Future[T]):
             return False
         if not isinstance(error, KvferryError):
             return True
-        return wait_settled(self._caller.session, error, deadline - time.monotonic())
+        return self._caller.wait_settled(error, deadline - time.monotonic())
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         """Call `fn(future)` when it has ended, or now if it has.
@@ -75,21 +75,13 @@ class TransferFuture(Future[T]):
         if self.done():
             call()
         else:
-            super().add_done_callback(lambda _: self._caller.run_callback(call))
+            self._caller.callbacks.start()
+            self._when_done(partial(self._caller.callbacks.run, call))
 
     def __await__(self) -> Generator[Any, None, T]:
         """Cancelling the task that awaits also asks the transfer to stop."""
-        if not self.done():
-            loop, ended = asyncio.get_running_loop(), asyncio.Event()
-
-            def wake(_: object) -> None:
-                with contextlib.suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(ended.set)
-
-            super().add_done_callback(wake)
-            try:
-                yield from ended.wait().__await__()
-            except asyncio.CancelledError:
-                self.cancel()
-                raise
-        return self.result()
+        try:
+            return (yield from super().__await__())
+        except asyncio.CancelledError:
+            self.cancel()
+            raise

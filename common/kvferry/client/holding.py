@@ -3,15 +3,18 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from functools import partial
 from typing import Any, Protocol
 
+from kvferry.client.base_future import BaseFuture
+from kvferry.client.resources import start_thread
 from kvferry.errors import InvalidRequest
+from kvferry.limits import Limit
 from kvferry.v1.transfer_pb2 import Call
 
 log = logging.getLogger("kvferry")
 
-_MOST_THREADS = 64
+EVENTS_IN_FLIGHT = Limit("events_in_flight", 1024)
 
 
 class Synchronizes(Protocol):
@@ -31,37 +34,50 @@ def as_event(after: Any) -> Synchronizes | None:
 
 
 class Holder:
-    """Each wait has a thread, so one that hangs holds up no other. Past a count, they queue."""
+    """Waits for each event on a thread of its own, so one that hangs holds up no other."""
 
     def __init__(self, tell: Callable[[Call], None]) -> None:
         self._tell = tell
         self._lock = threading.Lock()
-        self._queued: dict[int, Synchronizes] = {}  # by tag
-        self._threads = 0
+        # By the id of an event: the tags of the calls for which no wait has begun yet.
+        self._waiting: dict[int, dict[int, None]] = {}
 
-    def release_after(self, event: Synchronizes, tag: int, future: Future[Any]) -> None:
+    def send_held(
+        self, event: Synchronizes, send: Callable[[], int], future: BaseFuture[Any]
+    ) -> None:
+        """Send a held call with `send`, which returns its tag, and release it after `event`.
+
+        If there is no room to wait for the event, it raises and sends nothing.
+        """
         with self._lock:
-            self._queued[tag] = event
-            if self._threads < _MOST_THREADS:
-                threading.Thread(target=self._run, name="kvferry-hold", daemon=True).start()
-                self._threads += 1
-        future.add_done_callback(lambda _: self._forget(tag))
+            if (tags := self._waiting.get(id(event))) is None:
+                EVENTS_IN_FLIGHT.check(len(self._waiting) + 1)
+                start_thread(partial(self._run, event), "kvferry-hold")
+                tags = self._waiting[id(event)] = {}
+            tags[tag := send()] = None
+        future._when_done(partial(self._forget, tags, tag))
 
-    def _forget(self, tag: int) -> None:
+    def _forget(self, tags: dict[int, None], tag: int) -> None:
         with self._lock:
-            self._queued.pop(tag, None)
+            tags.pop(tag, None)
 
-    def _run(self) -> None:
-        while True:
-            with self._lock:
-                if not self._queued:
-                    self._threads -= 1
-                    return
-                event = self._queued.pop(tag := next(iter(self._queued)))
+    def _run(self, event: Synchronizes) -> None:
+        # An event can be recorded again, so a call that comes during a wait needs the next one.
+        while tags := self._take_waiting(event):
             try:
                 event.synchronize()
-            except Exception:
+            except BaseException:
                 log.exception("cancelling a transfer, as the stream that it waited for has failed")
-                self._tell(Call(cancel=tag))
+                for tag in tags:
+                    self._tell(Call(cancel=tag))
             else:
-                self._tell(Call(proceed=tag))
+                for tag in tags:
+                    self._tell(Call(proceed=tag))
+
+    def _take_waiting(self, event: Synchronizes) -> list[int]:
+        with self._lock:
+            tags = list(waiting := self._waiting[id(event)])
+            waiting.clear()
+            if not tags:
+                del self._waiting[id(event)]
+            return tags

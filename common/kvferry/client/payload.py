@@ -4,26 +4,39 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from functools import partial
 from typing import Any, Generic, TypeVar
 
+import grpc
 import numpy as np
 
 from kvferry import limits
 from kvferry.blocks import Blocks, write_blocks
 from kvferry.checks import check_timeout, has_work
 from kvferry.chunks import CHUNK_BYTES, seal, unseal
+from kvferry.client.base_future import BaseFuture
+from kvferry.client.resources import out_of_threads, start_thread
 from kvferry.client.session import Session
-from kvferry.errors import Cancelled, InvalidRequest, KvferryError, LeaderLost
+from kvferry.errors import (
+    Cancelled,
+    ChecksumMismatch,
+    InvalidRequest,
+    IoError,
+    KvferryError,
+    LeaderLost,
+    LimitExceeded,
+    SizeMismatch,
+    restate,
+)
 from kvferry.results import Handle, TransferResult, decode_result
-from kvferry.v1.transfer_pb2 import Call, ReadRequest, WriteRequest
+from kvferry.v1.transfer_pb2 import TRANSFER_STATE_DONE, ReadRequest, WriteRequest
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 
 Result = TypeVar("Result")
 
 
 class Exchange(ABC, Generic[Result]):
-    """Takes its place in the client's order when made, so `run` must follow."""
+    """Takes its place in the client's order when made, so `run` or `start` must follow."""
 
     def __init__(
         self,
@@ -38,14 +51,14 @@ class Exchange(ABC, Generic[Result]):
         limits.IDS_PER_TRANSFER.check(len(blocks))
         self._session, self._request, self._blocks = session, request, blocks
         self._empty_result = empty_result
-        self._turn = Call()
-        self._our_turn: Future[TransferResult] = Future()
+        self._our_turn: BaseFuture[TransferResult] = BaseFuture()
         self._cancelled = False
         self._call: Any = None
         if empty_result is None:
-            session.send(self._turn, self._our_turn, timeout_s)
+            self._turn = session.begin_turn(self._our_turn, timeout_s)
 
     def run(self) -> Result:
+        """Wait for its turn, and move the bytes on this thread."""
         if self._empty_result is not None:
             return self._empty_result
         try:
@@ -54,31 +67,70 @@ class Exchange(ABC, Generic[Result]):
                 raise Cancelled("the caller asked")
             return self._exchange()
         finally:
-            self._session.end_turn(self._turn)
-            self.cancel()
+            self._leave()
+
+    def start(self) -> BaseFuture[Result]:
+        """Run in the background. It takes a thread only once its turn has come.
+
+        Turns come one at a time, so the leader's limit on reads and writes bounds the threads.
+        """
+        outcome: BaseFuture[Result] = BaseFuture()
+        run = partial(outcome._end_with, self.run)
+
+        def take_turn() -> None:
+            if self._cancelled or self._our_turn.exception():
+                run()  # It fails without waiting.
+                return
+            try:
+                start_thread(run, "kvferry-payload")
+            except LimitExceeded as error:
+                self._leave()
+                outcome.set_exception(restate(error))
+
+        if self._empty_result is None:
+            self._our_turn._when_done(take_turn)
+        else:
+            run()
+        return outcome
 
     def cancel(self) -> None:
         """From any thread. No byte that the caller changes after this is sent."""
         self._cancelled = True
-        if self._call is not None:
-            self._call.cancel()
+        if (call := self._call) is not None:
+            call.cancel()
+
+    def _leave(self) -> None:
+        self._session.end_turn(self._turn)
+        self.cancel()
+        # The error's traceback holds this object for as long as the caller keeps the error.
+        self._call = None
+        self._drop_bytes()
 
     def _exchange(self) -> Result:
         request, blocks = self._request, self._blocks
         connection = self._session.connection(self._deadline - time.monotonic())
+        workers = connection.workers_of(blocks.group)
         request.timeout_s = max(self._deadline - time.monotonic(), 1e-9)
         timeout_s = request.timeout_s + connection.patience_s
         try:
-            with connection.calling() as stub:
-                self._call = self._open(stub, timeout=timeout_s, metadata=connection.metadata)
+            with connection.calling(touches_blocks=True) as stub:
+                try:
+                    self._call = self._open(stub, timeout=timeout_s, metadata=connection.metadata)
+                except RuntimeError as error:
+                    raise out_of_threads(error) from None
+                if self._cancelled:  # `cancel` may have come while there was no call yet.
+                    self._call.cancel()
                 self._call.initial_metadata()
                 self._session.end_turn(self._turn)
                 return self._finish()
         except KvferryError as error:
-            if isinstance(error, LeaderLost) and error.result is None:
-                error.settled = False
             error._handle = Handle(
-                request.request_id, connection.epoch, blocks.group, (blocks.pool,)
+                request.request_id,
+                connection.epoch,
+                blocks.group,
+                (blocks.pool,),
+                tuple(request.attachments),
+                workers or connection.workers_of(blocks.group),
             )
             raise
 
@@ -87,6 +139,9 @@ class Exchange(ABC, Generic[Result]):
 
     @abstractmethod
     def _finish(self) -> Result: ...
+
+    @abstractmethod
+    def _drop_bytes(self) -> None: ...
 
 
 class Write(Exchange[TransferResult]):
@@ -99,6 +154,7 @@ class Write(Exchange[TransferResult]):
         timeout_s: float,
     ) -> None:
         self._header, self._buffers = header, _as_bytes(buffers)
+        self._sending_failure = ""
         limits.RANKS.check(len(self._buffers))
         header.sizes.extend([len(buffer) for buffer in self._buffers] or [0])
         write_blocks(header.target, target)
@@ -109,10 +165,31 @@ class Write(Exchange[TransferResult]):
         return stub.Write.future(self._requests(), **options)
 
     def _finish(self) -> TransferResult:
-        return decode_result(self._call.result())
+        try:
+            return decode_result(self._call.result())
+        except grpc.FutureCancelledError:
+            raise _unsettled(Cancelled("the caller asked")) from None
+
+    def _exchange(self) -> TransferResult:
+        try:
+            return super()._exchange()
+        except SizeMismatch as error:
+            if not self._sending_failure:
+                raise
+            # The leader knows only that the bytes stopped coming.
+            raise _with_outcome_of(error, IoError(self._sending_failure)) from None
+
+    def _drop_bytes(self) -> None:
+        self._buffers.clear()
 
     def _requests(self) -> Iterator[WriteRequest]:
         yield self._header
+        try:
+            yield from self._chunks()
+        except Exception as error:  # noqa: BLE001 - gRPC would hide it behind an error of its own
+            self._sending_failure = f"the client could not send the write's bytes: {error!r}"
+
+    def _chunks(self) -> Iterator[WriteRequest]:
         for start in range(0, max(self._header.sizes), CHUNK_BYTES):
             for rank, buffer in enumerate(self._buffers):
                 data = buffer[start : start + CHUNK_BYTES].tobytes()
@@ -127,6 +204,7 @@ class Read(Exchange[list[bytes]]):
         self, session: Session, request: ReadRequest, source: Blocks, timeout_s: float
     ) -> None:
         self._read = request
+        self._parts: dict[int, list[bytes]] = defaultdict(list)  # by rank
         write_blocks(request.source, source)
         work = has_work(len(source), len(source))
         super().__init__(session, request, source, timeout_s, None if work else [])
@@ -135,11 +213,31 @@ class Read(Exchange[list[bytes]]):
         return stub.Read(self._read, **options)
 
     def _finish(self) -> list[bytes]:
-        parts: dict[int, list[bytes]] = defaultdict(list)
+        done = False
         for response in self._call:
             if response.HasField("chunk"):
-                parts[response.chunk.rank].append(unseal(response.chunk))
-        return [b"".join(parts.pop(rank)) for rank in sorted(parts)]
+                try:
+                    self._parts[response.chunk.rank].append(unseal(response.chunk))
+                except ChecksumMismatch as error:
+                    raise _unsettled(restate(error)) from None
+            done = response.result.state == TRANSFER_STATE_DONE
+        if not done:
+            raise _unsettled(LeaderLost("the leader ended the read before its last bytes"))
+        return [b"".join(self._parts.pop(rank)) for rank in sorted(self._parts)]
+
+    def _drop_bytes(self) -> None:
+        self._parts.clear()
+
+
+def _unsettled(error: KvferryError) -> KvferryError:
+    """Mark an error that the client found by itself, while the workers may still be copying."""
+    error.settled = False
+    return error
+
+
+def _with_outcome_of(reported: KvferryError, error: KvferryError) -> KvferryError:
+    error.settled, error.result, error._handle = reported.settled, reported.result, reported._handle
+    return error
 
 
 def _as_bytes(buffers: Sequence[Any]) -> list[memoryview]:

@@ -79,7 +79,7 @@ class TrackedSequence:
             self._in_pieces = False
 
     def _store(self, tokens: int, after: Synchronizes | None) -> TransferFuture[Stored] | None:
-        if tokens <= self._kept:
+        if (tokens := self._cache._within_reach(tokens)) <= self._kept:
             return None
         first = self._first_left_out()
         future = self._cache.store(

@@ -1,128 +1,59 @@
 """The client's stream to the leader, kept open by threads of its own.
 
 Every call put in gets exactly one answer: the leader's, or LeaderLost. When one call is given up,
-all are, so that none runs without those that were submitted before it.
+all are, so that none runs without those that were submitted before it. An exception in one of the
+threads counts as a lost connection: the open calls end, and the session dials again.
 """
 
+import contextlib
 import itertools
-import os
-import queue
+import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
 from kvferry import limits
 from kvferry.channels import Endpoint, retry_delays
+from kvferry.client import forking
+from kvferry.client.connection import Connection, keep_grpc_running
+from kvferry.client.pending import Pending, PendingCalls, Reader
+from kvferry.client.resources import out_of_threads, start_thread
 from kvferry.errors import InvalidRequest, KvferryError, LeaderLost, Unauthenticated, restate
-from kvferry.results import Handle, decode_result, failure
-from kvferry.status import from_status
-from kvferry.streams import Silence
-from kvferry.v1 import transfer_pb2
-from kvferry.v1.cache_pb2 import CacheRequest
-from kvferry.v1.handoff_pb2 import HandoffRequest
-from kvferry.v1.transfer_pb2 import Answer, Call, SessionResponse, TransferRequest
-from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
+from kvferry.results import decode_result
+from kvferry.v1.transfer_pb2 import Call, SessionResponse
 from kvferry.wire import encode_item, take_batch
 
-_PATH = "/kvferry.v1.TransferService/Session"
+log = logging.getLogger("kvferry")
+
 _WATCH_INTERVAL_S = 0.05
-# What a leader gets, beyond the time it may take to notice a lost worker, to say so.
-_ANSWER_MARGIN_S = 1.0
-
-
-class Connection:
-    """One try at reaching the leader. Its epoch is zero until the leader has welcomed it."""
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.channel = endpoint.dial()
-        self.metadata = endpoint.metadata
-        self._stub = TransferServiceStub(self.channel)
-        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # wakes the sending thread
-        self.epoch = 0
-        self.silence = Silence(limits.DEFAULT_SILENCE_LIMIT_S, time.monotonic())
-        self.lost: KvferryError | None = None
-
-    @property
-    def patience_s(self) -> float:
-        """How long after a deadline the leader's answer may still come."""
-        return self.silence.limit_s + _ANSWER_MARGIN_S
-
-    def open(self, requests: Iterator[bytes]) -> Iterator[SessionResponse]:
-        session = self.channel.stream_stream(_PATH, bytes, SessionResponse.FromString)
-        return session(requests, metadata=self.metadata)
-
-    @contextmanager
-    def calling(self) -> Iterator[TransferServiceStub]:
-        """For calls beside the stream. They end with it, so silence is noticed for them too."""
-        try:
-            yield self._stub
-        except (grpc.RpcError, ValueError) as error:
-            if self.lost is not None:  # a closed channel raises ValueError
-                raise restate(self.lost) from None
-            if isinstance(error, ValueError):
-                raise
-            raise from_status(error) from None
-
-
-T = TypeVar("T")
-Reader = Callable[[transfer_pb2.TransferResult], T | None]
-
-
-@dataclass(slots=True)
-class _Pending:
-    call: Call
-    future: Future[Any]
-    deadline: float
-    read: Reader[Any]
-    group: str
-    pools: tuple[str, ...]
-    sent_in_epoch: int = 0
-
-    @property
-    def request(self) -> TransferRequest | CacheRequest | HandoffRequest | None:
-        kind = self.call.WhichOneof("request")
-        return getattr(self.call, kind) if kind in ("transfer", "cache", "handoff") else None
-
-    def deliver(self, answer: Answer) -> None:
-        if answer.HasField("error"):
-            self.fail(failure(answer.error, answer.result if answer.HasField("result") else None))
-            return
-        try:
-            if (result := self.read(answer.result)) is not None:
-                self.future.set_result(result)
-        except KvferryError as error:
-            self.fail(error)
-
-    def fail(self, error: KvferryError) -> None:
-        if not error.settled and (request := self.request):
-            error._handle = Handle(request.request_id, self.sent_in_epoch, self.group, self.pools)
-        self.future.set_exception(error)
 
 
 class Session:
     """Thread-safe. Nothing is opened before first use, so a process may fork until then."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        self.inherited = False  # whether it was in use in the process that forked this one
         self._endpoint = endpoint
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._tags = itertools.count(1)
-        self._pending: dict[int, _Pending] = {}
-        self._unsent: deque[_Pending] = deque()
-        self._held: deque[_Pending] = deque()
-        self._turn: Call | None = None
+        self._pending = PendingCalls()
+        self._unsent: deque[Pending] = deque()
+        self._held: deque[Pending] = deque()
+        self._turn: Pending | None = None
         self._connection: Connection | None = None
+        self._idle_channel: grpc.Channel | None = None
         self._last_failure: KvferryError = LeaderLost("no answer yet")
+        self._unreachable_s = 0.0
+        self._used = False
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
-        self._pid = 0
+        forking.reset_after_fork(self)
 
     def send(
         self,
@@ -133,32 +64,42 @@ class Session:
         pools: tuple[str, ...] = (),
         read: Reader[Any] = decode_result,
     ) -> None:
-        """Gives the call its tag. One with no request is a turn: see `end_turn`.
+        """Queue a call, and give it its tag.
 
         `pools` are those that it may touch. `read` makes the future's result, or else returns None
         and has sent another call for the same future.
         """
-        pending = _Pending(call, future, time.monotonic() + timeout_s, read, group, pools)
-        with self._lock:
-            self._start()
-            if pools:
-                limits.TRANSFERS_IN_FLIGHT.check(len(self._pending) + 1)
-            call.tag = next(self._tags)
-            self._pending[call.tag] = pending
-            self._held.append(pending)
-            self._release_held()
+        pending = Pending(call, future, time.monotonic() + timeout_s, read, group, pools)
+        self._queue(pending, limited=not call.cache.HasField("release"))
 
-    def end_turn(self, turn: Call) -> None:
-        """A turn is answered when all before it have been accepted or refused, and holds back all
-        after it until now. That is how a call on another stream keeps its place in the order."""
+    def tell(self, call: Call) -> None:
+        """Send a cancel or a proceed. Nobody needs its answer, and no limit refuses it."""
+        deadline = time.monotonic() + limits.DEFAULT_TIMEOUT_S
+        with contextlib.suppress(InvalidRequest):  # closed, so the future is ending anyway
+            self._queue(Pending(call, Future(), deadline, decode_result), limited=False)
+
+    def begin_turn(self, future: Future[Any], timeout_s: float) -> Pending:
+        """Keep a place in the order for a call on another stream. `end_turn` must follow.
+
+        `future` ends when all calls before the turn have been accepted or refused. Those after it
+        are held back until it is ended.
+        """
+        turn = Pending(Call(), future, time.monotonic() + timeout_s, decode_result, is_turn=True)
+        self._queue(turn, limited=True)
+        return turn
+
+    def end_turn(self, turn: Pending) -> None:
+        """Let later calls go. It may be repeated, and may come before the turn does."""
         with self._lock:
+            turn.is_turn = False
             if self._turn is turn:
                 self._turn = None
                 self._release_held()
 
     def open_futures(self) -> list[Future[Any]]:
         with self._lock:
-            return [pending.future for pending in self._pending.values()]
+            open_calls = self._pending.all()
+        return [pending.future for pending in open_calls]
 
     def connection(self, timeout_s: float) -> Connection:
         """The live connection, for which it waits no longer than it would bear silence."""
@@ -176,26 +117,50 @@ class Session:
         with self._lock:
             self._closed.set()
             self._changed.notify_all()
-        self._give_up(self._connection, LeaderLost("the client was closed"))
+            connection, self._connection = self._connection, None
+        self._lose(connection, cause := LeaderLost("the client was closed"))
+        self._give_up_unsent(cause)
         for thread in self._threads:
-            thread.join()
+            thread.join(limits.DEFAULT_SILENCE_LIMIT_S)  # It may be stuck reading a TLS file.
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        closed, self._closed = self._closed.is_set(), threading.Event()
+        if closed:
+            self._closed.set()
+        self.inherited = self._used
+        if self._used and not closed:
+            forking.note_parent_was_connected()
 
     def _start(self) -> None:
         if self._closed.is_set():
             raise InvalidRequest("the client is closed")
-        if not self._threads:
-            self._pid = os.getpid()
-            self._threads = [_start_thread(self._stay_connected), _start_thread(self._watch)]
-        elif self._pid != os.getpid():
-            raise InvalidRequest("this client was in use before the process forked; make a new one")
+        if self.inherited:
+            raise forking.inherited()
+        if len(self._threads) < 2:
+            forking.check_grpc_works_here()
+            self._used = True
+            for target in (self._watch, self._stay_connected)[len(self._threads) :]:
+                self._threads.append(start_thread(target, "kvferry-session"))
+
+    def _queue(self, pending: Pending, limited: bool) -> None:
+        with self._lock:
+            self._start()
+            if limited:
+                limits.TRANSFERS_IN_FLIGHT.check(len(self._pending) + 1)
+            pending.call.tag = next(self._tags)
+            self._pending.add(pending)
+            self._held.append(pending)
+            self._release_held()
 
     def _release_held(self) -> None:
         if self._connection and not self._unsent:
             self._connection.bell.put(None)
         while self._held and self._turn is None:
             self._unsent.append(pending := self._held.popleft())
-            if pending.call.WhichOneof("request") is None:
-                self._turn = pending.call
+            if pending.is_turn:
+                self._turn = pending
 
     def _live(self) -> Connection | None:
         connection = self._connection
@@ -210,43 +175,54 @@ class Session:
 
     def _stay_connected(self) -> None:
         delays = retry_delays()
-        while True:
-            connection = None
-            error: KvferryError = LeaderLost("the leader ended the stream")
-            try:
-                with self._lock:
-                    if self._closed.is_set():
-                        return
-                    connection = self._connection = Connection(self._endpoint)
-                with connection.calling():
-                    for response in connection.open(self._requests(connection)):
-                        self._take(connection, response)
-            except KvferryError as broken:
-                error = broken
-            with self._lock:
-                self._last_failure = error
-                self._changed.notify_all()
-            if connection and connection.epoch:
-                self._give_up(connection, error)
+        while not self._closed.is_set():
+            if self._connect_once():
                 delays = retry_delays()
             elif self._turned_away():
-                self._give_up(connection, self._unreachable())
-            elif connection:
-                self._hang_up(connection, error)
+                self._give_up_unsent(self._unreachable())
             self._closed.wait(next(delays))
+        if self._idle_channel is not None:
+            self._idle_channel.close()
+
+    def _connect_once(self) -> bool:
+        """Dial, and take answers until the stream ends. True if the leader had welcomed it."""
+        connection = None
+        with self._losing_on_error(None):
+            self._idle_channel = self._idle_channel or keep_grpc_running(self._endpoint.address)
+            connection = Connection(self._endpoint)  # This reads files, so it takes no lock.
+        if connection is None:
+            return False
+        with self._losing_on_error(connection):
+            try:
+                responses = connection.open(self._requests(connection))
+            except RuntimeError as error:
+                self._lose(None, out_of_threads(error))
+                connection.close_in_background()
+                return False
+            with self._lock:
+                if self._closed.is_set():
+                    raise LeaderLost("the client was closed")
+                self._connection = connection
+            with connection.calling():
+                for response in responses:
+                    self._take(connection, response)
+            raise LeaderLost("the leader ended the stream")
+        return bool(connection.epoch)
 
     def _requests(self, connection: Connection) -> Iterator[bytes]:
-        def encode(pending: _Pending) -> bytes:
-            pending.sent_in_epoch = connection.epoch
+        def encode(pending: Pending) -> bytes:
+            pending.sent_on = connection
+            if pending.pools:
+                pending.workers = connection.workers_of(pending.group)
             if request := pending.request:
                 request.timeout_s = max(pending.deadline - time.monotonic(), 1e-9)
             return encode_item(pending.call)
 
-        while True:
-            with self._lock:
-                if connection.lost:
-                    return
-                batch = take_batch(self._unsent, encode) if connection.epoch else b""
+        while not connection.lost:
+            batch = b""
+            with self._losing_on_error(connection), self._lock:
+                if connection is self._live():
+                    batch = take_batch(self._unsent, encode)
             if batch:
                 yield batch
             else:
@@ -254,57 +230,91 @@ class Session:
 
     def _take(self, connection: Connection, response: SessionResponse) -> None:
         with self._lock:
+            if connection.lost:
+                return
             connection.silence.heard(time.monotonic())
             if not connection.epoch:
                 connection.epoch = response.welcome.epoch
                 connection.silence.limit_s = response.welcome.silence_limit_s
                 connection.bell.put(None)
                 self._changed.notify_all()
-            answered = [(self._pending.pop(a.tag, None), a) for a in response.answers]
+            answered = [(self._pending.pop(a.tag), a) for a in response.answers]
         for pending, answer in answered:
             if pending is not None:
                 pending.deliver(answer)
 
     def _watch(self) -> None:
         """The client's own timer, which ends futures whatever the leader does."""
-        unreachable_s = 0.0
         while not self._closed.wait(_WATCH_INTERVAL_S):
-            with self._lock:
-                now, connection, live = time.monotonic(), self._connection, self._live()
-                silent = connection is not None and connection.silence.too_long(now)
-                earliest = min((p.deadline for p in self._pending.values()), default=None)
-            waiting = earliest is not None and not live
-            unreachable_s = unreachable_s + _WATCH_INTERVAL_S if waiting else 0.0
-            if connection and silent:
-                self._hang_up(connection, LeaderLost("the leader has fallen silent"))
-            elif earliest is None:
-                continue
-            elif live and now > earliest + live.patience_s:
-                self._hang_up(live, LeaderLost("the leader did not answer by the deadline"))
-            elif not live and (now > earliest or unreachable_s > limits.DEFAULT_SILENCE_LIMIT_S):
-                self._give_up(connection, self._unreachable())
+            try:
+                self._check_time()
+            except Exception as error:
+                self._lose(self._connection, cause := _own_failure(error))
+                self._give_up_unsent(cause)
+                log.exception("the client's timer failed")
 
-    def _hang_up(self, connection: Connection, error: KvferryError) -> None:
+    def _check_time(self) -> None:
         with self._lock:
-            connection.lost = connection.lost or error
+            now, connection, live = time.monotonic(), self._connection, self._live()
+            silent = connection and not connection.lost and connection.silence.too_long(now)
+            earliest = self._pending.earliest_deadline()
+        waiting = earliest is not None and not live
+        self._unreachable_s = self._unreachable_s + _WATCH_INTERVAL_S if waiting else 0.0
+        overdue_s = 0.0 if earliest is None else now - earliest
+        if silent:
+            self._lose(connection, LeaderLost("the leader has fallen silent"))
+        elif live and overdue_s > live.patience_s:
+            self._lose(live, LeaderLost("the leader did not answer by the deadline"))
+        elif live:
+            with contextlib.suppress(KvferryError):  # The connection has just been lost.
+                live.ask_about_workers()
+        elif overdue_s > 0 or self._unreachable_s > limits.DEFAULT_SILENCE_LIMIT_S:
+            self._give_up_unsent(self._unreachable())
+
+    @contextlib.contextmanager
+    def _losing_on_error(self, connection: Connection | None) -> Iterator[None]:
+        """Turn any exception into the loss of `connection`, so that the thread goes on."""
+        try:
+            yield
+        except KvferryError as error:
+            self._lose(connection, restate(error))
+        except Exception as error:
+            self._lose(connection, _own_failure(error))
+            log.exception("the client's connection to the leader failed")
+
+    def _lose(self, connection: Connection | None, cause: KvferryError) -> None:
+        """End a connection, once, and every open call if the leader had welcomed it.
+
+        None stands for a try that failed before it had a stream.
+        """
+        with self._lock:
+            if connection and connection.lost:
+                return
+            self._last_failure = cause
+            self._changed.notify_all()
+            if connection is None:
+                return
+            connection.lost = cause
+            abandoned = self._take_all() if connection.epoch else []
         connection.bell.put(None)
+        for pending in abandoned:
+            pending.abandon(cause)
         connection.channel.close()
 
-    def _give_up(self, connection: Connection | None, cause: KvferryError) -> None:
-        if connection is not None:
-            self._hang_up(connection, cause)
+    def _give_up_unsent(self, cause: KvferryError) -> None:
+        """End the calls that wait for a leader, unless one has just been reached."""
         with self._lock:
-            abandoned, self._pending = self._pending, {}
-            self._unsent.clear()
-            self._held.clear()
-            self._turn = None
-        for pending in abandoned.values():
-            error = restate(cause)
-            error.settled = not (pending.sent_in_epoch and pending.pools)
-            pending.fail(error)
+            abandoned = [] if self._live() else self._take_all()
+        for pending in abandoned:
+            pending.abandon(cause)
+
+    def _take_all(self) -> list[Pending]:
+        open_calls, self._pending = self._pending.all(), PendingCalls()
+        self._unsent.clear()
+        self._held.clear()
+        self._turn = None
+        return open_calls
 
 
-def _start_thread(target: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=target, name="kvferry-session", daemon=True)
-    thread.start()
-    return thread
+def _own_failure(error: Exception) -> LeaderLost:
+    return LeaderLost(f"a thread of the client failed with {error!r}")

@@ -1,43 +1,67 @@
 """Finding out that a transfer which ended unsettled can no longer touch its blocks."""
 
 import contextlib
-from typing import Any
+import time
+from collections import deque
+from typing import Any, NamedTuple
 
+from kvferry import limits
 from kvferry.arguments import check_kind, check_wait
 from kvferry.channels import tries
-from kvferry.client.session import Connection, Session
+from kvferry.client.connection import Connection, worker_processes
+from kvferry.client.session import Session
 from kvferry.errors import KvferryError, LeaderLost, UnknownTransfer
 from kvferry.results import Handle
-from kvferry.v1.transfer_pb2 import CancelRequest, GetStateRequest, WaitRequest
+from kvferry.v1.transfer_pb2 import CancelRequest, GroupState, WaitRequest
+
+_REMEMBERED_ATTACHMENTS = 4096
 
 
-def wait_settled(session: Session, error: KvferryError, timeout_s: float) -> bool:
+class Place(NamedTuple):
+    """Where memory was attached."""
+
+    group: str
+    pool: str
+    rank: int
+
+
+class ReleasedAttachments:
+    """The latest of a client's attachments that their workers have let go of. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._latest: deque[tuple[int, Place]] = deque(maxlen=_REMEMBERED_ATTACHMENTS)
+
+    def add(self, attachment_id: int, place: Place) -> None:
+        self._latest.append((attachment_id, place))
+
+    def places_of(self, attachment_ids: tuple[int, ...]) -> set[Place]:
+        return {place for released, place in self._latest.copy() if released in attachment_ids}
+
+
+def wait_settled(
+    session: Session, released: ReleasedAttachments, error: KvferryError, timeout_s: float
+) -> bool:
     check_kind(error, KvferryError, "give the error that a transfer raised")
     timeout_s = check_wait(timeout_s)
-    if error.settled or error._handle is None:
+    if error.settled or (handle := error._handle) is None or session.inherited:
         return error.settled
     for left_s in tries(timeout_s):
         with contextlib.suppress(LeaderLost):
-            if _has_settled(session.connection(left_s), error._handle, left_s):
+            connection = session.connection(left_s)
+            if connection.epoch == handle.epoch:
+                settled = _ask_its_own_leader(connection, handle, left_s)
+            else:
+                settled = _ask_a_later_leader(connection, handle, released, left_s)
+            if settled:
                 return True
     return False
 
 
-def _has_settled(connection: Connection, handle: Handle, timeout_s: float) -> bool:
-    """Ask once. The transfer's own leader holds the question for up to `timeout_s`."""
+def _ask_its_own_leader(connection: Connection, handle: Handle, timeout_s: float) -> bool:
+    """Ask once. The leader holds the question for up to `timeout_s`."""
     options: dict[str, Any] = {"timeout": timeout_s, "metadata": connection.metadata}
     try:
         with connection.calling() as stub:
-            if connection.epoch != handle.epoch:
-                # Workers stop all work before they join a new leader, or report it as unsettled.
-                # An engine attaches again only once its former worker has let go.
-                state = stub.GetState(GetStateRequest(group=handle.group), **options)
-                return any(
-                    group.ready
-                    and not group.unsettled
-                    and {pool.name for pool in group.pools} >= set(handle.pools)
-                    for group in state.groups
-                )
             # The request may be running still, or lie unread in a stream that broke.
             stub.Cancel(CancelRequest(request_id=handle.request_id), **options)
             wait = WaitRequest(
@@ -48,3 +72,38 @@ def _has_settled(connection: Connection, handle: Handle, timeout_s: float) -> bo
         return True
     except KvferryError as error:
         return error.result is not None and error.settled
+
+
+def _ask_a_later_leader(
+    connection: Connection, handle: Handle, released: ReleasedAttachments, timeout_s: float
+) -> bool:
+    """Ask once. Workers stop all work before they join a new leader, or report it as unsettled."""
+    try:
+        groups = connection.get_state(handle.group, timeout_s).groups
+    except KvferryError:
+        return False
+    taken_for_dead = time.monotonic() - connection.dialled_at >= limits.ABSENCE_LIMIT_S
+    return any(
+        group.ready
+        and not group.unsettled
+        and (taken_for_dead or _no_former_worker_has_the_memory(group, handle, released))
+        for group in groups
+    )
+
+
+def _no_former_worker_has_the_memory(
+    group: GroupState, handle: Handle, released: ReleasedAttachments
+) -> bool:
+    """Whether it is proved that no worker which was replaced can still reach the transfer's pools.
+
+    A replaced worker may only be frozen, with an engine's memory mapped. An engine attaches again
+    only once its former worker has let go, so a pool that is there is safe. For one that is gone,
+    each rank needs other proof: its worker was not replaced, or this client saw it let go.
+    """
+    gone = set(handle.pools) - {pool.name for pool in group.pools}
+    let_go = released.places_of(handle.attachment_ids)
+    return all(
+        Place(group.name, pool, successor.rank) in let_go
+        for successor in worker_processes(group) - handle.workers
+        for pool in gone
+    )
