@@ -1,5 +1,6 @@
 """The bound on a port's connections, and the metrics port that relies on it."""
 
+import asyncio
 import contextlib
 import queue
 import socket
@@ -8,18 +9,27 @@ import threading
 import pytest
 
 from kvferry.addresses import HostPort
+from kvferry.daemon import monitoring
 from kvferry.daemon.connections import ConnectionServer
 from kvferry.daemon.network import listen
 from tests.support import http_get, wait_until
 
 
-@pytest.mark.parametrize("said", [b"", b"GET /metrics HTTP/1.1\r\nHost: slow"])
-def test_idle_or_slow_clients_of_the_metrics_port_do_not_keep_a_probe_out(cluster, said):
-    with contextlib.ExitStack() as stack:
-        for _ in range(100):
-            connection = socket.create_connection(HostPort.parse(cluster.leader.metrics))
-            stack.enter_context(connection).sendall(said)
-        assert http_get(cluster.leader.metrics, "/healthz")[0] == 200
+@pytest.mark.parametrize("said", [b"", b"GET /slow HTTP/1.1\r\nHost: slow"])
+def test_idle_or_slow_clients_of_the_metrics_port_do_not_keep_a_probe_out(monkeypatch, said):
+    monkeypatch.setattr(monitoring._Handler, "timeout", None)  # No place comes free by itself.
+    monkeypatch.setattr(monitoring, "_MAX_CONNECTIONS", 4)
+
+    async def probe():
+        with contextlib.ExitStack() as stack:
+            pages = {"/healthz": lambda: monitoring.Page(b"ok")}
+            address = stack.enter_context(monitoring.serve_pages("127.0.0.1:0", pages))
+            for _ in range(4):
+                connection = socket.create_connection(HostPort.parse(address))
+                stack.enter_context(connection).sendall(said)
+            return await asyncio.to_thread(http_get, address, "/healthz")
+
+    assert asyncio.run(probe()) == (200, "ok")
 
 
 @pytest.fixture
