@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from kvferry import PLACEHOLDER, FullAttention, InvalidRequest, SlidingWindow
+from kvferry import PLACEHOLDER, FullAttention, InvalidRequest, LimitExceeded, SlidingWindow
 from tests.cache.test_calls import prompt_of
 from tests.support import BLOCKS
 
@@ -50,6 +50,18 @@ def test_a_block_that_was_declined_goes_with_the_next(engine):
     sequence = engine.cache.sequence(prompt := prompt_of(engine, 8))
     with engine.cache.lookup(other).result():
         assert sequence.step(4, engine.compute(prompt)).result().declined == 1
+    assert (sequence.step(8).result().stored, engine.reuse(prompt)) == (2, 8)
+
+
+def test_a_declined_block_is_remembered_though_the_next_store_is_refused(engine):
+    engine = engine(2)
+    engine.store(other := prompt_of(engine, 8, first=100))
+    sequence = engine.cache.sequence(prompt := prompt_of(engine, 8))
+    with engine.cache.lookup(other).result():
+        assert sequence.step(4, engine.compute(prompt)).result().declined == 1
+    with mock.patch.object(engine.cache, "store", side_effect=LimitExceeded("too many")):
+        with pytest.raises(LimitExceeded):
+            sequence.step(8)
     assert (sequence.step(8).result().stored, engine.reuse(prompt)) == (2, 8)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import os
 import threading
 import weakref
 
@@ -11,6 +12,7 @@ import pytest
 
 import kvferry
 from kvferry import AsyncClient, Blocks, Client
+from kvferry_cli.bench.footprint import footprint_of
 from tests.service.test_holding import Event
 from tests.support import BLOCK_BYTES, frozen, wait_until
 
@@ -133,12 +135,16 @@ def test_a_closed_attachment_and_a_cancelled_attach_let_go_of_their_memory(clust
     asyncio.run(client.close())
 
 
-def test_a_closed_client_leaves_no_session_or_thread(cluster, group):
-    before = set(threading.enumerate())
+def test_a_closed_client_leaves_no_session_thread_or_descriptor(cluster, group):
+    group.state()
+    before, descriptors = set(threading.enumerate()), footprint_of(os.getpid()).descriptors
     with Client(cluster.address) as client:
         client.attach("engine", kvferry.shared_array((1, BLOCK_BYTES)))
         client.write(Blocks("host", [0]), [np.zeros(BLOCK_BYTES, np.uint8)] * 2)
         assert client.transfer(NOWHERE, Blocks("host", [0])).exception()
+        with contextlib.suppress(kvferry.UnknownPool):
+            client.read(NOWHERE)
     session = weakref.ref(client._caller.session)
     del client
     wait_until(lambda: session() is None and set(threading.enumerate()) <= before, 10)
+    wait_until(lambda: footprint_of(os.getpid()).descriptors <= descriptors, 10)

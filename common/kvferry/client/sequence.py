@@ -30,6 +30,7 @@ class TrackedSequence:
         self._cache, self._retention = cache, as_retentions(retention)
         self._kept = reused  # the tokens that the cache has been given, or gave
         self._stores: deque[tuple[int, TransferFuture[Stored]]] = deque()  # each with its start
+        self._retry_from: int | None = None  # the first block of a store that must go again
         self._let_go = [0] * len(self.tables)
         self._in_pieces = False
 
@@ -63,6 +64,7 @@ class TrackedSequence:
             table += part
         if resumed:  # what earlier stores left out may not be in the new blocks
             self._stores.clear()
+            self._retry_from = None
             self._let_go = [0] * len(self.tables)
         future = self._store(computed - computed % self.prompt.block_tokens, after)
         self._let_go_of_old_blocks()
@@ -93,16 +95,18 @@ class TrackedSequence:
             after=after,
         )
         self._stores.append((first, future))
+        self._retry_from = None
         self._kept, self._in_pieces = tokens, self._in_pieces or first > 0
         return future
 
     def _first_left_out(self) -> int:
         """A hole would make all after it useless, so what failed or was declined goes again."""
-        first = self._kept // self.prompt.block_tokens
+        kept = self._kept // self.prompt.block_tokens
+        first = kept if self._retry_from is None else self._retry_from
         while self._stores and self._stores[0][1].done():
             start, store = self._stores.popleft()
             if store.exception() or store.result().declined:
-                first = min(first, start)
+                first = self._retry_from = min(first, start)
         return first
 
     def _let_go_of_old_blocks(self) -> None:
