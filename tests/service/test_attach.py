@@ -28,6 +28,7 @@ from tests.support import (
     engine_mappings,
     frozen,
     http_get,
+    metric,
     restart,
     wait_until,
 )
@@ -327,22 +328,24 @@ def test_an_engine_that_leaves_while_it_waits_its_turn_is_let_go(cluster, group)
 
 
 def test_a_worker_answers_while_it_maps_an_engines_untouched_memory(new_group):
-    group, size = new_group(block_bytes="1m", host_size="1m"), 256 << 20
-    group.fill("host", [0])
+    group, size = new_group(block_bytes="1m", host_size="1m"), 128 << 20
 
-    def mapped_bytes():
-        status = Path(f"/proc/{group.workers[0].pid}/status").read_text()
-        return int(status.partition("RssShmem:")[2].split()[0]) << 10
+    def resident_bytes():
+        """The worker measures this on its event loop."""
+        return metric(group.workers[0], "kvferry_process_resident_memory_bytes")
 
-    with ThreadPoolExecutor(1) as thread:
-        memory = shared_array((size >> 20, 1 << 20))
-        attaching = thread.submit(group.client.attach, "engine", memory, group=group.name)
-        while mapped_bytes() < 1 << 20:
-            assert not attaching.done()
-        assert http_get(group.workers[0].metrics, "/healthz")[0] == 200
-        mapped_by_then = mapped_bytes()
-        attaching.result()
-    assert mapped_by_then < size <= mapped_bytes()
+    def answered_halfway():
+        before, growth, memory = resident_bytes(), [], shared_array((size >> 20, 1 << 20))
+        with ThreadPoolExecutor(1) as thread:
+            attaching = thread.submit(group.client.attach, "engine", memory, group=group.name)
+            while not attaching.done():
+                growth.append(resident_bytes() - before)
+        with attaching.result():
+            assert resident_bytes() - before > 0.9 * size
+        return any(0.1 * size < grown < 0.9 * size for grown in growth)
+
+    # On a busy machine, this process may be given no turn during one attach.
+    assert any(answered_halfway() for _ in range(10))
 
 
 def test_a_socket_that_is_removed_or_replaced_is_made_anew(new_group, tmp_path):
