@@ -44,24 +44,17 @@ def test_neither_a_refused_step_nor_another_sequence_changes_the_keys(engine):
     assert (len(shared), engine.reuse(whole)) == (2, 4)
 
 
-def test_a_block_that_was_declined_goes_with_the_next(engine):
-    engine = engine(2)
-    engine.store(other := prompt_of(engine, 8, first=100))
-    sequence = engine.cache.sequence(prompt := prompt_of(engine, 8))
-    with engine.cache.lookup(other).result():
-        assert sequence.step(4, engine.compute(prompt)).result().declined == 1
-    assert (sequence.step(8).result().stored, engine.reuse(prompt)) == (2, 8)
-
-
-def test_a_declined_block_is_remembered_though_the_next_store_is_refused(engine):
+@pytest.mark.parametrize("refusals", [0, 1])
+def test_a_block_that_was_declined_goes_with_the_next(engine, refusals):
     engine = engine(2)
     engine.store(other := prompt_of(engine, 8, first=100))
     sequence = engine.cache.sequence(prompt := prompt_of(engine, 8))
     with engine.cache.lookup(other).result():
         assert sequence.step(4, engine.compute(prompt)).result().declined == 1
     with mock.patch.object(engine.cache, "store", side_effect=LimitExceeded("too many")):
-        with pytest.raises(LimitExceeded):
-            sequence.step(8)
+        for _ in range(refusals):
+            with pytest.raises(LimitExceeded):
+                sequence.step(8)
     assert (sequence.step(8).result().stored, engine.reuse(prompt)) == (2, 8)
 
 
