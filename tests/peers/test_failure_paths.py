@@ -234,3 +234,17 @@ def test_pulls_go_on_over_tcp_when_nixl_cannot_serve(
         else:
             stack.enter_context(hanging(nixl._agent, "get_new_notifs", 1))()
         assert pair.pull(pair.offer()[0]).outcome() is None
+
+
+def test_a_pull_that_gets_no_thread_fails_and_the_next_one_works(start_pair):
+    pair, start = start_pair(), threading.Thread.start
+
+    def start_all_but_pulls(thread):
+        if thread.name.startswith("pull"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start_all_but_pulls)
+        assert pair.pull(pair.offer()[0]).outcome() is not None
+    assert pair.pull(pair.offer()[0]).outcome() is None
