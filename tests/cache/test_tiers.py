@@ -53,6 +53,16 @@ def test_a_spared_disk_gets_only_what_has_been_used_twice(engine):
     assert engine.tier("disk").used == 2
 
 
+def test_a_piece_of_a_prompt_goes_to_disk_only_behind_its_prefix(engine):
+    engine = engine(disk=16)
+    prompt = prompt_of(engine, 16)
+    store_and_spill(engine, prompt, first_block=2)
+    assert (engine.tier("host").used, engine.tier("disk").used) == (2, 0)
+    store_and_spill(engine, prompt, max_tokens=8)
+    store_and_spill(engine, prompt, first_block=2)
+    assert engine.tier("disk").used == 4
+
+
 def test_a_cache_may_have_only_a_disk(engine):
     engine = engine(host=0, disk=4)
     engine.store(prompt := prompt_of(engine, 16))

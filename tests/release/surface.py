@@ -39,7 +39,9 @@ def _facts_of(name, thing):
         yield from _parameters(name, thing)
     elif inspect.isclass(thing):
         ours = [base for base in thing.__mro__ if base.__module__.startswith("kvferry")]
-        yield from (f"python {name} is a {base.__name__}" for base in thing.__bases__)
+        private = [base for base in ours if base.__name__ not in kvferry.__all__]
+        bases = (base for base in thing.__bases__ if base not in private)
+        yield from (f"python {name} is a {base.__name__}" for base in bases)
         if kvferry.KvferryError in thing.__bases__:
             yield f"python {name} has the reason {thing.reason} and the code {thing.code}"
             ours.remove(kvferry.KvferryError)

@@ -10,13 +10,12 @@ import pytest
 
 import kvferry
 from kvferry import AsyncClient, Blocks, Client, limits
-from kvferry.client import asynchronous, holding
 from tests.service.test_holding import Event
 from tests.support import BLOCK_BYTES, frozen, wait_until
 
 
-def lower(monkeypatch, module, name, maximum):
-    monkeypatch.setattr(module, name, dataclasses.replace(getattr(module, name), maximum=maximum))
+def lower(monkeypatch, name, maximum):
+    monkeypatch.setattr(limits, name, dataclasses.replace(getattr(limits, name), maximum=maximum))
 
 
 def test_slow_reads_hold_up_nothing_and_those_past_the_limit_are_refused(cluster, group):
@@ -42,7 +41,7 @@ def test_slow_reads_hold_up_nothing_and_those_past_the_limit_are_refused(cluster
 def test_slow_waits_hold_up_nothing_and_those_past_the_limit_are_refused(
     cluster, group, monkeypatch
 ):
-    lower(monkeypatch, asynchronous, "ASYNC_WAITS", 100)
+    lower(monkeypatch, "ASYNC_WAITS", 100)
     memory = kvferry.shared_array((1, BLOCK_BYTES))
 
     async def main(client):
@@ -84,7 +83,7 @@ def test_events_that_hang_hold_up_no_other(group):
 
 
 def test_one_event_too_many_is_refused_and_changes_nothing(group, monkeypatch):
-    lower(monkeypatch, holding, "EVENTS_IN_FLIGHT", 1)
+    lower(monkeypatch, "EVENTS_IN_FLIGHT", 1)
     group.fill("device", [0])
     data, shared = group.fill("host", [1]), Event()
     futures = [group.copy("device", [0], "host", [0], after=shared) for _ in range(5)]
@@ -131,7 +130,7 @@ def test_a_read_that_is_interrupted_before_its_turn_holds_up_no_later_call(
 
 
 def test_calls_of_every_kind_count_towards_the_clients_limit(cluster, group, monkeypatch):
-    lower(monkeypatch, limits, "TRANSFERS_IN_FLIGHT", 3)
+    lower(monkeypatch, "TRANSFERS_IN_FLIGHT", 3)
     with Client(cluster.address) as client, frozen(cluster.leader):
         for _ in range(3):
             client.locate([])

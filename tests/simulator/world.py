@@ -39,6 +39,10 @@ FAULTS = {
 }
 
 
+def _incarnations(members):
+    return {member.incarnation for member in members.values()}
+
+
 class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
@@ -50,6 +54,7 @@ class World:
             self.ranks[TWIN] = self.ranks["wild"]
         self.workers = []
         self.links = {}  # by member
+        self.workers_at_acceptance = {}  # by stamp
         self._spare_disks = defaultdict(lambda: Pool("disk"))  # by group and rank
         self._steps_per_event = rng.choice([1, 3, scheduler.STEPS_PER_EVENT])
         self._numbers = itertools.count(1)
@@ -262,6 +267,8 @@ class World:
                 self.oracle.refused_as_empty(sources)
             return None
         self.oracle.accepted(transfer, self.core.epoch, sources, targets)
+        if transfer.group:
+            self.workers_at_acceptance[transfer.stamp] = _incarnations(transfer.group.members)
         return transfer
 
     def _to_leader(self, worker):
@@ -335,7 +342,10 @@ class World:
                 # As kvferry.client.settling concludes it, of a later leader.
                 pools = {p for g, p, _ in record.sources + record.targets if g == group.name}
                 pools -= {"cache"}
-                if group.ready and not group.unsettled and pools <= {p.name for p in group.pools}:
+                members = self.core.groups[group.name].members
+                same = _incarnations(members) == self.workers_at_acceptance.get(stamp)
+                safe = same or pools <= {p.name for p in group.pools}
+                if group.ready and not group.unsettled and safe:
                     self.oracle.settled(stamp)
 
     def _calm_down(self):

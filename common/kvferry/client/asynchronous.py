@@ -18,13 +18,11 @@ from kvferry.client.blocking import Client
 from kvferry.client.payload import Exchange
 from kvferry.client.resources import start_thread
 from kvferry.errors import InvalidRequest
-from kvferry.limits import DEFAULT_TIMEOUT_S, Limit
+from kvferry.limits import DEFAULT_TIMEOUT_S
 from kvferry.results import TransferResult
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-ASYNC_WAITS = Limit("async_waits", 4096)
 
 
 class _Waits:
@@ -36,7 +34,7 @@ class _Waits:
     def start(self, function: Callable[[], R], limited: bool = True) -> BaseFuture[R]:
         """Closing and fencing are not `limited`, since they are how other waits are ended."""
         if limited:
-            ASYNC_WAITS.check(len(self._open) + 1)
+            limits.ASYNC_WAITS.check(len(self._open) + 1)
         future: BaseFuture[R] = BaseFuture()
         start_thread(partial(future._end_with, function), "kvferry-async")
         self._open.add(future)

@@ -16,7 +16,7 @@ from kvferry.client.future import TransferFuture
 from kvferry.client.holding import Synchronizes
 from kvferry.client.sequence import TrackedSequence
 from kvferry.errors import InvalidRequest, KvferryError
-from kvferry.keys import KEY_BYTES, Media, Prompt, join_keys
+from kvferry.keys import Media, Prompt, join_keys
 from kvferry.layers import LayerGroup, Retentions, encode_retention
 from kvferry.limits import DEFAULT_LEASE_S, DEFAULT_TIMEOUT_S
 from kvferry.results import TransferResult, decode_result
@@ -135,12 +135,15 @@ class Cache:
             too_far = count_blocks(tables, max(first, self._max_blocks), positions)
             tokens, first = reach, min(first, self._max_blocks)
         full, rest = divmod(tokens, self.block_tokens)
-        call = pb.Store(first_block=first, keys=self._keys(prompt, first, full), pool=self.pool)
-        if tail := self._tail_key(prompt, tokens):
+        tail = self._tail_key(prompt, tokens)
+        end = full + bool(tail)
+        # The key before the first block tells the leader which prompt these blocks continue.
+        start = first - 1 if 0 < first < end else first
+        call = pb.Store(first_block=start, keys=self._keys(prompt, start, full), pool=self.pool)
+        if tail:
             assert isinstance(prompt, Prompt)
             call.keys += tail
             call.tail_tokens, call.tail_parent = rest, prompt.key(tokens - rest)
-        end = first + len(call.keys) // KEY_BYTES
         call.tables.extend(encode(tables, first, end))
         call.retention.extend(encode_retention(retention))
         call.replaces = self._tail_key(prompt, min(check_whole(replaces, "replaces"), tokens))

@@ -6,15 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+from kvferry import limits
 from kvferry.client.base_future import BaseFuture
 from kvferry.client.resources import start_thread
 from kvferry.errors import InvalidRequest
-from kvferry.limits import Limit
 from kvferry.v1.transfer_pb2 import Call
 
 log = logging.getLogger("kvferry")
-
-EVENTS_IN_FLIGHT = Limit("events_in_flight", 1024)
 
 
 class Synchronizes(Protocol):
@@ -51,7 +49,7 @@ class Holder:
         """
         with self._lock:
             if (tags := self._waiting.get(id(event))) is None:
-                EVENTS_IN_FLIGHT.check(len(self._waiting) + 1)
+                limits.EVENTS_IN_FLIGHT.check(len(self._waiting) + 1)
                 start_thread(partial(self._run, event), "kvferry-hold")
                 tags = self._waiting[id(event)] = {}
             tags[tag := send()] = None
