@@ -1,10 +1,11 @@
-"""A real worker, and a stand-in for its leader that answers with chosen statuses."""
+"""What ends a real worker's link, and what ends the worker. Most tests use a stand-in leader."""
 
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+import trustme
 
 from kvferry import LimitExceeded, RankTaken
 from kvferry.errors import decode_error
@@ -12,8 +13,8 @@ from kvferry.ids import as_ids
 from kvferry.status import to_status
 from kvferry.v1 import worker_pb2 as pb
 from kvferry.v1 import worker_pb2_grpc
-from kvferry_cli.processes import Daemon
-from tests.support import wait_until
+from kvferry_cli.processes import Daemon, LocalCluster
+from tests.support import metric, restart, wait_until
 
 BARE_STATUSES = [code for code in grpc.StatusCode if code != grpc.StatusCode.OK]
 
@@ -96,3 +97,20 @@ def test_a_refusal_that_waiting_cannot_mend_ends_a_worker(start_worker, refusal)
     worker = start_worker(leader)
     wait_until(lambda: worker.process.poll() is not None)
     assert worker.wait() == 2
+
+
+@pytest.mark.slow
+def test_a_worker_whose_tls_file_is_gone_at_redial_joins_once_it_is_back(tmp_path):
+    authority, ca, pair, log = trustme.CA(), tmp_path / "ca", tmp_path / "pair", tmp_path / "log"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pair)
+    with (
+        log.open("a") as stderr,
+        LocalCluster(stderr=stderr, tls_cert=pair, tls_key=pair) as cluster,
+    ):
+        [worker] = cluster.add_group(tls_ca=ca, host_size="1m")
+        ca.unlink()
+        restart(cluster.leader)
+        wait_until(lambda: f"cannot read {ca}" in log.read_text())
+        authority.cert_pem.write_to_path(ca)
+        wait_until(lambda: metric(worker, "kvferry_worker_joined"))

@@ -1,9 +1,9 @@
 """Tells the leader's refusals of a worker from failures that trying again can mend."""
 
-from typing import Any
+import grpc
 
 from kvferry import errors, limits
-from kvferry.status import from_status
+from kvferry.status import stated_error
 
 # These say that the worker, as it was started, cannot be a member of its group.
 _REFUSALS = (
@@ -32,12 +32,11 @@ def is_final(error: errors.KvferryError) -> bool:
     return isinstance(error, _REFUSALS)
 
 
-def link_error(status: Any) -> errors.KvferryError:
-    """Return the error for a link's `grpc.RpcError`. Only the leader's own can be a refusal.
+def link_error(status: grpc.RpcError) -> errors.KvferryError:
+    """Return the error for a link that failed. Only one that the leader stated can be a refusal.
 
-    The leader always attaches details. gRPC attaches none when it turns a call away for load, and
-    neither does a proxy that has no leader behind it just now.
+    Any other comes from gRPC, as when it turns a call away for load, or from a proxy that has no
+    leader behind it just now.
     """
-    if any(key == "grpc-status-details-bin" for key, _ in status.trailing_metadata() or ()):
-        return from_status(status)
-    return errors.LeaderLost(f"the connection to the leader failed ({status.details()})")
+    cause = f"the connection to the leader failed ({status.details()})"
+    return stated_error(status) or errors.LeaderLost(cause)
