@@ -106,6 +106,7 @@ def test_a_block_is_sized_from_the_config(read, document, options, block_bytes, 
         (QWEN3 | {"sparse_attention_config": INDEXER}, "config.sparse_index_dim shows an indexer"),
         ({"text_config": QWEN3, "a": {"b": [{"indexer_head_dim": 64}]}}, "a.b.0.indexer_head_dim"),
         (M3_DENSE, "sparse_attention_config is left"),
+        (M3_REWRITTEN | {"layer_types": ["linear_attention"] * 60}, "layer_types shows unknown"),
         (M3 | {"torch_dtype": "fp8"}, "indexer's cache its own dtype"),
         (
             M3 | {"sparse_attention_config": INDEXER | {"sparse_disable_index_value": [0] * 60}},

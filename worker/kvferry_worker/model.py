@@ -257,7 +257,9 @@ def _index_values(config: _Config, layers: int) -> int:
     section = section if isinstance(section, dict) else {}
     sparse, kinds = section.get("sparse_attention_freq"), config.keys.get("layer_types")
     if sparse is None and isinstance(kinds, list):
-        sparse = [kind != "full_attention" for kind in kinds]
+        sparse = [kind == "minimax_m3_sparse" for kind in kinds]
+        if sum(sparse) + kinds.count("full_attention") < len(kinds):
+            raise _unsupported("layer_types", "unknown layers")
     if not isinstance(sparse, list):
         raise config.missing("sparse_attention_config.sparse_attention_freq")
     if not (sparse_layers := [layer for layer, is_on in enumerate(sparse[:layers]) if is_on]):
