@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from kvferry import Client, checks, shared_array
 from kvferry_cli.processes import LocalCluster
-from tests.cuda import stand_in
+from tests.cuda import ipc_memory, stand_in
 from tests.cuda.arrays import GpuArray
 from tests.support import POOLS, Group, disk
 
@@ -39,6 +39,7 @@ def private_environment(pytestconfig, tmp_path_factory):
         patch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("run")))
         if pytestconfig.getoption("cuda"):
             patch.setattr(LocalCluster, "add_worker", partialmethod(LocalCluster.add_worker, gpu=0))
+            ipc_memory.install(tmp_path_factory.mktemp("ipc"), patch)
         if pytestconfig.getoption("cuda") == "stand-in":
             stand_in.install(tmp_path_factory.mktemp("driver"), patch)
         yield

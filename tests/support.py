@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvferry import Blocks
 from kvferry_cli.workloads.known_bytes import known_bytes
+from tests.cuda import ipc_memory
 
 ROOT = Path(__file__).parent.parent
 BLOCKS = 64
@@ -116,10 +117,9 @@ def frozen(daemon):
 
 
 def engine_mappings(worker):
-    """Of shared arrays, and of what the stand-in for CUDA has opened."""
+    """Count the engines' shared arrays and GPU allocations that the worker holds open."""
     maps = Path(f"/proc/{worker.pid}/maps").read_text()
-    own = "--gpu=0" in worker.process.args and "device_size" in worker.settings
-    return maps.count("memfd:kvferry ") + max(maps.count("memfd:gpu ") - own, 0)
+    return maps.count("memfd:kvferry ") + len(ipc_memory.open_allocations(worker.pid))
 
 
 def listening_ports(daemon):

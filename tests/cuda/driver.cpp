@@ -7,6 +7,7 @@
 // A file in the folder $CUDA_STAND_IN turns a fault on, and `calls` there lists what was queued.
 #include <cuda.h>
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -15,6 +16,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -47,7 +49,7 @@ namespace {
 constexpr Size ON_GPU = 1ull << 62, MAPPED = 1ull << 61, GPU_BYTES = 8ull << 30;
 constexpr int HOST = -1;
 
-struct Range { Size size; int gpu, file, opened; bool shareable; };
+struct Range { Size size; int gpu, file, opened; bool shareable; int claim = -1; };
 struct Handle { int pid, file, gpu; Size size; };
 
 std::mutex mutex;
@@ -103,9 +105,20 @@ bool reachable(Size address, Size length, int gpu) {
     return found && (found->second.gpu == HOST || found->second.gpu == gpu);
 }
 
+// As on a GPU, memory is in use until every process that maps it has let go or died. Each of them
+// holds a shared lock on a file that is named for the allocation. Small ones are not counted.
+int claim(const Range &range) {
+    struct stat memory;
+    if (range.size < 2 << 20 || fstat(range.file, &memory)) return -1;
+    const auto name = std::to_string(range.size) + "-" + std::to_string(memory.st_ino);
+    const int file = open((ALLOCATIONS "/" + name).c_str(), O_CREAT | O_RDONLY | O_CLOEXEC, 0600);
+    return flock(file, LOCK_SH), file;
+}
+
 CUresult map_file(CUdeviceptr *address, Range range) {
     void *memory = mmap(nullptr, range.size, PROT_READ | PROT_WRITE, MAP_SHARED, range.file, 0);
     REQUIRE(memory != MAP_FAILED, OUT_OF_MEMORY);
+    range.claim = claim(range);
     ranges[*address = (Size)memory | ON_GPU] = range;
     return CUDA_SUCCESS;
 }
@@ -121,6 +134,7 @@ CUresult allocate(CUdeviceptr *address, size_t size, bool shareable) {
 void unmap(Size address) {
     munmap(real(address), ranges[address].size);
     close(ranges[address].file);
+    close(ranges[address].claim);
     ranges.erase(address);
 }
 
@@ -220,6 +234,16 @@ CUresult cuMemFree(CUdeviceptr address) {
     ENTER;
     REQUIRE(ranges.count(address) && !ranges[address].opened, INVALID_VALUE);
     return unmap(address), CUDA_SUCCESS;
+}
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+    ENTER;
+    *free = *total = GPU_BYTES;
+    for (auto &entry : std::filesystem::directory_iterator(ALLOCATIONS)) {
+        const int file = open(entry.path().c_str(), O_RDONLY | O_CLOEXEC);
+        if (flock(file, LOCK_EX | LOCK_NB)) *free -= std::stoull(entry.path().filename());
+        close(file);
+    }
+    return CUDA_SUCCESS;
 }
 CUresult cuMemGetAddressRange(CUdeviceptr *start, size_t *size, CUdeviceptr address) {
     ENTER;
@@ -362,7 +386,7 @@ CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint
         NAMED(cuMemcpyAsync), NAMED(cuModuleLoadData), NAMED(cuModuleGetFunction),
         NAMED(cuLaunchKernel), NAMED(cuStreamCreate), NAMED(cuStreamSynchronize),
         NAMED(cuEventCreate), NAMED(cuEventRecord), NAMED(cuEventSynchronize),
-        NAMED(cuEventDestroy),
+        NAMED(cuEventDestroy), NAMED(cuMemGetInfo),
     };
     *function = functions.count(name) ? functions.at(name) : nullptr;
     if (!strcmp(name, "cuMemcpyBatchAsync") && version >= 12080 && version < 13000)

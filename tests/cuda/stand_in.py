@@ -4,8 +4,12 @@ import contextlib
 import ctypes
 import os
 import subprocess
+import sys
 import sysconfig
+import tempfile
 from pathlib import Path
+
+import pytest
 
 _HERE = Path(__file__).parent
 
@@ -21,7 +25,8 @@ def install(folder, patch):
     flags = "-std=c++20 -O2 -Wall -Werror -shared -fPIC -Wl,-soname,libcuda.so.1 -Wl,-Bsymbolic"
     flags += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"
     paths = ["-isystem", headers, "-I", kernel, "-o", library, _HERE / "driver.cpp"]
-    subprocess.run(["c++", *flags.split(), *paths], check=True)
+    (allocations := folder / "allocations").mkdir()
+    subprocess.run(["c++", *flags.split(), f'-DALLOCATIONS="{allocations}"', *paths], check=True)
     ctypes.CDLL(library)
     patch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)
     patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -44,3 +49,9 @@ class Faults:
         with contextlib.suppress(FileNotFoundError):
             return (self._folder / "calls").rename(self._folder / "seen").read_text().splitlines()
         return []
+
+
+if __name__ == "__main__":  # Runs the command in the arguments on the stand-in.
+    with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as environment:
+        install(Path(scratch), environment)
+        sys.exit(subprocess.run(sys.argv[1:]).returncode)

@@ -1,5 +1,6 @@
 """What is peculiar to workers with a GPU. The other suites are run with one too."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -11,10 +12,12 @@ import pytest
 import kvferry
 from kvferry import cuda, shared_array
 from tests import support
+from tests.cuda import ipc_memory
 from tests.cuda.arrays import GpuArray
 from tests.support import BLOCK_BYTES, POOLS, disk, engine_mappings, restart, wait_until
 
 LARGE = {"block_bytes": "128k", "segments": 4, "device_size": "8m", "host_size": "8m"}
+ENGINE_BYTES = 256 << 20
 
 
 def filled(shape, **where):
@@ -177,29 +180,57 @@ def test_a_handle_that_will_not_close_holds_up_nothing(stand_in, new_group):
     wait_until(lambda: engine_mappings(group.workers[0]) == 0)
 
 
-def test_a_dead_engines_memory_is_let_go(cluster, new_group, pytestconfig):
-    group, size = new_group(host_size="256m"), 256 << 20
+def test_the_tests_see_the_gpu_memory_that_a_worker_holds(new_group):
+    group, size = new_group(host_size="64m"), 64 << 20
+    [worker] = group.workers
+    with group.client.attach("engine", GpuArray((4, size // 4)), group=group.name):
+        [held] = ipc_memory.open_allocations(worker.pid)
+        assert (size <= held < 2 * size, engine_mappings(worker)) == (True, 1)
+    assert engine_mappings(worker) == 0
+
+
+def free_gpu_bytes():
+    with cuda.using(0):
+        return cuda.call("cuMemGetInfo")[0]
+
+
+@contextlib.contextmanager
+def attached_engine(cluster, group):
+    """Run an engine that has attached ENGINE_BYTES of the GPU's memory."""
     script = f"""
 import sys, kvferry
 from tests.cuda.arrays import GpuArray
 client = kvferry.Client({cluster.address!r})
-client.attach("engine", GpuArray((4, {size // 4})), group={group.name!r})
+client.attach("engine", GpuArray((4, {ENGINE_BYTES // 4})), group={group.name!r})
 print(flush=True)
 sys.stdin.read()
 """
-
-    def held():
-        if pytestconfig.getoption("cuda") == "stand-in":
-            return size * engine_mappings(group.workers[0])
-        with cuda.using(0):
-            return -cuda.call("cuMemGetInfo")[0]
-
-    before, pipes = held(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], cwd=support.ROOT, **pipes) as engine:
         engine.stdout.readline()
-        assert held() >= before + size
+        yield engine
+
+
+def test_a_dead_engines_memory_is_let_go(cluster, new_group):
+    group = new_group(host_size="256m")
+    # Half of the engine's memory is the margin for other users of the GPU.
+    threshold = free_gpu_bytes() - ENGINE_BYTES // 2
+    with attached_engine(cluster, group) as engine:
+        assert (free_gpu_bytes() < threshold, engine_mappings(group.workers[0])) == (True, 1)
         engine.kill()
-    wait_until(lambda: held() < before + size // 2)
+    wait_until(lambda: engine_mappings(group.workers[0]) == 0)
+    wait_until(lambda: free_gpu_bytes() > threshold)
+
+
+def test_both_measures_show_a_worker_that_keeps_a_dead_engines_memory(stand_in, cluster, new_group):
+    group = new_group(host_size="256m")
+    threshold = free_gpu_bytes() - ENGINE_BYTES // 2
+    with stand_in.having("hang-close"):
+        with attached_engine(cluster, group) as engine:
+            engine.kill()
+        wait_until(lambda: "hanging 1" in stand_in.calls())
+        assert (free_gpu_bytes() < threshold, engine_mappings(group.workers[0])) == (True, 1)
+    wait_until(lambda: free_gpu_bytes() > threshold)
 
 
 def test_the_benchmark_runs():
