@@ -5,12 +5,23 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 NATIVE := $(wildcard worker/kvferry_worker/copying/*.[ch])
 RELEASED_PROTOCOL := tests/release/protocol.binpb
-QUICK := -m 'not needs and not slow' --numprocesses 2 --dist worksteal
-ON_GPU := $(QUICK) tests/cuda tests/peers/test_crossing.py \
-	tests/service/test_attach.py tests/service/test_holding.py tests/service/test_transfers.py
+UNMARKED := -m 'not needs and not slow'
+QUICK := $(UNMARKED) --numprocesses 2 --dist worksteal
+
+# The tests that run in CUDA memory, in three parts.
+GPU_TESTS_cuda := tests/cuda
+GPU_TESTS_attach := tests/service/test_attach.py tests/service/test_holding.py
+GPU_TESTS_transfers := tests/service/test_transfers.py tests/peers/test_crossing.py
+GPU_TEST_STEPS := gpu-test-cuda gpu-test-attach gpu-test-transfers
+GPU_WHEELS ?= .tools/gpu-wheels
+GPU_VENV ?= .tools/gpu
+GPU_PYTHON_VERSION ?= 3.12
+# With stand-in, `make gpu` can be rehearsed on a machine that has no GPU.
+GPU_DRIVER ?= real
 
 .PHONY: demo test test-peers test-packaging test-cuda test-vllm test-oldest
-.PHONY: test-newest gpu bench lint format proto release clean
+.PHONY: test-newest bench lint format proto release clean
+.PHONY: gpu gpu-wheels gpu-install gpu-bench $(GPU_TEST_STEPS)
 
 demo: $(VENV)/installed
 	$(BIN)/kvferry demo
@@ -23,8 +34,8 @@ test-peers: $(VENV)/installed
 	$(BIN)/pytest -m 'needs or slow' --ignore tests/vllm --ignore tests/release
 
 # Builds the distributions and installs them, so it needs a package index.
-test-packaging: $(VENV)/installed
-	$(BIN)/pytest tests/release/test_packaging.py
+test-packaging: $(VENV)/lint-installed $(VENV)/cuda-installed
+	$(BIN)/pytest tests/release/test_packaging.py tests/release/test_gpu_server.py
 
 # They are skipped unless VLLM_ENV names an environment with vLLM and this checkout.
 test-vllm: $(VENV)/installed
@@ -32,7 +43,7 @@ test-vllm: $(VENV)/installed
 
 # The suites of pools and transfers again, in CUDA memory: here with a stand-in for the driver.
 test-cuda: $(VENV)/cuda-installed
-	$(BIN)/pytest --cuda=stand-in $(ON_GPU)
+	$(BIN)/pytest --cuda=stand-in $(QUICK) $(GPU_TESTS_cuda) $(GPU_TESTS_attach) $(GPU_TESTS_transfers)
 
 # At the lowest versions that pyproject.toml allows.
 test-oldest:
@@ -42,10 +53,27 @@ test-oldest:
 test-newest: .tools/python
 	$(MAKE) test VENV=.tools/newest CONSTRAINTS=.tools/newest.txt PYTHON=$</bin/python
 
-gpu: $(VENV)/cuda-installed
-	$(BIN)/pip install --quiet torch
-	$(BIN)/pytest --cuda=real $(ON_GPU) --numprocesses 0
-	$(BIN)/kvferry bench --gpu 0
+# This is the only step for a GPU server that needs a package index, and it can run on any machine.
+gpu-wheels: | $(BIN)/pip
+	$(BIN)/python scripts/gpu-environment fetch $(GPU_WHEELS) $(GPU_PYTHON_VERSION)
+
+# These run on the server, with the numpy, cuda-bindings and torch that PYTHON has. Each step can
+# also be run alone.
+gpu: $(GPU_TEST_STEPS) gpu-bench
+
+gpu-install: $(GPU_VENV)/installed
+
+# The server's own pytest plugins are kept out, since they were installed for another pytest.
+$(GPU_TEST_STEPS): gpu-test-%: gpu-install
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(GPU_VENV)/bin/pytest -p pytest_timeout \
+		--cuda=$(GPU_DRIVER) $(UNMARKED) $(GPU_TESTS_$*)
+
+gpu-bench: gpu-install
+ifeq ($(GPU_DRIVER),stand-in)
+	$(GPU_VENV)/bin/python -m tests.cuda.stand_in $(GPU_VENV)/bin/kvferry bench --gpu 0 --quick
+else
+	$(GPU_VENV)/bin/kvferry bench --gpu 0
+endif
 
 bench: $(VENV)/installed
 	$(BIN)/kvferry bench
@@ -89,6 +117,10 @@ $(VENV)/lint-installed: $(VENV)/installed
 
 $(VENV)/cuda-installed: $(VENV)/installed
 	$(INSTALL) --editable '.[cuda]' nvidia-cuda-runtime
+	touch $@
+
+$(GPU_VENV)/installed: scripts/gpu-environment $(NATIVE) $(wildcard $(GPU_WHEELS)/*.whl)
+	$(PYTHON) scripts/gpu-environment install $(GPU_WHEELS) $(GPU_VENV)
 	touch $@
 
 .tools/floors.txt: pyproject.toml
