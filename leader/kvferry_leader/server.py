@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import socket
 from functools import partial
 
 import grpc
@@ -15,6 +14,7 @@ from kvferry import limits
 from kvferry.addresses import HostPort
 from kvferry.daemon.lifecycle import announce, first_of, run_daemon
 from kvferry.daemon.monitoring import serve_pages, standard_pages
+from kvferry.daemon.network import listen
 from kvferry.daemon.outcomes import Outcomes
 from kvferry.daemon.settings import StartupError
 from kvferry.errors import LeaderLost
@@ -97,16 +97,14 @@ async def _serve(settings: LeaderSettings, stopping: asyncio.Event) -> None:
 def _listen(
     server: grpc.aio.Server, address: HostPort, credentials: grpc.ServerCredentials | None
 ) -> str:
+    # gRPC does not say why it cannot bind, except in a log line of its own.
+    listen(address)[0].close()
     try:
-        # gRPC does not say why it cannot bind, except in a log line of its own.
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        socket.create_server(address, family=family).close()
         if credentials is None:
             return str(address._replace(port=server.add_insecure_port(str(address))))
         return str(address._replace(port=server.add_secure_port(str(address), credentials)))
-    except (OSError, RuntimeError) as error:
-        cause = getattr(error, "strerror", None) or str(error)
-        raise StartupError(f"cannot listen on {address}: {cause.partition(' (')[0]}") from None
+    except RuntimeError as error:
+        raise StartupError(f"cannot listen on {address}: {error}") from None
 
 
 async def _drain(hub: Hub, relays: Relays, timeout_s: float) -> None:

@@ -12,7 +12,15 @@ from kvferry.channels import DEFAULT_LEADER, Endpoint
 from kvferry.checks import DEFAULT_GROUP
 from kvferry.daemon.access import DialSettings, refuse_exposure
 from kvferry.daemon.network import MACHINE_ID_HEADER, machine_id
-from kvferry.daemon.settings import Address, AnyCase, DaemonSettings, GroupName, Settings, Size
+from kvferry.daemon.settings import (
+    Address,
+    AnyCase,
+    DaemonSettings,
+    DomainName,
+    GroupName,
+    Settings,
+    Size,
+)
 from kvferry_worker.copying.copier import PATHS
 from kvferry_worker.model import BlockShape, parse_dtype, read_model
 
@@ -62,6 +70,9 @@ class GroupSettings(DaemonSettings, DialSettings, ModelSettings):
         "",
         max_length=limits.FORMAT_FIELD_BYTES.maximum,
         description="Names the weights, since fine-tunes share a config.",
+    )
+    sharing_domain: DomainName | None = Field(
+        None, description="Let blocks cross only to and from groups that have this name here too."
     )
     device_size: Size = Field(0, description="Each worker's own device pool, such as 8GiB.")
     gpu: int | None = Field(

@@ -48,9 +48,9 @@ def format_size(size: float) -> str:
     return f"{size:.4g} {unit}"
 
 
-def _group_name(name: str) -> str:
+def _name_of(what: str, name: str) -> str:
     try:
-        return check_name(name, "group")
+        return check_name(name, what)
     except KvferryError as error:
         raise ValueError(str(error)) from None
 
@@ -58,7 +58,8 @@ def _group_name(name: str) -> str:
 AnyCase = BeforeValidator(lambda word: str(word).lower())
 Size = Annotated[int, BeforeValidator(parse_size), Field(ge=0, lt=1 << 62, strict=True)]
 Address = Annotated[str, AfterValidator(lambda address: str(HostPort.parse(address)))]
-GroupName = Annotated[str, AfterValidator(_group_name)]
+GroupName = Annotated[str, AfterValidator(lambda name: _name_of("group", name))]
+DomainName = Annotated[str, AfterValidator(lambda name: _name_of("sharing domain", name))]
 
 
 class Settings(BaseModel):
@@ -75,7 +76,7 @@ class Settings(BaseModel):
 
 class DaemonSettings(Settings):
     drain_timeout: float = Field(
-        8, ge=0, description="Seconds that accepted transfers get to end after SIGTERM."
+        8, ge=0, description="Seconds after SIGTERM for open transfers and the cache's disk writes."
     )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = Field(
         "info", description="debug (a line for each transfer), info, warning or error."
