@@ -52,6 +52,8 @@ WORKER_DESCRIPTION_BYTES = Limit("worker_description_bytes", 1000)
 BLOCKS_PER_POOL = Limit("blocks_per_pool", 1 << 26)
 SEGMENTS_PER_BLOCK = Limit("segments_per_block", 65_536)
 BUFFERS_PER_POOL = Limit("buffers_per_pool", 1024)
+# A request with the most segments and handles is smaller than this. Decoding holds the GIL.
+ATTACH_REQUEST_BYTES = Limit("attach_request_bytes", 4 << 20)
 INTERLEAVED_PIECES = Limit("interleaved_pieces", 4_000_000)
 
 # Keys times layer groups. One call is one turn of the leader's loop.

@@ -35,6 +35,12 @@ groups:
         annotations:
           summary: The disk of rank {{ $labels.rank }} of group {{ $labels.group }} has lost blocks.
 
+      - alert: KvferryDiskHanging
+        expr: kvferry_worker_disk_wait_seconds > 30
+        labels: {severity: critical}
+        annotations:
+          summary: The disk of rank {{ $labels.rank }} of group {{ $labels.group }} does not answer.
+
       - alert: KvferryTransfersFailing
         expr: >-
           sum(rate(kvferry_transfers_total{outcome!~"ok|cancelled"}[5m]))

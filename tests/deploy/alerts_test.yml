@@ -117,6 +117,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'kvferry_worker_disk_wait_seconds{group="a", rank="1"}', values: 0 0.1 50 110 0}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: KvferryDiskHanging}
+      - eval_time: 3m
+        alertname: KvferryDiskHanging
+        exp_alerts:
+          - exp_labels: {severity: critical, group: a, rank: "1"}
+            exp_annotations: {summary: The disk of rank 1 of group a does not answer.}
+      - {eval_time: 4m, alertname: KvferryDiskHanging}
+
+  - interval: 1m
+    input_series:
       - {series: 'kvferry_cache_declined_blocks_total{group="a"}', values: 0+10x30}
     alert_rule_test:
       - {eval_time: 10m, alertname: KvferryCacheDeclining}

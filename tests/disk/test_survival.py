@@ -8,7 +8,7 @@ import kvferry
 from kvferry import Client
 from kvferry_cli.processes import LocalCluster
 from tests.cache.engine import Engine
-from tests.support import BLOCK_BYTES, POOLS, Group, disk, restart
+from tests.support import BLOCK_BYTES, BLOCKS, POOLS, Group, disk, metric, restart, wait_until
 
 
 @pytest.fixture
@@ -115,6 +115,30 @@ def test_a_stuck_disk_fails_its_own_transfers_unsettled_and_nothing_else(bad_dis
     assert stuck.wait_settled(30)
     group.assert_drained()
     assert group.state().pools["disk"].used == 0
+
+
+def test_the_cache_promises_no_block_from_a_stuck_disk_under_any_leader(bad_disk, alone):
+    cluster, group = alone
+    engine = Engine(group, reserved_host_blocks=BLOCKS - 2)
+    on_disk, in_memory = (engine.cache.prompt(range(8), salt=salt) for salt in "ab")
+    for prompt in (on_disk, in_memory):
+        engine.store(prompt)
+        group.assert_drained()
+
+    def promised():
+        with engine.cache.lookup(on_disk).result() as lease:
+            return lease.tokens
+
+    with bad_disk.having("stuck"), engine.cache.lookup(on_disk).result() as lease:
+        lease.load([0, 1])
+        wait_until(lambda: promised() == 0)
+        assert metric(group.workers[0], "kvferry_worker_disk_wait_seconds") >= 1
+        restart(cluster.leader)
+        group.client.wait_ready()
+        wait_until(lambda: promised() == 0)
+        assert engine.reuse(in_memory) == 8
+    wait_until(promised)
+    assert engine.reuse(on_disk) == 8
 
 
 def test_a_cancel_does_not_wait_for_a_stuck_disk(bad_disk, alone):

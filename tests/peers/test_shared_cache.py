@@ -16,6 +16,7 @@ def groups(tmp_path_factory):
         "c": shared,
         "closed": POOLS,
         "tuned": shared | {"model_id": "other weights"},
+        "apart": shared | {"sharing_domain": "blue"},
     }
     with LocalCluster() as cluster, Client(cluster.address) as client:
         yield dict(zip(settings, start_groups(cluster, client, 1, **settings), strict=True))
@@ -64,6 +65,14 @@ def test_nothing_is_shared_with_another_format_or_with_a_group_that_has_no_port(
     assert load(groups["closed"], caches["closed"]) == load(groups["tuned"], caches["tuned"]) == []
     windowed = groups["b"].open_cache(layer_groups=[SlidingWindow(8)], reset=True)
     assert load(groups["b"], windowed) == []
+
+
+def test_nothing_is_shared_with_another_sharing_domain(groups, caches):
+    hold(groups["a"], caches["a"], range(6))
+    assert load(groups["apart"], caches["apart"]) == []
+    error = groups["a"].send("device", [0], groups["apart"], "device", [0]).exception()
+    assert (error.reason, error.metadata["field"]) == ("FORMAT_MISMATCH", "sharing_domain")
+    assert groups["apart"].state().sharing_domain == "blue"
 
 
 def test_a_router_learns_what_each_group_has_itself_and_changes_nothing(groups, caches):

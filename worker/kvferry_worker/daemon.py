@@ -62,6 +62,7 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
         disk_mode=inventory.volume.mode if inventory.volume else "",
         data_port=peers.data_port,
         peer_transport=settings.peer_transport,
+        sharing_domain=settings.sharing_domain or "",
     )
     link = Link(leader, hello, inventory, copies, copier)
     engines = AttachServer((settings.group, settings.rank), inventory, link, copies, copier)
@@ -79,6 +80,8 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
             log.info("draining")
             link.leave()
             await asyncio.sleep(settings.drain_timeout)
+            if unfinished := len(copies):
+                log.warning("the drain timeout has run out, with %d copies unfinished", unfinished)
             await copies.stop_all(WorkerLost("the worker shut down"))
             await asyncio.sleep(_LAST_WORDS_S)
 

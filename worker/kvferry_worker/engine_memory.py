@@ -23,12 +23,9 @@ from kvferry_worker.gpu.memory import GpuMemory, open_handle
 from kvferry_worker.mappings import FileMapping
 from kvferry_worker.pools import MemoryPool
 
-# A request with the most segments and handles is smaller than this. Decoding holds the GIL.
-_REQUEST_BYTES = limits.Limit("attach_request_bytes", 4 << 20)
-
 
 def decode_request(message: bytes) -> AttachRequest:
-    _REQUEST_BYTES.check(len(message))
+    limits.ATTACH_REQUEST_BYTES.check(len(message))
     try:
         check_understood(request := AttachRequest.FromString(message))
     except DecodeError:

@@ -27,6 +27,7 @@ from kvferry.v1.worker_pb2_grpc import WorkerServiceStub
 from kvferry.wire import encode_item
 from kvferry_worker.copies import Copies
 from kvferry_worker.copying.copier import Copier
+from kvferry_worker.disk.watch import DiskWatch
 from kvferry_worker.inventory import Addition, Inventory
 from kvferry_worker.listening import listen
 from kvferry_worker.refusals import is_final, link_error
@@ -53,6 +54,8 @@ class Link:
         self._outbox = Outbox()
         self._silence = Silence(limits.DEFAULT_SILENCE_LIMIT_S, time.monotonic())
         self._proposal: tuple[Addition, asyncio.Future[Verdict]] | None = None
+        self._disk_watch = DiskWatch(inventory.volume) if inventory.volume else None
+        self._said_disk_stalled = False  # on this stream
         self._awake_at = 0.0
         self._leaving = False
 
@@ -100,6 +103,7 @@ class Link:
     async def _stay_linked(self) -> KvferryError:
         """One stream, from start to end. Returns why it ended."""
         self._outbox = Outbox()  # what was queued for the last leader means nothing to this one
+        self._said_disk_stalled = False
         self._introduce()
         self._awake_at = time.monotonic()
         self._silence.heard(self._awake_at)
@@ -197,11 +201,18 @@ class Link:
         while not self._silence.too_long(now := time.monotonic()):
             self._check_awake(now)
             self._awake_at = now
+            self._report_disk()
             if now - beaten_at >= self._silence.limit_s / HEARTBEATS_PER_SILENCE_LIMIT:
                 self._outbox.beat()
                 beaten_at = now
             await asyncio.sleep(_TICK_S)
         raise LeaderLost(f"the leader was silent for {self._silence.limit_s:g} s")
+
+    def _report_disk(self) -> None:
+        stalled = bool(self._disk_watch and self._disk_watch.check(self._silence.limit_s))
+        if stalled != self._said_disk_stalled:
+            self._said_disk_stalled = stalled
+            self._send(Notice(disk_stalled=stalled))
 
     def _check_awake(self, now: float) -> None:
         """After a long pause the leader has given up on this worker, and on the orders unread."""

@@ -36,6 +36,8 @@ class WorkerGauges(Collector):
             "Disk blocks that were found damaged or unreadable, and emptied.",
             sum(pool.lost_blocks for pool in pools if isinstance(pool, DiskPool)),
         )
+        waited_s = volume.longest_wait_s if (volume := self._inventory.volume) else 0
+        yield gauge("disk_wait_seconds", "The age of the oldest open call to the disk.", waited_s)
         yield gauge("attached_pools", "Pools lent by engines.", sum(p.attached for p in pools))
         yield gauge("transfers_in_flight", "Copies queued or under way.", len(self._copies))
         yield gauge("joined", "1 while the worker is a member of its group.", self._link.joined)

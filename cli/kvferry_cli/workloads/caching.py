@@ -29,7 +29,7 @@ class CacheWorkload:
         """`resets` is the share of rounds that empty the cache."""
         self._ledger, self._random, self._resets = ledger, random.Random(seed), resets
         self._ids, self._salt = scratch_ids(ledger.group), salt
-        # It changes with each reset, and all bytes with it; unless other groups keep the old ones.
+        # It changes with each reset, and all bytes with it; unless other groups store the old ones.
         self._weights = 0
         self._shares = all(worker.peer_address for worker in ledger.group.workers.values())
         self._cache = open_at_the_ends(ledger.client, ledger.group)

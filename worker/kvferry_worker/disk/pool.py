@@ -88,7 +88,7 @@ class DiskPool(Pool):
         self._mark_stale(ids)
         if not self._flush_is_queued:
             self._flush_is_queued = True
-            self._run_first(self._flush_in_turn, lambda _: None)
+            self._run_first(self._flush_in_turn, self._flush_has_ended)
 
     def seal_soon(self, done: Callable[[KvferryError | None], object]) -> None:
         """Bring the headers up to date. `done` is called on another thread."""
@@ -155,11 +155,16 @@ class DiskPool(Pool):
             log.warning("the smaller --disk-size drops %d cached blocks of %s", count, path)
 
     def _mark_stale(self, ids: Ids) -> None:
-        self._stale_pages.update(np.unique(ids // _RECORDS_PER_PAGE).tolist())
+        pages = np.sort(ids // _RECORDS_PER_PAGE)  # This is many times faster than np.unique.
+        self._stale_pages.update(pages[:1].tolist(), pages[1:][pages[1:] != pages[:-1]].tolist())
 
     def _flush_in_turn(self) -> None:
         self._flush_is_queued = False
         self._flush([])
+
+    def _flush_has_ended(self, error: KvferryError | None) -> None:
+        if error:  # It may never have run, as when no thread could be started.
+            self._flush_is_queued = False
 
     def _flush(self, needed: Iterable[int]) -> None:
         """Bring the index up to date. A page that cannot be written fails its own blocks alone."""
