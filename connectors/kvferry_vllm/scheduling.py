@@ -37,7 +37,8 @@ class _Sequence:
     computed: int = 0  # the tokens that vLLM had when it last asked
     failed_loads: int = 0
     kept: int = 0  # the blocks that the cache has, or has been given
-    tried: int = 0  # the most that it has ever been given
+    tried: int = 0  # nothing is stored until the sequence has more blocks than this
+    failed_stores: int = 0  # in a row
     in_pieces: bool = False
 
 
@@ -212,6 +213,12 @@ class Scheduling:
         def stored(result: Any) -> None:
             if result is None or result.declined:  # a hole would make all after it useless
                 sequence.kept = min(sequence.kept, first)
+                # Each retry covers all that is missing, and what lies past the limit of one call
+                # is always declined, so the retries come ever further apart.
+                sequence.tried = max(sequence.tried, end + 2**sequence.failed_stores - 1)
+                sequence.failed_stores += 1
+            else:
+                sequence.failed_stores = 0
 
         def store(adapter: str | None) -> None:
             if (cache := self._link.cache) and adapter == sequence.adapter:

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import threading
+from dataclasses import replace
 from unittest import mock
 
 
@@ -120,6 +121,23 @@ class Engine:
 
     def refused_lookups(self):
         return self._lookup.call_count
+
+    def limit_cache_calls(self, blocks):
+        from kvferry import Cache, limits
+
+        limit = replace(limits.BLOCKS_PER_CACHE_CALL, maximum=blocks)
+        self._faults.callback(self._reopen_cache)
+        self._faults.enter_context(mock.patch.object(limits, "BLOCKS_PER_CACHE_CALL", limit))
+        counted = mock.patch.object(Cache, "store", autospec=True, side_effect=Cache.store)
+        self._store = self._faults.enter_context(counted)
+        self._reopen_cache()
+
+    def stores(self):
+        return self._store.call_count
+
+    def _reopen_cache(self):
+        scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
+        scheduler.connector._scheduling._link.failed(TimeoutError("the test says so"))
 
     def mend(self):
         self._faults.close()

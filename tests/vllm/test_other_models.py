@@ -100,6 +100,17 @@ def test_a_lookup_that_is_refused_is_not_repeated_at_every_step(engine):
     assert engine.refused_lookups() == 1
 
 
+def test_a_prompt_past_the_limit_of_one_call_hits_up_to_it_and_is_seldom_stored_again(engine):
+    tokens, new_blocks = prompt("too long", 3 * B - 1), 12
+    engine.limit_cache_calls(4)  # Each of the model's two layer groups gets two blocks.
+    cold = run(engine, tokens, new=new_blocks * B)
+    stores = engine.stores()
+    warm = run(engine, [*tokens, *cold["tokens"][: 2 * B]])
+    engine.mend()
+    assert (warm["cached"], warm["tokens"]) == (2 * B, cold["tokens"][2 * B : 2 * B + 8])
+    assert stores <= new_blocks / 2
+
+
 def test_adapters_are_kept_apart_by_their_weights(engine, tiny):
     tokens = prompt("adapted")
     adapters = [None, ("x", 1, str(tiny / "a")), ("x", 2, str(tiny / "b"))]
