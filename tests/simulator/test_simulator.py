@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from kvferry_leader.cache import caches, leases, sharing, tree
-from kvferry_leader.core import members, order, pools, scheduler
+from kvferry_leader.core import members, order, partial_labels, pools, scheduler
 from tests.simulator.world import World
 
 SEEDS = 200
@@ -65,7 +65,12 @@ def a_failed_rank_counts_as_done(patch):
 
 
 def a_worker_that_returns_loses_its_disk(patch):
-    patch(members.Member, "take_labels", lambda self, page: None)
+    def dispute_all(self, rank, labels, valid):
+        disputed = (valid | labels).nonzero()[0]
+        valid[:] = 0
+        return partial_labels.Comparison(disputed[:0], disputed)
+
+    patch(partial_labels.PartialLabels, "compare", dispute_all)
 
 
 def a_block_is_a_hit_before_it_is_written(patch):
