@@ -1,6 +1,7 @@
 """What labels hold beside their stamps. A note's meaning is the leader's alone."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvferry.ids import Ids, Index
 
@@ -19,6 +20,12 @@ class Notes:
         if not self._blank or notes.strip(b"\0"):
             self.rows[blocks] = np.frombuffer(notes or bytes(NOTE.itemsize), NOTE)
             self._blank = False
+
+    def copy_from(self, other: "Notes", where: NDArray[np.bool_]) -> None:
+        """Take the notes of the marked blocks from `other`, which may have fewer blocks."""
+        count = len(other.rows)
+        np.copyto(self.rows[:count], other.rows, where=where[:count])
+        self._blank &= other._blank
 
     def encode(self, blocks: slice) -> bytes:
         return b"" if self._blank else self.rows[blocks].tobytes()

@@ -68,7 +68,7 @@ def _metrics_target(member: Member, scraper: Machine, leader_ip: IpAddress | Non
         return ""
     if not address.is_loopback or location.machine.is_same_as(scraper):
         return str(address)
-    if location.metrics_on_every_interface and location.machine.is_leaders:
+    if location.metrics_on_every_interface and location.machine.runs_the_leader:
         return str(address._replace(host=str(leader_ip)))
     return ""
 
@@ -105,10 +105,10 @@ def _locate_data_port(port: HostPort, machine: Machine, dual_stack: bool) -> tup
 def _identify(origin: IpAddress | None, announced_id: str = "", hostname: str = "") -> Machine:
     known_id = "" if announced_id == UNKNOWN_MACHINE_ID else announced_id
     if known_id and machine_id() != UNKNOWN_MACHINE_ID:
-        is_leaders = known_id == machine_id()
+        runs_the_leader = known_id == machine_id()
     else:
-        is_leaders = origin is not None and is_own_address(origin)
-    return Machine(known_id, origin, hostname, is_leaders)
+        runs_the_leader = origin is not None and is_own_address(origin)
+    return Machine(known_id, origin, hostname, runs_the_leader)
 
 
 def _origin(peer: str) -> IpAddress | None:

@@ -96,6 +96,7 @@ def test_shutdown_writes_the_most_valuable_first_and_reports_what_is_left():
     assert [cache.lookup(prompt) for prompt in (under_way, precious, recent, old)] == [8, 8, 4, 0]
     [warning] = cache.warnings()
     assert warning.facts == {"group": "default", "unwritten_blocks": 12}
+    assert "--drain-timeout" in warning.message
 
 
 def test_shutdown_does_not_push_better_blocks_off_a_small_disk():
@@ -107,6 +108,21 @@ def test_shutdown_does_not_push_better_blocks_off_a_small_disk():
     cache.finish()
     cache.restart(0, cache.save())
     assert [cache.lookup(prompt) for prompt in prompts] == [0, 0, 0, 0, 8, 8]
+    assert "no room" in cache.warnings()[0].message
+
+
+def test_a_leader_that_shuts_down_is_idle_once_every_backlog_is_on_disk():
+    script = Script()
+    caches = [ScriptedCache(script, name, disk=64) for name in "ab"]
+    for cache in caches:
+        cache.store(keys_of("prompt", 40))
+    script.core.drain(script.now)
+    script.finish_deferred_work()
+    for cache in caches:
+        assert not script.core.idle
+        cache.finish()
+        assert cache.state.tiers[1].used == 40
+    assert script.core.idle
 
 
 def test_no_block_on_a_stalled_disk_is_promised_until_it_answers_again():

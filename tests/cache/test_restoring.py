@@ -6,6 +6,7 @@ import pytest
 from kvferry import IoError
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1.worker_pb2 import LabelPage
+from kvferry_leader.core import scheduler
 from tests.cache.scripted import BLOCK_TOKENS, Saved, ScriptedCache, keys_of
 from tests.leader.script import Script
 
@@ -51,6 +52,9 @@ def test_a_start_on_an_unmounted_disk_loses_nothing(ranks, unmounted, new_leader
     else:
         cache.restart(unmounted)
     assert cache.lookup(PROMPT[:5]) == 0
+    if ranks > 1 or not new_leader:
+        [warning] = cache.warnings()
+        assert f"6 blocks on disk, and ranks [{unmounted}] have none" in warning.message
     meanwhile = keys_of("meanwhile", 4)
     if ranks > 1 or not new_leader:  # Otherwise nobody knows which blocks to leave alone.
         cache.store(meanwhile)
@@ -74,6 +78,34 @@ def test_a_reset_while_a_disk_is_unmounted_holds_when_it_is_back(ranks):
     cache.reset()
     cache.restart(0, saved)
     assert cache.lookup(PROMPT) == 0
+
+
+def test_such_a_reset_outranks_the_older_charter_of_a_rank_that_returns_to_a_later_leader():
+    cache = filled(2)
+    for _ in range(3):
+        cache.reset()
+    cache.store(PROMPT)
+    cache.finish()
+    old = cache.save()
+    cache = ScriptedCache(Script(epoch=5000), ranks=2, host=16, disk=16)
+    cache.reset()
+    cache.restart(0, old)
+    found = [Saved(cache.script.orders("keep")[-1].memo, old.pages), old]
+    cache = ScriptedCache(Script(epoch=9000), ranks=2, host=16, disk=16, saved=found)
+    assert cache.lookup(PROMPT) == 0
+
+
+def test_the_charter_that_workers_get_last_is_the_latest_even_if_work_was_deferred(monkeypatch):
+    cache = filled()
+    monkeypatch.setattr(scheduler, "STEPS_PER_EVENT", 2)
+    for number in range(8):
+        table = pb.BlockTable(positions=[0], ids=[0])
+        cache.call(store=pb.Store(keys=keys_of(number, 1)[0], pool="device", tables=[table]))
+    for _ in range(2):
+        cache.call(reset=pb.Reset())
+    cache.script.finish_deferred_work()
+    serials = [pb.Charter.FromString(keep.memo).serial for keep in cache.script.orders("keep")]
+    assert (serials, serials[-1]) == (sorted(serials), 3)
 
 
 def test_a_block_written_while_a_disk_is_unmounted_does_not_get_its_old_content_back():

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from kvferry_leader.cache import caches, leases, sharing, tree
-from kvferry_leader.core import members, order, partial_labels, pools, scheduler
+from kvferry_leader.core import members, order, pools, scheduler, unconfirmed_labels
 from tests.simulator.world import World
 
 SEEDS = 200
@@ -68,9 +68,9 @@ def a_worker_that_returns_loses_its_disk(patch):
     def dispute_all(self, rank, labels, valid):
         disputed = (valid | labels).nonzero()[0]
         valid[:] = 0
-        return partial_labels.Comparison(disputed[:0], disputed)
+        return unconfirmed_labels.Comparison(valid != 0, disputed)
 
-    patch(partial_labels.PartialLabels, "compare", dispute_all)
+    patch(unconfirmed_labels.UnconfirmedLabels, "compare", dispute_all)
 
 
 def a_block_is_a_hit_before_it_is_written(patch):

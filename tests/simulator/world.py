@@ -377,7 +377,7 @@ class World:
         for worker in self.workers:
             self._exchange(worker)  # an order to forget may still be on its way
             used = {p.name: p.used for p in self.core.describe(worker.group).groups[0].pools}
-            partial = self.core.groups[worker.group].pools["disk"].partial.stamps.tolist()
+            partial = self.core.groups[worker.group].pools["disk"].unconfirmed.stamps.tolist()
             for name, kept in (("host", [0] * BLOCKS), ("disk", partial)):
                 labels = zip(worker.pools[name].labels, kept, strict=True)
                 assert used[name] == sum(ours not in (0, k) for ours, k in labels), "labels leaked"

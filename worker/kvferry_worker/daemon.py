@@ -81,7 +81,7 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
             link.leave()
             await asyncio.sleep(settings.drain_timeout)
             if unfinished := len(copies):
-                log.warning("the drain timeout has run out, with %d copies unfinished", unfinished)
+                log.warning("the drain timeout has run out; unfinished copies: %d", unfinished)
             await copies.stop_all(WorkerLost("the worker shut down"))
             await asyncio.sleep(_LAST_WORDS_S)
 

@@ -34,6 +34,11 @@ _WEIGHTS = np.arange(1, _WORDS, dtype=np.int64)
 _PRIME = 65_521
 
 
+def store_times(metadata: Metadata) -> NDArray[np.uint64]:
+    """Return a view of when each full block was stored, as rows of an epoch and a stamp."""
+    return metadata["parent"]
+
+
 def encode(metadata: Metadata) -> bytes:
     """Set each record's checksum, and return the records as bytes."""
     metadata["checksum"] = _checksums(metadata)

@@ -218,7 +218,7 @@ class Cache:
         notes = np.zeros(len(slots), block_metadata.FIELDS)
         notes["key"], notes["generation"] = call.keys[places], self._generation
         time = self._scheduler.epoch, self._scheduler.new_stamp()
-        notes["parent"] = np.array(time, np.uint64)
+        block_metadata.store_times(notes)[:] = np.array(time, np.uint64)
         notes["position"] = np.minimum(call.first + places, np.iinfo(np.uint16).max)
         notes["group"], notes["retention"] = admitted.groups, self.tree.slots.retention[slots]
         notes["duration_s"] = self.tree.slots.duration_s[slots]

@@ -113,23 +113,26 @@ class Caches:
         seat = self.seats.get(group.name)
         charters = [seat.charter] if seat else []
         charters += filter(None, (_read_charter(m.memo, group) for m in group.members.values()))
-        if seat and seat.was_reset:  # Another disk's charter must not undo that.
+        if seat and seat.was_reset:
+            # A disk that was not mounted then must not undo the reset, under any leader.
+            others = [c.serial for c in charters if c.generation != seat.charter.generation]
+            seat.charter.serial = max(seat.charter.serial, max(others, default=0) + 1)
             self._build(group, seat.charter, now)
         elif charters:
             self._build(group, _latest(charters, group), now)
 
     def check_disk(self, group: Group) -> None:
-        """Call it when a worker says that its disk has stalled, or answers again."""
+        """Stop or resume using the group's disks, after a worker has reported on its own."""
         if cache := self._cache_of(group):
             cache.check_disk()
 
     def pause(self, group: Group) -> None:
-        """Call it when a group has lost a worker."""
+        """Stop the background copies of a group that has lost a worker."""
         if cache := self._cache_of(group):
             cache.pause()
 
     def flush(self, group: Group, now: float) -> None:
-        """Call it when a group's workers are about to shut down."""
+        """Start writing the group's host blocks to disk, since its workers are shutting down."""
         if cache := self._cache_of(group):
             cache.flush(now)
 
@@ -214,7 +217,7 @@ class Caches:
             if before is not None:  # what it gives back, it gives back empty
                 given_back = np.arange(before, min(pool.cache_from, pool.capacity))
                 self._scheduler.forget(group, pool, given_back)
-                pool.empty(given_back)  # Blocks that only some ranks hold go too.
+                pool.mark_empty(given_back)  # Blocks that only some ranks hold go too.
         if tiers := find_tiers(group, charter.spec):
             blocks = sum(tier.capacity for tier in tiers)
             seat.policy = seat.policy or new_policy(charter.spec.policy, blocks)
@@ -223,8 +226,6 @@ class Caches:
             )
             seat.cache.restore_page(now)
         self._scheduler.accept(_keeping(group, charter, Terms(0, limits.DEFAULT_TIMEOUT_S)), now)
-        for transfer in seat.waiting:  # or it would put the earlier charter back
-            transfer.memo = charter.SerializeToString()
         self._advance(seat, now)
         return seat
 
@@ -253,7 +254,9 @@ class Caches:
 
 
 def _keeping(group: Group, charter: pb.Charter, given: Terms) -> Transfer:
-    return Transfer(group, None, None, *given, route="", memo=charter.SerializeToString())
+    """Make `charter` the group's memo, and return a transfer that gives it to every worker."""
+    group.memo = charter.SerializeToString()
+    return Transfer(group, None, None, *given, route="", keeps_memo=True)
 
 
 def _latest(charters: list[pb.Charter], group: Group) -> pb.Charter:

@@ -45,7 +45,7 @@ class FreeRows:
         self._stack[self._count :][: len(rows)] = rows[::-1]
         self._count += len(rows)
 
-    def take_last(self, rows: Index) -> None:
+    def move_to_back(self, rows: Index) -> None:
         """Make those of `rows` that are free the last to be taken."""
         stack = self._stack[: self._count]
         last = np.isin(stack, rows)

@@ -19,6 +19,7 @@ from kvferry_leader.core.groups import Group
 from kvferry_leader.core.scheduler import Scheduler
 
 _HOST, _DISK = 0, 1
+_MAX_BLOCKS_RANKED = 1 << 18  # Ranking more would hold up the leader. They go by position instead.
 _MAX_DOUBLINGS = 17  # These span the longest prompt. Keys that form a loop would never end.
 
 
@@ -63,7 +64,10 @@ class Offloader(Background):
         if len(slots) <= self._target.capacity:
             slots = self._due(slots)
         positions = self._source.notes(slots)["position"]
-        order = np.lexsort((positions, -self._values(slots)))
+        if len(slots) <= _MAX_BLOCKS_RANKED:
+            order = np.lexsort((positions, -self._values(slots)))
+        else:
+            order = positions.argsort(kind="stable")
         self.offer(slots[order[: self._target.capacity]])
 
     def count_unwritten(self) -> int:

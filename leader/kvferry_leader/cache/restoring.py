@@ -48,17 +48,17 @@ class Restorer:
             work += next(self._steps)
         if not self._unread:
             self.close()
-            self._spare_partial_blocks()
+            self._spare_unconfirmed_blocks()
 
     def close(self) -> None:
         """Drop the generator, which refers to this object and so to the whole tree."""
         self._steps = iter(())
 
-    def _spare_partial_blocks(self) -> None:
+    def _spare_unconfirmed_blocks(self) -> None:
         """Overwrite those blocks last that come back if a rank's disk does."""
         for tier, free in zip(self._tiers, self._tree.slots.free, strict=True):
-            if tier.pool.partial and len(ids := np.flatnonzero(tier.pool.partial.stamps)):
-                free.take_last(tier.slots(ids))
+            if tier.pool.unconfirmed and len(ids := np.flatnonzero(tier.pool.unconfirmed.stamps)):
+                free.move_to_back(tier.slots(ids))
 
     def _sort_and_read(self) -> Iterator[int]:
         """No label says when its block was last used. Deep blocks go first in line, since evicting

@@ -8,6 +8,7 @@ import numpy as np
 
 from kvferry import limits
 from kvferry.v1 import cache_pb2 as pb
+from kvferry_leader.cache import block_metadata
 from kvferry_leader.cache.index import Keys
 from kvferry_leader.cache.rules import Presence
 from kvferry_leader.cache.tiers import Tier
@@ -38,7 +39,7 @@ class Holder:
         for index, tier in enumerate(self.tiers if borrower.stored_since and grid.any() else ()):
             slots = grid[:, :, index]
             found = slots != 0
-            epochs, stamps = tier.notes(slots[found].astype(np.intp))["parent"].T
+            epochs, stamps = block_metadata.store_times(tier.notes(slots[found].astype(np.intp))).T
             after_reset = np.zeros(len(stamps), bool)
             for epoch, first_stamp in borrower.stored_since.items():
                 after_reset |= (epochs == np.uint64(epoch)) & (stamps >= np.uint64(first_stamp))

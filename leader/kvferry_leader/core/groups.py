@@ -37,11 +37,12 @@ class Group:
         self.name = name
         self.ranks = ranks
         self.sharing_domain = sharing_domain
-        self.warned_of: set[str] = set()  # the groups that it was seen to share with unchecked
+        self.senders_warned_about: set[str] = set()
         self.members: dict[int, Member] = {}
         self.transfers: dict[int, Transfer] = {}  # by stamp, until nothing is left of them
         self.format = Format()  # of the members present, or else of the last
         self.block_bytes: list[int] = []  # by rank, when it last had them all
+        self.memo = b""  # what its workers are to keep for later leaders
         self.ready = False
         self.has_data_ports = False
         self.reachability = Reachability({})

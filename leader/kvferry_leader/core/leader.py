@@ -6,6 +6,8 @@ An event that concerns thousands of transfers, such as a lost worker, is finishe
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from kvferry import limits
 from kvferry.errors import (
     Cancelled,
@@ -50,6 +52,7 @@ class Leader:
         self.caches = Caches(self.scheduler)
         self.handoffs = Handoffs(self.scheduler, self.groups, silence_limit_s)
         self.draining = False
+        self._groups_to_flush: list[Group] = []  # one in each tick
         self._members: dict[Member, None] = {}  # joined or joining
 
     # Callers
@@ -91,8 +94,7 @@ class Leader:
         """Accept nothing new."""
         self.draining = True
         self.handoffs.drop(LeaderLost("the leader is shutting down"))
-        for group in self.groups.values():  # Their workers may be shutting down too.
-            self.caches.flush(group, now)
+        self._groups_to_flush = list(self.groups.values())  # Their workers may shut down too.
         self.scheduler.advance(now)
 
     def find(self, request_id: str, epoch: int) -> Transfer:
@@ -146,7 +148,7 @@ class Leader:
             group.last_present_at = now
             group.refresh()
             if member.leaving or self.draining:
-                self._warn_of_unwritten_blocks(group)
+                self._warn_of_unwritten_blocks(group, member)
             self.caches.pause(group)
             self.scheduler.lost(group, member, why, now)
             self.scheduler.advance(now)
@@ -164,6 +166,8 @@ class Leader:
         for group in list(self.groups.values()):
             if not group.members and now - group.last_present_at >= limits.ABSENCE_LIMIT_S:
                 self._forget_group(group)
+        if self._groups_to_flush:
+            self.caches.flush(self._groups_to_flush.pop(), now)
         self.caches.tick(now)
         self.handoffs.tick(now)
         self.scheduler.ring_alarms(now)
@@ -174,24 +178,44 @@ class Leader:
     @property
     def has_deferred_work(self) -> bool:
         """Whether long work is under way that each tick does a part of."""
-        return self.caches.restoring or self.scheduler.has_deferred_work
+        return (
+            self.caches.restoring or self.scheduler.has_deferred_work or any(self._groups_to_flush)
+        )
 
     @property
     def idle(self) -> bool:
-        return all(map(self._is_idle, self.groups.values()))
+        return not self._groups_to_flush and all(map(self._is_idle, self.groups.values()))
 
     def _is_idle(self, group: Group) -> bool:
         all_ended = all(transfer.ended for transfer in group.transfers.values())
         return all_ended and not self.caches.is_writing_to_disk(group)
 
-    def _warn_of_unwritten_blocks(self, group: Group) -> None:
-        if count := self.caches.count_unwritten(group):
+    def _warn_of_unwritten_blocks(self, group: Group, member: Member) -> None:
+        """Say what a drain has left in host memory, when the first of the group's links ends."""
+        if not (count := self.caches.count_unwritten(group)):
+            return
+        if not member.leaving:
+            why = "The next leader writes them, if the workers are still running"
+        elif self.caches.is_writing_to_disk(group):
+            why = "The time ran out, so give the workers and the leader a longer --drain-timeout"
+        else:
+            why = "Their writes failed, the disk had no room for them, or their prefix was gone"
+        message = f"{count:,} cached blocks of group {group.name} were left unwritten at shutdown"
+        facts = {"group": group.name, "unwritten_blocks": count}
+        self.effects.append(Warned(f"{message}. {why}", facts))
+
+    def _warn_of_empty_disks(self, group: Group) -> None:
+        disk = group.pools.get("disk")
+        if not (group.ready and disk and disk.unconfirmed and disk.unconfirmed.lacking_ranks):
+            return
+        if not disk.stamps.any():
+            count, ranks = np.count_nonzero(disk.unconfirmed.stamps), disk.unconfirmed.lacking_ranks
             message = (
-                f"{count:,} blocks of the cache of group {group.name} were left unwritten at"
-                " shutdown, and are lost with the workers' host memory. If the time ran out, give"
-                " the workers and the leader a longer --drain-timeout"
+                f"group {group.name} had {count:,} blocks on disk, and ranks {ranks} have none of"
+                " them. If a --disk-dir is not mounted, mount it and restart that worker: the"
+                " blocks come back, unless they have been overwritten by then"
             )
-            self.effects.append(Warned(message, {"group": group.name, "unwritten_blocks": count}))
+            self.effects.append(Warned(message, {"group": group.name}))
 
     def _check_epoch(self, epoch: int) -> None:
         if epoch not in (0, self.epoch):
@@ -250,6 +274,7 @@ class Leader:
             stamp, copy = member.stuck.popitem()
             self.scheduler.stand_in_for(admit_stuck(copy, member, group), member, stamp, now)
         self.caches.restore(group, now)
+        self._warn_of_empty_disks(group)
 
     def _add_pools(self, member: Member, holdings: Holdings, now: float) -> None:
         group, verdict = self.groups[member.group_name], Verdict()
@@ -267,6 +292,7 @@ class Leader:
             self._take_in(group, member, list(holdings.pools))
             if not all(spec.memory_id for spec in holdings.pools):
                 self.caches.restore(group, now)
+                self._warn_of_empty_disks(group)
 
     def _take_in(self, group: Group, member: Member, specs: list[PoolSpec]) -> None:
         for pool, stale in group.take_in(member, specs).items():
@@ -295,7 +321,7 @@ class Leader:
             self.scheduler.replaced(group, rank, None)
         self.caches.forget(group)
         for other in self.groups.values():
-            other.warned_of.discard(group.name)
+            other.senders_warned_about.discard(group.name)
         del self.groups[group.name]
 
 

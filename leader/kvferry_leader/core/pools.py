@@ -21,7 +21,7 @@ from kvferry.v1.types_pb2 import POOL_KIND_DISK
 from kvferry.v1.worker_pb2 import PoolSpec
 from kvferry_leader.core.members import Labels
 from kvferry_leader.core.order import BlockOrder
-from kvferry_leader.core.partial_labels import PartialLabels
+from kvferry_leader.core.unconfirmed_labels import UnconfirmedLabels
 
 if TYPE_CHECKING:
     from kvferry_leader.core.transfer import Transfer
@@ -42,7 +42,7 @@ class Pool:
         self.stamps: Stamps = labels.stamps if labels else np.zeros(0, STAMP)
         self.notes = labels.notes if labels else Notes(0)
         # Only a disk's labels can come back after a rank has reported that it lacks them.
-        self.partial = PartialLabels() if spec.kind == POOL_KIND_DISK else None
+        self.unconfirmed = UnconfirmedLabels() if spec.kind == POOL_KIND_DISK else None
         self.cache_from: int | None = None  # the first id that has been handed to a cache
         self.on_lost: Callable[[Index], None] | None = None
 
@@ -54,19 +54,19 @@ class Pool:
         if spec.capacity > self._size:
             self._size = spec.capacity
             self.order.grow(self._size)
-            if self.partial:
-                self.partial.grow(self._size)
+            if self.unconfirmed:
+                self.unconfirmed.grow(self._size)
         if self.attached:
             return np.zeros(0, np.intp)
         self.stamps = self._padded(self.stamps)
         self.notes.grow(self._size)
         reported = self._padded(labels.stamps if labels else None)
-        if self.partial is None:
-            self.empty(disputed := np.flatnonzero(self.stamps != reported))
+        if self.unconfirmed is None:
+            self.mark_empty(disputed := np.flatnonzero(self.stamps != reported))
             return disputed
-        adopted, disputed = self.partial.compare(rank, reported, self.stamps)
-        if labels and len(adopted):
-            self.notes.put(adopted, labels.notes.rows[adopted].tobytes())
+        adopted, disputed = self.unconfirmed.compare(rank, reported, self.stamps)
+        if labels and adopted.any():
+            self.notes.copy_from(labels.notes, adopted)
         return disputed
 
     def check_source(self, ids: Index) -> bytes:
@@ -95,26 +95,26 @@ class Pool:
         if not self.attached:
             self.stamps[ids] = stamp
             self.notes.put(ids, notes)
-            if self.partial:
-                self.partial.discard(ids)
+            if self.unconfirmed:
+                self.unconfirmed.discard(ids)
 
-    def empty(self, ids: Index) -> None:
+    def mark_empty(self, ids: Index) -> None:
         """Take these blocks for empty, whatever a rank may report of them later."""
         self.stamps[ids] = 0
-        if self.partial:
-            self.partial.discard(ids)
+        if self.unconfirmed:
+            self.unconfirmed.discard(ids)
 
     def lose(self, ids: Index, stamps: Stamps) -> None:
         """What these stamps name has turned out damaged."""
         lost = np.unique(ids[self._known_stamps(ids) == stamps])
-        self.empty(lost)
+        self.mark_empty(lost)
         if self.on_lost:
             self.on_lost(lost)
 
     def retract(self, ids: Index, stamp: int) -> None:
         """Empty the blocks that bear this stamp; the others belong to later writes."""
         if not self.attached:
-            self.empty(ids[self._known_stamps(ids) == stamp])
+            self.mark_empty(ids[self._known_stamps(ids) == stamp])
 
     def describe(self) -> PoolState:
         return PoolState(
@@ -126,7 +126,11 @@ class Pool:
         )
 
     def _known_stamps(self, ids: Index) -> Stamps:
-        return self.stamps[ids] | self.partial.stamps[ids] if self.partial else self.stamps[ids]
+        return (
+            self.stamps[ids] | self.unconfirmed.stamps[ids]
+            if self.unconfirmed
+            else self.stamps[ids]
+        )
 
     def _padded(self, stamps: Stamps | None) -> Stamps:
         if stamps is not None and len(stamps) == self._size:

@@ -21,14 +21,14 @@ class Machine:
     id: str = ""  # This is empty if the caller did not say, as older workers do not.
     origin: IpAddress | None = None  # The address that the connection came from.
     hostname: str = ""
-    is_leaders: bool = True
+    runs_the_leader: bool = True
 
     def is_same_as(self, other: Machine) -> bool:
         if self.id and other.id:
             return self.id == other.id
-        if self.origin == other.origin or (self.is_leaders and other.is_leaders):
+        if self.origin == other.origin or (self.runs_the_leader and other.runs_the_leader):
             return True
-        if self.is_leaders or other.is_leaders or not (self.origin and other.origin):
+        if self.runs_the_leader or other.runs_the_leader or not (self.origin and other.origin):
             return False
         # One machine has an address in each family, so those two cannot be compared.
         return self.origin.version != other.origin.version and self.hostname == other.hostname
@@ -36,7 +36,7 @@ class Machine:
     @property
     def is_behind_proxy(self) -> bool:
         """Whether it is another machine, whose connection a proxy beside the leader passed on."""
-        return not self.is_leaders and self.origin is not None and self.origin.is_loopback
+        return not self.runs_the_leader and self.origin is not None and self.origin.is_loopback
 
 
 @dataclass(frozen=True)

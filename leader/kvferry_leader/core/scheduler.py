@@ -127,15 +127,19 @@ class Scheduler:
     def forget(self, group: Group, pool: Pool, ids: Index) -> None:
         """Empty blocks at once, out of turn."""
         if len(ids := ids[pool.stamps[ids] != 0]):
-            pool.empty(ids)
+            pool.mark_empty(ids)
             self._effects += forget(group.members.values(), pool.name, ids)
 
     def warn_if_weights_may_differ(self, receiver: Group, sender: Group) -> None:
         """Warn, once for each pair, of groups that share blocks though nobody said they may."""
         vouched_for = receiver.format.model_id or receiver.sharing_domain
-        if vouched_for or sender.name in receiver.warned_of or receiver.name in sender.warned_of:
+        if (
+            vouched_for
+            or sender.name in receiver.senders_warned_about
+            or receiver.name in sender.senders_warned_about
+        ):
             return
-        receiver.warned_of.add(sender.name)
+        receiver.senders_warned_about.add(sender.name)
         message = (
             f"groups {receiver.name} and {sender.name} share blocks, and neither has a model id. If"
             " they serve different weights, such as fine-tunes of one model, they get wrong KV."
@@ -408,6 +412,8 @@ def _blame(member: Member, report: Report) -> KvferryError:
 
 
 def _deadline_exceeded(transfer: Transfer) -> KvferryError:
+    if transfer.timeout_s < 1e-6:  # Clients send what is left of their time, and never zero.
+        return DeadlineExceeded("the transfer's time had run out when it reached the leader")
     return DeadlineExceeded(f"the transfer did not end within {transfer.timeout_s:.3g} s")
 
 

@@ -59,7 +59,7 @@ class Transfer:
     priority: int
     timeout_s: float
     route: str = "none"  # empty for what is not counted as a transfer
-    memo: bytes = b""  # for the workers to keep, instead of copying
+    keeps_memo: bool = False  # It has the workers keep the group's memo, and copies nothing.
     held: bool = False  # it waits for `Scheduler.unhold`, or is an offer's hold or an early take
     # One with parts is only their sum: it ends when they all have, and settles likewise.
     parts: Sequence[Transfer] = ()
@@ -145,8 +145,9 @@ class Transfer:
                 )
 
     def order(self, now: float) -> Order:
-        if self.memo:
-            return Order(keep=Keep(stamp=self.stamp, memo=self.memo))
+        if self.keeps_memo and self.group:
+            # It sends the memo as it is now, so that one which starts late undoes no later reset.
+            return Order(keep=Keep(stamp=self.stamp, memo=self.group.memo))
         order = Order()
         copy = order.copy
         copy.stamp, copy.priority, copy.timeout_s = self.stamp, self.priority, self.deadline - now
