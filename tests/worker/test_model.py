@@ -121,6 +121,11 @@ def test_a_block_is_sized_from_the_config(read, document, options, block_bytes, 
         (QWEN3 | {"attn_type_list": [1, 0] * 14}, "attn_type_list shows recurrent"),
         (QWEN3 | {"layer_group_size": 4}, "layer_group_size shows recurrent"),
         (QWEN3 | {"gated_delta_net": {"enable": True}}, "gated_delta_net shows recurrent"),
+        (QWEN3 | {"mamba_d_state": 128, "layer_types": ["attention"] * 28}, "recurrent"),
+        (QWEN3 | {"indexer_config": {"model_type": "x", "index_head_dim": 128}}, "indexer"),
+        (QWEN3 | {"ssm_config": {"model_type": "mamba2", "state_size": 128}}, "recurrent"),
+        (QWEN3 | {"attention_config": {"kv_lora_rank": 512}}, "kv_lora_rank shows latent"),
+        (QWEN3 | {"compression_config": {"kv_cache_scheme": {"num_bits": 8}}}, "--dtype"),
         (QWEN3 | {"model_type": "falcon_h1", "layer_types": ["attention"] * 28}, "recurrent"),
         (QWEN3 | {"cross_attention_layers": [0]}, "cross-attention"),
         (QWEN3 | {"total_ut_steps": 4}, "total_ut_steps shows layers that run more than once"),
@@ -137,7 +142,6 @@ def test_what_cannot_be_worked_out_is_refused_by_name(read, document, cause):
     [
         {"attn_type_list": [1] * 28},
         {"full_attention_interval": 1, "total_ut_steps": 1},
-        {"mamba_d_state": 128, "layer_types": ["attention"] * 28},
         {"swa_head_dim": 128, "num_global_key_value_heads": 8, "global_head_dim": None},
         {"num_key_value_heads_per_layer": [8] * 28, "num_key_value_heads": [8] * 28},
         {"num_attention_heads_per_layer": [16, 32] * 14},
@@ -154,6 +158,11 @@ def test_what_cannot_be_worked_out_is_refused_by_name(read, document, cause):
 )
 def test_a_key_whose_value_leaves_the_cache_alone_changes_nothing(read, keys):
     assert read(QWEN3 | keys) == read({"text_config": QWEN3 | keys}) == read(QWEN3)
+
+
+def test_a_hybrid_family_whose_layers_are_all_attention_is_read(read):
+    keys = {"mamba_d_state": 128, "layer_types": ["attention"] * 28}
+    assert read(QWEN3 | keys | {"model_type": "granitemoehybrid"}) == read(QWEN3)
 
 
 def test_the_shape_is_worded_as_disk_pools_have_recorded_it(read):

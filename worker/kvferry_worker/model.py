@@ -204,7 +204,7 @@ def _unsupported_features(config: _Config) -> Iterator[tuple[str, str]]:
     entries = config.entries
     if _is_minimax_m3(config):  # `_index_values` works out the size of its indexer.
         entries = [e for e in entries if not re.search(r"index|sparse|layer_types", e.name)]
-    yield from model_keys.unsupported_features(entries, config.number(*_LAYERS) or 1)
+    yield from model_keys.unsupported_features(entries, config.family, config.number(*_LAYERS) or 1)
     if config.keys.get("conv_kernel_size"):  # Elsewhere in a config it belongs to a projector.
         yield "conv_kernel_size", model_keys.CONVOLUTIONS
     for families, feature in _UNSUPPORTED_FAMILIES.items():
@@ -230,7 +230,8 @@ def _uses_latent(config: _Config) -> bool:
 
 def _own_dtype(config: _Config) -> str:
     """Return the dtype that an engine gives the cache when it is told none."""
-    quantization = config.whole.get("quantization_config") or config.keys.get("quantization_config")
+    names = "quantization_config", "compression_config"
+    quantization = [section.get(name) for section in (config.whole, config.keys) for name in names]
     for entry in model_keys.active_entries(quantization, ()):
         if entry.key in ("kv_cache_scheme", "kv_cache_quant_algo") and model_keys.is_set(entry):
             raise ValueError(

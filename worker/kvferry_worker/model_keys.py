@@ -48,6 +48,10 @@ _OTHER_MODELS = (
     r"|code2wav|qformer|perceiver|resampler|projector|aligner|adapter|mtp|draft|eagle)(_|$)"
     r"|^(encoder(_config)?|(quantization|compression)_config|label2id|auto_map)$"
 )
+# A section with a model_type of its own describes another model, unless its name has one of these.
+_PARTS_OF_A_LAYER = r"index|sparse|ssm|mamba|linear|attn|attention|mla"
+# In these hybrid families each layer is of one kind. Others may run both kinds in every layer.
+_ONE_KIND_PER_LAYER = r"granitemoehybrid|lfm2.*|qwen3_(next|5).*|nemotron_h|minimax.*|olmo_hybrid"
 
 
 class Entry(NamedTuple):
@@ -86,7 +90,9 @@ def active_entries(
         yield from active_entries(value, text_path, path)
 
 
-def unsupported_features(entries: list[Entry], layers: int) -> Iterator[tuple[str, str]]:
+def unsupported_features(
+    entries: list[Entry], family: str, layers: int
+) -> Iterator[tuple[str, str]]:
     """Yield the name of each key that turns such a feature on, and what the feature is."""
     layer_kinds = {
         entry.name: entry.value
@@ -95,7 +101,9 @@ def unsupported_features(entries: list[Entry], layers: int) -> Iterator[tuple[st
     }
     # A list of every layer's kind overrules the settings of recurrent layers. Hybrid families
     # write those out even for a model that has only attention, as Granite 4.0 Micro does.
-    kinds_are_listed = any(len(kinds) >= layers for kinds in layer_kinds.values())
+    kinds_are_listed = re.fullmatch(_ONE_KIND_PER_LAYER, family) and any(
+        len(kinds) >= layers for kinds in layer_kinds.values()
+    )
     for entry in entries:
         found = [
             feature
@@ -122,7 +130,9 @@ def unequal_layers(
         nested = entry.sections[len(text_path) :] not in ((), ("attn_config",))
         values = entry.value if isinstance(entry.value, list) else [entry.value]
         restates_a_size = key in sizes and (nested or key != entry.key)
-        if restates_a_size and any(value and value != sizes[key] for value in values):
+        if key == "kv_lora_rank" and nested and key not in sizes and is_set(entry):
+            yield entry.name, "latent attention in a section of its own"
+        elif restates_a_size and any(value and value != sizes[key] for value in values):
             yield entry.name, UNEQUAL
         elif key == "skip" and "per_layer_config" in entry.sections and entry.value:
             yield entry.name, "layers that are skipped"
@@ -143,7 +153,7 @@ def _is_inactive(key: str, value: Any) -> bool:
     if re.search(_OTHER_MODELS, key):
         return True
     return isinstance(value, dict) and (
-        bool(value.get("model_type"))
+        (bool(value.get("model_type")) and not re.search(_PARTS_OF_A_LAYER, key))
         or any(value.get(switch) is False for switch in ("enable", "enabled"))
         or f"{key}_".startswith(_switched_off(value))
     )

@@ -89,8 +89,11 @@ def _read_requests(record: object) -> Iterator[NDArray[np.uint64]]:
     if isinstance(ids, list) and (ids or not isinstance(requests, list)):
         yield np.fromiter(map(_read_id, ids), np.uint64, len(ids))
     elif isinstance(requests, list):
-        for request in requests:
-            yield from _read_requests(request)
+        for number, request in enumerate(requests, 1):
+            try:
+                yield from _read_requests(request)
+            except ValueError as error:
+                raise ValueError(f"request {number}: {error}") from None
 
 
 def _read_id(value: object) -> int:
