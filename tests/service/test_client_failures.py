@@ -28,7 +28,7 @@ from kvferry.v1.transfer_pb2_grpc import (
 from kvferry.v1.types_pb2 import Welcome
 from kvferry_cli.processes import LocalCluster
 from tests.service.test_holding import Event
-from tests.support import BLOCK_BYTES, restart, wait_until
+from tests.support import BLOCK_BYTES, frozen, restart, wait_until
 
 ENDS = Blocks("device", [0]), Blocks("host", [0])
 
@@ -150,6 +150,14 @@ def test_a_call_that_cannot_get_a_thread_is_refused_and_changes_nothing(cluster,
     assert copy_works(unused)
     unused.close()
     asyncio.run(waiting.close())
+
+
+def test_a_client_that_has_opened_a_cache_needs_no_thread_for_a_callback(new_group):
+    group, called = new_group(), threading.Event()
+    cache = group.open_cache()
+    with no_threads(), frozen(group.workers[0]):
+        cache.reset().add_done_callback(lambda _: called.set())
+    assert called.wait(30)
 
 
 def test_a_client_recovers_after_grpc_could_not_start_its_threads(cluster, group):

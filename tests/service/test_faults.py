@@ -132,8 +132,14 @@ def test_a_transfer_whose_pool_was_detached_does_not_settle_while_a_replaced_wor
     cluster, worker, (of_the_engine, of_the_scheduler) = lost_with_the_leader
     cluster.add_group(**POOLS)
     assert not of_the_engine.wait_settled(0.2)
+    with Client(cluster.address) as other, monkeypatch.context() as patch:
+        other.attach("engine", kvferry.shared_array((2, POOLS["block_bytes"])))
+        patch.setattr(limits, "ABSENCE_LIMIT_S", 0)
+        assert not of_the_engine.wait_settled(0.2)  # Neither a namesake nor time proves anything.
     worker.kill()
     assert of_the_engine.wait_settled(30)
+    with Client(cluster.address) as client:
+        wait_until(lambda: "engine" not in client.wait_ready().pools)
     assert not of_the_scheduler.wait_settled(0.2)  # It cannot know that the worker is dead.
     monkeypatch.setattr(limits, "ABSENCE_LIMIT_S", 0)
     assert of_the_scheduler.wait_settled(30)

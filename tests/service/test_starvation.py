@@ -38,6 +38,17 @@ def test_slow_reads_hold_up_nothing_and_those_past_the_limit_are_refused(cluster
     asyncio.run(main(AsyncClient(cluster.address)))
 
 
+def test_a_call_that_expires_behind_a_read_fails_alone(client, group):
+    data, before = group.fill("host", [0]), group.fill("host", [1])
+    read = client._begin_read(Blocks("host", [0]), 60, 0)  # Its turn lasts until it is run.
+    late = group.copy("host", [0], "host", [1], timeout=0.01)
+    patient = group.copy("host", [0], "host", [2])
+    error = late.exception(30)
+    assert (error.reason, error.settled, error.result) == ("DEADLINE_EXCEEDED", True, None)
+    assert (read.run(), patient.exception()) == (data, None)
+    assert group.read("host", [1]) == before
+
+
 def test_slow_waits_hold_up_nothing_and_those_past_the_limit_are_refused(
     cluster, group, monkeypatch
 ):

@@ -215,7 +215,7 @@ class Attachment:
                 return
             self._socket = connection
             self._id = self._request.attachment_id = secrets.randbits(64)
-            self._place = Place(self.group, self.pool, self.rank)
+            self._released.hold(self._id, Place(self.group, self.pool, self.rank), path)
             request = self._request.SerializeToString()
         send_frame(connection, request, self._descriptors)
         with receive_frame(connection) as (answer, _):
@@ -231,6 +231,6 @@ class Attachment:
         with self._changed:
             if self._socket is not None:
                 self._socket.close()
-                self._released.add(self._id, self._place)
+                self._released.release(self._id)
             self._socket, self._attached = None, False
             self._changed.notify_all()

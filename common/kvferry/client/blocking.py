@@ -201,6 +201,8 @@ class Client:
             policy=POLICIES[policy] if policy else EVICTION_POLICY_UNSPECIFIED,
             spare_disk=check_kind(spare_disk, bool | None, "spare_disk is True or False"),
         )
+        # Engines follow a cache's calls by callbacks, and adding one must not fail in mid-step.
+        self._caller.callbacks.start()
         return self._caller.call(
             CacheRequest(group=group, spec=spec, open=Open(reset=reset)),
             lambda result: Cache(self._caller, group, pool, layers, result.cache.spec),

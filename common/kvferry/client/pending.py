@@ -33,6 +33,7 @@ class Pending:
     group: str = ""
     pools: tuple[str, ...] = ()
     is_turn: bool = False  # whether it holds back the calls after it
+    expired: bool = False  # whether its time ran out before it was sent
     sent_on: Connection | None = None
     workers: frozenset[WorkerProcess] = frozenset()  # the group's, as known when it was sent
 
@@ -104,3 +105,10 @@ class PendingCalls:
         while self._deadlines and self._deadlines[0][1] not in self._calls:
             heapq.heappop(self._deadlines)
         return self._deadlines[0][0] if self._deadlines else None
+
+    def pop_due(self, at: float) -> list[Pending]:
+        """Remove and return the calls whose deadlines come before `at`."""
+        due = []
+        while (deadline := self.earliest_deadline()) is not None and deadline < at:
+            due.append(self._calls.pop(self._deadlines[0][1]))
+        return due

@@ -1,13 +1,15 @@
 """The client's stream to the leader, kept open by threads of its own.
 
-Every call put in gets exactly one answer: the leader's, or LeaderLost. When one call is given up,
-all are, so that none runs without those that were submitted before it. An exception in one of the
+Every call put in gets exactly one answer: the leader's, LeaderLost, or a refusal if its time ran
+out before it could be sent. When one call is given up as lost, all are, so that none runs without
+those that were submitted before it. An exception in one of the
 threads counts as a lost connection: the open calls end, and the session dials again.
 """
 
 import contextlib
 import itertools
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -23,7 +25,14 @@ from kvferry.client import forking
 from kvferry.client.connection import Connection, keep_grpc_running
 from kvferry.client.pending import Pending, PendingCalls, Reader
 from kvferry.client.resources import out_of_threads, start_thread
-from kvferry.errors import InvalidRequest, KvferryError, LeaderLost, Unauthenticated, restate
+from kvferry.errors import (
+    DeadlineExceeded,
+    InvalidRequest,
+    KvferryError,
+    LeaderLost,
+    Unauthenticated,
+    restate,
+)
 from kvferry.results import decode_result
 from kvferry.v1.transfer_pb2 import Call, SessionResponse
 from kvferry.wire import encode_item, take_batch
@@ -31,6 +40,9 @@ from kvferry.wire import encode_item, take_batch
 log = logging.getLogger("kvferry")
 
 _WATCH_INTERVAL_S = 0.05
+# A call that is only so late is still sent, so that it fails in its place in the order.
+_SEND_LATE_S = 1.0
+_NEVER_SENT = "the time ran out behind this client's reads and writes, and the call was never sent"
 
 
 class Session:
@@ -45,6 +57,7 @@ class Session:
         self._pending = PendingCalls()
         self._unsent: deque[Pending] = deque()
         self._held: deque[Pending] = deque()
+        self._behind_turn = PendingCalls()  # those in `_held`, by their deadlines
         self._turn: Pending | None = None
         self._connection: Connection | None = None
         self._idle_channel: grpc.Channel | None = None
@@ -74,9 +87,8 @@ class Session:
 
     def tell(self, call: Call) -> None:
         """Send a cancel or a proceed. Nobody needs its answer, and no limit refuses it."""
-        deadline = time.monotonic() + limits.DEFAULT_TIMEOUT_S
         with contextlib.suppress(InvalidRequest):  # closed, so the future is ending anyway
-            self._queue(Pending(call, Future(), deadline, decode_result), limited=False)
+            self._queue(Pending(call, Future(), math.inf, decode_result), limited=False)
 
     def begin_turn(self, future: Future[Any], timeout_s: float) -> Pending:
         """Keep a place in the order for a call on another stream. `end_turn` must follow.
@@ -152,13 +164,19 @@ class Session:
             pending.call.tag = next(self._tags)
             self._pending.add(pending)
             self._held.append(pending)
+            if self._turn is not None:
+                self._behind_turn.add(pending)
             self._release_held()
 
     def _release_held(self) -> None:
         if self._connection and not self._unsent:
             self._connection.bell.put(None)
         while self._held and self._turn is None:
-            self._unsent.append(pending := self._held.popleft())
+            pending = self._held.popleft()
+            self._behind_turn.pop(pending.call.tag)
+            if pending.expired:
+                continue
+            self._unsent.append(pending)
             if pending.is_turn:
                 self._turn = pending
 
@@ -253,7 +271,18 @@ class Session:
                 self._give_up_unsent(cause)
                 log.exception("the client's timer failed")
 
+    def _refuse_expired(self) -> None:
+        """End the calls whose time has run out behind reads and writes."""
+        with self._lock:
+            expired = self._behind_turn.pop_due(time.monotonic() - _SEND_LATE_S)
+            for pending in expired:
+                pending.expired = True
+                self._pending.pop(pending.call.tag)
+        for pending in expired:
+            pending.abandon(DeadlineExceeded(_NEVER_SENT))
+
     def _check_time(self) -> None:
+        self._refuse_expired()
         with self._lock:
             now, connection, live = time.monotonic(), self._connection, self._live()
             silent = connection and not connection.lost and connection.silence.too_long(now)
@@ -312,6 +341,7 @@ class Session:
         open_calls, self._pending = self._pending.all(), PendingCalls()
         self._unsent.clear()
         self._held.clear()
+        self._behind_turn = PendingCalls()
         self._turn = None
         return open_calls
 

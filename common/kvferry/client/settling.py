@@ -26,13 +26,24 @@ class Place(NamedTuple):
 
 
 class ReleasedAttachments:
-    """The latest of a client's attachments that their workers have let go of. Thread-safe."""
+    """Knows which of a client's attachments their workers have let go of. Thread-safe."""
 
     def __init__(self) -> None:
         self._latest: deque[tuple[int, Place]] = deque(maxlen=_REMEMBERED_ATTACHMENTS)
+        self._held: dict[int, tuple[Place, str]] = {}  # with the path of the worker's socket
 
-    def add(self, attachment_id: int, place: Place) -> None:
-        self._latest.append((attachment_id, place))
+    def hold(self, attachment_id: int, place: Place, socket_path: str) -> None:
+        self._held[attachment_id] = place, socket_path
+
+    def release(self, attachment_id: int) -> None:
+        if held := self._held.pop(attachment_id, None):
+            self._latest.append((attachment_id, held[0]))
+
+    def held_by_former_worker(self, attachment_ids: tuple[int, ...], group: GroupState) -> bool:
+        """Whether a worker that is no longer in `group` still has one of these attachments."""
+        sockets = {worker.socket_path for worker in group.workers}
+        held = filter(None, map(self._held.get, attachment_ids))
+        return any(place.group == group.name and path not in sockets for place, path in held)
 
     def places_of(self, attachment_ids: tuple[int, ...]) -> set[Place]:
         return {place for released, place in self._latest.copy() if released in attachment_ids}
@@ -86,6 +97,7 @@ def _ask_a_later_leader(
     return any(
         group.ready
         and not group.unsettled
+        and not released.held_by_former_worker(handle.attachment_ids, group)
         and (taken_for_dead or _no_former_worker_has_the_memory(group, handle, released))
         for group in groups
     )

@@ -17,7 +17,7 @@ from kvferry.daemon.logs import ThrottledLog
 _PAUSE_AFTER_ERROR_S = 0.1
 
 
-class Caller:
+class AcceptedConnection:
     """An accepted connection. It counts as idle until its thread says that it is busy."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -39,7 +39,7 @@ class ConnectionServer:
         listener: socket.socket,
         name: str,
         max_connections: int,
-        serve: Callable[[Caller], object],
+        serve: Callable[[AcceptedConnection], object],
         refusal: bytes = b"",
     ) -> None:
         """`serve` runs on the connection's thread, and an OSError from it just ends the connection.
@@ -50,8 +50,8 @@ class ConnectionServer:
         self._serve, self._refusal = serve, refusal
         self._log = ThrottledLog(logging.getLogger("kvferry"))
         self._lock = threading.Lock()
-        self._callers: set[Caller] = set()
-        self._evicted: set[Caller] = set()  # Their threads have yet to end.
+        self._callers: set[AcceptedConnection] = set()
+        self._evicted: set[AcceptedConnection] = set()  # Their threads have yet to end.
         self._closed = threading.Event()
         threading.Thread(target=self._accept_forever, name=name, daemon=True).start()
 
@@ -78,7 +78,7 @@ class ConnectionServer:
             with connection, suppress(OSError):
                 connection.send(self._refusal, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
             return
-        caller = Caller(connection)
+        caller = AcceptedConnection(connection)
         with self._lock:
             self._callers.add(caller)
         try:
@@ -101,7 +101,7 @@ class ConnectionServer:
             interrupt(victim.connection)
             return True
 
-    def _run(self, caller: Caller) -> None:
+    def _run(self, caller: AcceptedConnection) -> None:
         try:
             with suppress(OSError):
                 self._serve(caller)
@@ -110,7 +110,7 @@ class ConnectionServer:
         finally:
             self._release(caller)
 
-    def _release(self, caller: Caller) -> None:
+    def _release(self, caller: AcceptedConnection) -> None:
         with self._lock:
             self._callers.discard(caller)
             self._evicted.discard(caller)

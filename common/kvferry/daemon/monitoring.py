@@ -17,7 +17,7 @@ from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvferry.addresses import HostPort
-from kvferry.daemon.connections import Caller, ConnectionServer
+from kvferry.daemon.connections import AcceptedConnection, ConnectionServer
 from kvferry.daemon.logs import queue_stderr
 from kvferry.daemon.network import listen
 
@@ -81,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
         self,
         pages: Mapping[str, Callable[[], Page]],
         loop: asyncio.AbstractEventLoop,
-        caller: Caller,
+        caller: AcceptedConnection,
     ) -> None:
         self._pages, self._loop, self._caller = pages, loop, caller
         super().__init__(caller.connection, caller.connection.getpeername(), None)  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from kvferry import limits
 from kvferry.addresses import HostPort
-from kvferry.daemon.connections import Caller, ConnectionServer
+from kvferry.daemon.connections import AcceptedConnection, ConnectionServer
 from kvferry.daemon.network import listen
 from kvferry.errors import (
     IoError,
@@ -133,7 +133,7 @@ class Sender:
         with contextlib.closing(server):
             await asyncio.Future()
 
-    def _attend(self, caller: Caller) -> None:
+    def _attend(self, caller: AcceptedConnection) -> None:
         if self._identity:
             caller.connection = self._identity.wrap(caller.connection)
         line = (TlsLine if self._identity else Line)(caller.connection)
@@ -149,7 +149,7 @@ class Sender:
         finally:
             guest.release_stage()
 
-    def _answer(self, guest: _Guest, caller: Caller) -> bool:
+    def _answer(self, guest: _Guest, caller: AcceptedConnection) -> bool:
         """Answer one pull. Return False after a refusal, which ends the connection."""
         try:
             serving = self._find(pull := guest.line.read(Pull))
