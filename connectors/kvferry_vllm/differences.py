@@ -65,7 +65,7 @@ def _is_chosen_by_vllm(config: Any, name: str, value: Any) -> bool:
         case "model_config.revision":
             return bool(value == "main")
         case "load_config.load_format":
-            # The digest of the weights already tells dummy ones apart.
+            # `model.identify` tells dummy weights apart by their seed.
             return bool(value == "dummy" or (model.model_weights and value == "runai_streamer"))
         case "parallel_config.worker_cls" | "scheduler_config.scheduler_cls":
             return isinstance(value, str) and value.startswith("vllm.")

@@ -91,7 +91,7 @@ def identify(config: Any, settings: Settings) -> str:
     text = json.dumps(facts, sort_keys=True, default=str)
     by_length = any(f'"{kind}"' in text for kind in ("longrope", "su", "dynamic"))  # of RoPE
     parts: tuple[object, ...] = (
-        settings.model_id or _weights(config),
+        _name_weights(config, settings.model_id),
         text,
         by_length and model.max_model_len,
         model.quantization,
@@ -108,10 +108,12 @@ def identify(config: Any, settings: Settings) -> str:
     return xxh3_128_hexdigest(repr(parts).encode())
 
 
-def _weights(config: Any) -> str:
+def _name_weights(config: Any, model_id: str | None) -> str:
     model = config.model_config
-    if config.load_config.load_format == "dummy":
-        return f"random from {model.seed}"
+    if config.load_config.load_format == "dummy":  # These are never the weights that an id names.
+        return f"random from {model.seed}" + (f" for {model_id}" if model_id else "")
+    if model_id:
+        return model_id
     path = _model_path(config)
     if (digest := weights.digest_of(path)) is None:
         raise Unsupported(

@@ -76,6 +76,7 @@ def unreadable(group, data):
     return failed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", SIZES)
 def test_damage_found_by_a_new_leader_and_worker_costs_those_blocks_alone(fragile, tmp_path, end):
     cluster, group = fragile

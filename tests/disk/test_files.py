@@ -158,6 +158,7 @@ def test_models_may_take_turns_under_one_name_each_with_its_own_folder(disk_grou
     assert group.read("disk", [0]) == first
 
 
+@pytest.mark.slow
 def test_the_size_is_reserved_and_never_passed(disk_group, tmp_path):
     group = disk_group(disk_size="1MB", disk_dir=tmp_path / "a folder; $(of) 'any' name")
     (worker,), ids = group.workers, range(group.state().pools["disk"].capacity)
@@ -181,6 +182,7 @@ def test_growing_keeps_the_blocks_and_shrinking_never_loses_one(disk_group, tmp_
         assert group.read("disk", [0, BLOCKS - 1]) == data
 
 
+@pytest.mark.slow
 def test_a_refused_shrink_names_the_least_size_that_will_do(disk_group, tmp_path, refusal):
     group = disk_group()
     (worker,), data = group.workers, group.fill("disk", [9])
@@ -239,6 +241,7 @@ def test_a_header_that_makes_no_sense_counts_as_damaged(tmp_path, text):
     assert set(contents(tmp_path / "both").values()) == {nonsense}
 
 
+@pytest.mark.slow
 def test_workers_share_a_folder_but_never_a_file(cluster, disk_group, tmp_path, capfd):
     groups = [disk_group(2), disk_group()]
     data = [group.fill("disk", [0]) for group in groups]

@@ -19,6 +19,7 @@ def alone(bad_disk, tmp_path):
         bad_disk.mend("stuck")
 
 
+@pytest.mark.slow
 def test_a_kill_in_any_write_leaves_each_block_whole_or_empty(bad_disk, alone):
     """The leader dies too, so that only the files can say what a block holds."""
     cluster, group = alone
@@ -53,6 +54,7 @@ def test_a_slot_is_not_written_while_its_old_record_stands(bad_disk, alone):
     assert group.read("disk", [0]) == old
 
 
+@pytest.mark.slow
 def test_blocks_outlast_a_start_of_one_rank_on_an_empty_folder(disk_group, tmp_path):
     group = disk_group(2)
     data, worker = group.fill("disk", [0, 1]), group.workers[1]

@@ -160,6 +160,7 @@ def test_losing_a_worker_with_a_million_blocks_harms_no_other(fragile):
     assert big.state().pools["host"].used == 0
 
 
+@pytest.mark.slow
 def test_crashes_leave_no_shared_memory_behind(new_group):
     group, cache = new_group(), kvferry.shared_array((1, POOLS["block_bytes"]))
 

@@ -42,7 +42,7 @@ def released_identity(config):
     return xxh3_128_hexdigest(repr(parts).encode())
 
 
-def identify(parser, flags, environment=(), later=None, touch=None, replica=0):
+def identify(parser, flags, environment=(), later=None, touch=None, replica=0, model_id=None):
     """`later` is a setting that a later vLLM has, and `touch` a file that changes after start."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, environment))
@@ -61,7 +61,7 @@ def identify(parser, flags, environment=(), later=None, touch=None, replica=0):
         # A file's times come from a coarse clock, which may lag behind the engine's.
         while touch and Path(touch).stat().st_ctime_ns < int(config.instance_id):
             Path(touch).touch()
-        identity = model.identify(config, Settings())
+        identity = model.identify(config, Settings(model_id=model_id))
         return {"identity": identity, "released": released_identity(config)}
 
 

@@ -106,6 +106,9 @@ def built(tiny):
         "later variable": case(later="variable"),
         "later variable, set": case("VLLM_LATER=1", later="variable"),
         "replica": case(replica=1),
+        "named": case(model_id="real"),
+        "named dummy": case("--load-format dummy", model_id="real"),
+        "named dummy, seeded": case("--load-format dummy --seed 7", model_id="real"),
         "touched": case("--model touched", touch="touched/model.safetensors"),
     }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -153,6 +156,10 @@ def test_a_setting_that_nobody_has_classified_counts_unless_it_is_left_alone(ide
 
 def test_an_engine_with_a_value_that_cannot_be_compared_shares_with_none(identities):
     assert identities["later field, opaque"] != identities["later field, opaque again"]
+
+
+def test_dummy_weights_share_nothing_with_the_real_ones_of_the_same_model_id(identities):
+    assert len({identities[name] for name in ("named", "named dummy", "named dummy, seeded")}) == 3
 
 
 def test_weights_that_change_while_the_engine_starts_are_not_believed(identities, released):
