@@ -24,6 +24,8 @@ _ATTACH_TIMEOUT_S = 3600
 
 
 class Lender:
+    """Owns one rank's attachment, and the thread that fences it and attaches it again."""
+
     def __init__(
         self,
         client: Client,

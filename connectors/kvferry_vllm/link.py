@@ -22,6 +22,8 @@ _MOST_UNDELIVERED_DECLINES = 4096
 
 
 class Link:
+    """Owns the scheduler's client, and the thread that opens the cache again after a failure."""
+
     def __init__(self, client: Client, group: str, greeting: "Greeting", **spec: Any) -> None:
         """Raises if the cache is refused at once."""
         self.client, self.group = client, group

@@ -16,6 +16,8 @@ _RESTART_AFTER_S = 1
 
 
 class PrivateDaemon:
+    """Owns one leader or worker process, and starts it again whenever it exits."""
+
     def __init__(self, command: str, token: str, **settings: object) -> None:
         self._command, self._settings = command, settings | {"metrics": "127.0.0.1:0"}
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("KVFERRY_")}

@@ -43,6 +43,8 @@ class _Sequence:
 
 
 class Scheduling:
+    """Follows each of vLLM's requests, and turns its progress into lookups, loads and stores."""
+
     def __init__(
         self, link: Link, prompts: Prompts, manager: Any, ranks: int, transfer: Any, offer_s: float
     ) -> None:

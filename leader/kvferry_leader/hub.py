@@ -45,6 +45,8 @@ class WorkerLink:
 
 
 class Hub:
+    """Drives the core. It owns the workers' links, and the callers who wait for transfers."""
+
     def __init__(self, core: Leader, outcomes: Outcomes) -> None:
         self.core = core
         self.links: dict[Member, WorkerLink] = {}

@@ -20,6 +20,8 @@ from kvferry_leader.session import Session
 
 
 class TransferService:
+    """Has a method for each RPC. It submits the request to the core, and waits for its end."""
+
     def __init__(self, hub: Hub, relays: Relays) -> None:
         self._hub = hub
         self._relays = relays

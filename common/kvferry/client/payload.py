@@ -145,6 +145,8 @@ class Exchange(ABC, Generic[Result]):
 
 
 class Write(Exchange[TransferResult]):
+    """Sends a caller's buffers to the leader in chunks, and lets go of them when it ends."""
+
     def __init__(
         self,
         session: Session,

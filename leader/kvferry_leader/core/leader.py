@@ -39,6 +39,8 @@ from kvferry_leader.core.transfer import Transfer
 
 
 class Leader:
+    """The leader's state machine. Each public method handles one event at a given time."""
+
     def __init__(self, epoch: int, silence_limit_s: float, secret: bytes) -> None:
         """`epoch` is random, from 1 to 2**63: stamps count up from it. `secret` makes tickets."""
         self.epoch = epoch

@@ -23,6 +23,8 @@ class Labels(NamedTuple):
 
 
 class Member:
+    """One worker's identity, pools and heartbeat, for as long as one link lasts."""
+
     def __init__(self, hello: Hello, silence: Silence) -> None:
         self.group_name = check_name(hello.group, "group")
         limits.RANKS.check(hello.ranks)
