@@ -58,7 +58,7 @@ from kvferry.state import (
 )
 from kvferry.tables import PLACEHOLDER
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "PLACEHOLDER",
