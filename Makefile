@@ -107,7 +107,7 @@ $(BIN)/pip:
 		"kvferry needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: pyproject.toml $(CONSTRAINTS) $(NATIVE) | $(BIN)/pip
+$(VENV)/installed: pyproject.toml common/kvferry/__init__.py $(CONSTRAINTS) $(NATIVE) | $(BIN)/pip
 	$(INSTALL) --editable '.[test]'
 	touch $@
 
