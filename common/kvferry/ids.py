@@ -3,6 +3,7 @@
 import array
 import contextlib
 from collections.abc import Iterable, Mapping, Set
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ Index = NDArray[np.intp]  # ids as numpy wants them: indexing with any other typ
 Stamps = NDArray[np.uint64]
 ID = np.dtype("<u4")
 STAMP = np.dtype("<u8")
+_Integer = TypeVar("_Integer", np.uint32, np.intp)
 
 # Up to this many, plain Python is done before a numpy reduction has started.
 _FEW = 32
@@ -53,6 +55,12 @@ def as_ids(values: Iterable[int]) -> Ids:
 
 def highest(ids: Ids | Index) -> int:
     return max(ids.tolist()) if len(ids) <= _FEW else int(ids.max())
+
+
+def distinct(ids: NDArray[_Integer]) -> NDArray[_Integer]:
+    """Return each id once, in ascending order. This is many times faster than `np.unique`."""
+    ordered = np.sort(ids)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
 
 
 def find_repeat(ids: Ids | Index) -> int | None:

@@ -24,7 +24,7 @@ _TRANSPORT_ERRORS: dict[grpc.StatusCode, type[errors.KvferryError]] = {
 def to_status(
     error: errors.KvferryError, result: transfer_pb2.TransferResult | None = None
 ) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes]]]:
-    """The arguments of a servicer context's `abort`."""
+    """Return the gRPC code, message and trailing metadata that report an error."""
     code, message = grpc.StatusCode[error.code], encode_error(error).message
     status = status_pb2.Status(code=code.value[0], message=message)
     info = error_details_pb2.ErrorInfo(domain=DOMAIN, reason=error.reason, metadata=error.metadata)

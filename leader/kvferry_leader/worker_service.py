@@ -20,6 +20,8 @@ _AVOID_UNREACHABLE_SENDER_S = 30.0
 
 
 class WorkerService:
+    """Passes workers' notices to the core, and relays the bytes of callers' reads and writes."""
+
     def __init__(self, hub: Hub, relays: Relays) -> None:
         self._hub = hub
         self._relays = relays

@@ -53,6 +53,8 @@ class _Offer(NamedTuple):
 
 
 class AttachServer:
+    """Owns engines' connections to the attach socket, and the pool that each one attached."""
+
     def __init__(
         self,
         place: tuple[str, int],

@@ -33,6 +33,8 @@ class _Running(NamedTuple):
 
 
 class Copies:
+    """Tracks this worker's running copies, local or between groups, until each has stopped."""
+
     def __init__(
         self, inventory: Inventory, copier: Copier, peers: Peers, threads: int, outcomes: Outcomes
     ) -> None:

@@ -41,6 +41,8 @@ _TICK_S = 0.05
 
 
 class Link:
+    """Owns the stream to the leader. It passes on orders, and sends notices and heartbeats."""
+
     def __init__(
         self, leader: Endpoint, hello: Hello, inventory: Inventory, copies: Copies, copier: Copier
     ) -> None:

@@ -22,6 +22,8 @@ _LABELS_PER_PAGE = 1 << 14
 
 
 class Pool:
+    """What every kind of pool has: its size, and each block's label and note."""
+
     gpu: int | None = None
 
     def __init__(
@@ -80,7 +82,7 @@ class MemoryPool(Pool):
         self._returned = threading.Condition()
 
     def lend(self, use: Callable[[Region], None]) -> None:
-        """Call `use` with the region, for a thread that must not hold it if it hangs later."""
+        """Call `use` with the pool's memory, which stays mapped only until `use` returns."""
         with self._returned:
             if (region := self.region) is None:
                 raise PoolDetached(f"pool {self.name} was detached")

@@ -54,6 +54,8 @@ class Job:
 
 
 class Scheduler:
+    """Owns a queue of jobs by priority, and threads that start when the first job comes."""
+
     def __init__(self, threads: int, name: str) -> None:
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)

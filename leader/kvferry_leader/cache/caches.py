@@ -188,7 +188,7 @@ class Caches:
         check_same_spec(standing, spec := read_spec(request.spec, group.format, standing))
         return spec if request.HasField("open") else standing
 
-    def _begin_anew(self, group: Group, spec: pb.CacheSpec, reset: bool, now: float) -> _Seat:
+    def _begin_anew(self, group: Group, spec: pb.CacheSpec, reset: bool, now: float) -> None:
         """Give the group an empty cache. All that could refuse the call has been checked."""
         earlier = seat.charter if (seat := self.seats.get(group.name)) else pb.Charter()
         generation = self._scheduler.new_stamp() % 0xFFFFFFFF + 1
@@ -196,7 +196,6 @@ class Caches:
         charter.stored_since.extend([self._time_now()] if reset else earlier.stored_since)
         seat = self._build(group, charter, now)
         seat.was_reset |= reset
-        return seat
 
     def _time_now(self) -> pb.LeaderTime:
         return pb.LeaderTime(epoch=self._scheduler.epoch, stamp=self._scheduler.new_stamp())

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvferry import limits
-from kvferry.ids import Index
+from kvferry.ids import Index, distinct
 from kvferry.v1.cache_pb2 import Retention
 from kvferry_leader.cache.index import KeyIndex, Keys
 from kvferry_leader.cache.policy import Levels, Policy
@@ -281,9 +281,8 @@ class Tree:
             self._has_tails[parent] = False
 
     def _without_slots(self, nodes: Index) -> Index:
-        """Each of them once."""
-        nodes = np.sort(nodes[~self._grid.take(nodes, axis=0).any(axis=(1, 2))])
-        return np.concatenate([nodes[:1], nodes[1:][nodes[1:] != nodes[:-1]]])
+        """Return the nodes that have no slot, each once."""
+        return distinct(nodes[~self._grid.take(nodes, axis=0).any(axis=(1, 2))])
 
 
 def any_tier(grid: Grid) -> Presence:

@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest
 
 from kvferry import limits
 from kvferry.errors import BlockEmpty, ChecksumMismatch, InvalidLayout, IoError, KvferryError
-from kvferry.ids import ID, STAMP, Ids
+from kvferry.ids import ID, STAMP, Ids, distinct
 from kvferry.notes import NOTE
 from kvferry.v1.types_pb2 import POOL_KIND_DISK
 from kvferry_worker.disk.file import ALIGNMENT
@@ -155,8 +155,7 @@ class DiskPool(Pool):
             log.warning("the smaller --disk-size drops %d cached blocks of %s", count, path)
 
     def _mark_stale(self, ids: Ids) -> None:
-        pages = np.sort(ids // _RECORDS_PER_PAGE)  # This is many times faster than np.unique.
-        self._stale_pages.update(pages[:1].tolist(), pages[1:][pages[1:] != pages[:-1]].tolist())
+        self._stale_pages.update(distinct(ids // _RECORDS_PER_PAGE).tolist())
 
     def _flush_in_turn(self) -> None:
         self._flush_is_queued = False

@@ -18,6 +18,8 @@ _CURE = "give another --disk-dir, or --disk-reset to erase it"
 
 
 class Volume:
+    """Owns the index file, the data file, and the header that both begin with."""
+
     def __init__(self, folder: Path, size: int, wanted: Header, reset: bool = False) -> None:
         """`wanted` is what the settings say. `header` adds what the files say."""
         self.room_bytes = size - 2 * HEADER_BYTES  # for slots and their records

@@ -16,6 +16,8 @@ _BYTES_PER_TLS_CALL = 256 << 10  # its timeout is for the whole call
 
 
 class Line:
+    """Sends and receives whole buffers on a blocking socket, with a limit on silence."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection

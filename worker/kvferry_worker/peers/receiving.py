@@ -99,6 +99,8 @@ class _Lane:
 
 
 class _Pulling:
+    """One copy from another group. It tracks its connections, so that `stop` can cut them."""
+
     def __init__(
         self, plan: Plan, ticket: Ticket, lane: _Lane, transport: Transport, finish: Finish
     ) -> None:

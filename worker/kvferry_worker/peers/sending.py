@@ -104,6 +104,8 @@ class _Guest(Connection):
 
 
 class Sender:
+    """Owns the listening socket, and the tickets of the copies that may be pulled from it."""
+
     def __init__(self, address: str, identity: Identity | None, transport: Transport) -> None:
         self._listener, self.address = listen(HostPort.parse(address))
         self._identity, self._transport = identity, transport
