@@ -3,7 +3,7 @@ VENV := .venv
 CONSTRAINTS := constraints.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
-NATIVE := $(wildcard worker/kvferry_worker/copying/*.[ch])
+NATIVE := $(wildcard worker/kvferry_worker/copy/cpu/*.[ch])
 RELEASED_PROTOCOL := tests/release/protocol.binpb
 UNMARKED := -m 'not needs and not slow'
 QUICK := $(UNMARKED) --numprocesses 2 --dist worksteal
@@ -100,7 +100,7 @@ release: lint
 	$(BIN)/python -m tests.release
 
 clean:
-	rm -rf .venv .tools build kvferry.egg-info worker/kvferry_worker/copying/*.so
+	rm -rf .venv .tools build kvferry.egg-info worker/kvferry_worker/copy/cpu/*.so
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -8,7 +8,7 @@ COPY . /source
 # The import fails the build if the C extension was left out.
 RUN python -m venv /opt/kvferry \
  && /opt/kvferry/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source$EXTRAS" \
- && /opt/kvferry/bin/python -c 'import kvferry_worker.copying._native' \
+ && /opt/kvferry/bin/python -c 'import kvferry_worker.copy.cpu._native' \
  && /opt/kvferry/bin/pip uninstall --yes pip setuptools
 
 FROM ${PYTHON_IMAGE}

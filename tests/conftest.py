@@ -5,8 +5,9 @@ from functools import partialmethod
 import pytest
 from hypothesis import HealthCheck, settings
 
-from kvferry import Client, checks, shared_array
-from kvferry_cli.processes import LocalCluster
+from kvferry import Client, shared_array
+from kvferry.validation import requests
+from kvferry_engine.local_cluster import LocalCluster
 from tests.cuda import ipc_memory, stand_in
 from tests.cuda.arrays import GpuArray
 from tests.support import POOLS, Group, disk
@@ -53,7 +54,7 @@ def engine_array(pytestconfig):
 
 @pytest.fixture(autouse=True)
 def unspent_warning(monkeypatch):
-    monkeypatch.setattr(checks, "_next_warning_at", 0)
+    monkeypatch.setattr(requests, "_next_warning_at", 0)
 
 
 @pytest.fixture(scope="session")

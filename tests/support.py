@@ -14,7 +14,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvferry import Blocks
-from kvferry_cli.workloads.known_bytes import known_bytes
+from kvferry_bench.workloads.known_bytes import known_bytes
 from tests.cuda import ipc_memory
 
 ROOT = Path(__file__).parent.parent

@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from kvferry import KvferryError, limits
+from kvferry import KvferryError
+from kvferry.validation import limits
 from tests.support import ROOT, documented_cluster
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]

@@ -7,9 +7,9 @@ from pydantic import Field
 from rich.console import Console
 
 from kvferry import Client
-from kvferry.channels import DEFAULT_LEADER, Endpoint
 from kvferry.daemon.access import DialSettings
 from kvferry.daemon.settings import Address, Settings
+from kvferry.protocol.channels import DEFAULT_LEADER, Endpoint
 
 # What others have written is shown as it is, never read as markup.
 console = Console(markup=False, highlight=False, emoji=False)

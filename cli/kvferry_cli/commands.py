@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 COMMANDS = {
     "leader": "kvferry_leader.server:run_leader",
-    "worker": "kvferry_worker.daemon:run_worker",
+    "worker": "kvferry_worker.server:run_worker",
     "up": "kvferry_cli.up:run",
     "status": "kvferry_cli.status:run",
     "transfer": "kvferry_cli.transfer:run",
     "layout": "kvferry_cli.layout:run",
-    "replay": "kvferry_cli.replay.run:run",
+    "replay": "kvferry_cli.replay:run",
     "demo": "kvferry_cli.demo:run",
     "load": "kvferry_cli.load:run",
-    "bench": "kvferry_cli.bench.run:run",
+    "bench": "kvferry_bench.run:run",
 }
 
 

@@ -16,16 +16,16 @@ import numpy as np
 from pydantic import Field
 
 from kvferry import Blocks, ChecksumMismatch, Client, CountMismatch, GroupState
-from kvferry.checks import DEFAULT_GROUP
 from kvferry.daemon.access import DialSettings
 from kvferry.daemon.settings import Address, format_size
+from kvferry.validation.requests import DEFAULT_GROUP
+from kvferry_bench.workloads.caching import open_at_the_ends
+from kvferry_bench.workloads.crossing import can_pull
+from kvferry_bench.workloads.ledger import Ledger
+from kvferry_bench.workloads.places import half_of
 from kvferry_cli.calling import connect
 from kvferry_cli.options import ONLY_A_FLAG
-from kvferry_cli.processes import Daemon, LocalCluster
-from kvferry_cli.workloads.caching import open_at_the_ends
-from kvferry_cli.workloads.crossing import can_pull
-from kvferry_cli.workloads.ledger import Ledger
-from kvferry_cli.workloads.places import half_of
+from kvferry_engine.local_cluster import Daemon, LocalCluster
 
 _LLAMA_3_8B = {
     "model_type": "llama",

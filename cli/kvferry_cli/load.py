@@ -12,12 +12,12 @@ from pydantic import Field
 from kvferry import GroupNotReady, GroupState, LeaderLost, UnknownGroup, WorkerLost
 from kvferry.daemon.lifecycle import interrupt_on_signals
 from kvferry.daemon.settings import format_size
+from kvferry_bench.workloads.by_id import Workload
+from kvferry_bench.workloads.caching import CacheWorkload
+from kvferry_bench.workloads.crossing import PeerWorkload, can_pull
+from kvferry_bench.workloads.ledger import Ledger
+from kvferry_bench.workloads.places import scratch_ids
 from kvferry_cli.calling import CallerSettings
-from kvferry_cli.workloads.by_id import Workload
-from kvferry_cli.workloads.caching import CacheWorkload
-from kvferry_cli.workloads.crossing import PeerWorkload, can_pull
-from kvferry_cli.workloads.ledger import Ledger
-from kvferry_cli.workloads.places import scratch_ids
 
 
 class LoadSettings(CallerSettings):

@@ -18,10 +18,10 @@ from kvferry import __version__
 from kvferry.daemon.logs import printable, queue_stderr
 from kvferry.daemon.settings import StartupError
 from kvferry.errors import KvferryError
+from kvferry_bench.workloads.ledger import BrokenPromise
 from kvferry_cli.commands import COMMANDS, find_command
 from kvferry_cli.options import add_command
-from kvferry_cli.processes import BAD_SETTING, DaemonExited
-from kvferry_cli.workloads.ledger import BrokenPromise
+from kvferry_engine.local_cluster import BAD_SETTING, DaemonExited
 
 
 def _kvferry(version: bool = typer.Option(False, "--version", help="Show the version.")) -> None:

@@ -8,8 +8,9 @@ import numpy as np
 import typer
 from pydantic import Field
 
-from kvferry import Blocks, InvalidRequest, limits
+from kvferry import Blocks, InvalidRequest
 from kvferry.daemon.settings import format_size
+from kvferry.validation import limits
 from kvferry_cli.calling import CallerSettings, OutputSettings, print_json
 
 _BLOCKS = re.compile(r"(?:([^/:]*)/)?([^/:]+):(.*)")

@@ -6,14 +6,14 @@ from typing import Any
 
 from pydantic import Field
 
-from kvferry.addresses import HostPort
 from kvferry.daemon.lifecycle import announce, interrupt_on_signals, stop_with_parent
 from kvferry.daemon.logs import configure_logging
 from kvferry.daemon.settings import Address, Settings, StartupError
+from kvferry.types.addresses import HostPort
 from kvferry_cli.options import flag
-from kvferry_cli.processes import DaemonExited, LocalCluster
+from kvferry_engine.local_cluster import DaemonExited, LocalCluster
 from kvferry_leader.settings import LeaderSettings
-from kvferry_worker import memory
+from kvferry_worker.memory import host
 from kvferry_worker.settings import GroupSettings
 
 
@@ -37,7 +37,7 @@ def run(settings: UpSettings) -> None:
     if settings.tls_cert and not (settings.leader or settings.tls_ca or settings.tls):
         raise StartupError("the workers must trust the leader's certificate: give --tls-ca")
     addresses = [_worker_addresses(settings, rank) for rank in range(settings.ranks)]
-    memory.check_available(settings.ranks * settings.ordinary_bytes)
+    host.check_available(settings.ranks * settings.ordinary_bytes)
     interrupt_on_signals()
     if settings.supervised:
         stop_with_parent()

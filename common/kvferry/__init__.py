@@ -1,9 +1,8 @@
 """Moves the KV-cache blocks of LLM engines: right bytes or an error, never a hang."""
 
-from kvferry.blocks import Blocks
-from kvferry.channels import Tls
 from kvferry.client.asynchronous import AsyncAttachment, AsyncClient
 from kvferry.client.attachment import Attachment
+from kvferry.client.block_tables import PLACEHOLDER
 from kvferry.client.blocking import Client
 from kvferry.client.cache import Cache, Lease, Loaded, Stored
 from kvferry.client.future import TransferFuture
@@ -42,12 +41,14 @@ from kvferry.errors import (
     Unsupported,
     WorkerLost,
 )
-from kvferry.format import Format
-from kvferry.keys import Media, Prompt
-from kvferry.layers import FullAttention, RecurrentState, Retention, SlidingWindow
-from kvferry.results import Freed, RankResult, Taken, TransferResult
-from kvferry.sharing import shared_array
-from kvferry.state import (
+from kvferry.memory.shared import shared_array
+from kvferry.protocol.channels import Tls
+from kvferry.types.blocks import Blocks
+from kvferry.types.format import Format
+from kvferry.types.layers import FullAttention, RecurrentState, Retention, SlidingWindow
+from kvferry.types.prompt import Media, Prompt
+from kvferry.types.results import Freed, RankResult, Taken, TransferResult
+from kvferry.types.state import (
     CacheState,
     ClusterState,
     GroupState,
@@ -56,7 +57,6 @@ from kvferry.state import (
     TierState,
     WorkerState,
 )
-from kvferry.tables import PLACEHOLDER
 
 __version__ = "0.2.0"
 

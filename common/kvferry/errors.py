@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 from kvferry.v1 import types_pb2
 
 if TYPE_CHECKING:
-    from kvferry.results import Handle, TransferResult
+    from kvferry.types.results import Handle, TransferResult
 
 # Errors quote callers' text, and gRPC drops a status that grows past 8 KB.
 _MAX_MESSAGE_BYTES = 600
@@ -64,7 +64,7 @@ def decode_error(error: types_pb2.Error) -> KvferryError:
     return error_class(error.reason)(error.message, **error.metadata)
 
 
-def restate(error: KvferryError, message: str = "", **more: object) -> KvferryError:
+def clone_error(error: KvferryError, message: str = "", **more: object) -> KvferryError:
     """A new error of the same reason, with no traceback to keep anything alive."""
     return type(error)(message or str(error), **error.metadata | more)
 

@@ -8,10 +8,10 @@ import grpc
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvferry.channels import Tls, read_tls
 from kvferry.daemon.access import refuse_exposure
 from kvferry.daemon.settings import StartupError, refusals_stop_startup
 from kvferry.errors import Unauthenticated
+from kvferry.protocol.channels import Tls, read_tls
 from kvferry_leader.handlers import Context, set_error
 from kvferry_leader.settings import LeaderSettings
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from kvferry import limits
 from kvferry.errors import InvalidRequest
+from kvferry.validation import limits
 
 M = TypeVar("M", bound=Message)
 

@@ -8,9 +8,9 @@ import json
 from collections.abc import Iterable
 from urllib.parse import unquote
 
-from kvferry.addresses import HostPort, IpAddress, parse_ip
 from kvferry.daemon.monitoring import Page, current_request
 from kvferry.daemon.network import UNKNOWN_MACHINE_ID, is_own_address, machine_id
+from kvferry.types.addresses import HostPort, IpAddress, parse_ip
 from kvferry.v1.worker_pb2 import Hello
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.members import Member

@@ -8,10 +8,10 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
-from kvferry.checks import check_understood
 from kvferry.errors import KvferryError
-from kvferry.status import to_status
+from kvferry.protocol.status import to_status
 from kvferry.v1.transfer_pb2 import SessionRequest, TransferResult
+from kvferry.validation.requests import reject_unknown_fields
 from kvferry_leader.decoding import decode
 from kvferry_leader.pacing import Pacer
 
@@ -63,7 +63,7 @@ def _handler(descriptor: MethodDescriptor, method: Method, pacer: Pacer | None) 
             return data
         if pacer:
             await pacer.wait(context.peer())
-        check_understood(request := decode(request_type, data))
+        reject_unknown_fields(request := decode(request_type, data))
         return request
 
     async def read_each(context: Context) -> AsyncIterator[Message | bytes]:

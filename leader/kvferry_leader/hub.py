@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kvferry.daemon.outcomes import Outcomes
+from kvferry.daemon.transfer_metrics import TransferMetrics
 from kvferry.errors import KvferryError
-from kvferry.streams import HEARTBEATS_PER_SILENCE_LIMIT, Outbox
+from kvferry.protocol.encoding import encode_item
+from kvferry.protocol.streams import HEARTBEATS_PER_TIMEOUT, Outbox
 from kvferry.v1.transfer_pb2 import TransferResult
-from kvferry.wire import encode_item
 from kvferry_leader.core.admission import AnyRequest
 from kvferry_leader.core.effects import Dismissed, Ended, Send, Warned
 from kvferry_leader.core.leader import Leader
@@ -47,7 +47,7 @@ class WorkerLink:
 class Hub:
     """Drives the core. It owns the workers' links, and the callers who wait for transfers."""
 
-    def __init__(self, core: Leader, outcomes: Outcomes) -> None:
+    def __init__(self, core: Leader, outcomes: TransferMetrics) -> None:
         self.core = core
         self.links: dict[Member, WorkerLink] = {}
         self.outcomes = outcomes
@@ -123,11 +123,9 @@ class Hub:
             with self.turn() as now:
                 self.core.tick(now)
             if now >= next_beat_at:
-                next_beat_at = (
-                    now + self.core.welcome.silence_limit_s / HEARTBEATS_PER_SILENCE_LIMIT
-                )
+                next_beat_at = now + self.core.welcome.silence_limit_s / HEARTBEATS_PER_TIMEOUT
                 for outbox in self._outboxes:
-                    outbox.beat()
+                    outbox.send_heartbeat()
 
     def _carry_out_effects(self) -> None:
         for effect in self.core.effects:

@@ -8,11 +8,11 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 
-from kvferry import limits
-from kvferry.chunks import CHUNK_BYTES, seal, unseal
 from kvferry.errors import Cancelled, SizeMismatch, UnknownTransfer
+from kvferry.protocol.chunks import CHUNK_BYTES, decode_chunk, encode_chunk
 from kvferry.v1.transfer_pb2 import ReadRequest, WriteRequest
 from kvferry.v1.types_pb2 import Chunk
+from kvferry.validation import limits
 from kvferry_leader.core.admission import payload_sizes
 from kvferry_leader.core.transfer import Transfer
 from kvferry_leader.hub import Hub
@@ -61,13 +61,16 @@ class Relay:
 
     async def _feed(self, chunks: Iterable[Chunk]) -> None:
         for chunk in chunks:
-            rank, data = chunk.rank, unseal(chunk) if chunk.HasField("checksum") else chunk.data
+            rank, data = (
+                chunk.rank,
+                decode_chunk(chunk) if chunk.HasField("checksum") else chunk.data,
+            )
             limits.CHUNK_BYTES.check(len(data))
             if rank >= len(self._left) or len(data) > self._left[rank]:
                 raise SizeMismatch(f"rank {rank} was given more than its blocks hold", rank=rank)
             self._left[rank] -= len(data)
             for start in range(0, len(data), CHUNK_BYTES):
-                await self._queues[rank].put(seal(rank, data[start : start + CHUNK_BYTES]))
+                await self._queues[rank].put(encode_chunk(rank, data[start : start + CHUNK_BYTES]))
 
 
 class Relays:

@@ -10,14 +10,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvferry import limits
-from kvferry.addresses import HostPort
 from kvferry.daemon.lifecycle import announce, first_of, run_daemon
 from kvferry.daemon.monitoring import serve_pages, standard_pages
 from kvferry.daemon.network import listen
-from kvferry.daemon.outcomes import Outcomes
 from kvferry.daemon.settings import StartupError
+from kvferry.daemon.transfer_metrics import TransferMetrics
 from kvferry.errors import LeaderLost
+from kvferry.types.addresses import HostPort
+from kvferry.validation import limits
 from kvferry_leader.access import Gate
 from kvferry_leader.core.leader import Leader
 from kvferry_leader.discovery import targets_page
@@ -58,7 +58,7 @@ def run_leader(settings: LeaderSettings) -> None:
 async def _serve(settings: LeaderSettings, stopping: asyncio.Event) -> None:
     gate = Gate(settings)
     core = Leader(1 + secrets.randbits(63), settings.silence_limit, secrets.token_bytes(32))
-    outcomes = Outcomes("kvferry", log)
+    outcomes = TransferMetrics("kvferry", log)
     hub = Hub(core, outcomes)
     relays = Relays(hub)
 

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import AsyncIterable
 from functools import partial
 
-from kvferry.checks import check_understood
 from kvferry.daemon.lifecycle import first_of
 from kvferry.errors import Cancelled, KvferryError, LimitExceeded, encode_error
-from kvferry.streams import Outbox
+from kvferry.protocol.encoding import encode_item
+from kvferry.protocol.streams import Outbox
 from kvferry.v1.transfer_pb2 import Answer, Call, SessionRequest, SessionResponse
-from kvferry.wire import encode_item
+from kvferry.validation.requests import reject_unknown_fields
 from kvferry_leader.core.transfer import Transfer
 from kvferry_leader.decoding import decode, first_tag, split_batch
 from kvferry_leader.handlers import Context
@@ -62,7 +62,7 @@ class Session:
                 await self._wait_for_room()
 
     async def _wait_for_room(self) -> None:
-        await self._outbox.shorter_than(_MAX_UNSENT_ANSWERS)
+        await self._outbox.wait_until_shorter_than(_MAX_UNSENT_ANSWERS)
         await self._unanswered_below(_MAX_UNANSWERED_CALLS)
         await self._hub.pacer.wait(self._peer)
 
@@ -73,7 +73,7 @@ class Session:
 
     def _take(self, call: Call, now: float) -> None:
         try:
-            check_understood(call)
+            reject_unknown_fields(call)
             if (kind := call.WhichOneof("request")) in ("transfer", "cache", "handoff"):
                 transfer = self._hub.submit(getattr(call, kind), now, call.held)
                 (self._held.add if call.held else self._held.discard)(call.tag)

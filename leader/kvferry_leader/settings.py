@@ -4,17 +4,17 @@ from pathlib import Path
 
 from pydantic import Field
 
-from kvferry.channels import DEFAULT_LEADER
 from kvferry.daemon.access import AccessSettings
 from kvferry.daemon.settings import Address, DaemonSettings
-from kvferry.limits import DEFAULT_SILENCE_LIMIT_S
+from kvferry.protocol.channels import DEFAULT_LEADER
+from kvferry.validation.limits import DEFAULT_HEARTBEAT_TIMEOUT_S
 
 
 class LeaderSettings(DaemonSettings, AccessSettings):
     listen: Address = Field(DEFAULT_LEADER, description="Where clients and workers call.")
     metrics: Address = Field("127.0.0.1:7421", description="Where metrics and probes are served.")
     silence_limit: float = Field(
-        DEFAULT_SILENCE_LIMIT_S,
+        DEFAULT_HEARTBEAT_TIMEOUT_S,
         ge=0.5,
         le=600,
         description="Seconds of silence after which a worker or the leader counts as lost.",

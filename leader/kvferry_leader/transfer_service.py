@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
 
-from kvferry import limits
-from kvferry.checks import check_timeout
 from kvferry.daemon.lifecycle import first_of
 from kvferry.errors import Cancelled, DeadlineExceeded, InvalidRequest, KvferryError
 from kvferry.v1 import transfer_pb2 as pb
 from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import HandoffRequest
+from kvferry.validation import limits
+from kvferry.validation.requests import check_timeout
 from kvferry_leader.core import transfer as core
 from kvferry_leader.core.admission import AnyRequest
 from kvferry_leader.handlers import Context, set_error

@@ -1,6 +1,6 @@
 import pytest
 
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 from tests.cache.engine import Engine
 from tests.support import BLOCKS, Group, disk
 

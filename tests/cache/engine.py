@@ -3,7 +3,7 @@
 import itertools
 
 from kvferry import PLACEHOLDER
-from kvferry_cli.workloads.known_bytes import known_bytes
+from kvferry_bench.workloads.known_bytes import known_bytes
 from tests.support import BLOCKS
 
 

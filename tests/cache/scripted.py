@@ -4,7 +4,7 @@ import hashlib
 from typing import NamedTuple
 
 from kvferry import FullAttention
-from kvferry.layers import encode_layer_group
+from kvferry.types.layers import encode_layer_group
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1.worker_pb2 import LabelPage
 from kvferry_leader.core.effects import Warned

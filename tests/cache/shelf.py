@@ -3,10 +3,10 @@
 import numpy as np
 
 from kvferry import FullAttention
-from kvferry.layers import encode_layer_group, encode_retention
-from kvferry_leader.cache.policy import Policy
-from kvferry_leader.cache.rules import Rules
-from kvferry_leader.cache.tree import Tail, Tree, flatten
+from kvferry.types.layers import encode_layer_group, encode_retention
+from kvferry_leader.core.cache.eviction.policy import Policy
+from kvferry_leader.core.cache.index.hit_rules import Rules
+from kvferry_leader.core.cache.index.tree import Tail, Tree, flatten
 from tests.cache.invariants import check_tree
 
 ROOT = 0

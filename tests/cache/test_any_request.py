@@ -6,7 +6,7 @@ import random
 import pytest
 
 from kvferry import FullAttention, IoError, KvferryError, RecurrentState, SlidingWindow
-from kvferry.layers import encode_layer_group
+from kvferry.types.layers import encode_layer_group
 from kvferry.v1 import cache_pb2 as pb
 from kvferry_leader.core.transfer import RUNNING
 from tests.cache.invariants import check_tree

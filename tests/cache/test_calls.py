@@ -20,7 +20,7 @@ from kvferry import (
     RecurrentState,
     SlidingWindow,
 )
-from kvferry.status import from_status
+from kvferry.protocol.status import from_status
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 from tests.cache.engine import Engine

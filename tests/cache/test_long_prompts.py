@@ -2,7 +2,8 @@
 
 import pytest
 
-from kvferry import PLACEHOLDER, FullAttention, limits
+from kvferry import PLACEHOLDER, FullAttention
+from kvferry.validation import limits
 
 LAYER_GROUPS = 32
 REACH = limits.BLOCKS_PER_CACHE_CALL.maximum // LAYER_GROUPS

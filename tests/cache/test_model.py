@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from kvferry import FullAttention, RecurrentState, Retention, SlidingWindow
-from kvferry_leader.cache.index import KeyIndex
-from kvferry_leader.cache.tree import flatten
+from kvferry_leader.core.cache.index.key_table import KeyIndex
+from kvferry_leader.core.cache.index.tree import flatten
 from tests.cache.invariants import check_tree
 from tests.cache.shelf import ROOT, Shelf, as_keys
 

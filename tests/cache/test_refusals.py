@@ -2,8 +2,9 @@
 
 import pytest
 
-from kvferry import KvferryError, limits
+from kvferry import KvferryError
 from kvferry.v1 import cache_pb2 as pb
+from kvferry.validation import limits
 from tests.cache.scripted import ScriptedCache
 from tests.leader.script import Script
 

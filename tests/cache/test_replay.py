@@ -9,11 +9,11 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 
-from kvferry import limits
 from kvferry.daemon.settings import StartupError
-from kvferry_cli.replay import offline
-from kvferry_cli.replay import trace as traces
-from kvferry_cli.replay.trace import read_trace
+from kvferry.validation import limits
+from kvferry_bench.replay import offline
+from kvferry_bench.replay import trace as traces
+from kvferry_bench.replay.trace import read_trace
 from tests.support import POOLS, kvferry
 
 CLEAN = '{"timestamp": 0, "hash_ids": [1, 2, 3]}\n{"timestamp": 5, "hash_ids": [1, 2, 4]}\n'

@@ -2,9 +2,10 @@
 
 import pytest
 
-from kvferry import FormatMismatch, SlidingWindow, limits
+from kvferry import FormatMismatch, SlidingWindow
 from kvferry.v1 import cache_pb2 as pb
-from kvferry_leader.cache.tree import Tree
+from kvferry.validation import limits
+from kvferry_leader.core.cache.index.tree import Tree
 from tests.cache.scripted import ScriptedCache, keys_of
 from tests.leader.script import Script
 

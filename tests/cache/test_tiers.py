@@ -4,7 +4,7 @@ import pytest
 
 import kvferry
 from kvferry import Client, FullAttention, SlidingWindow
-from kvferry_cli.processes import Daemon
+from kvferry_engine.local_cluster import Daemon
 from tests.cache.engine import Engine
 from tests.cache.test_calls import prompt_of
 from tests.support import BLOCKS, Group, frozen, metric, restart

@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from kvferry_cli.bench.footprint import Footprint, by_quarter, check_flat, footprint_of
-from kvferry_cli.workloads.ledger import BrokenPromise
-from kvferry_worker.memory import allocate
+from kvferry_bench.footprint import Footprint, by_quarter, check_flat, footprint_of
+from kvferry_bench.workloads.ledger import BrokenPromise
+from kvferry_worker.memory.host import allocate
 
 
 @pytest.mark.parametrize("leak", ["memory", "descriptors"])

@@ -9,9 +9,9 @@ import pytest
 from rich.console import Console
 
 from kvferry import ClusterState, Format, GroupState, PoolState, RouteTotals, WorkerState
+from kvferry_bench.workloads.by_id import Workload
+from kvferry_bench.workloads.ledger import BrokenPromise, Ledger
 from kvferry_cli.status_view import render
-from kvferry_cli.workloads.by_id import Workload
-from kvferry_cli.workloads.ledger import BrokenPromise, Ledger
 from tests.support import KVFERRY, kvferry, restart
 
 

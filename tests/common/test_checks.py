@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import kvferry
 from kvferry import Blocks, Client, Format, errors
-from kvferry.format import merge_formats
-from kvferry.ids import as_ids, find_common, find_repeat, highest
+from kvferry.protocol.encoding import read_ids, write_ids
+from kvferry.types.format import merge_formats
 from kvferry.v1 import types_pb2
-from kvferry.wire import read_ids, write_ids
+from kvferry.validation.ids import as_ids, find_common, find_repeat, highest
 
 id_lists = st.lists(st.integers(0, 200) | st.integers(0, 2**32 - 1), min_size=1, max_size=80)
 

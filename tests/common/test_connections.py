@@ -8,10 +8,10 @@ import threading
 
 import pytest
 
-from kvferry.addresses import HostPort
 from kvferry.daemon import monitoring
 from kvferry.daemon.connections import ConnectionServer
 from kvferry.daemon.network import listen
+from kvferry.types.addresses import HostPort
 from tests.support import http_get, wait_until
 
 

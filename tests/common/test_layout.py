@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvferry import InvalidLayout, LimitExceeded, shared_array
-from kvferry.layout import Layout, Segment
-from kvferry.tensors import describe
+from kvferry.memory.layout import Layout, Segment
+from kvferry.memory.tensors import describe
 
 segments = st.builds(
     Segment,

@@ -9,7 +9,7 @@ import pytest
 
 from kvferry import Client
 from kvferry.daemon.logs import JsonFormatter, PlainFormatter
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 from tests.support import POOLS, Group, metric, wait_until
 
 RECORD = logging.makeLogRecord(

@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 
-from kvferry import cuda
+from kvferry.memory import cuda
 
 
 class _Allocation:

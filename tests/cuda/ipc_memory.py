@@ -16,7 +16,7 @@ _FOLDER_VARIABLE = "CUDA_IPC_LOGS"
 
 def install(folder, patch):
     """Have every worker that a `LocalCluster` starts from now on keep its log in `folder`."""
-    from kvferry_cli import processes
+    from kvferry_engine import local_cluster
 
     def start(arguments, **options):
         if "worker" in arguments:
@@ -26,7 +26,7 @@ def install(folder, patch):
 
     patch.setenv(_FOLDER_VARIABLE, str(folder))
     replaced = types.SimpleNamespace(**vars(subprocess) | {"Popen": start})
-    patch.setattr(processes, "subprocess", replaced)
+    patch.setattr(local_cluster, "subprocess", replaced)
 
 
 def open_allocations(pid):

@@ -20,7 +20,7 @@ def install(folder, patch):
         Path("/usr/local/cuda/include"),
     ]
     headers = next(place for place in places if (place / "cuda.h").exists())
-    kernel, library = _HERE / "../../worker/kvferry_worker/gpu", folder / "libcuda.so.1"
+    kernel, library = _HERE / "../../worker/kvferry_worker/copy/cuda", folder / "libcuda.so.1"
     # Alignment is checked, since a GPU faults on what this processor would let pass.
     flags = "-std=c++20 -O2 -Wall -Werror -shared -fPIC -Wl,-soname,libcuda.so.1 -Wl,-Bsymbolic"
     flags += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"

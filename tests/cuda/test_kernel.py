@@ -5,14 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvferry import IoError, cuda
-from kvferry.ids import as_ids
-from kvferry.layout import Layout, Segment
-from kvferry_worker.copying.copier import Copier
-from kvferry_worker.gpu import device, kernel
-from kvferry_worker.gpu.memory import allocate_on_gpu, lock
-from kvferry_worker.gpu.pieces import Pieces
-from kvferry_worker.memory import allocate
+from kvferry import IoError
+from kvferry.memory import cuda
+from kvferry.memory.layout import Layout, Segment
+from kvferry.validation.ids import as_ids
+from kvferry_worker.copy.copier import Copier
+from kvferry_worker.copy.cuda import device, kernel
+from kvferry_worker.copy.cuda.pieces import Pieces
+from kvferry_worker.memory.gpu import allocate_on_gpu, lock
+from kvferry_worker.memory.host import allocate
 from tests.worker.test_copying import BLOCKS, places, regions
 
 

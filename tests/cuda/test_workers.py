@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import kvferry
-from kvferry import cuda, shared_array
+from kvferry import shared_array
+from kvferry.memory import cuda
 from tests import support
 from tests.cuda import ipc_memory
 from tests.cuda.arrays import GpuArray

@@ -11,9 +11,9 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from kvferry_cli.workloads.by_id import Workload
-from kvferry_cli.workloads.caching import CacheWorkload
-from kvferry_cli.workloads.ledger import Ledger
+from kvferry_bench.workloads.by_id import Workload
+from kvferry_bench.workloads.caching import CacheWorkload
+from kvferry_bench.workloads.ledger import Ledger
 from tests.support import POOLS, ROOT, http_get, wait_until
 
 DEPLOY = ROOT / "deploy"

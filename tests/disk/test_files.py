@@ -10,9 +10,9 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 import kvferry
 from kvferry import Format
 from kvferry.daemon.settings import StartupError
-from kvferry_cli.processes import DaemonExited
-from kvferry_worker.disk.header import Header
-from kvferry_worker.disk.volume import Volume
+from kvferry_engine.local_cluster import DaemonExited
+from kvferry_worker.backends.disk.header import Header
+from kvferry_worker.backends.disk.volume import Volume
 from tests.cache.engine import Engine
 from tests.support import BLOCK_BYTES, BLOCKS, HEADER_BYTES, POOLS, disk, restart
 

@@ -6,7 +6,7 @@ import pytest
 
 import kvferry
 from kvferry import Client
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 from tests.cache.engine import Engine
 from tests.support import BLOCK_BYTES, BLOCKS, POOLS, Group, disk, metric, restart, wait_until
 

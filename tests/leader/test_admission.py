@@ -1,9 +1,9 @@
 import pytest
 
 import kvferry
-from kvferry import limits
 from kvferry.v1.transfer_pb2 import TransferRequest
 from kvferry.v1.types_pb2 import Blocks
+from kvferry.validation import limits
 from kvferry_leader.core.transfer import DONE, RUNNING
 from tests.leader.script import EPOCH, Script
 

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvferry import InvalidRequest, LimitExceeded, limits
+from kvferry import InvalidRequest, LimitExceeded
 from kvferry.v1 import cache_pb2
 from kvferry.v1 import transfer_pb2 as pb
 from kvferry.v1.types_pb2 import Blocks
+from kvferry.validation import limits
 from kvferry_leader import decoding, pacing
 from kvferry_leader.core import scheduler
 from tests.cache.scripted import ScriptedCache

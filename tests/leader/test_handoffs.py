@@ -3,10 +3,10 @@
 import pytest
 
 import kvferry
-from kvferry import limits
 from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import Decline, HandoffRequest, Take
 from kvferry.v1.types_pb2 import Blocks
+from kvferry.validation import limits
 from kvferry_leader.core.transfer import DONE, RUNNING, WAITING
 from tests.leader.script import SILENCE_S, Script
 

@@ -1,10 +1,11 @@
 import pytest
 
 import kvferry
-from kvferry import Cancelled, limits
+from kvferry import Cancelled
 from kvferry.v1.transfer_pb2 import WriteRequest
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.v1.worker_pb2 import Leave
+from kvferry.validation import limits
 from kvferry_leader.core.transfer import DONE, RUNNING
 from tests.leader.script import SILENCE_S, Script, holdings
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import grpc
 import pytest
 
-from kvferry import Client, LimitExceeded, limits
-from kvferry.channels import Endpoint
+from kvferry import Client, LimitExceeded
+from kvferry.protocol.channels import Endpoint
 from kvferry.v1 import transfer_pb2 as pb
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 from kvferry.v1.types_pb2 import Blocks, Chunk
-from kvferry_cli.processes import LocalCluster
+from kvferry.validation import limits
+from kvferry_engine.local_cluster import LocalCluster
 from tests.cache.scripted import ScriptedCache
 from tests.leader.script import Script
 from tests.no_collector import no_collector

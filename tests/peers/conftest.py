@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 from kvferry import Client
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 from tests.support import POOLS, PORT, disk, start_groups
 
 NIXL = pytest.param("nixl", marks=pytest.mark.slow)

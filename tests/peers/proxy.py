@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 
-from kvferry.addresses import HostPort
+from kvferry.types.addresses import HostPort
 
 
 class Proxy:

@@ -10,11 +10,11 @@ import pytest
 import trustme
 
 from kvferry import Client, Tls
-from kvferry.addresses import HostPort
 from kvferry.daemon.network import listen
 from kvferry.daemon.settings import StartupError
-from kvferry_cli.processes import LocalCluster
-from kvferry_worker.peers.advertising import advertised_address
+from kvferry.types.addresses import HostPort
+from kvferry_engine.local_cluster import LocalCluster
+from kvferry_worker.backends.peer.advertising import advertised_address
 from kvferry_worker.settings import WorkerSettings
 from tests.network import HERE, HERE_V6, Machine, in_own_network
 from tests.support import POOLS, Group, http_get, kvferry, up

@@ -9,9 +9,9 @@ import pytest
 
 import kvferry
 from kvferry import Client
-from kvferry_cli.processes import LocalCluster
-from kvferry_cli.workloads.by_id import Workload
-from kvferry_cli.workloads.ledger import Ledger
+from kvferry_bench.workloads.by_id import Workload
+from kvferry_bench.workloads.ledger import Ledger
+from kvferry_engine.local_cluster import LocalCluster
 from tests.support import (
     BLOCK_BYTES,
     BLOCKS,

@@ -14,17 +14,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvferry import limits
 from kvferry.errors import Cancelled
 from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry.v1.types_pb2 import POOL_KIND_DISK
 from kvferry.v1.worker_pb2 import Ticket
-from kvferry_worker.copying.copier import Copier
-from kvferry_worker.peers import receiving, sending, staging, transport
-from kvferry_worker.peers.framing import encode_frame, read_frame
-from kvferry_worker.peers.line import Line
-from kvferry_worker.peers.nixl import Nixl
-from kvferry_worker.plan import Plan, scratch
+from kvferry.validation import limits
+from kvferry_worker.backends.peer import receiver, sender, staging, transport
+from kvferry_worker.backends.peer.connection import Line
+from kvferry_worker.backends.peer.framing import encode_frame, read_frame
+from kvferry_worker.backends.peer.nixl import Nixl
+from kvferry_worker.backends.plan import Plan, scratch
+from kvferry_worker.copy.copier import Copier
 from tests.support import wait_until
 
 BLOCK_BYTES = 4096
@@ -38,8 +38,8 @@ class Pair:
         self.sending, self.receiving = (
             transport.Transport(0, "", self._copier, patience_s=60) for _ in range(2)
         )
-        self.sender = sending.Sender("127.0.0.1:0", None, self.sending)
-        self.receiver = receiving.Receiver(self.receiving, 2)
+        self.sender = sender.Sender("127.0.0.1:0", None, self.sending)
+        self.receiver = receiver.Receiver(self.receiving, 2)
         self.memories = []
 
     def offer(self, block_bytes=BLOCK_BYTES, deadline=math.inf, plan_class=Plan):
@@ -111,7 +111,7 @@ def test_bytes_are_not_vouched_for_if_the_ticket_ended_while_they_were_sent(
         clock.monotonic = lambda: 2
         return fill(stage, source)
 
-    monkeypatch.setattr(sending, "time", clock)
+    monkeypatch.setattr(sender, "time", clock)
     monkeypatch.setattr(staging.Stage, "fill", fill_past_the_deadline)
     ticket, serving = pair.offer(deadline=1)
     with socket.create_connection(pair.sender.address, 30) as connection:
@@ -138,8 +138,8 @@ def raising(kind, *arguments):
         (staging.Stage, "fill", raising(MemoryError), "IO_ERROR"),
         (staging, "memory_file", raising(OSError, errno.EMFILE, "no descriptors"), "IO_ERROR"),
         (Line, "send_file", raising(ConnectionResetError), "WORKER_LOST"),
-        (receiving._Pulling, "_check_bytes", raising(ValueError), "IO_ERROR"),
-        (receiving._Pulling, "_check_bytes", raising(TimeoutError), "WORKER_LOST"),
+        (receiver._Pulling, "_check_bytes", raising(ValueError), "IO_ERROR"),
+        (receiver._Pulling, "_check_bytes", raising(TimeoutError), "WORKER_LOST"),
         (staging, "checksum", lambda _: time.monotonic_ns(), "CHECKSUM_MISMATCH"),
         (socket, "create_connection", raising(OSError, errno.ENETUNREACH, "no"), "WORKER_LOST"),
     ],

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvferry import Client, shared_array
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 from tests.network import HERE, Machine, in_own_network
 from tests.support import Group, frozen, restart, wait_until
 

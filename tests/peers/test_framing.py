@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from kvferry import ChecksumMismatch
 from kvferry.v1.peer_pb2 import Pull
-from kvferry_worker.peers.framing import encode_frame, read_frame
+from kvferry_worker.backends.peer.framing import encode_frame, read_frame
 
 numbers = st.integers(0, 2**32 - 1)
 pulls = st.builds(Pull, ticket=st.binary(max_size=300), rank=numbers, first=numbers, count=numbers)

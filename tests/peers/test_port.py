@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 import trustme
 
-from kvferry import Client, Tls, limits
-from kvferry.addresses import HostPort
+from kvferry import Client, Tls
+from kvferry.types.addresses import HostPort
 from kvferry.v1.peer_pb2 import Pull, Reply
-from kvferry_cli.processes import LocalCluster
-from kvferry_worker.peers.framing import encode_frame, read_frame
+from kvferry.validation import limits
+from kvferry_engine.local_cluster import LocalCluster
+from kvferry_worker.backends.peer.framing import encode_frame, read_frame
 from tests.peers.proxy import Proxy
 from tests.support import (
     BLOCK_BYTES,

@@ -3,7 +3,7 @@
 import pytest
 
 from kvferry import PLACEHOLDER, Client, FullAttention, SlidingWindow
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 from tests.support import BLOCK_BYTES, POOLS, PORT, disk, restart, start_groups, wait_until
 
 

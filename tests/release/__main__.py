@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from kvferry_worker.disk.header import VERSION
+from kvferry_worker.backends.disk.header import VERSION
 from tests.release import stored, surface
 
 if not (folder := Path(__file__).with_name(f"disk-{VERSION}")).exists():

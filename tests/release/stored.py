@@ -5,8 +5,8 @@ import json
 from tempfile import NamedTemporaryFile
 
 from kvferry import Client, FullAttention, SlidingWindow
-from kvferry_cli.processes import LocalCluster
-from kvferry_cli.workloads.known_bytes import known_bytes
+from kvferry_bench.workloads.known_bytes import known_bytes
+from kvferry_engine.local_cluster import LocalCluster
 from tests.support import Group, disk
 
 _MODEL = {"n_layer": 1, "n_head": 1, "n_embd": 520, "dtype": "float16"}

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 import kvferry
-from kvferry.frames import send_frame
+from kvferry.protocol.frames import send_frame
 from kvferry.v1.peer_pb2 import Pull
 from kvferry_cli.commands import COMMANDS, find_command
 from kvferry_cli.options import PREFIX, SECRETS, flag, settings_of
-from kvferry_leader.cache import block_metadata
-from kvferry_worker.disk.header import VERSION, Header
-from kvferry_worker.model import BlockShape
-from kvferry_worker.peers.framing import encode_frame
+from kvferry_leader.core.cache import block_metadata
+from kvferry_worker.backends.disk.header import VERSION, Header
+from kvferry_worker.backends.peer.framing import encode_frame
+from kvferry_worker.model.shape import BlockShape
 from tests import support
 
 RELEASED = Path(__file__).with_name("surface.txt")
@@ -31,7 +31,7 @@ _ANSWERS = re.compile(r"\w+State|\w+Result|RouteTotals|Freed|Taken|Loaded|Stored
 def python_facts():
     for name in [*kvferry.__all__, "__version__"]:
         yield from _facts_of(name, getattr(kvferry, name))
-    yield from (f"python policy {name}" for name in kvferry.layers.POLICIES)
+    yield from (f"python policy {name}" for name in kvferry.types.layers.POLICIES)
 
 
 def _facts_of(name, thing):

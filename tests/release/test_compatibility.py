@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvferry_worker.disk.header import HEADER_BYTES, VERSION, Header
+from kvferry_worker.backends.disk.header import HEADER_BYTES, VERSION, Header
 from tests.release import stored, surface
 from tests.support import LATER_FIELD
 

@@ -10,8 +10,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kvferry
 from kvferry import Blocks, Client, Tls
-from kvferry.channels import Endpoint
-from kvferry_cli.processes import DaemonExited, LocalCluster
+from kvferry.protocol.channels import Endpoint
+from kvferry_engine.local_cluster import DaemonExited, LocalCluster
 from tests import support
 from tests.support import ANY_PORT, POOLS, Group, http_get, metric, up
 

@@ -13,7 +13,7 @@ import pytest
 
 import kvferry
 from kvferry import PLACEHOLDER, Blocks, Client, InvalidRequest, KvferryError, Prompt, shared_array
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 
 SENSELESS = [object(), math.nan]  # no argument takes these
 DOUBTFUL = [None, "1", "\ud800", b"1", 1.5, 2.0, -1, 1 << 70, math.inf, [None], {1: 1}]

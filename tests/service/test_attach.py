@@ -19,8 +19,8 @@ import pytest
 import kvferry
 from kvferry import AsyncClient, Client, Format, shared_array
 from kvferry.errors import decode_error
-from kvferry.frames import receive_frame, send_frame, socket_address
-from kvferry.sharing import memory_file
+from kvferry.memory.shared import memory_file
+from kvferry.protocol.frames import receive_frame, send_frame, socket_address
 from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse, Segment
 from tests.support import (
     BLOCK_BYTES,

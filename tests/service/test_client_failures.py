@@ -15,18 +15,18 @@ import trustme
 
 import kvferry
 from kvferry import AsyncClient, Blocks, Client, Tls
-from kvferry.channels import Endpoint
-from kvferry.chunks import seal
 from kvferry.client import blocking, payload, session
-from kvferry.status import to_status
-from kvferry.streams import Silence
+from kvferry.protocol.channels import Endpoint
+from kvferry.protocol.chunks import encode_chunk
+from kvferry.protocol.status import to_status
+from kvferry.protocol.streams import HeartbeatTimer
 from kvferry.v1 import transfer_pb2 as pb
 from kvferry.v1.transfer_pb2_grpc import (
     TransferServiceServicer,
     add_TransferServiceServicer_to_server,
 )
 from kvferry.v1.types_pb2 import Welcome
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 from tests.service.test_holding import Event
 from tests.support import BLOCK_BYTES, frozen, restart, wait_until
 
@@ -77,7 +77,7 @@ def test_futures_end_while_a_tls_file_is_unreadable_and_work_when_it_is_back(tmp
 
 @pytest.mark.parametrize(
     "where",
-    [(session, "encode_item"), (Silence, "heard"), (Silence, "too_long")],
+    [(session, "encode_item"), (HeartbeatTimer, "reset"), (HeartbeatTimer, "expired")],
     ids=["sending", "receiving", "keeping time"],
 )
 def test_an_exception_in_a_session_thread_ends_the_open_futures(group, monkeypatch, where):
@@ -204,7 +204,7 @@ for _ in ("at the first dial", "at a later one"):
 
 
 def test_a_write_whose_bytes_cannot_be_sent_says_why(group, monkeypatch):
-    monkeypatch.setattr(payload, "seal", out_of_memory)
+    monkeypatch.setattr(payload, "encode_chunk", out_of_memory)
     with pytest.raises(kvferry.IoError, match="MemoryError") as raised:
         group.fill("host", [0])
     assert raised.value.settled
@@ -255,11 +255,11 @@ def test_a_leader_that_is_too_busy_is_tried_again():
 
 
 def cut_short(context):
-    yield pb.ReadResponse(chunk=seal(0, b"the first half"))
+    yield pb.ReadResponse(chunk=encode_chunk(0, b"the first half"))
 
 
 def damaged(context):
-    (response := pb.ReadResponse(chunk=seal(0, b"right"))).chunk.data = b"wrong"
+    (response := pb.ReadResponse(chunk=encode_chunk(0, b"right"))).chunk.data = b"wrong"
     yield response
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import kvferry
 from kvferry import AsyncClient, Blocks, Client
-from kvferry_cli.bench.footprint import footprint_of
+from kvferry_bench.footprint import footprint_of
 from tests.service.test_holding import Event
 from tests.support import BLOCK_BYTES, frozen, wait_until
 

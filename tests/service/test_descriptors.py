@@ -8,7 +8,7 @@ import pytest
 
 import kvferry
 from kvferry import Client, shared_array
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 from tests.support import BLOCK_BYTES, POOLS, Group, restart, wait_until
 
 NOFILE = resource.RLIMIT_NOFILE

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 import kvferry
-from kvferry import Blocks, Client, limits
-from kvferry_cli.bench.footprint import footprint_of
-from kvferry_cli.processes import DaemonExited, LocalCluster
+from kvferry import Blocks, Client
+from kvferry.validation import limits
+from kvferry_bench.footprint import footprint_of
+from kvferry_engine.local_cluster import DaemonExited, LocalCluster
 from tests.support import POOLS, Group, frozen, http_get, metric, restart, wait_until
 
 

@@ -13,13 +13,13 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 import kvferry
-from kvferry.channels import Endpoint
-from kvferry.status import from_status
+from kvferry.protocol.channels import Endpoint
+from kvferry.protocol.status import from_status
 from kvferry.v1 import transfer_pb2 as pb
 from kvferry.v1 import worker_pb2
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 from kvferry.v1.types_pb2 import REASON_UNSUPPORTED, Blocks, Chunk
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 from tests.support import BLOCK_BYTES, LATER_FIELD, frozen
 
 

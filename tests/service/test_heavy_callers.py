@@ -5,14 +5,15 @@ import threading
 import grpc
 import pytest
 
-from kvferry import Client, limits
-from kvferry.channels import Endpoint
-from kvferry.status import from_status
+from kvferry import Client
+from kvferry.protocol.channels import Endpoint
+from kvferry.protocol.status import from_status
 from kvferry.v1 import cache_pb2
 from kvferry.v1 import transfer_pb2 as pb
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 from kvferry.v1.types_pb2 import Blocks, Chunk
-from kvferry_cli.processes import LocalCluster
+from kvferry.validation import limits
+from kvferry_engine.local_cluster import LocalCluster
 from tests.support import POOLS, Group, restart
 
 ONE, OTHER = (Blocks(pool=pool, ids=[0]) for pool in ("device", "host"))

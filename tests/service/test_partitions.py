@@ -4,7 +4,7 @@ import pytest
 
 import kvferry
 from kvferry import Client
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 from tests.network import HERE, Machine, in_own_network
 from tests.support import POOLS, Group, disk, wait_until
 

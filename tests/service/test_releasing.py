@@ -11,7 +11,7 @@ from kvferry import Client, Format
 from kvferry.v1 import types_pb2
 from kvferry.v1.transfer_pb2 import ReadRequest, WriteRequest
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
-from kvferry_cli.processes import LocalCluster
+from kvferry_engine.local_cluster import LocalCluster
 from tests.no_collector import no_collector
 from tests.support import PORT, disk, engine_mappings, frozen, metric, start_groups, wait_until
 

@@ -9,7 +9,8 @@ import weakref
 import pytest
 
 import kvferry
-from kvferry import AsyncClient, Blocks, Client, limits
+from kvferry import AsyncClient, Blocks, Client
+from kvferry.validation import limits
 from tests.service.test_holding import Event
 from tests.support import BLOCK_BYTES, frozen, wait_until
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from unittest import mock
 
 from kvferry import FullAttention, KvferryError, SlidingWindow
-from kvferry.layers import encode_layer_group
+from kvferry.types.layers import encode_layer_group
 from kvferry.v1 import cache_pb2 as pb
 from tests.cache.invariants import check_backlogs, check_tree
 from tests.simulator.model import BLOCKS, BY_ID

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvferry import BlockEmpty, Cancelled, ChecksumMismatch, KvferryError, PoolDetached, WorkerLost
 from kvferry.errors import encode_error
-from kvferry.notes import NOTE
+from kvferry.types.block_metadata import BLOCK_METADATA
 from kvferry.v1 import worker_pb2 as pb
 from tests.leader.script import holdings
 
@@ -28,7 +28,7 @@ class Pool:
         self.values = [(name, block) for block in range(BLOCKS)]
         self.labels = [0] * BLOCKS
         self.records = [0] * BLOCKS  # the labels that a disk would have after a kill
-        self.notes = [bytes(NOTE.itemsize)] * BLOCKS
+        self.notes = [bytes(BLOCK_METADATA.itemsize)] * BLOCKS
         self.memo = b""
 
     def holdings(self):
@@ -216,8 +216,10 @@ class Worker:
             return
         if copy.target:
             copy.target.record(block := copy.target_ids[copy.done], 0)
-            note = copy.order.notes[copy.done * NOTE.itemsize :][: NOTE.itemsize]
-            copy.target.notes[block] = note or bytes(NOTE.itemsize)
+            note = copy.order.notes[copy.done * BLOCK_METADATA.itemsize :][
+                : BLOCK_METADATA.itemsize
+            ]
+            copy.target.notes[block] = note or bytes(BLOCK_METADATA.itemsize)
             self._write(copy, TORN)
 
     def _end_block(self, copy):

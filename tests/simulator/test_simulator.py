@@ -2,8 +2,9 @@ from collections import Counter
 
 import pytest
 
-from kvferry_leader.cache import caches, leases, sharing, tree
+from kvferry_leader.cache import caches, leases, sharing
 from kvferry_leader.core import members, order, pools, scheduler, unconfirmed_labels
+from kvferry_leader.core.cache.index import tree
 from tests.simulator.world import World
 
 SEEDS = 200

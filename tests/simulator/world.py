@@ -5,9 +5,10 @@ import random
 from collections import Counter, defaultdict
 from unittest import mock
 
-from kvferry import BlockEmpty, IoError, KvferryError, RankTaken, limits
+from kvferry import BlockEmpty, IoError, KvferryError, RankTaken
 from kvferry.v1.transfer_pb2 import ReadRequest, TransferRequest, WriteRequest
 from kvferry.v1.types_pb2 import Blocks
+from kvferry.validation import limits
 from kvferry_leader.core import scheduler
 from kvferry_leader.core.effects import Dismissed, Ended, Send, Settled
 from kvferry_leader.core.leader import Leader

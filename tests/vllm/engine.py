@@ -123,7 +123,8 @@ class Engine:
         return self._lookup.call_count
 
     def limit_cache_calls(self, blocks):
-        from kvferry import Cache, limits
+        from kvferry import Cache
+        from kvferry.validation import limits
 
         limit = replace(limits.BLOCKS_PER_CACHE_CALL, maximum=blocks)
         self._faults.callback(self._reopen_cache)

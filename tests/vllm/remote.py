@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kvferry_cli.bench.vllm_engine import QUIET
+from kvferry_bench.vllm_engine import QUIET
 from tests.support import wait_until
 
 MARKS = [

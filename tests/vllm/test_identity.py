@@ -10,8 +10,8 @@ import pytest
 from xxhash import xxh3_128_hexdigest
 
 from kvferry import Client, Format, Prompt
-from kvferry_cli.bench.vllm_engine import connector
-from kvferry_cli.processes import LocalCluster
+from kvferry_bench.vllm_engine import connector
+from kvferry_engine.local_cluster import LocalCluster
 from tests.vllm.remote import (
     MARKS,
     B,

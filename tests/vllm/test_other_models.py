@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from kvferry import Client, shared_array
-from kvferry_cli.bench.vllm_engine import connector
-from kvferry_cli.processes import LocalCluster
+from kvferry_bench.vllm_engine import connector
+from kvferry_engine.local_cluster import LocalCluster
 from tests.support import Group, frozen, restart, wait_until
 from tests.vllm.remote import MARKS, B, Engine, prompt, run, same, settle, write_model
 

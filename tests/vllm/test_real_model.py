@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from kvferry import Client
-from kvferry_cli.bench.vllm_engine import connector
-from kvferry_cli.processes import Daemon, LocalCluster
+from kvferry_bench.vllm_engine import connector
+from kvferry_engine.local_cluster import Daemon, LocalCluster
 from tests.support import PORT, Group, frozen, metric, restart, wait_until
 from tests.vllm.remote import MARKS, B, Engine, prompt, same, settle
 

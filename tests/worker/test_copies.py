@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 from kvferry import Format
-from kvferry.daemon.outcomes import Outcomes
+from kvferry.daemon.transfer_metrics import TransferMetrics
 from kvferry.errors import decode_error
-from kvferry.ids import as_ids
 from kvferry.v1 import types_pb2
 from kvferry.v1.worker_pb2 import Copy, LocalBlocks
-from kvferry_worker.copies import Copies
-from kvferry_worker.copying.copier import Copier
-from kvferry_worker.inventory import Inventory
-from kvferry_worker.peers.peers import Peers
+from kvferry.validation.ids import as_ids
+from kvferry_worker.backends.peer.backend import Peers
+from kvferry_worker.copy.copier import Copier
+from kvferry_worker.memory.inventory import Inventory
 from kvferry_worker.settings import WorkerSettings
+from kvferry_worker.transfers.executor import Copies
 
 BLOCK = 1 << 20
 
@@ -37,7 +37,7 @@ class Worker:
             Copier(),
             Peers(WorkerSettings(), Copier()),
             2,
-            Outcomes("test", logging.getLogger("test")),
+            TransferMetrics("test", logging.getLogger("test")),
         )
 
     def copy(self, source, target, expected=7, timeout_s=60):

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvferry.ids import as_ids
-from kvferry.layout import Layout, Segment
-from kvferry_worker import memory
-from kvferry_worker.copying.copier import PATHS, Copier
+from kvferry.memory.layout import Layout, Segment
+from kvferry.validation.ids import as_ids
+from kvferry_worker.copy.copier import PATHS, Copier
+from kvferry_worker.memory import host
 
 native = pytest.mark.skipif(PATHS == ("numpy",), reason="the C extension was not built")
 BLOCKS = 4
@@ -133,9 +133,9 @@ def test_python_runs_while_the_extension_copies():
 
 def test_owned_memory_is_aligned_and_resident():
     def resident():
-        return memory._field(memory.Path("/proc/self/status"), "RssAnon:") << 10
+        return host._field(host.Path("/proc/self/status"), "RssAnon:") << 10
 
     before = resident()
-    pool = memory.allocate(64 << 20)
+    pool = host.allocate(64 << 20)
     assert pool.ctypes.data % (2 << 20) == 0
     assert resident() - before >= 60 << 20

@@ -9,11 +9,11 @@ import trustme
 
 from kvferry import LimitExceeded, RankTaken
 from kvferry.errors import decode_error
-from kvferry.ids import as_ids
-from kvferry.status import to_status
+from kvferry.protocol.status import to_status
 from kvferry.v1 import worker_pb2 as pb
 from kvferry.v1 import worker_pb2_grpc
-from kvferry_cli.processes import Daemon, LocalCluster
+from kvferry.validation.ids import as_ids
+from kvferry_engine.local_cluster import Daemon, LocalCluster
 from tests.support import metric, restart, wait_until
 
 BARE_STATUSES = [code for code in grpc.StatusCode if code != grpc.StatusCode.OK]

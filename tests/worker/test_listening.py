@@ -4,7 +4,7 @@ import contextlib
 import grpc
 import pytest
 
-from kvferry_worker.listening import listen
+from kvferry_worker.control.stream_reader import listen
 
 RESPONSES = [b"1", b"2", b"3", b"4"]
 

@@ -1,7 +1,7 @@
 import pytest
 
 from kvferry.daemon.settings import StartupError
-from kvferry_worker.memory import check_available
+from kvferry_worker.memory.host import check_available
 
 GIB = 1 << 30
 MACHINE = {"proc/meminfo": "MemTotal: 99999999 kB\nMemAvailable: 16777216 kB\n"}

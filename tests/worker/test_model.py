@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kvferry.daemon.settings import StartupError
-from kvferry_worker.model import read_model
+from kvferry_worker.model.shape import read_model
 
 
 def config(family, layers, heads, hidden, **more):

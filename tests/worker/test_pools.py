@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from kvferry import InvalidLayout, LimitExceeded, PoolDetached
-from kvferry.sharing import memory_file
+from kvferry.memory.shared import memory_file
 from kvferry.v1.attach_pb2 import AttachRequest, Segment
-from kvferry_worker import engine_memory, mappings
-from kvferry_worker.copying.copier import PATHS, Copier
+from kvferry_worker.attach import engine_memory
+from kvferry_worker.copy.copier import PATHS, Copier
+from kvferry_worker.memory import mappings
 from tests.support import wait_until
 
 SIZE = 9 << 20  # more than one slice

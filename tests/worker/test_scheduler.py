@@ -6,7 +6,7 @@ import weakref
 import pytest
 
 from kvferry import Cancelled, DeadlineExceeded, IoError
-from kvferry_worker.scheduler import Job, Scheduler
+from kvferry_worker.transfers.scheduler import Job, Scheduler
 from tests.support import wait_until
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvferry_worker.copies import Copies
-from kvferry_worker.disk.pool import DiskPool
-from kvferry_worker.inventory import Inventory
-from kvferry_worker.link import Link
+from kvferry_worker.backends.disk.pool import DiskPool
+from kvferry_worker.control.leader_connection import Link
+from kvferry_worker.memory.inventory import Inventory
+from kvferry_worker.transfers.executor import Copies
 
 
 class WorkerGauges(Collector):

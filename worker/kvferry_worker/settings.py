@@ -6,10 +6,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
-from kvferry import limits
-from kvferry.addresses import HostPort
-from kvferry.channels import DEFAULT_LEADER, Endpoint
-from kvferry.checks import DEFAULT_GROUP
 from kvferry.daemon.access import DialSettings, refuse_exposure
 from kvferry.daemon.network import MACHINE_ID_HEADER, machine_id
 from kvferry.daemon.settings import (
@@ -21,8 +17,12 @@ from kvferry.daemon.settings import (
     Settings,
     Size,
 )
-from kvferry_worker.copying.copier import PATHS
-from kvferry_worker.model import BlockShape, parse_dtype, read_model
+from kvferry.protocol.channels import DEFAULT_LEADER, Endpoint
+from kvferry.types.addresses import HostPort
+from kvferry.validation import limits
+from kvferry.validation.requests import DEFAULT_GROUP
+from kvferry_worker.copy.copier import PATHS
+from kvferry_worker.model.shape import BlockShape, parse_dtype, read_model
 
 
 def _dtype(name: str) -> str:

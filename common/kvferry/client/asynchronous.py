@@ -9,17 +9,17 @@ from collections.abc import Callable, Coroutine, Generator, Sequence
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from kvferry import limits
-from kvferry.blocks import Blocks
-from kvferry.channels import DEFAULT_LEADER, Tls
 from kvferry.client.attachment import Attachment
 from kvferry.client.base_future import BaseFuture
 from kvferry.client.blocking import Client
 from kvferry.client.payload import Exchange
 from kvferry.client.resources import start_thread
 from kvferry.errors import InvalidRequest
-from kvferry.limits import DEFAULT_TIMEOUT_S
-from kvferry.results import TransferResult
+from kvferry.protocol.channels import DEFAULT_LEADER, Tls
+from kvferry.types.blocks import Blocks
+from kvferry.types.results import TransferResult
+from kvferry.validation import limits
+from kvferry.validation.limits import DEFAULT_TIMEOUT_S
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -114,7 +114,7 @@ class AsyncAttachment:
         fence = partial(self._attachment.fence, timeout, pool=pool)
         return await self._waits.start(fence, limited=False)
 
-    async def close(self, timeout: float = limits.DEFAULT_SILENCE_LIMIT_S) -> bool:
+    async def close(self, timeout: float = limits.DEFAULT_HEARTBEAT_TIMEOUT_S) -> bool:
         return await self._waits.start(partial(self._attachment.close, timeout), limited=False)
 
     def __await__(self) -> Generator[Any, None, Self]:

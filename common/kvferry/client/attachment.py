@@ -16,14 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from kvferry import limits
-from kvferry.arguments import check_wait
-from kvferry.channels import retry_delays
-from kvferry.checks import check_name
 from kvferry.client.forking import reset_after_fork
 from kvferry.client.resources import out_of_descriptors, start_thread
 from kvferry.client.settling import Place, ReleasedAttachments
-from kvferry.cuda import Allocation
 from kvferry.errors import (
     GroupNotReady,
     LeaderLost,
@@ -31,9 +26,14 @@ from kvferry.errors import (
     WorkerLost,
     decode_error,
 )
-from kvferry.frames import receive_frame, send_frame, socket_address
-from kvferry.tensors import as_list, describe
+from kvferry.memory.cuda import Allocation
+from kvferry.memory.tensors import as_list, describe
+from kvferry.protocol.channels import retry_delays
+from kvferry.protocol.frames import receive_frame, send_frame, socket_address
 from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse, Segment
+from kvferry.validation import limits
+from kvferry.validation.arguments import check_wait
+from kvferry.validation.requests import check_name
 
 log = logging.getLogger("kvferry")
 
@@ -125,7 +125,7 @@ class Attachment:
                 connection.shutdown(socket.SHUT_WR)
             return self._changed.wait_for(lambda: self._socket is not connection, timeout)
 
-    def close(self, timeout: float = limits.DEFAULT_SILENCE_LIMIT_S) -> bool:
+    def close(self, timeout: float = limits.DEFAULT_HEARTBEAT_TIMEOUT_S) -> bool:
         """Take the memory back for good. Returns as `fence` does."""
         timeout = check_wait(timeout)
         if self._inherited:
@@ -187,7 +187,7 @@ class Attachment:
         self._close_files()
 
     def _attach(self, timeout_s: float | None) -> None:
-        path = self._find_socket(timeout_s or limits.DEFAULT_SILENCE_LIMIT_S)
+        path = self._find_socket(timeout_s or limits.DEFAULT_HEARTBEAT_TIMEOUT_S)
         try:
             connection = socket.socket(socket.AF_UNIX)
         except OSError as error:

@@ -3,20 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self, TypeVar
 
-from kvferry import limits
-from kvferry.addresses import HostPort
-from kvferry.arguments import MAX_UINT32, check_kind, check_wait, check_whole, is_list
-from kvferry.blocks import Blocks, check_blocks, write_blocks
-from kvferry.channels import DEFAULT_LEADER, Endpoint, Tls, tries
-from kvferry.checks import (
-    DEFAULT_GROUP,
-    check_id,
-    check_name,
-    check_priority,
-    check_targets,
-    check_timeout,
-    has_work,
-)
 from kvferry.client.attachment import Attachment
 from kvferry.client.cache import LOAD_PRIORITY, Cache, Keys
 from kvferry.client.caller import Caller
@@ -31,15 +17,23 @@ from kvferry.errors import (
     LeaderLost,
     LimitExceeded,
     UnknownGroup,
-    restate,
+    clone_error,
 )
-from kvferry.format import Format, encode_format
-from kvferry.ids import as_ids
-from kvferry.keys import Prompt, join_keys
-from kvferry.layers import POLICIES, FullAttention, LayerGroup, encode_layer_group
-from kvferry.limits import DEFAULT_SILENCE_LIMIT_S, DEFAULT_TIMEOUT_S
-from kvferry.results import Freed, Taken, TransferResult, decode_freed, decode_result, decode_taken
-from kvferry.state import ClusterState, GroupState, decode_state
+from kvferry.protocol.channels import DEFAULT_LEADER, Endpoint, Tls, tries
+from kvferry.types.addresses import HostPort
+from kvferry.types.blocks import Blocks, check_blocks, write_blocks
+from kvferry.types.format import Format, encode_format
+from kvferry.types.layers import POLICIES, FullAttention, LayerGroup, encode_layer_group
+from kvferry.types.prompt import Prompt, join_keys
+from kvferry.types.results import (
+    Freed,
+    Taken,
+    TransferResult,
+    decode_freed,
+    decode_result,
+    decode_taken,
+)
+from kvferry.types.state import ClusterState, GroupState, decode_state
 from kvferry.v1.attach_pb2 import AttachRequest
 from kvferry.v1.cache_pb2 import EVICTION_POLICY_UNSPECIFIED, CacheRequest, CacheSpec, Locate, Open
 from kvferry.v1.handoff_pb2 import Decline, HandoffRequest
@@ -47,6 +41,19 @@ from kvferry.v1.transfer_pb2 import (
     Call,
     ReadRequest,
     WriteRequest,
+)
+from kvferry.validation import limits
+from kvferry.validation.arguments import MAX_UINT32, check_kind, check_wait, check_whole, is_list
+from kvferry.validation.ids import as_ids
+from kvferry.validation.limits import DEFAULT_HEARTBEAT_TIMEOUT_S, DEFAULT_TIMEOUT_S
+from kvferry.validation.requests import (
+    DEFAULT_GROUP,
+    check_id,
+    check_name,
+    check_priority,
+    check_targets,
+    check_timeout,
+    has_work,
 )
 
 T = TypeVar("T")
@@ -261,7 +268,7 @@ class Client:
             request, lambda result: dict(result.cache.tokens_by_group), timeout
         )
 
-    def state(self, *, timeout: float = DEFAULT_SILENCE_LIMIT_S) -> ClusterState:
+    def state(self, *, timeout: float = DEFAULT_HEARTBEAT_TIMEOUT_S) -> ClusterState:
         """The groups, their workers and their pools."""
         return self._state("", check_timeout(timeout))
 
@@ -275,14 +282,14 @@ class Client:
             try:
                 state = self._group(group, left_s)
             except (LeaderLost, UnknownGroup) as missing:
-                error = restate(missing)
+                error = clone_error(missing)
                 continue
             if state.ready:
                 return state
             absent = sorted(set(range(state.ranks)) - set(state.workers))
             why = f"lacks ranks {absent}" if absent else "is shutting down, or restoring its cache"
             error = GroupNotReady(f"after {timeout:g} s, group {group} {why}")
-        raise restate(error)  # Raised itself, `error` would hold this frame, which holds it.
+        raise clone_error(error)  # Raised itself, `error` would hold this frame, which holds it.
 
     def wait_settled(self, error: KvferryError, timeout: float) -> bool:
         """Wait until the transfer that raised `error` can no longer touch its blocks.

@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self, TypeVar
 
-from kvferry import limits
-from kvferry.arguments import check_whole, is_list
-from kvferry.checks import check_timeout
+from kvferry.client.block_tables import Table, as_tables, count_blocks, encode
 from kvferry.client.caller import Caller
 from kvferry.client.future import TransferFuture
 from kvferry.client.holding import Synchronizes
 from kvferry.client.sequence import TrackedSequence
 from kvferry.errors import InvalidRequest, KvferryError
-from kvferry.keys import Media, Prompt, join_keys
-from kvferry.layers import LayerGroup, Retentions, encode_retention
-from kvferry.limits import DEFAULT_LEASE_S, DEFAULT_TIMEOUT_S
-from kvferry.results import TransferResult, decode_result
-from kvferry.tables import Table, as_tables, count_blocks, encode
+from kvferry.types.layers import LayerGroup, Retentions, encode_retention
+from kvferry.types.prompt import Media, Prompt, join_keys
+from kvferry.types.results import TransferResult, decode_result
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1 import transfer_pb2
+from kvferry.validation import limits
+from kvferry.validation.arguments import check_whole, is_list
+from kvferry.validation.limits import DEFAULT_LEASE_S, DEFAULT_TIMEOUT_S
+from kvferry.validation.requests import check_timeout
 
 T = TypeVar("T")
 Keys = Prompt | Sequence[bytes]

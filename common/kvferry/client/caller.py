@@ -7,8 +7,6 @@ import secrets
 import threading
 from typing import Any, TypeVar
 
-from kvferry.channels import Endpoint
-from kvferry.checks import check_priority, check_timeout
 from kvferry.client.attachment import Attachment
 from kvferry.client.callbacks import Callbacks
 from kvferry.client.forking import reset_after_fork
@@ -18,9 +16,11 @@ from kvferry.client.pending import Reader
 from kvferry.client.session import Session
 from kvferry.client.settling import ReleasedAttachments, wait_settled
 from kvferry.errors import KvferryError
+from kvferry.protocol.channels import Endpoint
 from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import HandoffRequest
 from kvferry.v1.transfer_pb2 import Call, ReadRequest, TransferRequest, WriteRequest
+from kvferry.validation.requests import check_priority, check_timeout
 
 T = TypeVar("T")
 

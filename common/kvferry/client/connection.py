@@ -9,15 +9,15 @@ from typing import Any
 
 import grpc
 
-from kvferry import limits
-from kvferry.channels import Endpoint, retry_delays
 from kvferry.client.resources import out_of_descriptors, start_thread
-from kvferry.errors import KvferryError, LeaderLost, LimitExceeded, restate
-from kvferry.results import WorkerProcess
-from kvferry.status import from_status, stated_error
-from kvferry.streams import Silence
+from kvferry.errors import KvferryError, LeaderLost, LimitExceeded, clone_error
+from kvferry.protocol.channels import Endpoint, retry_delays
+from kvferry.protocol.status import from_status, leader_error
+from kvferry.protocol.streams import HeartbeatTimer
+from kvferry.types.results import WorkerProcess
 from kvferry.v1.transfer_pb2 import GetStateRequest, GetStateResponse, GroupState, SessionResponse
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
+from kvferry.validation import limits
 
 _PATH = "/kvferry.v1.TransferService/Session"
 # What a leader gets, beyond the time it may take to notice a lost worker, to say so.
@@ -50,7 +50,7 @@ class Connection:
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # wakes the sending thread
         self.epoch = 0
         self.dialled_at = time.monotonic()
-        self.silence = Silence(limits.DEFAULT_SILENCE_LIMIT_S, self.dialled_at)
+        self.silence = HeartbeatTimer(limits.DEFAULT_HEARTBEAT_TIMEOUT_S, self.dialled_at)
         self.lost: KvferryError | None = None
         self._workers: dict[str, frozenset[WorkerProcess]] = {}  # by group, as last seen whole
         self._groups_to_ask_about: set[str] = set()
@@ -58,7 +58,7 @@ class Connection:
     @property
     def patience_s(self) -> float:
         """How long after a deadline the leader's answer may still come."""
-        return self.silence.limit_s + _ANSWER_MARGIN_S
+        return self.silence.timeout_s + _ANSWER_MARGIN_S
 
     def open(self, requests: Iterator[bytes]) -> Iterator[SessionResponse]:
         session = self.channel.stream_stream(_PATH, bytes, SessionResponse.FromString)
@@ -88,7 +88,7 @@ class Connection:
         except ValueError:  # from a closed channel
             if self.lost is None:
                 raise
-            raise restate(self.lost) from None
+            raise clone_error(self.lost) from None
 
     def get_state(self, group: str, timeout_s: float) -> GetStateResponse:
         with self.calling() as stub:
@@ -129,9 +129,9 @@ class Connection:
 
     def _explain(self, call: grpc.RpcError, touches_blocks: bool) -> KvferryError:
         """The leader's own reason if it gave one, even if the connection has broken since."""
-        if stated := stated_error(call):
+        if stated := leader_error(call):
             return stated
-        error = restate(self.lost) if self.lost else from_status(call)
+        error = clone_error(self.lost) if self.lost else from_status(call)
         error.settled = not (touches_blocks and (self.lost or isinstance(error, LeaderLost)))
         return error
 

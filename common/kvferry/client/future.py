@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kvferry.arguments import check_wait
 from kvferry.client.base_future import BaseFuture
 from kvferry.errors import Cancelled, KvferryError
 from kvferry.v1.transfer_pb2 import Call
+from kvferry.validation.arguments import check_wait
 
 if TYPE_CHECKING:
     from kvferry.client.caller import Caller

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from kvferry import limits
 from kvferry.client.base_future import BaseFuture
 from kvferry.client.resources import start_thread
 from kvferry.errors import InvalidRequest
 from kvferry.v1.transfer_pb2 import Call
+from kvferry.validation import limits
 
 log = logging.getLogger("kvferry")
 

@@ -10,10 +10,6 @@ from typing import Any, Generic, TypeVar
 import grpc
 import numpy as np
 
-from kvferry import limits
-from kvferry.blocks import Blocks, write_blocks
-from kvferry.checks import check_timeout, has_work
-from kvferry.chunks import CHUNK_BYTES, seal, unseal
 from kvferry.client.base_future import BaseFuture
 from kvferry.client.resources import out_of_threads, start_thread
 from kvferry.client.session import Session
@@ -26,11 +22,15 @@ from kvferry.errors import (
     LeaderLost,
     LimitExceeded,
     SizeMismatch,
-    restate,
+    clone_error,
 )
-from kvferry.results import Handle, TransferResult, decode_result
+from kvferry.protocol.chunks import CHUNK_BYTES, decode_chunk, encode_chunk
+from kvferry.types.blocks import Blocks, write_blocks
+from kvferry.types.results import Handle, TransferResult, decode_result
 from kvferry.v1.transfer_pb2 import TRANSFER_STATE_DONE, ReadRequest, WriteRequest
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
+from kvferry.validation import limits
+from kvferry.validation.requests import check_timeout, has_work
 
 Result = TypeVar("Result")
 
@@ -85,7 +85,7 @@ class Exchange(ABC, Generic[Result]):
                 start_thread(run, "kvferry-payload")
             except LimitExceeded as error:
                 self._leave()
-                outcome.set_exception(restate(error))
+                outcome.set_exception(clone_error(error))
 
         if self._empty_result is None:
             self._our_turn._when_done(take_turn)
@@ -198,7 +198,7 @@ class Write(Exchange[TransferResult]):
                 if self._cancelled:
                     return
                 if data:
-                    yield WriteRequest(chunks=[seal(rank, data)])
+                    yield WriteRequest(chunks=[encode_chunk(rank, data)])
 
 
 class Read(Exchange[list[bytes]]):
@@ -219,9 +219,9 @@ class Read(Exchange[list[bytes]]):
         for response in self._call:
             if response.HasField("chunk"):
                 try:
-                    self._parts[response.chunk.rank].append(unseal(response.chunk))
+                    self._parts[response.chunk.rank].append(decode_chunk(response.chunk))
                 except ChecksumMismatch as error:
-                    raise _unsettled(restate(error)) from None
+                    raise _unsettled(clone_error(error)) from None
             done = response.result.state == TRANSFER_STATE_DONE
         if not done:
             raise _unsettled(LeaderLost("the leader ended the read before its last bytes"))

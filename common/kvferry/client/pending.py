@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from kvferry.client.connection import Connection
-from kvferry.errors import IoError, KvferryError, restate
-from kvferry.results import Handle, WorkerProcess, failure
+from kvferry.errors import IoError, KvferryError, clone_error
+from kvferry.types.results import Handle, WorkerProcess, failure
 from kvferry.v1 import transfer_pb2
 from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import HandoffRequest
@@ -50,14 +50,14 @@ class Pending:
             elif (value := self.read(answer.result)) is not None:
                 self.future.set_result(value)
         except KvferryError as error:
-            self._fail(restate(error))
+            self._fail(clone_error(error))
         except Exception as error:
             self.abandon(IoError(f"the client could not take the leader's answer: {error!r}"))
             log.exception("the client could not take an answer from the leader")
 
     def abandon(self, cause: KvferryError) -> None:
         """End the future without the leader's word. What was sent may still be running."""
-        error = restate(cause)
+        error = clone_error(cause)
         error.settled = not (self.sent_on and self.pools)
         self._fail(error)
 

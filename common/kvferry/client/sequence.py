@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from kvferry.arguments import check_kind, check_whole
+from kvferry.client.block_tables import PLACEHOLDER, Change, Entry, read_change
 from kvferry.client.future import TransferFuture
 from kvferry.client.holding import Synchronizes, as_event
 from kvferry.errors import InvalidRequest
-from kvferry.keys import Prompt, as_tokens
-from kvferry.layers import FullAttention, Retentions, SlidingWindow, as_retentions
-from kvferry.tables import PLACEHOLDER, Change, Entry, read_change
+from kvferry.types.layers import FullAttention, Retentions, SlidingWindow, as_retentions
+from kvferry.types.prompt import Prompt, as_tokens
+from kvferry.validation.arguments import check_kind, check_whole
 
 if TYPE_CHECKING:
     from kvferry.client.cache import Cache, Stored

@@ -19,8 +19,6 @@ from typing import Any
 
 import grpc
 
-from kvferry import limits
-from kvferry.channels import Endpoint, retry_delays
 from kvferry.client import forking
 from kvferry.client.connection import Connection, keep_grpc_running
 from kvferry.client.pending import Pending, PendingCalls, Reader
@@ -31,11 +29,13 @@ from kvferry.errors import (
     KvferryError,
     LeaderLost,
     Unauthenticated,
-    restate,
+    clone_error,
 )
-from kvferry.results import decode_result
+from kvferry.protocol.channels import Endpoint, retry_delays
+from kvferry.protocol.encoding import encode_item, take_batch
+from kvferry.types.results import decode_result
 from kvferry.v1.transfer_pb2 import Call, SessionResponse
-from kvferry.wire import encode_item, take_batch
+from kvferry.validation import limits
 
 log = logging.getLogger("kvferry")
 
@@ -119,7 +119,7 @@ class Session:
             self._start()
             self._changed.wait_for(
                 lambda: self._live() or self._turned_away() or self._closed.is_set(),
-                min(timeout_s, limits.DEFAULT_SILENCE_LIMIT_S),
+                min(timeout_s, limits.DEFAULT_HEARTBEAT_TIMEOUT_S),
             )
             if (connection := self._live()) is None:
                 raise self._unreachable()
@@ -133,7 +133,7 @@ class Session:
         self._lose(connection, cause := LeaderLost("the client was closed"))
         self._give_up_unsent(cause)
         for thread in self._threads:
-            thread.join(limits.DEFAULT_SILENCE_LIMIT_S)  # It may be stuck reading a TLS file.
+            thread.join(limits.DEFAULT_HEARTBEAT_TIMEOUT_S)  # It may be stuck reading a TLS file.
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
@@ -250,10 +250,10 @@ class Session:
         with self._lock:
             if connection.lost:
                 return
-            connection.silence.heard(time.monotonic())
+            connection.silence.reset(time.monotonic())
             if not connection.epoch:
                 connection.epoch = response.welcome.epoch
-                connection.silence.limit_s = response.welcome.silence_limit_s
+                connection.silence.timeout_s = response.welcome.silence_limit_s
                 connection.bell.put(None)
                 self._changed.notify_all()
             answered = [(self._pending.pop(a.tag), a) for a in response.answers]
@@ -285,7 +285,7 @@ class Session:
         self._refuse_expired()
         with self._lock:
             now, connection, live = time.monotonic(), self._connection, self._live()
-            silent = connection and not connection.lost and connection.silence.too_long(now)
+            silent = connection and not connection.lost and connection.silence.expired(now)
             earliest = self._pending.earliest_deadline()
         waiting = earliest is not None and not live
         self._unreachable_s = self._unreachable_s + _WATCH_INTERVAL_S if waiting else 0.0
@@ -297,7 +297,7 @@ class Session:
         elif live:
             with contextlib.suppress(KvferryError):  # The connection has just been lost.
                 live.ask_about_workers()
-        elif overdue_s > 0 or self._unreachable_s > limits.DEFAULT_SILENCE_LIMIT_S:
+        elif overdue_s > 0 or self._unreachable_s > limits.DEFAULT_HEARTBEAT_TIMEOUT_S:
             self._give_up_unsent(self._unreachable())
 
     @contextlib.contextmanager
@@ -306,7 +306,7 @@ class Session:
         try:
             yield
         except KvferryError as error:
-            self._lose(connection, restate(error))
+            self._lose(connection, clone_error(error))
         except Exception as error:
             self._lose(connection, _own_failure(error))
             log.exception("the client's connection to the leader failed")

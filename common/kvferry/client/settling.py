@@ -5,14 +5,14 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
-from kvferry import limits
-from kvferry.arguments import check_kind, check_wait
-from kvferry.channels import tries
 from kvferry.client.connection import Connection, worker_processes
 from kvferry.client.session import Session
 from kvferry.errors import KvferryError, LeaderLost, UnknownTransfer
-from kvferry.results import Handle
+from kvferry.protocol.channels import tries
+from kvferry.types.results import Handle
 from kvferry.v1.transfer_pb2 import CancelRequest, GroupState, WaitRequest
+from kvferry.validation import limits
+from kvferry.validation.arguments import check_kind, check_wait
 
 _REMEMBERED_ATTACHMENTS = 4096
 

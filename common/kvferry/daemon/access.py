@@ -4,11 +4,11 @@ from pathlib import Path
 
 from pydantic import Field, SecretStr
 
-from kvferry.addresses import HostPort
-from kvferry.channels import Endpoint, Tls, check_token
 from kvferry.daemon.network import resolve
 from kvferry.daemon.settings import Settings, StartupError, refusals_stop_startup
 from kvferry.daemon.text import read_text
+from kvferry.protocol.channels import Endpoint, Tls, check_token
+from kvferry.types.addresses import HostPort
 
 
 class AccessSettings(Settings):

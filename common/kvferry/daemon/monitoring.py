@@ -16,10 +16,10 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvferry.addresses import HostPort
 from kvferry.daemon.connections import AcceptedConnection, ConnectionServer
 from kvferry.daemon.logs import queue_stderr
 from kvferry.daemon.network import listen
+from kvferry.types.addresses import HostPort
 
 _TIMEOUT_S = 5
 _MAX_CONNECTIONS = 64

@@ -9,8 +9,8 @@ import socket
 from functools import cache
 from pathlib import Path
 
-from kvferry.addresses import HostPort, IpAddress, parse_ip
 from kvferry.daemon.settings import StartupError
+from kvferry.types.addresses import HostPort, IpAddress, parse_ip
 
 # This is a gRPC header and not a field of Hello, because an older leader refuses a field that it
 # does not know but ignores a header.

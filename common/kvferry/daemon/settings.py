@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from kvferry.addresses import HostPort
-from kvferry.checks import check_name
 from kvferry.errors import KvferryError
+from kvferry.types.addresses import HostPort
+from kvferry.validation.requests import check_name
 
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?|\.\d+)\s*(?:([kmgtp])(i?)(b?)|b|bytes?)?", re.I)
 

@@ -5,14 +5,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from kvferry import limits
 from kvferry.errors import LimitExceeded
-from kvferry.ids import Index
-from kvferry_leader.cache import block_metadata
-from kvferry_leader.cache.slots import Line
+from kvferry.validation import limits
+from kvferry.validation.ids import Index
 from kvferry_leader.cache.tiers import Tier
-from kvferry_leader.cache.tree import Tree
 from kvferry_leader.core.admission import Terms, join_sides
+from kvferry_leader.core.cache import block_metadata
+from kvferry_leader.core.cache.eviction.slots import Line
+from kvferry_leader.core.cache.index.tree import Tree
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.scheduler import Scheduler
 from kvferry_leader.core.transfer import DONE, Transfer

@@ -11,21 +11,22 @@ from functools import partial
 import numpy as np
 
 from kvferry.errors import Cancelled
-from kvferry.ids import Index
 from kvferry.v1 import cache_pb2 as pb
-from kvferry_leader.cache import block_metadata, reading
+from kvferry.validation.ids import Index
+from kvferry_leader.cache import reading
 from kvferry_leader.cache.background import Background, conclude_writing
-from kvferry_leader.cache.index import Keys
 from kvferry_leader.cache.leases import Lease, Leases
 from kvferry_leader.cache.loading import Loading
 from kvferry_leader.cache.offload import Offloader
-from kvferry_leader.cache.policy import Policy
 from kvferry_leader.cache.restoring import Restorer
-from kvferry_leader.cache.rules import Rules
 from kvferry_leader.cache.sharing import Holder, Share, borrow, held_by_any
 from kvferry_leader.cache.tiers import Tier
-from kvferry_leader.cache.tree import Admitted, Tree
 from kvferry_leader.core.admission import Terms, answered, check_writable, join_sides
+from kvferry_leader.core.cache import block_metadata
+from kvferry_leader.core.cache.eviction.policy import Policy
+from kvferry_leader.core.cache.index.hit_rules import Rules
+from kvferry_leader.core.cache.index.key_table import Keys
+from kvferry_leader.core.cache.index.tree import Admitted, Tree
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.scheduler import Scheduler
 from kvferry_leader.core.transfer import DONE, Side, Transfer

@@ -11,20 +11,21 @@ from dataclasses import dataclass, field
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from kvferry import limits
-from kvferry.checks import check_understood
 from kvferry.errors import CacheNotOpen, InvalidRequest, KvferryError, LeaseEnded, UnknownPool
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1.transfer_pb2 import GroupState
-from kvferry_leader.cache import block_metadata, reading
+from kvferry.validation import limits
+from kvferry.validation.requests import reject_unknown_fields
+from kvferry_leader.cache import reading
 from kvferry_leader.cache.cache import Cache
-from kvferry_leader.cache.learned import LearnedPolicy
-from kvferry_leader.cache.policy import Policy
 from kvferry_leader.cache.reading import check_same_spec, read_spec
-from kvferry_leader.cache.rules import Rules
 from kvferry_leader.cache.sharing import Holder, locate
 from kvferry_leader.cache.tiers import find_tiers, reserved_blocks
 from kvferry_leader.core.admission import Terms, answered, check_attached, terms
+from kvferry_leader.core.cache import block_metadata
+from kvferry_leader.core.cache.eviction.learned import LearnedPolicy
+from kvferry_leader.core.cache.eviction.policy import Policy
+from kvferry_leader.core.cache.index.hit_rules import Rules
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.scheduler import Scheduler
 from kvferry_leader.core.transfer import Transfer
@@ -280,7 +281,7 @@ def _latest(charters: list[pb.Charter], group: Group) -> pb.Charter:
 def _read_charter(memo: bytes, group: Group) -> pb.Charter | None:
     """One that a later version wrote may count for none: its blocks would be served wrongly."""
     try:
-        check_understood(charter := pb.Charter.FromString(memo[:_MAX_CHARTER_BYTES]))
+        reject_unknown_fields(charter := pb.Charter.FromString(memo[:_MAX_CHARTER_BYTES]))
         charter.spec.CopyFrom(read_spec(charter.spec, group.format))
     except (DecodeError, KvferryError):
         return None

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvferry import limits
 from kvferry.errors import LeaseEnded
-from kvferry.ids import Index
+from kvferry.validation import limits
+from kvferry.validation.ids import Index
 from kvferry_leader.cache.sharing import Share
-from kvferry_leader.cache.slots import Slots
-from kvferry_leader.cache.tree import Hit, flatten
+from kvferry_leader.core.cache.eviction.slots import Slots
+from kvferry_leader.core.cache.index.tree import Hit, flatten
 
 _EXPIRED_PER_CALL = 512
 

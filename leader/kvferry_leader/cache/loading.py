@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from kvferry.errors import BlockEmpty, InvalidRequest, restate
-from kvferry.ids import Index
+from kvferry.errors import BlockEmpty, InvalidRequest, clone_error
 from kvferry.v1.cache_pb2 import CacheResult
+from kvferry.validation.ids import Index
 from kvferry_leader.cache.reading import Cells
 from kvferry_leader.cache.sharing import Holder, Share
-from kvferry_leader.cache.tree import Hit
 from kvferry_leader.core.admission import Terms, answered, join_sides
+from kvferry_leader.core.cache.index.tree import Hit
 from kvferry_leader.core.pools import Pool
 from kvferry_leader.core.transfer import DONE, Side, Transfer
 
@@ -90,7 +90,7 @@ class Loading:
         whole.answer = CacheResult(blocks=blocks, tail_tokens=tail_tokens)
         if error := whole.error:
             good = blocks * rules.block_tokens + tail_tokens
-            whole.error = restate(error, good_tokens=good)
+            whole.error = clone_error(error, good_tokens=good)
 
 
 def _unpin(holder: Holder, slots: Index, now: float) -> None:

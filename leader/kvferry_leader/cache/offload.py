@@ -9,12 +9,12 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from kvferry.ids import Index
+from kvferry.validation.ids import Index
 from kvferry_leader.cache.background import Background
-from kvferry_leader.cache.index import Keys
-from kvferry_leader.cache.rules import Presence
 from kvferry_leader.cache.tiers import Tier
-from kvferry_leader.cache.tree import Grid, Tree
+from kvferry_leader.core.cache.index.hit_rules import Presence
+from kvferry_leader.core.cache.index.key_table import Keys
+from kvferry_leader.core.cache.index.tree import Grid, Tree
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.scheduler import Scheduler
 

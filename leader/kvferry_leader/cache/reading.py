@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvferry import limits
-from kvferry.checks import check_timeout
-from kvferry.errors import InvalidRequest, restate
-from kvferry.format import Format, mismatch
-from kvferry.ids import Index
-from kvferry.keys import KEY_BYTES
+from kvferry.errors import InvalidRequest, clone_error
+from kvferry.protocol.encoding import read_table
+from kvferry.types.format import Format, mismatch
+from kvferry.types.prompt import KEY_BYTES
 from kvferry.v1 import cache_pb2 as pb
-from kvferry.wire import read_table
-from kvferry_leader.cache.index import Keys, first_of_each
-from kvferry_leader.cache.rules import Rules
+from kvferry.validation import limits
+from kvferry.validation.ids import Index
+from kvferry.validation.requests import check_timeout
 from kvferry_leader.cache.tiers import reserved_blocks
-from kvferry_leader.cache.tree import Tail
+from kvferry_leader.core.cache.index.hit_rules import Rules
+from kvferry_leader.core.cache.index.key_table import Keys, first_of_each
+from kvferry_leader.core.cache.index.tree import Tail
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.pools import Pool
 
@@ -119,7 +119,7 @@ def check_same_spec(ours: pb.CacheSpec, theirs: pb.CacheSpec) -> None:
     for field in _SHARED_FIELDS:
         if getattr(ours, field) != getattr(theirs, field):
             error = mismatch(field, shown(ours, field), shown(theirs, field))
-            raise restate(error, f"{error}; opening it with reset changes that, and empties it")
+            raise clone_error(error, f"{error}; opening it with reset changes that, and empties it")
 
 
 def read_keys(data: bytes, layer_groups: int) -> Keys:

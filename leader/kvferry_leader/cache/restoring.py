@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from kvferry.ids import Index
-from kvferry_leader.cache import block_metadata
+from kvferry.validation.ids import Index
 from kvferry_leader.cache.tiers import Tier
-from kvferry_leader.cache.tree import Tree
+from kvferry_leader.core.cache import block_metadata
+from kvferry_leader.core.cache.index.tree import Tree
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.transfer import Transfer
 

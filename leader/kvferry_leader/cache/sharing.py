@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvferry import limits
 from kvferry.v1 import cache_pb2 as pb
-from kvferry_leader.cache import block_metadata
-from kvferry_leader.cache.index import Keys
-from kvferry_leader.cache.rules import Presence
+from kvferry.validation import limits
 from kvferry_leader.cache.tiers import Tier
-from kvferry_leader.cache.tree import Grid, Hit, Tree, any_tier
+from kvferry_leader.core.cache import block_metadata
+from kvferry_leader.core.cache.index.hit_rules import Presence
+from kvferry_leader.core.cache.index.key_table import Keys
+from kvferry_leader.core.cache.index.tree import Grid, Hit, Tree, any_tier
 from kvferry_leader.core.groups import Group
 
 _KEYS_IN_FIRST_PAGE = 256

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvferry.ids import Index
 from kvferry.v1.cache_pb2 import CacheSpec
-from kvferry_leader.cache import block_metadata
+from kvferry.validation.ids import Index
+from kvferry_leader.core.cache import block_metadata
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.pools import Pool
 from kvferry_leader.core.transfer import Side

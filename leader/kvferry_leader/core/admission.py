@@ -3,8 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from kvferry import limits
-from kvferry.checks import (
+from kvferry.errors import PoolDetached, SizeMismatch, UnknownGroup
+from kvferry.protocol.encoding import read_ids
+from kvferry.types.state import route_name
+from kvferry.v1.cache_pb2 import CacheRequest, CacheResult
+from kvferry.v1.handoff_pb2 import HandoffRequest, HandoffResult
+from kvferry.v1.transfer_pb2 import ReadRequest, TransferRequest, WriteRequest
+from kvferry.v1.types_pb2 import Blocks
+from kvferry.v1.worker_pb2 import Copy
+from kvferry.validation import limits
+from kvferry.validation.requests import (
     DEFAULT_GROUP,
     check_priority,
     check_range,
@@ -12,14 +20,6 @@ from kvferry.checks import (
     check_timeout,
     has_work,
 )
-from kvferry.errors import PoolDetached, SizeMismatch, UnknownGroup
-from kvferry.state import route_name
-from kvferry.v1.cache_pb2 import CacheRequest, CacheResult
-from kvferry.v1.handoff_pb2 import HandoffRequest, HandoffResult
-from kvferry.v1.transfer_pb2 import ReadRequest, TransferRequest, WriteRequest
-from kvferry.v1.types_pb2 import Blocks
-from kvferry.v1.worker_pb2 import Copy
-from kvferry.wire import read_ids
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.members import Member
 from kvferry_leader.core.transfer import Side, Transfer

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kvferry import limits
 from kvferry.errors import KvferryError
-from kvferry.ids import ID, Index
 from kvferry.v1.worker_pb2 import LocalBlocks, Order
+from kvferry.validation import limits
+from kvferry.validation.ids import ID, Index
 from kvferry_leader.core.members import Member
 from kvferry_leader.core.transfer import Transfer
 

@@ -16,12 +16,12 @@ from kvferry.errors import (
     PoolExists,
     UnknownPool,
     Unsupported,
-    restate,
+    clone_error,
 )
-from kvferry.format import Format, check_same_format, encode_format, merge_formats, mismatch
-from kvferry.ids import Index
+from kvferry.types.format import Format, check_same_format, encode_format, merge_formats, mismatch
 from kvferry.v1 import transfer_pb2
 from kvferry.v1.worker_pb2 import PoolSpec
+from kvferry.validation.ids import Index
 from kvferry_leader.core.members import Member
 from kvferry_leader.core.pools import Pool
 from kvferry_leader.core.reachability import Reachability
@@ -112,7 +112,7 @@ class Group:
                 if getattr(self, field) != getattr(sender, field):
                     raise mismatch(field, getattr(self, field), getattr(sender, field))
         except FormatMismatch as error:
-            raise restate(
+            raise clone_error(
                 error, f"group {self.name} cannot pull from {sender.name}: {error}"
             ) from None
         for member in sender.members.values():

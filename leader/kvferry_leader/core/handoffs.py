@@ -12,8 +12,6 @@ from functools import partial
 
 import numpy as np
 
-from kvferry import limits
-from kvferry.checks import check_id, has_work
 from kvferry.errors import (
     BlockOutOfRange,
     DeadlineExceeded,
@@ -23,9 +21,11 @@ from kvferry.errors import (
     RequestIdReused,
     UnknownHandoff,
 )
-from kvferry.ids import STAMP, Index, highest
 from kvferry.v1.handoff_pb2 import HandoffRequest, HandoffResult
 from kvferry.v1.types_pb2 import Blocks
+from kvferry.validation import limits
+from kvferry.validation.ids import STAMP, Index, highest
+from kvferry.validation.requests import check_id, has_work
 from kvferry_leader.core.admission import (
     answered,
     check_attached,

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvferry import limits
 from kvferry.errors import (
     Cancelled,
     FormatMismatch,
@@ -20,13 +19,14 @@ from kvferry.errors import (
     WorkerLost,
     encode_error,
 )
-from kvferry.format import check_same_format, decode_format, merge_formats
-from kvferry.streams import Silence
+from kvferry.protocol.streams import HeartbeatTimer
+from kvferry.types.format import check_same_format, decode_format, merge_formats
 from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import HandoffRequest
 from kvferry.v1.transfer_pb2 import GetStateResponse, TransferRequest
 from kvferry.v1.types_pb2 import Welcome
 from kvferry.v1.worker_pb2 import Hello, Holdings, Notice, Order, PoolSpec, Verdict
+from kvferry.validation import limits
 from kvferry_leader.cache.caches import Caches
 from kvferry_leader.core.admission import AnyRequest, admit, admit_stuck, find_group
 from kvferry_leader.core.effects import Dismissed, Effect, Send, Warned, forget
@@ -126,7 +126,7 @@ class Leader:
 
     def greet(self, hello: Hello, now: float) -> Member:
         limits.WORKERS.check(len(self._members) + 1)
-        member = Member(hello, Silence(self.welcome.silence_limit_s, now))
+        member = Member(hello, HeartbeatTimer(self.welcome.silence_limit_s, now))
         self._members[member] = None
         return member
 
@@ -134,7 +134,7 @@ class Leader:
         """Take one message from a member. If this raises, end its link and call `lose`."""
         if member not in self._members:
             return
-        member.silence.heard(now)
+        member.silence.reset(now)
         try:
             for notice in notices:
                 self._take_notice(member, notice, now)
@@ -160,8 +160,8 @@ class Leader:
     def tick(self, now: float) -> None:
         """Call it at least ten times within the silence limit."""
         for member in list(self._members):
-            if member.silence.too_long(now):
-                self._dismiss(member, f"was silent for {member.silence.limit_s:g} s", now)
+            if member.silence.expired(now):
+                self._dismiss(member, f"was silent for {member.silence.timeout_s:g} s", now)
             elif member.leaving and self._is_idle(self.groups[member.group_name]):
                 self.lose(member, "has left", now)
                 self.effects.append(Dismissed(member, None))

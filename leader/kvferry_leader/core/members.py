@@ -4,28 +4,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvferry import limits
-from kvferry.checks import check_name, check_range
 from kvferry.errors import InvalidRequest
-from kvferry.format import Format, decode_format
-from kvferry.ids import ID, STAMP, Index, Stamps
-from kvferry.notes import NOTE, Notes
-from kvferry.streams import Silence
+from kvferry.protocol.streams import HeartbeatTimer
+from kvferry.types.block_metadata import BLOCK_METADATA, BlockMetadataArray
+from kvferry.types.format import Format, decode_format
 from kvferry.v1 import types_pb2
 from kvferry.v1.transfer_pb2 import WorkerState
 from kvferry.v1.worker_pb2 import Copy, Hello, Holdings, LabelPage, LocalBlocks, PoolSpec
+from kvferry.validation import limits
+from kvferry.validation.ids import ID, STAMP, Index, Stamps
+from kvferry.validation.requests import check_name, check_range
 from kvferry_leader.core.reachability import Location
 
 
 class Labels(NamedTuple):
     stamps: Stamps
-    notes: Notes
+    notes: BlockMetadataArray
 
 
 class Member:
     """One worker's identity, pools and heartbeat, for as long as one link lasts."""
 
-    def __init__(self, hello: Hello, silence: Silence) -> None:
+    def __init__(self, hello: Hello, silence: HeartbeatTimer) -> None:
         self.group_name = check_name(hello.group, "group")
         limits.RANKS.check(hello.ranks)
         if hello.rank >= hello.ranks:
@@ -85,11 +85,13 @@ class Member:
     def take_labels(self, page: LabelPage) -> None:
         spec = self.pools.get(page.pool)
         count, rest = divmod(len(page.stamps), STAMP.itemsize)
-        whole = not rest and len(page.notes) in (0, count * NOTE.itemsize)
+        whole = not rest and len(page.notes) in (0, count * BLOCK_METADATA.itemsize)
         if spec is None or spec.memory_id or not whole or page.first_id + count > spec.capacity:
             raise InvalidRequest("a page of labels fits no pool that the worker owns")
         if page.pool not in self.labels:
-            self.labels[page.pool] = Labels(np.zeros(spec.capacity, STAMP), Notes(spec.capacity))
+            self.labels[page.pool] = Labels(
+                np.zeros(spec.capacity, STAMP), BlockMetadataArray(spec.capacity)
+            )
         labels, blocks = self.labels[page.pool], slice(page.first_id, page.first_id + count)
         labels.stamps[blocks] = np.frombuffer(page.stamps, STAMP)
         labels.notes.put(blocks, page.notes)

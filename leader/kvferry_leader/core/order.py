@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from kvferry.ids import Index
+from kvferry.validation.ids import Index
 
 Owner = TypeVar("Owner")
 

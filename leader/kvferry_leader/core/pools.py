@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvferry.checks import check_range
 from kvferry.errors import BlockEmpty, BlockInCache
-from kvferry.ids import STAMP, Index, Stamps, highest
-from kvferry.notes import Notes
-from kvferry.state import kind_name
+from kvferry.types.block_metadata import BlockMetadataArray
+from kvferry.types.state import kind_name
 from kvferry.v1.transfer_pb2 import PoolState
 from kvferry.v1.types_pb2 import POOL_KIND_DISK
 from kvferry.v1.worker_pb2 import PoolSpec
+from kvferry.validation.ids import STAMP, Index, Stamps, highest
+from kvferry.validation.requests import check_range
 from kvferry_leader.core.members import Labels
 from kvferry_leader.core.order import BlockOrder
 from kvferry_leader.core.unconfirmed_labels import UnconfirmedLabels
@@ -40,7 +40,7 @@ class Pool:
         self.order: BlockOrder[Transfer] = BlockOrder()
         self._size = 0
         self.stamps: Stamps = labels.stamps if labels else np.zeros(0, STAMP)
-        self.notes = labels.notes if labels else Notes(0)
+        self.notes = labels.notes if labels else BlockMetadataArray(0)
         # Only a disk's labels can come back after a rank has reported that it lacks them.
         self.unconfirmed = UnconfirmedLabels() if spec.kind == POOL_KIND_DISK else None
         self.cache_from: int | None = None  # the first id that has been handed to a cache

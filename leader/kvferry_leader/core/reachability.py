@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary, WeakSet
 
-from kvferry.addresses import IpAddress
+from kvferry.types.addresses import IpAddress
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from kvferry import limits
 from kvferry.errors import Cancelled, InvalidRequest, RequestIdReused, UnknownTransfer
 from kvferry.v1.transfer_pb2 import TransferRequest
+from kvferry.validation import limits
 from kvferry_leader.core.admission import AnyRequest
 from kvferry_leader.core.transfer import Transfer
 

@@ -14,20 +14,20 @@ from hashlib import blake2b
 
 import numpy as np
 
-from kvferry import limits
 from kvferry.errors import (
     Cancelled,
     DeadlineExceeded,
     DependencyFailed,
     KvferryError,
     WorkerLost,
+    clone_error,
     decode_error,
     reason_number,
-    restate,
 )
-from kvferry.ids import ID, STAMP, Index
 from kvferry.v1.types_pb2 import REASON_UNSPECIFIED
 from kvferry.v1.worker_pb2 import Hurry, Order, Report, Stop, Ticket
+from kvferry.validation import limits
+from kvferry.validation.ids import ID, STAMP, Index
 from kvferry_leader.core.effects import Effect, Ended, Send, Settled, Warned, forget
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.members import Member
@@ -114,7 +114,7 @@ class Scheduler:
         if transfer.parts or transfer.ended or transfer.error is not None:
             return
         # An error that was raised would keep its frames alive, and they refer to the transfer.
-        transfer.error = restate(error) if error.__traceback__ else error
+        transfer.error = clone_error(error) if error.__traceback__ else error
         self._tell_busy(transfer, Order(stop=Stop(stamp=transfer.stamp)))
         self._due.append(transfer)
         if transfer.partner:
@@ -408,7 +408,7 @@ def _within_reach(transfer: Transfer) -> list[Member]:
 
 def _blame(member: Member, report: Report) -> KvferryError:
     error = decode_error(report.error)
-    return restate(error, f"{member}: {error}", rank=member.rank)
+    return clone_error(error, f"{member}: {error}", rank=member.rank)
 
 
 def _deadline_exceeded(transfer: Transfer) -> KvferryError:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvferry.errors import KvferryError
-from kvferry.ids import ID, Index, transfer_id
 from kvferry.v1 import transfer_pb2, types_pb2
 from kvferry.v1.cache_pb2 import CacheResult
 from kvferry.v1.handoff_pb2 import HandoffResult
 from kvferry.v1.worker_pb2 import Keep, Order
+from kvferry.validation.ids import ID, Index, transfer_id
 from kvferry_leader.core.groups import Group
 from kvferry_leader.core.members import Member
 from kvferry_leader.core.order import Claim

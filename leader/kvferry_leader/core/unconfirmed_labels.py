@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvferry.ids import STAMP, Index, Stamps
+from kvferry.validation.ids import STAMP, Index, Stamps
 
 Mask = NDArray[np.bool_]  # with an entry for each block
 

@@ -1,0 +1,37 @@
+"""Plays a trace against the leader's own tree and policy, with no worker and no bytes."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from kvferry.types.layers import POLICIES, FullAttention, encode_layer_group
+from kvferry_bench.replay.trace import Trace
+from kvferry_leader.cache.caches import new_policy
+from kvferry_leader.core.cache.index.hit_rules import Rules
+from kvferry_leader.core.cache.index.tree import Tree
+
+
+def play(trace: Trace, blocks: int, policy: str) -> Iterator[int]:
+    """Each request's hit, in blocks. After its lookup, all its blocks are stored."""
+    rules, root = Rules([encode_layer_group(FullAttention())], 1), np.zeros((1, 2), np.uint64)
+    blocks = min(blocks, sum(map(len, trace)))  # more could never be filled
+    tree = Tree(rules, [blocks], new_policy(POLICIES[policy], blocks))
+    tree.slots.unpin(np.arange(blocks) + 1)
+    for ids in trace:
+        keys = np.stack([ids, np.ones_like(ids)], axis=1)
+        yield tree.match(keys, root).blocks
+        tree.slots.policy.asked_for(keys)
+        stored = tree.admit(keys, 0, np.ones((len(keys), 1), bool), 0).slots
+        tree.fill(stored)
+        tree.slots.unpin(stored)
+
+
+def most_hits(trace: Trace) -> int:
+    """With unlimited capacity."""
+    seen: set[int] = set()
+    hits = 0
+    for ids in trace:
+        hits += sum(1 for _ in itertools.takewhile(seen.__contains__, ids.tolist()))
+        seen.update(ids.tolist())
+    return hits

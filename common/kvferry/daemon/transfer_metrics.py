@@ -1,0 +1,97 @@
+"""Counts, times and logs transfers as they end. Leader and worker do it in the same words."""
+
+import logging
+import time
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvferry.errors import Cancelled, KvferryError
+from kvferry.v1.transfer_pb2 import RouteTotals
+from kvferry.validation.ids import transfer_id
+
+# From 50 µs to 5,000 s, which is past any deadline.
+_BOUNDS_US = [step * 10**power for power in range(1, 10) for step in (5, 10, 25)][:-2]
+_WARNINGS_PER_SECOND = 20
+
+
+class _Route:
+    def __init__(self) -> None:
+        self.outcomes: Counter[str] = Counter(ok=0)
+        self.bytes = 0
+        self.seconds = 0.0
+        self.buckets = [0] * (len(_BOUNDS_US) + 1)
+
+
+class TransferMetrics(Collector):
+    """Plain numbers, on the event loop: counters with locks cost more than a small copy."""
+
+    def __init__(self, prefix: str, log: logging.Logger) -> None:
+        self._prefix = prefix
+        self._log = log
+        self._warned_at: deque[float] = deque(maxlen=_WARNINGS_PER_SECOND)
+        self._routes: dict[str, _Route] = defaultdict(_Route, none=_Route())
+
+    def refused(self, error: KvferryError) -> None:
+        self._routes["none"].outcomes[error.reason.lower()] += 1
+        self._log.debug("transfer refused: %s", error, extra={"outcome": error.reason.lower()})
+
+    def record(
+        self, stamp: int, route: str, error: KvferryError | None, nbytes: int, seconds: float
+    ) -> None:
+        outcome, totals = error.reason.lower() if error else "ok", self._routes[route]
+        totals.outcomes[outcome] += 1
+        totals.bytes += 0 if error else nbytes
+        totals.seconds += seconds
+        totals.buckets[bisect_left(_BOUNDS_US, seconds * 1e6)] += 1
+        notable = error is not None and not isinstance(error, Cancelled) and self._may_warn()
+        level = logging.WARNING if notable else logging.DEBUG
+        if self._log.isEnabledFor(level):
+            facts = {"transfer": transfer_id(stamp), "route": route, "outcome": outcome}
+            self._log.log(
+                level, "transfer %s", f"failed: {error}" if error else "done", extra=facts
+            )
+
+    def describe_routes(self) -> Iterator[RouteTotals]:
+        for name, totals in self._routes.items():
+            durations = {us: n for us, n in zip(_BOUNDS_US, totals.buckets, strict=False) if n}
+            yield RouteTotals(
+                name=name, outcomes=totals.outcomes, bytes=totals.bytes, durations_us=durations
+            )
+
+    def collect(self) -> Iterator[Metric]:
+        count = CounterMetricFamily(
+            f"{self._prefix}_transfers",
+            "Transfers that have ended. One that was refused or empty has the route none.",
+            labels=["route", "outcome"],
+        )
+        moved = CounterMetricFamily(
+            f"{self._prefix}_transferred_bytes",
+            "Bytes moved by transfers that succeeded.",
+            labels=["route"],
+        )
+        duration = HistogramMetricFamily(
+            f"{self._prefix}_transfer_duration_seconds",
+            "Time from a transfer's acceptance to its end.",
+            labels=["route"],
+        )
+        bounds = [*(str(bound / 1e6) for bound in _BOUNDS_US), "+Inf"]
+        for route, totals in self._routes.items():
+            for outcome, number in totals.outcomes.items():
+                count.add_metric([route, outcome], number)
+            moved.add_metric([route], totals.bytes)
+            buckets = list(zip(bounds, accumulate(totals.buckets), strict=True))
+            duration.add_metric([route], buckets, totals.seconds)
+        yield from (count, moved, duration)
+
+    def _may_warn(self) -> bool:
+        """One lost worker can fail thousands at once. The counters have them all."""
+        now = time.monotonic()
+        if len(self._warned_at) == self._warned_at.maxlen and now - self._warned_at[0] < 1:
+            return False
+        self._warned_at.append(now)
+        return True

@@ -1,0 +1,46 @@
+"""How a caller names blocks."""
+
+from collections.abc import Iterable
+
+from kvferry.protocol.encoding import write_ids
+from kvferry.v1 import types_pb2
+from kvferry.validation.arguments import check_kind
+from kvferry.validation.ids import as_ids
+from kvferry.validation.requests import DEFAULT_GROUP, check_name
+
+
+class Blocks:
+    """Blocks of one pool, in order. `ids` is copied, so the caller may reuse its list or array."""
+
+    __slots__ = ("group", "ids", "pool")
+
+    def __init__(self, pool: str, ids: Iterable[int], group: str = DEFAULT_GROUP) -> None:
+        self.pool = check_name(pool, "pool")
+        check_kind(group, str, "a group's name is text")
+        self.group = check_name(group or DEFAULT_GROUP, "group")
+        self.ids = as_ids(ids)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Blocks) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return f"Blocks({self.pool!r}, {self.ids}, group={self.group!r})"
+
+    def _key(self) -> tuple[str, str, bytes]:
+        return self.group, self.pool, self.ids.tobytes()
+
+
+def write_blocks(message: types_pb2.Blocks, blocks: Blocks) -> None:
+    message.group, message.pool = blocks.group, blocks.pool
+    write_ids(message, blocks.ids)
+
+
+def check_blocks(*ends: Blocks) -> None:
+    for end in ends:
+        check_kind(end, Blocks, 'blocks are named as Blocks("host", [0, 1])')

@@ -1,0 +1,81 @@
+"""Arrays of block ids: making them, and asking about them quickly at any length."""
+
+import array
+import contextlib
+from collections.abc import Iterable, Mapping, Set
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvferry.errors import BlockOutOfRange, InvalidRequest
+from kvferry.validation import limits
+
+Ids = NDArray[np.uint32]
+Index = NDArray[np.intp]  # ids as numpy wants them: indexing with any other type is far slower
+Stamps = NDArray[np.uint64]
+ID = np.dtype("<u4")
+STAMP = np.dtype("<u8")
+_Integer = TypeVar("_Integer", np.uint32, np.intp)
+
+# Up to this many, plain Python is done before a numpy reduction has started.
+_FEW = 32
+
+
+def transfer_id(stamp: int) -> str:
+    """A transfer's name in results and logs."""
+    return f"{stamp:016x}"
+
+
+def as_ids(values: Iterable[int]) -> Ids:
+    """A private, read-only copy of `values`, which must be whole numbers that fit an id."""
+    if type(values) is list and len(values) <= _FEW and {*map(type, values)} == {int}:
+        with contextlib.suppress(OverflowError):
+            return np.frombuffer(array.array("I", values).tobytes(), ID)
+    if isinstance(values, range):
+        limits.IDS_PER_TRANSFER.check(len(values))
+        values = np.arange(values.start, values.stop, values.step)
+    elif isinstance(values, str | bytes | Set | Mapping) or not isinstance(values, Iterable):
+        raise InvalidRequest(f"block ids must be a sequence of integers, not {values!r:.40}")
+    try:
+        wide = np.asarray(values if hasattr(values, "__getitem__") else list(values))
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"block ids must be a flat sequence of integers: {error}") from None
+    if wide.ndim != 1 or (wide.size and wide.dtype.kind not in "iu"):
+        raise InvalidRequest(
+            f"block ids must be a flat sequence of integers, not {wide.dtype} of shape {wide.shape}"
+        )
+    ids = wide.astype(ID)
+    wrapped = ids != wide
+    if np.count_nonzero(wrapped):
+        raise BlockOutOfRange(f"no pool has a block {wide[wrapped][0]}", id=wide[wrapped][0])
+    ids.flags.writeable = False
+    return ids
+
+
+def highest(ids: Ids | Index) -> int:
+    return max(ids.tolist()) if len(ids) <= _FEW else int(ids.max())
+
+
+def distinct(ids: NDArray[_Integer]) -> NDArray[_Integer]:
+    """Return each id once, in ascending order. This is many times faster than `np.unique`."""
+    ordered = np.sort(ids)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
+def find_repeat(ids: Ids | Index) -> int | None:
+    """An id that occurs twice, if any does."""
+    if len(ids) <= _FEW and len(set(ids.tolist())) == len(ids):
+        return None
+    ordered = np.sort(ids)
+    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+    return int(repeats[0]) if len(repeats) else None
+
+
+def find_common(left: Ids | Index, right: Ids | Index) -> int | None:
+    """An id that occurs in both, if any does."""
+    if len(left) <= _FEW and set(left.tolist()).isdisjoint(right.tolist()):
+        return None
+    ours, theirs = np.sort(left), np.sort(right)
+    common = ours[theirs.take(theirs.searchsorted(ours), mode="clip") == ours]
+    return int(common[0]) if len(common) else None

@@ -1,0 +1,100 @@
+"""Opens the memory that an engine's AttachRequest describes, as a pool.
+
+If a request is refused, whatever had been opened for it is released before the error is raised.
+"""
+
+import os
+import stat
+from collections.abc import Iterator
+from functools import partial
+
+from google.protobuf.message import DecodeError
+
+from kvferry.daemon.descriptors import is_shortage
+from kvferry.errors import InvalidLayout, InvalidRequest
+from kvferry.memory.layout import Layout, Segment
+from kvferry.v1.attach_pb2 import AttachRequest
+from kvferry.v1.types_pb2 import POOL_KIND_DEVICE
+from kvferry.validation import limits
+from kvferry.validation.requests import reject_unknown_fields
+from kvferry_worker.copy.copier import Copier
+from kvferry_worker.memory.gpu import GpuMemory, open_handle
+from kvferry_worker.memory.mappings import FileMapping
+from kvferry_worker.memory.pools import MemoryPool
+from kvferry_worker.memory.region import Region, release
+
+
+def decode_request(message: bytes) -> AttachRequest:
+    limits.ATTACH_REQUEST_BYTES.check(len(message))
+    try:
+        reject_unknown_fields(request := AttachRequest.FromString(message))
+    except DecodeError:
+        raise InvalidRequest("the message is not an AttachRequest") from None
+    limits.SEGMENTS_PER_BLOCK.check(len(request.segments))
+    limits.BUFFERS_PER_POOL.check(len(request.cuda_handles))
+    return request
+
+
+def open_pool(request: AttachRequest, descriptors: list[int], copier: Copier) -> MemoryPool:
+    """Check the request's layout and open its memory. The caller must close the pool."""
+    segments = (Segment(s.buffer, s.offset, s.stride, s.length) for s in request.segments)
+    layout = Layout(request.blocks, tuple(segments))
+    buffers: list[object] = []
+    try:
+        if request.cuda_handles:
+            buffers.extend(_open_handles(request, layout, copier))
+        else:
+            buffers.extend(_map_files(descriptors, layout))
+        region = copier.region(buffers, layout)
+    except BaseException:
+        release(buffers)
+        raise
+    pool = MemoryPool(request.pool, POOL_KIND_DEVICE, region, request.memory_id)
+    pool.spec.attachment_id = request.attachment_id
+    return pool
+
+
+def fault_in(pool: MemoryPool) -> None:
+    """Map every page of the pool. Raises PoolDetached as soon as the pool is closed."""
+    slices: list[tuple[FileMapping, int]] = []
+
+    def list_slices(region: Region) -> None:
+        mappings = [buffer for buffer in region.buffers if isinstance(buffer, FileMapping)]
+        slices.extend((mapping, start) for mapping in mappings for start in mapping.slice_starts())
+
+    def fault_in_slice(mapping: FileMapping, start: int, _: Region) -> None:
+        mapping.fault_in(start)
+
+    pool.lend(list_slices)
+    for mapping, start in slices:
+        pool.lend(partial(fault_in_slice, mapping, start))
+
+
+def _open_handles(request: AttachRequest, layout: Layout, copier: Copier) -> Iterator[GpuMemory]:
+    ordinal = copier.gpus.find(request.gpu_uuid).ordinal
+    sizes: dict[int, int] = {}  # by address
+    for handle in request.cuda_handles:
+        yield (memory := open_handle(ordinal, handle))
+        if memory.address in sizes:
+            raise InvalidLayout("two handles are of one allocation, so their blocks might overlap")
+        sizes[memory.address] = len(memory)
+    layout.check(list(sizes.values()))
+
+
+def _map_files(descriptors: list[int], layout: Layout) -> Iterator[FileMapping | bytes]:
+    files = [os.fstat(descriptor) for descriptor in descriptors]
+    if not all(stat.S_ISREG(file.st_mode) for file in files):
+        raise InvalidLayout("a descriptor is not of shared memory or a file")
+    if len({(file.st_dev, file.st_ino) for file in files}) < len(files):
+        raise InvalidLayout("two descriptors are of one file, so their blocks might overlap")
+    layout.check([file.st_size for file in files])
+    ends = [0] * len(files)
+    for segment in layout.segments:
+        ends[segment.buffer] = max(ends[segment.buffer], segment.end(layout.blocks))
+    try:
+        for descriptor, end in zip(descriptors, ends, strict=True):
+            yield FileMapping(descriptor, end) if end else b""
+    except (OSError, ValueError) as error:
+        if is_shortage(error):
+            raise
+        raise InvalidLayout(f"the memory cannot be mapped for writing: {error}") from None

@@ -1,0 +1,144 @@
+"""The Unix socket that engines attach through."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import secrets
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from kvferry.daemon import descriptors
+from kvferry.daemon.lifecycle import first_of
+from kvferry.daemon.settings import StartupError
+from kvferry.protocol.frames import socket_address
+
+log = logging.getLogger("kvferry.worker")
+
+_CHECK_INTERVAL_S = 0.25
+
+
+class SocketFile:
+    """A listening socket under a name that no other process has.
+
+    Programs that tidy temporary files may remove its file or its folder. It is then made anew under
+    the same path, which the leader has given to engines. `reachable` is false until that succeeds.
+    """
+
+    def __init__(self, folder: Path | None, name: str, mode: int) -> None:
+        """Start to listen, and clear away the sockets that dead workers left in the folder."""
+        self._private, self._mode = folder is None, mode
+        try:
+            folder = folder.absolute() if folder else _private_folder()
+            self.path = folder / f"{name}.{secrets.token_hex(4)}.kvferry"
+            self._make_folder()
+            _remove_dead(folder)
+            self._listen()
+        except OSError as error:
+            raise StartupError(f"cannot make a socket in {folder}: {error.strerror}") from None
+        self.reachable = True
+
+    async def serve(self, on_connection: Callable[[socket.socket], object]) -> None:
+        """Accept connections, and keep the file in place, until this is cancelled."""
+        while True:
+            await first_of(self._accept(on_connection), self._wait_until_gone())
+            self.reachable = False
+            self._listener.close()
+            log.warning("the attach socket %s was removed or replaced; making it anew", self.path)
+            await self._listen_again()
+            self.reachable = True
+
+    def close(self) -> None:
+        self._listener.close()
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+
+    async def _accept(self, on_connection: Callable[[socket.socket], object]) -> None:
+        while True:
+            await readable(self._listener)
+            try:
+                on_connection(self._listener.accept()[0])
+            except OSError as error:
+                if descriptors.is_shortage(error):
+                    descriptors.report_shortage()
+                else:
+                    log.warning("cannot accept an engine: %s", error)
+                await asyncio.sleep(_CHECK_INTERVAL_S)
+
+    async def _wait_until_gone(self) -> None:
+        # The file system may be slow, so the event loop does not ask it.
+        with contextlib.suppress(OSError):
+            while os.path.samestat(await asyncio.to_thread(self.path.lstat), self._file):
+                await asyncio.sleep(_CHECK_INTERVAL_S)
+
+    async def _listen_again(self) -> None:
+        last_cause = ""
+        while True:
+            try:
+                await asyncio.to_thread(self._listen)
+            except (OSError, StartupError) as error:
+                if (cause := getattr(error, "strerror", None) or str(error)) != last_cause:
+                    log.warning("not ready: cannot make the attach socket %s: %s", self.path, cause)
+                last_cause = cause
+                await asyncio.sleep(_CHECK_INTERVAL_S)
+            else:
+                log.info("the attach socket is back", extra={"path": self.path})
+                return
+
+    def _make_folder(self) -> None:
+        self.path.parent.mkdir(0o700 if self._private else 0o777, parents=True, exist_ok=True)
+        if self._private:
+            _check_private(self.path.parent)
+
+    def _listen(self) -> None:
+        self._make_folder()
+        # It gets its name only once it is locked down and listening, or it might be taken for dead.
+        unfinished = self.path.with_suffix(".new")
+        with contextlib.ExitStack() as on_failure:
+            listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            on_failure.callback(unfinished.unlink, missing_ok=True)
+            with socket_address(unfinished) as address:
+                listener.bind(address)
+            unfinished.chmod(self._mode)
+            listener.listen()
+            listener.setblocking(False)
+            file = unfinished.lstat()
+            unfinished.rename(self.path)
+            on_failure.pop_all()
+        self._listener, self._file = listener, file
+
+
+async def readable(connection: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(connection.fileno())
+
+
+def _private_folder() -> Path:
+    base = os.environ.get("XDG_RUNTIME_DIR", "")
+    folder = Path(base if os.access(base, os.W_OK) else tempfile.gettempdir())
+    return folder / f"kvferry-{os.getuid()}"
+
+
+def _check_private(folder: Path) -> None:
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise StartupError(f"{folder} is not this user's alone; remove it, or give --socket-dir")
+
+
+def _remove_dead(folder: Path) -> None:
+    for path in folder.iterdir():
+        if re.search(r"\.[0-9a-f]{8}\.kvferry$", path.name) and path.is_socket():
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+                probe.setblocking(False)
+                try:
+                    with socket_address(path) as address:
+                        probe.connect(address)
+                except ConnectionRefusedError:
+                    path.unlink()
