@@ -13,7 +13,7 @@ COMMANDS = {
     "replay": "kvferry_cli.replay:run",
     "demo": "kvferry_cli.demo:run",
     "load": "kvferry_cli.load:run",
-    "bench": "kvferry_bench.run:run",
+    "bench": "kvferry_cli.bench:run",
 }
 
 
