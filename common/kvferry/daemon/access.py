@@ -1,63 +1,59 @@
-"""The settings that say who is let in, and the rule that nothing is exposed by accident."""
+"""The commands' authentication settings, and the check against listening unprotected."""
 
-from pathlib import Path
+from pydantic import SecretStr
 
-from pydantic import Field, SecretStr
-
+from kvferry.daemon.credentials import Credentials, OwnCredentials
 from kvferry.daemon.network import resolve
 from kvferry.daemon.settings import Settings, StartupError, refusals_stop_startup
-from kvferry.daemon.text import read_text
-from kvferry.protocol.channels import Endpoint, Tls, check_token
+from kvferry.protocol.channels import Endpoint, check_token
 from kvferry.types.addresses import HostPort
 
 
-class AccessSettings(Settings):
-    """A secret has no flag, since anyone on the machine can read a command line."""
+class AccessSettings(OwnCredentials, Settings):
+    """The token and the certificate of a command, whether it is the leader or connects to one."""
 
+    # The token has no flag, because every user of the machine can read a command line.
     token: SecretStr | None = None
-    token_file: Path | None = Field(
-        None, description="A file with the cluster's shared token; or set KVFERRY_TOKEN."
-    )
-    tls_cert: Path | None = Field(None, description="This process's certificate, as PEM.")
-    tls_key: Path | None = Field(None, description="The certificate's key, as PEM.")
 
     def read_token(self) -> str | None:
+        """Return the checked token from `token` or `token_file`, or None if neither is set."""
         if self.token is not None and self.token_file is not None:
             raise StartupError("give KVFERRY_TOKEN or --token-file, not both")
         with refusals_stop_startup():
-            if self.token_file is not None:
-                return check_token(read_text(self.token_file).strip())
-            return (
-                None if self.token is None else check_token(self.token.get_secret_value().strip())
-            )
+            token = self.read_token_file()
+            if self.token is not None:
+                token = self.token.get_secret_value().strip()
+            return None if token is None else check_token(token)
 
 
-class DialSettings(AccessSettings):
-    tls: bool = Field(False, description="Call the leader over TLS. Any --tls-* flag implies it.")
-    tls_ca: Path | None = Field(None, description="The authority that vouches for the leader.")
-    tls_server_name: str | None = Field(
-        None, description="The name in the leader's certificate, if not the one dialled."
-    )
+class DialSettings(Credentials, AccessSettings):
+    """The authentication settings of a command that connects to a leader."""
 
     def endpoint(self, address: str) -> Endpoint:
-        ca, cert, key, name = self.tls_ca, self.tls_cert, self.tls_key, self.tls_server_name
+        """Return the endpoint of the leader at `address`, with this command's token and TLS."""
         with refusals_stop_startup():
-            secure = any((self.tls, ca, cert, key, name))
-            tls = Tls(ca=ca, cert=cert, key=key, server_name=name) if secure else None
+            tls = self.client_tls()
         return Endpoint(address, self.read_token(), tls)
 
 
 def refuse_exposure(guarded: bool, **addresses: str) -> None:
-    """`addresses` are those to be listened on, by the names of their flags."""
+    """Raise StartupError if a port with no authentication would be open to other machines.
+
+    `guarded` is true if callers must authenticate, or if the operator gave --insecure.
+    `addresses` maps the name of each setting to the address that will be listened on.
+    """
+    if guarded:
+        return
     for name, address in addresses.items():
-        if not guarded and not _is_loopback(HostPort.parse(address).host):
+        if not _is_loopback(HostPort.parse(address).host):
             raise StartupError(
-                f"--{name.replace('_', '-')} {address} reaches beyond this machine with nothing to"
-                " keep strangers out: give a token or client certificates, or else --insecure"
+                f"--{name.replace('_', '-')} {address} reaches beyond this machine with no"
+                " authentication: give a token or client certificates, or else --insecure"
             )
 
 
 def _is_loopback(host: str) -> bool:
-    if not (found := resolve(host)):
+    ips = resolve(host)
+    if not ips:
         raise StartupError(f"cannot listen on {host}: no such host")
-    return all(ip.is_loopback for ip in found)
+    return all(ip.is_loopback for ip in ips)
