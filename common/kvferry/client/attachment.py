@@ -10,7 +10,6 @@ import os
 import secrets
 import socket
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -28,8 +27,8 @@ from kvferry.errors import (
 )
 from kvferry.memory.cuda import Allocation
 from kvferry.memory.tensors import as_list, describe
-from kvferry.protocol.channels import retry_delays
 from kvferry.protocol.frames import receive_frame, send_frame, socket_address
+from kvferry.protocol.retry import RepeatedErrors, Retry
 from kvferry.v1.attach_pb2 import AttachRequest, AttachResponse, Segment
 from kvferry.validation import limits
 from kvferry.validation.arguments import check_wait
@@ -155,36 +154,39 @@ class Attachment:
             self._files.close()
 
     def _attach_within(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        for delay in retry_delays():
+        retry = Retry(timeout_s=timeout_s)
+        while True:
             try:
-                self._attach(max(deadline - time.monotonic(), delay))
+                self._attach(max(retry.time_left_s, retry.next_delay_s))
                 return
             except _PASSING_ERRORS:
-                if time.monotonic() + delay > deadline:
+                if retry.time_left_s < retry.next_delay_s:
                     raise
-            time.sleep(delay)
+            retry.pause()
 
     def _stay_attached(self) -> None:
-        delays, last_refusal = retry_delays(), ""
+        retry, refusals = Retry(wait=self._wait_closed), RepeatedErrors()
         while True:
             if self._socket is not None:
                 with contextlib.suppress(OSError):
                     self._socket.recv(1)
                 self._drop_socket()
-                delays, last_refusal = retry_delays(), ""
-            with self._changed:
-                if self._changed.wait_for(lambda: self.closed, next(delays)):
-                    break
+                retry.reset()
+                refusals.reset()
+            if not retry.pause():
+                break
             try:
                 self._attach(None)
             except _PASSING_ERRORS:
                 continue
             except Exception as error:  # noqa: BLE001 - whatever it is, it may pass
-                if repr(error) != last_refusal and not self.closed:
+                if refusals.is_new(error) and not self.closed:
                     log.warning("cannot attach pool %s again: %r", self.pool, error)
-                last_refusal = repr(error)
         self._close_files()
+
+    def _wait_closed(self, timeout_s: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self.closed, timeout_s)
 
     def _attach(self, timeout_s: float | None) -> None:
         path = self._find_socket(timeout_s or limits.DEFAULT_HEARTBEAT_TIMEOUT_S)

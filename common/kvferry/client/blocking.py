@@ -19,9 +19,11 @@ from kvferry.errors import (
     UnknownGroup,
     clone_error,
 )
-from kvferry.protocol.channels import DEFAULT_LEADER, Endpoint, Tls, tries
+from kvferry.protocol.channels import DEFAULT_LEADER, Endpoint, Tls
+from kvferry.protocol.encoding import write_blocks
+from kvferry.protocol.retry import POLL_DELAYS_S, Retry
 from kvferry.types.addresses import HostPort
-from kvferry.types.blocks import Blocks, check_blocks, write_blocks
+from kvferry.types.blocks import Blocks, check_blocks
 from kvferry.types.format import Format, encode_format
 from kvferry.types.layers import POLICIES, FullAttention, LayerGroup, encode_layer_group
 from kvferry.types.prompt import Prompt, join_keys
@@ -278,7 +280,8 @@ class Client:
         """Wait for the leader, and for every rank of `group`. Raises what was missing last."""
         check_name(group, "group")
         error: KvferryError = LeaderLost("no answer from the leader")
-        for left_s in tries(timeout := check_wait(timeout)):
+        timeout = check_wait(timeout)
+        for left_s in Retry(POLL_DELAYS_S, timeout_s=timeout):
             try:
                 state = self._group(group, left_s)
             except (LeaderLost, UnknownGroup) as missing:

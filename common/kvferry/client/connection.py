@@ -4,14 +4,15 @@ import os
 import queue
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import grpc
 
 from kvferry.client.resources import out_of_descriptors, start_thread
 from kvferry.errors import KvferryError, LeaderLost, LimitExceeded, clone_error
-from kvferry.protocol.channels import Endpoint, retry_delays
+from kvferry.protocol.channels import Endpoint
+from kvferry.protocol.retry import Retry
 from kvferry.protocol.status import from_status, leader_error
 from kvferry.protocol.streams import HeartbeatTimer
 from kvferry.types.results import WorkerProcess
@@ -69,12 +70,10 @@ class Connection:
 
         Closing such a channel may wait for ever for that thread, and so may dropping it.
         """
-        for delay in retry_delays():
-            try:
+        for _ in Retry():
+            with suppress(LimitExceeded):
                 start_thread(self.channel.close, "kvferry-close")
                 return
-            except LimitExceeded:
-                time.sleep(delay)
 
     @contextmanager
     def calling(self, touches_blocks: bool = False) -> Iterator[TransferServiceStub]:

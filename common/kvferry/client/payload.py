@@ -25,7 +25,8 @@ from kvferry.errors import (
     clone_error,
 )
 from kvferry.protocol.chunks import CHUNK_BYTES, decode_chunk, encode_chunk
-from kvferry.types.blocks import Blocks, write_blocks
+from kvferry.protocol.encoding import write_blocks
+from kvferry.types.blocks import Blocks
 from kvferry.types.results import Handle, TransferResult, decode_result
 from kvferry.v1.transfer_pb2 import TRANSFER_STATE_DONE, ReadRequest, WriteRequest
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub

@@ -31,8 +31,9 @@ from kvferry.errors import (
     Unauthenticated,
     clone_error,
 )
-from kvferry.protocol.channels import Endpoint, retry_delays
+from kvferry.protocol.channels import Endpoint
 from kvferry.protocol.encoding import encode_item, take_batch
+from kvferry.protocol.retry import Retry
 from kvferry.types.results import decode_result
 from kvferry.v1.transfer_pb2 import Call, SessionResponse
 from kvferry.validation import limits
@@ -192,13 +193,13 @@ class Session:
         return kind(f"cannot call the leader at {self._endpoint.address}: {self._last_failure}")
 
     def _stay_connected(self) -> None:
-        delays = retry_delays()
+        retry = Retry(wait=self._closed.wait)
         while not self._closed.is_set():
             if self._connect_once():
-                delays = retry_delays()
+                retry.reset()
             elif self._turned_away():
                 self._give_up_unsent(self._unreachable())
-            self._closed.wait(next(delays))
+            retry.pause()
         if self._idle_channel is not None:
             self._idle_channel.close()
 

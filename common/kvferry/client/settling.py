@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kvferry.client.connection import Connection, worker_processes
 from kvferry.client.session import Session
 from kvferry.errors import KvferryError, LeaderLost, UnknownTransfer
-from kvferry.protocol.channels import tries
+from kvferry.protocol.retry import POLL_DELAYS_S, Retry
 from kvferry.types.results import Handle
 from kvferry.v1.transfer_pb2 import CancelRequest, GroupState, WaitRequest
 from kvferry.validation import limits
@@ -56,7 +56,7 @@ def wait_settled(
     timeout_s = check_wait(timeout_s)
     if error.settled or (handle := error._handle) is None or session.inherited:
         return error.settled
-    for left_s in tries(timeout_s):
+    for left_s in Retry(POLL_DELAYS_S, timeout_s=timeout_s):
         with contextlib.suppress(LeaderLost):
             connection = session.connection(left_s)
             if connection.epoch == handle.epoch:

@@ -8,7 +8,6 @@ import codecs
 import os
 import re
 import ssl
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -126,13 +125,3 @@ def retry_delays() -> Iterator[float]:
     yield from (0.02, 0.05, 0.1, 0.1, 0.2)
     while True:
         yield 0.25
-
-
-def tries(timeout_s: float) -> Iterator[float]:
-    """The time left before each try, with pauses between them. There is always one."""
-    deadline = time.monotonic() + timeout_s
-    for delay in retry_delays():
-        yield min(max(deadline - time.monotonic(), 0.1), limits.TIMEOUT_S.maximum)
-        if time.monotonic() >= deadline:
-            return
-        time.sleep(min(delay, 0.05))

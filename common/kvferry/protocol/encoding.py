@@ -5,7 +5,7 @@ They rest on one rule of that encoding: messages, when joined, read as one with 
 
 from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
@@ -20,6 +20,18 @@ _FEW_IDS = 8
 _BATCH_BYTES = 1 << 20
 # Small batches keep every process of the pipeline busy at once, and its event loop responsive.
 _BATCH_ITEMS = 256
+
+
+class _NamedBlocks(Protocol):
+    group: str
+    pool: str
+    ids: Ids
+
+
+def write_blocks(message: Blocks, blocks: _NamedBlocks) -> None:
+    """Fill a Blocks message from the caller's `kvferry.Blocks`."""
+    message.group, message.pool = blocks.group, blocks.pool
+    write_ids(message, blocks.ids)
 
 
 def read_ids(blocks: Blocks) -> Index:
