@@ -1,6 +1,8 @@
-"""What the cache records about each block, in the 48 bytes that workers keep with its label.
+"""The cache's record of each block: the 48 bytes of metadata that workers keep in its label.
 
-The cache's index is rebuilt from these records after a restart. docs/disk.md gives their format.
+The leader stores nothing itself, so it rebuilds the cache's index from these records after a
+restart. Workers treat them as opaque bytes. The records are written to disk, so their layout and
+field names are a released format, which docs/disk.md describes. The protocol calls them "notes".
 """
 
 import numpy as np
@@ -10,43 +12,51 @@ from kvferry.types.block_metadata import BLOCK_METADATA
 from kvferry.validation import limits
 from kvferry_leader.core.cache.index.hit_rules import Rules
 
-Metadata = NDArray[np.void]
+Metadata = NDArray[np.void]  # An array of records whose dtype is `FIELDS`.
 
 FIELDS = np.dtype(
     [
         ("key", "<u8", 2),
-        # A partly filled block has the key before it here. A full block, which other groups may
-        # load, has the time of its store: the leader's epoch and a stamp.
+        # A partial block has its parent's key here. A full block needs no parent, and has the time
+        # of its store instead. See `store_times`.
         ("parent", "<u8", 2),
+        # A record counts only if this equals the cache config's generation, which a reset changes.
         ("generation", "<u4"),
+        # The retention priority expires this long after the last use. 0 means that it never does.
         ("duration_s", "<f4"),
-        ("position", "<u2"),  # as far as it can count
-        ("tail_tokens", "<u2"),
-        ("group", "u1"),
-        ("retention", "u1"),
-        ("checksum", "<u2"),  # Version 0.1 left this zero.
+        ("position", "<u2"),  # The block's position in its prompt, capped at 65,535.
+        ("tail_tokens", "<u2"),  # The length of a partial block. A full block has 0.
+        ("group", "u1"),  # The layer group, not a group of workers.
+        ("retention", "u1"),  # The retention priority.
+        ("checksum", "<u2"),  # Version 0.1 wrote 0 here, which means "no checksum".
     ]
 )
 assert FIELDS.itemsize == BLOCK_METADATA.itemsize
 
-_WORDS = FIELDS.itemsize // 2
-_WEIGHTS = np.arange(1, _WORDS, dtype=np.int64)
-_PRIME = 65_521
+_WORDS_PER_RECORD = FIELDS.itemsize // 2
+_CHECKSUM_WEIGHTS = np.arange(1, _WORDS_PER_RECORD, dtype=np.int64)
+_CHECKSUM_MODULUS = 65_521  # This is the largest prime that fits in 16 bits.
 
 
 def store_times(metadata: Metadata) -> NDArray[np.uint64]:
-    """Return a view of when each full block was stored, as rows of an epoch and a stamp."""
+    """Return a writable view of when each full block was stored, as rows of (leader epoch, stamp).
+
+    A group whose cache has been reset uses these to refuse remote hits on older blocks.
+    """
     return metadata["parent"]
 
 
 def encode(metadata: Metadata) -> bytes:
-    """Set each record's checksum, and return the records as bytes."""
+    """Set each record's checksum in place, and return the records as bytes."""
     metadata["checksum"] = _checksums(metadata)
     return metadata.tobytes()
 
 
 def are_intact(metadata: Metadata, rules: Rules) -> NDArray[np.bool_]:
-    """Tell which records can be believed. One with no checksum must at least make sense."""
+    """Return whether each record is undamaged.
+
+    Its checksum must match, if it has one, and its fields must be in range for this cache.
+    """
     intact: NDArray[np.bool_] = metadata["checksum"] == 0
     intact |= metadata["checksum"] == _checksums(metadata)
     intact &= metadata["group"] < rules.groups
@@ -57,7 +67,10 @@ def are_intact(metadata: Metadata, rules: Rules) -> NDArray[np.bool_]:
 
 
 def _checksums(metadata: Metadata) -> NDArray[np.int64]:
-    """Return sums that any flipped bit changes, and that are never zero."""
-    words = metadata.view("<u2").reshape(-1, _WORDS)
-    sums: NDArray[np.int64] = words[:, :-1] @ _WEIGHTS % _PRIME + 1
+    """Return each record's checksum: a weighted sum of all its 16-bit words but the last.
+
+    Flipping any one bit changes the checksum, and it is never 0.
+    """
+    words = metadata.view("<u2").reshape(-1, _WORDS_PER_RECORD)
+    sums: NDArray[np.int64] = words[:, :-1] @ _CHECKSUM_WEIGHTS % _CHECKSUM_MODULUS + 1
     return sums

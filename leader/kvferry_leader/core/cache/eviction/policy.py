@@ -1,38 +1,56 @@
-"""Which block goes first, among those of one retention priority."""
+"""The interface of an eviction policy, which chooses among blocks of equal retention priority."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvferry_leader.core.cache.index.key_table import Keys
+from kvferry_leader.core.cache.eviction.keys import Keys
 
-Levels = NDArray[np.uint8]
-Ages = NDArray[np.int64]
+Levels = NDArray[np.uint8]  # A level for each block.
+Ages = NDArray[np.int64]  # For each block, the ticks of `Policy.clock` since its last use.
 
 
 class Policy:
-    """Least recently used, and the base of any other.
+    """The base class of eviction policies. Used as it is, it evicts the least recently used block.
 
-    A policy puts blocks on levels. Within a level the oldest goes first, and between levels the
-    one of least worth. Ages are in ticks of `clock`, which counts the keys that were asked for.
+    Whenever a block is used, the policy assigns it a *level*, a number from 0 to 255 whose meaning
+    is up to the policy. Within a level, the least recently used block is evicted first. Between
+    levels, the block with the lowest `score` is. LRU simply puts every block on one level.
+
+    Time is counted in *ticks*: `clock` advances by one for each key that is looked up. So blocks
+    age with traffic, and not while the cache is idle.
+
+    A policy runs in the leader's core, so it may use no I/O, real time or randomness. It outlives
+    a rebuild of the cache's index, and it can take over blocks that another policy gave levels to.
     """
 
-    usual_level = 0  # for a block of which nothing is known
+    # This is the level of a block whose history is unknown, as after a restart.
+    default_level = 0
 
     def __init__(self) -> None:
         self.clock = 0
-        self.scattered: list[NDArray[Any]] = []  # see `Tree.scattered`
+        # A subclass lists its large hash tables here. `Tree.arrays_to_prefault` explains why.
+        self.arrays_to_prefault: list[NDArray[Any]] = []
 
     def asked_for(self, keys: Keys) -> Levels:
-        """A prompt was looked up, whether or not the cache has any of it. Answers as `levels`."""
+        """Record that a prompt was looked up, whether or not it hit, and return its blocks' levels.
+
+        An override must advance `clock` by the number of keys.
+        """
         self.clock += len(keys)
         return self.levels(keys)
 
     def levels(self, keys: Keys) -> Levels:
-        """For a run of a prompt's blocks that is being used."""
+        """Return the levels of consecutive blocks of a prompt, without counting a lookup.
+
+        It is called for every other use of blocks, such as a store or a refresh.
+        """
         return np.zeros(len(keys), np.uint8)
 
-    def worth(self, level: int, ages: Ages) -> NDArray[np.float64]:
-        """It must not grow with age."""
+    def score(self, level: int, ages: Ages) -> NDArray[np.float64]:
+        """Return the value of keeping blocks of this level at these ages. The lowest is evicted.
+
+        A score must not rise with age, because only the oldest blocks of each level are compared.
+        """
         return -ages.astype(np.float64)

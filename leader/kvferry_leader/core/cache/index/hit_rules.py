@@ -1,4 +1,18 @@
-"""How much of a prompt can be reused, given which of its blocks are there."""
+"""Decides how much of a prompt can be reused, given which of its blocks are cached.
+
+A *layer group* is the layers of a model that share one kind of attention. Each has a block of its
+own at every *position*, which counts blocks from the start of the prompt. To resume after k blocks,
+full attention needs all k, a sliding window needs those that its window covers, and a recurrent
+layer needs only the last. A hit is the largest k that suits every layer group at once.
+
+For example, with 4 tokens in a block, a window of 9 tokens needs the last 2 blocks:
+
+    position          0  1  2  3  4  5
+    full attention    x  x  x  x  x  .      accepts 0, 1, 2, 3, 4 or 5 blocks
+    window of 9       .  x  x  .  x  x      accepts 0, 3 or 6 blocks
+
+The hit is 3 blocks. A missing block, shown as a dot, is a *hole*.
+"""
 
 from collections.abc import Sequence
 
@@ -8,37 +22,65 @@ from numpy.typing import NDArray
 from kvferry.v1.cache_pb2 import ATTENTION_FULL, ATTENTION_RECURRENT, LayerGroup
 from kvferry.validation.ids import Index
 
-Presence = NDArray[np.bool_]  # by position and layer group
+# Whether each block of a prompt is cached, indexed by [position, layer group].
+Presence = NDArray[np.bool_]
+
+_UNLIMITED_TOKENS = 1 << 48
 
 
 class Rules:
-    """Each layer group looks back over so many tokens: all, its window's, or the last one."""
+    """The blocks that each of a model's layer groups needs for a hit. It never changes."""
 
     def __init__(self, layer_groups: Sequence[LayerGroup], block_tokens: int) -> None:
-        reach = {ATTENTION_FULL: 1 << 48, ATTENTION_RECURRENT: 1}
-        self._reach = np.array([reach.get(g.attention, g.window_tokens - 1) for g in layer_groups])
         self.block_tokens = block_tokens
-        self.groups = len(self._reach)
-        self._is_full = np.array([g.attention == ATTENTION_FULL for g in layer_groups])
+        self.groups = len(layer_groups)
+        # Two caches can serve each other's blocks only if their signatures are equal.
         self.signature = block_tokens, [(g.attention, g.window_tokens) for g in layer_groups]
+        self._lookback_tokens = np.array([_lookback_tokens(group) for group in layer_groups])
+        self._is_full_attention = np.array([g.attention == ATTENTION_FULL for g in layer_groups])
 
-    def needed(self, tail_tokens: int = 0) -> Index:
-        """For each layer group, the most full blocks that must come before a tail or the end."""
-        needed: Index = np.maximum(-((tail_tokens - self._reach) // self.block_tokens), 0)
+    def needed(self, partial_tokens: int = 0) -> Index:
+        """Return, for each layer group, how many of a hit's last full blocks it needs at most.
+
+        If the hit ends in a partial block, `partial_tokens` is that block's length. Those tokens
+        cover part of the lookback, so fewer full blocks may be needed.
+        """
+        # Negating before and after the floor division rounds the quotient up.
+        needed: Index = np.maximum(
+            -((partial_tokens - self._lookback_tokens) // self.block_tokens), 0
+        )
         return needed
 
-    def accepts(self, present: Presence, tail_tokens: int = 0) -> NDArray[np.bool_]:
-        """For each count of blocks from zero up, whether all layer groups accept it at once."""
-        counts = np.arange(len(present) + 1)
-        accepted = np.ones(len(counts), bool)
-        for group, needed in enumerate(self.needed(tail_tokens)):
-            after_last_hole = np.maximum.accumulate(counts[1:] * ~present[:, group])
-            accepted[1:] &= after_last_hole <= np.maximum(counts[1:] - needed, 0)
+    def accepts(self, present: Presence, partial_tokens: int = 0) -> NDArray[np.bool_]:
+        """Return an array whose element k says whether every layer group accepts a hit of k blocks.
+
+        k runs from 0 to `len(present)`. `partial_tokens` is as in `blocks_needed`.
+        """
+        lengths = np.arange(len(present) + 1)
+        accepted = np.ones(len(lengths), bool)
+        for layer_group, needed in enumerate(self.needed(partial_tokens)):
+            # A length is acceptable if the last hole before it precedes the first needed block.
+            after_last_hole = np.maximum.accumulate(lengths[1:] * ~present[:, layer_group])
+            first_needed = np.maximum(lengths[1:] - needed, 0)
+            accepted[1:] &= after_last_hole <= first_needed
         return accepted
 
     def continues(self, present: Presence) -> NDArray[np.bool_]:
-        """For each position, whether a hit can go past it: full attention needs its blocks."""
-        return np.asarray(present[:, self._is_full].all(axis=1))
+        """Return, for each position, whether a hit could extend beyond it.
+
+        Only a hole in a full-attention layer group rules out every longer hit.
+        """
+        return np.asarray(present[:, self._is_full_attention].all(axis=1))
 
     def longest(self, present: Presence) -> int:
+        """Return the largest number of full blocks that every layer group accepts."""
         return len(present) - int(self.accepts(present)[::-1].argmax())
+
+
+def _lookback_tokens(layer_group: LayerGroup) -> int:
+    """Return how many earlier tokens a layer group reads in order to compute the next one."""
+    if layer_group.attention == ATTENTION_FULL:
+        return _UNLIMITED_TOKENS
+    if layer_group.attention == ATTENTION_RECURRENT:
+        return 1
+    return layer_group.window_tokens - 1  # The window includes the token being computed.

@@ -1,119 +1,122 @@
-"""Finds rows by their keys, many at a time."""
+"""A hash table from block keys to row numbers, which handles a whole prompt's keys in one call.
+
+The table gives each key a *row*, a small number that callers use to index their own arrays. Row 0
+is never given out, and means "absent". A Python dict would cost an object for each key, and would
+pause the leader whenever it grew, so the table is a few numpy arrays of fixed size.
+
+The rows whose keys hash to one bucket form a linked list, called a *chain*. Every method advances
+one step along all of its keys' chains at once, so it loops once for each link of the longest chain,
+not once for each key. Suppose that keys X and Z share a bucket:
+
+    bucket 0 -> row 3 (Z) -> row 1 (X) -> 0
+    bucket 1 -> row 2 (Y) -> 0
+    bucket 2 -> 0
+
+If W hashes to bucket 2, `find` of [X, Y, W] first looks at rows [3, 2, 0]. That finds Y, and shows
+that W is absent. The second round follows only X's chain, to row 1. The result is [1, 2, 0].
+"""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvferry.validation.ids import Index
+from kvferry_leader.core.cache.eviction.free_list import FreeList
+from kvferry_leader.core.cache.eviction.keys import Keys, hash_keys
 
-Keys = NDArray[np.uint64]  # a row of two words for each
-Hashes = NDArray[np.uint64]
-
-_ODD_NUMBERS = np.array([0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93], np.uint64)
-_HALF = np.uint64(32)
-
-
-def hash_keys(keys: Keys) -> Hashes:
-    """Keys ought to be digests, but counters must work too."""
-    hashes: Hashes = keys @ _ODD_NUMBERS
-    hashes ^= hashes >> _HALF
-    hashes *= _ODD_NUMBERS[0]
-    return hashes
+__all__ = ["KeyIndex", "Keys", "first_of_each"]
 
 
 def first_of_each(keys: Keys) -> Index:
-    """Where each different key first occurs, in order."""
+    """Return the index at which each distinct key first occurs, in ascending order."""
     hashes = np.sort(hash_keys(keys))
     if not np.count_nonzero(hashes[1:] == hashes[:-1]):
+        # Distinct hashes prove that the keys are distinct, which avoids the slow `np.unique`.
         return np.arange(len(keys))
-    return np.sort(np.unique(np.ascontiguousarray(keys).view("V16"), return_index=True)[1])
-
-
-class FreeRows:
-    def __init__(self, capacity: int) -> None:
-        self._stack = np.zeros(capacity, np.int32)
-        self._count = 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def take(self, count: int) -> Index:
-        assert count <= self._count
-        self._count -= count
-        return self._stack[self._count :][:count][::-1].astype(np.intp)
-
-    def give(self, rows: Index) -> None:
-        self._stack[self._count :][: len(rows)] = rows[::-1]
-        self._count += len(rows)
-
-    def move_to_back(self, rows: Index) -> None:
-        """Make those of `rows` that are free the last to be taken."""
-        stack = self._stack[: self._count]
-        last = np.isin(stack, rows)
-        stack[:] = np.concatenate([stack[last], stack[~last]])
+    whole_keys = np.ascontiguousarray(keys).view("V16")
+    return np.sort(np.unique(whole_keys, return_index=True)[1])
 
 
 class KeyIndex:
-    """A hash table with chains. Each method takes one step along all its chains at once."""
+    """Maps up to `capacity` keys to rows from 1 to `capacity`.
+
+    A key keeps its row until it is removed. The caller must not exceed the capacity.
+    """
 
     def __init__(self, capacity: int) -> None:
-        self._rows = capacity + 1
-        self._bits = max(capacity - 1, 1).bit_length()
-        self._keys = np.zeros((self._rows, 2), np.uint64)
-        self._used = np.zeros(self._rows, bool)
-        self._used[0] = True
-        # What comes after each row, and then after each bucket.
-        self._next = np.zeros(self._rows + (1 << self._bits), np.int32)
-        self.scattered = [self._next[self._rows :]]  # see `Tree.scattered`
-        self._free = FreeRows(capacity)
-        self._fresh = 1  # rows from here on have never been used, and take no memory yet
+        self._row_count = capacity + 1
+        self._bucket_bits = max(capacity - 1, 1).bit_length()
+        self._keys = np.zeros((self._row_count, 2), np.uint64)
+        self._in_use = np.zeros(self._row_count, bool)
+        self._in_use[0] = True  # Row 0 ends every chain, so `remove` must never unlink it.
+        # The first part holds each row's successor in its chain, and the second part holds each
+        # bucket's first row. With both in one array, the head of a chain is no special case.
+        self._next = np.zeros(self._row_count + (1 << self._bucket_bits), np.int32)
+        # `Tree.arrays_to_prefault` explains this list.
+        self.arrays_to_prefault = [self._next[self._row_count :]]
+        self._free_rows = FreeList(capacity)
+        # Rows from here on have never been written, so the kernel has given them no memory yet.
+        self._first_untouched_row = 1
 
     def __len__(self) -> int:
-        return self._fresh - 1 - len(self._free)
+        return self._first_untouched_row - 1 - len(self._free_rows)
 
     def find(self, keys: Keys) -> Index:
+        """Return each key's row, or 0 for a key that is absent."""
         found = self._next.take(self._buckets(keys)).astype(np.intp)
-        rows, places = found, np.arange(len(keys))
+        # `keys`, `rows` and `indices` shrink together to the searches that are still going on.
+        rows, indices = found, np.arange(len(keys))
         while True:
-            differing = self._keys.take(rows, axis=0) ^ keys
-            left = np.logical_and(differing[:, 0] | differing[:, 1], rows).nonzero()[0]
-            if not len(left):
+            difference = self._keys.take(rows, axis=0) ^ keys
+            # A search goes on if its row holds another key and its chain has not ended.
+            unfinished = np.logical_and(difference[:, 0] | difference[:, 1], rows).nonzero()[0]
+            if not len(unfinished):
                 return found
-            places, keys = places.take(left), keys.take(left, axis=0)
-            found[places] = rows = self._next.take(rows.take(left)).astype(np.intp)
+            indices, keys = indices.take(unfinished), keys.take(unfinished, axis=0)
+            rows = self._next.take(rows.take(unfinished)).astype(np.intp)
+            found[indices] = rows
 
     def find_or_add(self, keys: Keys) -> Index:
+        """Return each key's row, after adding the keys that are absent. Keys may repeat."""
         rows = self.find(keys)
-        if len(missing := np.flatnonzero(rows == 0)):
+        missing = np.flatnonzero(rows == 0)
+        if len(missing):
             new = missing[first_of_each(keys[missing])]
             rows[new] = self._add(keys[new])
-            if len(new) < len(missing):
+            if len(new) < len(missing):  # The repeats of the new keys still lack their rows.
                 rows[missing] = self.find(keys[missing])
         return rows
 
     def remove(self, rows: Index) -> None:
-        """Each must be there, and be named once."""
-        self._used[rows] = False
-        at = self._buckets(self._keys[rows])
-        while len(at):
-            following = self._next[at]
-            gone = ~self._used[following]
-            self._next[at[gone]] = self._next[following[gone]]
-            at = np.where(gone, at, following)
-            at = at[at != 0]
-        self._free.give(rows)
+        """Remove the keys in these rows. Each row must be in use, and must be named only once."""
+        self._in_use[rows] = False
+        # Each cursor walks one chain from its bucket, and unlinks the rows that are not in use.
+        cursors = self._buckets(self._keys[rows])
+        while len(cursors):
+            successors = self._next[cursors]
+            removed = ~self._in_use[successors]
+            self._next[cursors[removed]] = self._next[successors[removed]]
+            # A cursor that has unlinked a row stays, since its new successor may be removed too.
+            cursors = np.where(removed, cursors, successors)
+            cursors = cursors[cursors != 0]
+        self._free_rows.push(rows)
 
     def _add(self, keys: Keys) -> Index:
-        reused = self._free.take(min(len(keys), len(self._free)))
-        first, self._fresh = self._fresh, self._fresh + len(keys) - len(reused)
-        rows = waiting = np.concatenate([reused, np.arange(first, self._fresh)])
-        self._keys[rows], self._used[rows] = keys, True
-        buckets = self._buckets(keys)
-        while len(waiting):  # of those that want one bucket, one gets in each time round
-            self._next[waiting] = self._next[buckets]
-            self._next[buckets] = waiting
-            lost = self._next[buckets] != waiting
-            waiting, buckets = waiting[lost], buckets[lost]
+        """Add keys that are absent and distinct, and return their rows."""
+        reused = self._free_rows.pop(min(len(keys), len(self._free_rows)))
+        first_new = self._first_untouched_row
+        self._first_untouched_row += len(keys) - len(reused)
+        rows = np.concatenate([reused, np.arange(first_new, self._first_untouched_row)])
+        self._keys[rows], self._in_use[rows] = keys, True
+        # Every row tries to become the head of its chain. When several write to one bucket, only
+        # one write lasts, and the other rows try again in the next round.
+        unlinked, buckets = rows, self._buckets(keys)
+        while len(unlinked):
+            self._next[unlinked] = self._next[buckets]
+            self._next[buckets] = unlinked
+            overwritten = self._next[buckets] != unlinked
+            unlinked, buckets = unlinked[overwritten], buckets[overwritten]
         return rows
 
     def _buckets(self, keys: Keys) -> Index:
-        return (hash_keys(keys) >> np.uint64(64 - self._bits)).astype(np.intp) + self._rows
+        """Return each key's bucket, as an index into `_next`."""
+        top_bits = hash_keys(keys) >> np.uint64(64 - self._bucket_bits)
+        return top_bits.astype(np.intp) + self._row_count

@@ -1,8 +1,32 @@
-"""Which keys the cache holds, and in which slots.
+"""The prefix tree: which keys the cache holds, and in which slots.
 
-A node has one slot for each layer group and tier. Since a key names its whole prefix, a node is
-found by its key however many of its ancestors are gone, and a hole needs no node. The one edge
-that is kept leads to a partly filled block, whose key a prompt that goes on could not guess.
+A *key* names a block of a prompt and all the tokens before it. A *node* is the tree's record of one
+key. A *slot* is room for one block in one tier, such as host memory or disk. A node has at most one
+slot for each layer group and tier. Nodes and slots are numbers that index numpy arrays, and 0 means
+"none" for both. Row 0 of each array stays empty, so an absent key needs no special case.
+
+Unlike a radix tree, this tree keeps no edges between full blocks. Since a key names its whole
+prefix, a hash table finds a node however many of its ancestors have been evicted. Such a gap in a
+prompt is a *hole*, and it needs no node.
+
+A *partial block* is a prompt's last block when that is not full; the protocol calls it a "tail". A
+longer prompt cannot guess its key without knowing how many tokens it has. So the tree keeps one
+kind of edge, from the key before a partial block (its *parent*) to that block's length.
+
+For example, take one layer group of full attention, with 4 tokens in a block. Storing a prompt of
+10 tokens makes three nodes:
+
+    position 0    key A    slot 1
+    position 1    key B    slot 2    has a partial block of 2 tokens after it
+    position 2    key C    slot 3    partial, with the parent B
+
+A longer prompt with the same start has the keys [A, B, D]. `match` returns a hit of 2 blocks, with
+the *hint* (position 2, 2 tokens). The client hashes its own first 2 tokens at that position, gets
+C, and looks up again with C. That hit has 2 blocks and 2 tokens. If A is then evicted, B and C stay
+behind a hole and the hit is 0 blocks, until a store of A alone makes all three usable again.
+
+A store calls `allocate`, has the workers copy the blocks, calls `mark_filled` (or `drop`, if the
+copy failed), and unpins the slots. A lookup calls `match`, and then `touch`.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,271 +43,402 @@ from kvferry_leader.core.cache.eviction.slots import Slots
 from kvferry_leader.core.cache.index.hit_rules import Presence, Rules
 from kvferry_leader.core.cache.index.key_table import KeyIndex, Keys
 
-Grid = NDArray[np.int32]  # slots by position, layer group and tier
-_NO_END = 1 << 62
+# The slots of a run of blocks, indexed by [position, layer group, tier]. 0 means no slot.
+Grid = NDArray[np.int32]
+
+_NO_END = 1 << 62  # This stands for the end of a retention range that has none.
+_MAX_HIT_COUNT = 255
 
 
 class Tail(NamedTuple):
+    """A block of `tokens` tokens, fewer than a full block has, at the end of a prompt."""
+
     position: int
     tokens: int
-    key: Keys  # its own in a lookup; its parent's in a store
+    # A lookup gives the partial block's own key. A store gives its parent's key, because the
+    # block's own key is already the last of the store's keys.
+    key: Keys
 
 
 class Hit(NamedTuple):
-    blocks: int
-    tail_tokens: int
-    grid: Grid  # only what is needed
-    hints: list[tuple[int, int]]  # a position and a count of tokens
+    """The longest prefix of a prompt that the cache can serve."""
+
+    blocks: int  # The number of full blocks.
+    tail_tokens: int  # The length of the partial block after them, or 0 if there is none.
+    grid: Grid  # Only the slots that the hit needs. A partial block has the last row.
+    # The position and length of cached partial blocks that might extend the hit, longest hit first.
+    hints: list[tuple[int, int]]
 
 
 class Admitted(NamedTuple):
-    """Slots that are pinned and wait to be filled, with what each is for."""
+    """The slots that a store must fill. They are pinned, and the caller must unpin them."""
 
     slots: Index
-    places: Index  # among the keys
-    groups: Index
-    skipped: int
-    declined: int
-    grid: Grid  # all the slots of what was wanted, old and new
+    places: Index  # For each slot, the index of its key among the store's keys.
+    groups: Index  # For each slot, its layer group.
+    skipped: int  # The number of blocks that were already cached or being written.
+    declined: int  # The number of blocks for which there was no room.
+    grid: Grid  # The slots of all the wanted blocks, both new and already cached.
 
 
 def flatten(grid: Grid) -> Index:
+    """Return a grid's slots as a flat array, in order of position."""
     return np.asarray(grid[grid != 0], np.intp)
 
 
+def any_tier(grid: Grid) -> Presence:
+    """Return, for each position and layer group, whether some tier has a slot for that block."""
+    # A cache has at most two tiers, and comparing them is faster than a numpy reduction.
+    return (grid[:, :, 0] | grid[:, :, -1]).astype(bool)
+
+
 class Tree:
-    """The cache's index. It owns the slots, and every block is in at most one slot of each tier."""
+    """The index of one group's cache. It owns the nodes and the slots, and only the core uses it.
+
+    Between calls, these invariants hold:
+
+    - A block is in at most one slot of each tier.
+    - A slot that belongs to a node is filled, or else is pinned while it is being written.
+    - A node exists only while it has a slot or is the parent of a partial block.
+
+    `capacities` gives each tier's number of slots, fastest tier first. Every slot starts pinned,
+    and the creator unpins it when it may be used.
+    """
 
     def __init__(self, rules: Rules, capacities: list[int], policy: Policy) -> None:
         self.rules = rules
         self.slots = Slots(capacities, policy)
-        self.on_emptied: Callable[[Index], None] = lambda _: None  # by eviction or by `drop`
-        self.stalled_tier: int | None = None  # Its blocks are kept, but count as absent.
-        slots, nodes = sum(capacities) + 1, 2 * sum(capacities) + 1  # each may have a parent
-        self.filled = np.zeros(slots, bool)  # on every rank
-        self.hits = np.zeros(slots, np.uint8)
-        self._node = np.zeros(slots, np.int32)
-        self._group = np.zeros(slots, np.uint8)
-        self._index = KeyIndex(nodes - 1)
-        self._grid: Grid = np.zeros((nodes, rules.groups, len(capacities)), np.int32)
-        self._tail_tokens = np.zeros(nodes, np.uint16)
-        self._tail_parent = np.zeros(nodes, np.int32)
-        self._has_tails = np.zeros(nodes, bool)
-        self._tails: dict[int, dict[int, int]] = {}  # by parent: how many of each length
+        # This is called with slots that are about to lose their blocks, by eviction or by `drop`.
+        self.on_emptied: Callable[[Index], None] = lambda _: None
+        # A tier whose disk does not answer keeps its blocks, but they count as absent.
+        self.stalled_tier: int | None = None
+
+        # These arrays are indexed by slot.
+        slot_count = sum(capacities) + 1
+        self.filled = np.zeros(slot_count, bool)  # Every rank has finished writing the block.
+        self.hits = np.zeros(slot_count, np.uint8)
+        self._node = np.zeros(slot_count, np.int32)
+        self._group = np.zeros(slot_count, np.uint8)
+
+        # These arrays are indexed by node, which is a key's row in the key table. In the worst
+        # case every slot holds a partial block whose parent needs a node too.
+        node_count = 2 * sum(capacities) + 1
+        self._index = KeyIndex(node_count - 1)
+        shape = node_count, rules.groups, len(capacities)
+        self._grid: Grid = np.zeros(shape, np.int32)
+        self._tail_tokens = np.zeros(node_count, np.uint16)  # A full block has 0.
+        self._tail_parent = np.zeros(node_count, np.int32)
+        self._has_tails = np.zeros(node_count, bool)
+        # For each parent node, this counts the partial blocks after it by their length.
+        self._tails: dict[int, dict[int, int]] = {}
 
     def __len__(self) -> int:
+        """Return the number of nodes."""
         return len(self._index)
 
     @property
     def scattered(self) -> list[NDArray[Any]]:
-        """The tables that are written all over. One call would fault in all their pages."""
-        return [*self._index.scattered, *self.slots.policy.scattered]
+        """The hash tables, whose memory should be touched a little at a time before first use.
 
-    def match(self, keys: Keys, root: Keys, tails: Sequence[Tail] = ()) -> Hit:
-        """Changes nothing."""
-        nodes = self._index.find(np.concatenate([root, keys]))
-        grid = self._full_blocks(nodes[1:])
+        They are written at random places, so one long prompt would otherwise fault in nearly all
+        their pages at once, and pause the leader.
+        """
+        return [*self._index.arrays_to_prefault, *self.slots.policy.arrays_to_prefault]
+
+    # Queries. These methods change nothing.
+
+    def match(self, keys: Keys, root: Keys, partial_blocks: Sequence[Tail] = ()) -> Hit:
+        """Return the longest hit for a prompt whose full blocks have these keys.
+
+        `root` is the key before the first block, which is the parent of a partial block at position
+        0. `partial_blocks` is the client's answer to an earlier hit's hints. If it is given, the
+        new hit has no hints.
+        """
+        # With the root in front, element i is the parent of position i.
+        parents = self._index.find(np.concatenate([root, keys]))
+        grid = self._filled_full_blocks(parents[1:])
         present = any_tier(grid)
-        blocks, tokens = self.rules.longest(present), 0
-        for tail in sorted(tails, key=lambda tail: tail[:2], reverse=True):
-            if tail.position < blocks:
+        blocks, partial_tokens = self.rules.longest(present), 0
+
+        for partial in sorted(partial_blocks, key=lambda p: (p.position, p.tokens), reverse=True):
+            if partial.position < blocks:
                 break
-            last = self._filled_slots(node := self._index.find(tail.key))
-            whole = self._tail_tokens[node[0]] == tail.tokens and any_tier(last).all()
-            if whole and self.rules.accepts(present[: tail.position], tail.tokens)[-1]:
-                blocks, tokens = tail.position, tail.tokens
-                grid = np.concatenate([grid[:blocks], last])
+            node = self._index.find(partial.key)
+            last_row = self._filled_slots(node)
+            if (
+                self._tail_tokens[node[0]] == partial.tokens
+                and any_tier(last_row).all()
+                and self.rules.accepts(present[: partial.position], partial.tokens)[-1]
+            ):
+                blocks, partial_tokens = partial.position, partial.tokens
+                grid = np.concatenate([grid[:blocks], last_row])
                 break
-        grid = grid[: blocks + bool(tokens)]
-        for group, needed in enumerate(self.rules.needed(tokens)):
-            grid[: max(blocks - needed, 0), group] = 0
-        return Hit(blocks, tokens, grid, [] if tails else self._hints(nodes, present, blocks))
+
+        # A lease pins the whole grid, so leave out what a layer group does not look back on.
+        grid = grid[: blocks + bool(partial_tokens)]
+        for layer_group, needed in enumerate(self.rules.needed(partial_tokens)):
+            grid[: max(blocks - needed, 0), layer_group] = 0
+        hints = [] if partial_blocks else self._hints(parents, present, blocks)
+        return Hit(blocks, partial_tokens, grid, hints)
 
     def held(self, keys: Keys) -> Grid:
-        """The slots of all that it has of these full blocks, hit or no hit. Changes nothing."""
-        return self._full_blocks(self._index.find(keys))
+        """Return the filled slots of these full blocks, whether or not they add up to a hit."""
+        return self._filled_full_blocks(self._index.find(keys))
 
     def find_nodes(self, keys: Keys) -> Index:
-        """Return each key's node, or zero if it has none."""
+        """Return each key's node, or 0 if it has none."""
         return self._index.find(keys)
 
     def nodes_of(self, slots: Index) -> Index:
+        """Return each slot's node, or 0 if the slot is empty."""
         return self._node[slots].astype(np.intp)
 
     def slots_of(self, nodes: Index) -> Grid:
-        """Return these nodes' slots, whether filled or still being written."""
+        """Return these nodes' slots, filled or still being written, except in a stalled tier."""
         grid = self._grid.take(nodes, axis=0)
         if self.stalled_tier is not None:
             grid[:, :, self.stalled_tier] = 0
         return grid
 
     def copies_of(self, slots: Index, tier: int) -> NDArray[np.int32]:
-        """Return the slots in `tier` that hold the same blocks as these, or zero."""
+        """Return, for each slot, the slot in `tier` that has the same block, or 0."""
         return np.asarray(self._grid[self._node[slots], self._group[slots], tier])
+
+    def lacking(self, slots: Index, tier: int) -> Index:
+        """Return those of `slots` whose block is neither in `tier` nor being copied there."""
+        return slots.compress((self._node[slots] != 0) & (self.copies_of(slots, tier) == 0))
 
     def occupied(self, tier: int) -> Index:
         """Return the slots of a tier that hold a block, or are being filled with one."""
-        first, end = self.slots.starts[tier : tier + 2].tolist()
+        first, end = self.slots.tier_starts[tier : tier + 2].tolist()
         return np.flatnonzero(self._node[first:end]) + int(first)
 
+    # Recording use.
+
     def use(
-        self, grid: Grid, levels: Levels, first: int, retention: Sequence[Retention], now: float
+        self,
+        grid: Grid,
+        levels: Levels,
+        first_position: int,
+        retention: Sequence[Retention],
+        now: float,
     ) -> Index:
-        """Mark blocks from position `first` on as just used, so that a head outlives its tail."""
-        if not len(cells := np.flatnonzero(grid != 0)):
+        """Mark a grid's blocks as just used, apply `retention` to them, and return their slots.
+
+        The grid's first row is at `first_position` in its prompt, and `levels` has the eviction
+        policy's level for each row. Earlier blocks count as the more recently used, so that a
+        prompt is evicted from its end.
+        """
+        cells = np.flatnonzero(grid != 0)
+        if not len(cells):
             return cells
-        slots, places = grid.ravel()[cells].astype(np.intp), cells // grid[0].size
-        if len(levels):  # a partly filled block takes its parent's
-            self.slots.level[slots] = levels.take(places, mode="clip")
+        slots, rows = grid.ravel()[cells].astype(np.intp), cells // grid[0].size
+        if len(levels):
+            # A lookup has no level for a partial block. Clipping gives that block its parent's.
+            self.slots.level[slots] = levels.take(rows, mode="clip")
         for span in retention:
-            bounds = span.first_token, span.end_token or _NO_END
-            start, end = (min(-(-at // self.rules.block_tokens), _NO_END) - first for at in bounds)
-            within = slots[places.searchsorted(start) : places.searchsorted(end)]
-            stated = span.HasField("priority")
-            self.slots.retention[within] = span.priority if stated else limits.DEFAULT_RETENTION
-            self.slots.duration_s[within] = span.duration_s
-        self.slots.use(slots, now)
+            start_row = self._first_position_from(span.first_token) - first_position
+            end_row = self._first_position_from(span.end_token or _NO_END) - first_position
+            covered = slots[rows.searchsorted(start_row) : rows.searchsorted(end_row)]
+            priority = span.priority if span.HasField("priority") else limits.DEFAULT_RETENTION
+            self.slots.retention[covered] = priority
+            self.slots.duration_s[covered] = span.duration_s
+        self.slots.touch(slots, now)
         return slots
 
     def count_hits(self, slots: NDArray[np.integer]) -> None:
-        self.hits[slots] = np.minimum(self.hits[slots], 254) + 1
+        """Add one to each slot's count of hits, which stops at 255."""
+        self.hits[slots] = np.minimum(self.hits[slots], _MAX_HIT_COUNT - 1) + 1
+
+    # Adding and removing blocks.
 
     def admit(
         self,
         keys: Keys,
-        first: int,
+        first_position: int,
         wanted: Presence,
         now: float,
         retention: Sequence[Retention] = (),
-        tail: Tail | None = None,
+        partial_block: Tail | None = None,
     ) -> Admitted:
-        """Find room in the first tier for what is wanted and is not there, from the head on."""
-        nodes = self._index.find(keys)
-        full = nodes[: len(keys) - bool(tail)]
-        if np.count_nonzero(self._tail_tokens.take(full)):
-            # Damaged metadata has made a full block pass for a partly filled one. It would never
-            # be hit, and never be stored again.
-            self.drop(flatten(self._grid[full[self._tail_tokens[full] != 0]]))
-            nodes = self._index.find(keys)
-        held = self.slots_of(nodes) * wanted[:, :, None]
-        missing = np.flatnonzero(wanted & ~any_tier(held))
-        self.slots.pin(kept := flatten(held))
-        slots = self.slots.take(0, 0 if self.stalled_tier == 0 else len(missing), self._unlink)
-        places, groups = np.divmod(missing[: len(slots)], self.rules.groups)
-        nodes = self._index.find_or_add(keys[places])
-        self._link(slots, nodes, groups)
-        held[places, groups, 0] = slots
-        if tail and len(places) and places[-1] == len(keys) - 1:
-            self._hang_tails(nodes[-1:], tail.key, np.array([tail.tokens]))
-        self.use(held, self.slots.policy.levels(keys), first, retention, now)
-        self.slots.unpin(kept)
-        skipped = int(np.count_nonzero(wanted)) - len(missing)
-        return Admitted(slots, places, groups, skipped, len(missing) - len(slots), held)
+        """Allocate slots in the first tier for the blocks of a store, evicting others if needed.
 
-    def lacking(self, slots: Index, tier: int) -> Index:
-        """Return the slots that have a block which is neither in `tier` nor on its way there."""
-        return slots.compress((self._node[slots] != 0) & (self.copies_of(slots, tier) == 0))
+        `wanted` says which blocks the engine offers, by key and layer group. Blocks that are cached
+        or being written are skipped. If there is no room for all the rest, the earliest blocks get
+        the slots. If `partial_block` is given, the last key is that of a partial block.
+        """
+        nodes = self._index.find(keys)
+        full_nodes = nodes[: len(keys) - bool(partial_block)]
+        if np.count_nonzero(self._tail_tokens.take(full_nodes)):
+            # Damaged block metadata has restored a full block as a partial one. Unless it is
+            # dropped, it would never be hit and never be stored again.
+            mislabelled = full_nodes[self._tail_tokens[full_nodes] != 0]
+            self.drop(flatten(self._grid[mislabelled]))
+            nodes = self._index.find(keys)
+
+        grid = self.slots_of(nodes) * wanted[:, :, None]
+        missing = np.flatnonzero(wanted & ~any_tier(grid))
+        # Pinning the prompt's cached blocks keeps this store from evicting its own prefix.
+        already_cached = flatten(grid)
+        self.slots.pin(already_cached)
+        count = 0 if self.stalled_tier == 0 else len(missing)
+        slots = self.slots.take(0, count, self._unlink)
+
+        key_indices, layer_groups = np.divmod(missing[: len(slots)], self.rules.groups)
+        nodes = self._index.find_or_add(keys[key_indices])
+        self._link(slots, nodes, layer_groups)
+        grid[key_indices, layer_groups, 0] = slots
+        if partial_block and len(key_indices) and key_indices[-1] == len(keys) - 1:
+            self._link_to_parents(nodes[-1:], partial_block.key, np.array([partial_block.tokens]))
+        self.use(grid, self.slots.policy.levels(keys), first_position, retention, now)
+        self.slots.unpin(already_cached)
+
+        skipped = int(np.count_nonzero(wanted)) - len(missing)
+        declined = len(missing) - len(slots)
+        return Admitted(slots, key_indices, layer_groups, skipped, declined, grid)
 
     def admit_copies(self, sources: Index, tier: int, now: float) -> Index:
-        """Slots in `tier`, pinned, for as many of these as there is room for."""
+        """Allocate pinned slots in `tier` for copies of the blocks in `sources`, and return them.
+
+        If there is no room for all, the result is shorter, and matches the first sources. A copy
+        inherits its source's count of hits, level and retention.
+        """
         slots = self.slots.take(tier, len(sources), self._unlink)
         sources = sources[: len(slots)]
         self._link(slots, self._node[sources], self._group[sources])
         for column in (self.hits, self.slots.level, self.slots.retention, self.slots.duration_s):
             column[slots] = column[sources]
-        self.slots.use(slots, now)
+        self.slots.touch(slots, now)
         return slots
 
-    def restore(self, slots: Index, notes: NDArray[np.void], now: float) -> None:
-        """Take in filled slots by their notes. Of two with the same block, one is left out."""
-        nodes, groups = self._index.find_or_add(notes["key"]), notes["group"]
-        cells = nodes, groups, self.slots.tier_of(slots)
+    def restore(self, slots: Index, metadata: NDArray[np.void], now: float) -> None:
+        """Add slots that were filled before a restart, given each one's `block_metadata` record.
+
+        If two slots of one tier have the same block, only one of them is added.
+        """
+        nodes = self._index.find_or_add(metadata["key"])
+        # Each slot is written to its cell of the grid if that is vacant. When two slots claim one
+        # cell, only one write lasts, and reading the cells back shows which.
+        cells = nodes, metadata["group"], self.slots.tier_of(slots)
         vacant = self._grid[cells] == 0
         self._grid[tuple(axis[vacant] for axis in cells)] = slots[vacant]
-        taken = self._grid[cells] == slots
-        slots, nodes, notes = slots[taken], nodes[taken], notes[taken]
-        self._link(slots, nodes, notes["group"])
+        added = self._grid[cells] == slots
+        slots, nodes, metadata = slots[added], nodes[added], metadata[added]
+
+        self._link(slots, nodes, metadata["group"])
         self.filled[slots] = True
-        self.slots.retention[slots] = notes["retention"]
-        self.slots.duration_s[slots] = notes["duration_s"]
-        self.slots.level[slots] = self.slots.policy.usual_level
-        self.slots.use(slots, now)
-        tails = notes["tail_tokens"] != 0
-        self._hang_tails(nodes[tails], notes["parent"][tails], notes["tail_tokens"][tails])
+        self.slots.retention[slots] = metadata["retention"]
+        self.slots.duration_s[slots] = metadata["duration_s"]
+        self.slots.level[slots] = self.slots.policy.default_level
+        self.slots.touch(slots, now)
+        is_partial = metadata["tail_tokens"] != 0
+        self._link_to_parents(
+            nodes[is_partial], metadata["parent"][is_partial], metadata["tail_tokens"][is_partial]
+        )
 
     def fill(self, slots: Index) -> None:
-        """But not those that have been dropped meanwhile."""
+        """Mark these slots as readable. Slots that were dropped during the write are skipped."""
         self.filled[slots] = self._node[slots] != 0
 
     def drop(self, slots: Index) -> None:
-        """Whoever has them pinned keeps their bytes."""
-        self._unlink(slots := slots[self._node[slots] != 0])
-        self.slots.retire(slots)
+        """Remove these slots' blocks from the cache. Slots that are already empty are skipped.
+
+        A pinned slot is not reused until it is unpinned, so a reader still gets its bytes.
+        """
+        slots = slots[self._node[slots] != 0]
+        self._unlink(slots)
+        self.slots.mark_empty(slots)
 
     def drop_tail(self, key: Keys) -> None:
-        if self._tail_tokens[node := self._index.find(key)[0]]:
+        """Drop the block with this key from every tier, if it is cached as a partial block."""
+        node = self._index.find(key)[0]
+        if self._tail_tokens[node]:
             self.drop(flatten(self._grid[node]))
 
-    def _full_blocks(self, nodes: Index) -> Grid:
-        """A partly filled block never passes for a full one, so no slot is in a hit twice."""
+    # Helpers.
+
+    def _first_position_from(self, token: int) -> int:
+        """Return the position of the first block that starts at or after this token."""
+        return min(-(-token // self.rules.block_tokens), _NO_END)
+
+    def _filled_full_blocks(self, nodes: Index) -> Grid:
+        """Return these nodes' filled slots, treating partial blocks as absent.
+
+        A caller could otherwise name one key as both kinds, and get a slot twice in one hit.
+        """
         return self._filled_slots(nodes * (self._tail_tokens.take(nodes) == 0))
 
     def _filled_slots(self, nodes: Index) -> Grid:
+        """Return these nodes' slots, without those that are still being written."""
         grid = self.slots_of(nodes)
         return grid * self.filled.take(grid)
 
-    def _hints(self, parents: Index, present: Presence, blocks: int) -> list[tuple[int, int]]:
-        places = blocks + np.flatnonzero(self._has_tails.take(parents[blocks:]))
-        if len(places):
-            places = places[self.rules.accepts(present, self.rules.block_tokens - 1)[places]]
+    def _hints(self, parents: Index, present: Presence, hit_blocks: int) -> list[tuple[int, int]]:
+        """Return the position and length of partial blocks that could extend a hit, best first."""
+        positions = hit_blocks + np.flatnonzero(self._has_tails.take(parents[hit_blocks:]))
+        if len(positions):
+            # The longest partial block needs the fewest full blocks before it. Where even that one
+            # would not be accepted, none would.
+            accepted = self.rules.accepts(present, self.rules.block_tokens - 1)
+            positions = positions[accepted[positions]]
         hints: list[tuple[int, int]] = []
-        for place in places[::-1].tolist():
-            hints += [(place, n) for n in sorted(self._tails[int(parents[place])], reverse=True)]
+        for position in positions[::-1].tolist():
+            lengths = sorted(self._tails[int(parents[position])], reverse=True)
+            hints += [(position, tokens) for tokens in lengths]
             if len(hints) >= limits.TAILS.maximum:
                 break
         return hints[: limits.TAILS.maximum]
 
-    def _link(self, slots: Index, nodes: NDArray[np.integer], groups: NDArray[np.integer]) -> None:
-        self._node[slots], self._group[slots], self.hits[slots] = nodes, groups, 0
-        self._grid[nodes, groups, self.slots.tier_of(slots)] = slots
-
-    def _hang_tails(self, nodes: Index, parent_keys: Keys, lengths: Index) -> None:
-        fresh = np.flatnonzero(self._tail_tokens[nodes] == 0)
-        fresh = fresh[np.unique(nodes[fresh], return_index=True)[1]]
-        parents = self._index.find_or_add(parent_keys[fresh])
-        self._tail_tokens[nodes[fresh]], self._tail_parent[nodes[fresh]] = lengths[fresh], parents
-        self._has_tails[parents] = True
-        for parent, tokens in zip(parents.tolist(), lengths[fresh].tolist(), strict=True):
-            counts = self._tails.setdefault(parent, {})
-            counts[tokens] = counts.get(tokens, 0) + 1
+    def _link(
+        self, slots: Index, nodes: NDArray[np.integer], layer_groups: NDArray[np.integer]
+    ) -> None:
+        """Give each slot to its node, for one layer group."""
+        self._node[slots] = nodes
+        self._group[slots] = layer_groups
+        self.hits[slots] = 0
+        self._grid[nodes, layer_groups, self.slots.tier_of(slots)] = slots
 
     def _unlink(self, slots: Index) -> None:
+        """Take these slots from their nodes, and remove the nodes that are no longer needed."""
         self.on_emptied(slots)
         nodes = self.nodes_of(slots)
         self._grid[nodes, self._group[slots], self.slots.tier_of(slots)] = 0
         self._node[slots], self.filled[slots] = 0, False
-        bare = self._without_slots(nodes)
-        if len(tails := bare[self._tail_tokens[bare] != 0]):
-            parents = self._tail_parent[tails].astype(np.intp)
-            for node, parent in zip(tails.tolist(), parents.tolist(), strict=True):
-                self._unhang_tail(node, parent)
-            bare = self._without_slots(np.concatenate([bare, parents]))
-        self._index.remove(bare[~self._has_tails[bare]])
 
-    def _unhang_tail(self, node: int, parent: int) -> None:
-        counts, tokens = self._tails[parent], int(self._tail_tokens[node])
+        empty_nodes = self._without_slots(nodes)
+        partial_nodes = empty_nodes[self._tail_tokens[empty_nodes] != 0]
+        if len(partial_nodes):
+            parents = self._tail_parent[partial_nodes].astype(np.intp)
+            for node, parent in zip(partial_nodes.tolist(), parents.tolist(), strict=True):
+                self._unlink_from_parent(node, parent)
+            # A parent may have had a node only for the sake of these partial blocks.
+            empty_nodes = self._without_slots(np.concatenate([empty_nodes, parents]))
+        self._index.remove(empty_nodes[~self._has_tails[empty_nodes]])
+
+    def _link_to_parents(self, nodes: Index, parent_keys: Keys, lengths: Index) -> None:
+        """Record that these nodes are partial blocks, with these parents and lengths in tokens."""
+        # A node may be linked already, or be named once for each of its slots. It must count once.
+        new = np.flatnonzero(self._tail_tokens[nodes] == 0)
+        new = new[np.unique(nodes[new], return_index=True)[1]]
+        parents = self._index.find_or_add(parent_keys[new])
+        self._tail_tokens[nodes[new]] = lengths[new]
+        self._tail_parent[nodes[new]] = parents
+        self._has_tails[parents] = True
+        for parent, tokens in zip(parents.tolist(), lengths[new].tolist(), strict=True):
+            count_by_length = self._tails.setdefault(parent, {})
+            count_by_length[tokens] = count_by_length.get(tokens, 0) + 1
+
+    def _unlink_from_parent(self, node: int, parent: int) -> None:
+        """Undo `_link_to_parents` for a partial block that has lost its last slot."""
+        count_by_length, tokens = self._tails[parent], int(self._tail_tokens[node])
         self._tail_tokens[node] = 0
-        counts[tokens] -= 1
-        if not counts[tokens]:
-            del counts[tokens]
-        if not counts:
+        count_by_length[tokens] -= 1
+        if not count_by_length[tokens]:
+            del count_by_length[tokens]
+        if not count_by_length:
             del self._tails[parent]
             self._has_tails[parent] = False
 
     def _without_slots(self, nodes: Index) -> Index:
-        """Return the nodes that have no slot, each once."""
+        """Return those of `nodes` that have no slot, each once."""
         return distinct(nodes[~self._grid.take(nodes, axis=0).any(axis=(1, 2))])
-
-
-def any_tier(grid: Grid) -> Presence:
-    return (grid[:, :, 0] | grid[:, :, -1]).astype(bool)  # there are two at most
