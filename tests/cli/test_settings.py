@@ -1,9 +1,14 @@
+import os
+from typing import Annotated
+
 import pytest
 import typer
+from pydantic import Field
 
 from kvferry import Blocks, InvalidRequest, LimitExceeded
-from kvferry.daemon.settings import StartupError, parse_size
+from kvferry.daemon.settings import Settings, StartupError, parse_size
 from kvferry_cli.options import add_command
+from kvferry_cli.sources import ONLY_A_FLAG, load_settings
 from kvferry_cli.transfer import parse_blocks
 from kvferry_cli.up import UpSettings
 from kvferry_worker.settings import WorkerSettings
@@ -101,3 +106,47 @@ def test_blocks_that_cannot_be_read_are_refused(text):
 def test_an_enormous_range_is_refused_before_it_is_made():
     with pytest.raises(LimitExceeded):
         parse_blocks("host:0-99999999999")
+
+
+def test_a_wrong_value_in_the_file_is_named_as_it_was_written(tmp_path):
+    (file := tmp_path / "kvferry.toml").write_text("[worker]\nCopy-Threads = true\n")
+    with pytest.raises(StartupError, match=r"Copy-Threads in .*kvferry\.toml cannot be 'true'"):
+        worker_settings("--config", file)
+
+
+def test_the_file_may_be_a_pipe():
+    read_end, write_end = os.pipe()
+    os.write(write_end, b"ranks = 3\n")
+    os.close(write_end)
+    with open(read_end):  # noqa: PTH123
+        assert worker_settings("--config", f"/dev/fd/{read_end}").ranks == 3
+
+
+def test_values_reach_the_settings_as_they_were_typed(monkeypatch):
+    monkeypatch.setenv("KVFERRY_SHARING_DOMAIN", "null")
+    monkeypatch.setenv("kvferry_ranks", "3")
+    settings = worker_settings("--group", "None", "--model-id", "-x")
+    assert (settings.sharing_domain, settings.group, settings.model_id) == ("null", "None", "-x")
+    assert settings.ranks == 1
+
+
+def test_a_flag_only_setting_ignores_its_variable_and_its_key(tmp_path, monkeypatch):
+    class Example(Settings):
+        leader: Annotated[str | None, ONLY_A_FLAG] = None
+        as_json: bool = Field(False, alias="json")
+
+    def run(settings: Example) -> None:
+        pass
+
+    (file := tmp_path / "kvferry.toml").write_text('leader = "file"\n')
+    monkeypatch.setenv("KVFERRY_LEADER", "variable")
+    monkeypatch.setenv("KVFERRY_JSON", "true")
+    assert load_settings("demo", run, {}, file) == Example(json=True)
+    assert load_settings("demo", run, {"leader": "flag"}, file).leader == "flag"
+
+
+def test_settings_constructed_in_python_do_not_read_the_environment(monkeypatch):
+    monkeypatch.setenv("KVFERRY_RANKS", "3")
+    monkeypatch.setenv("KVFERRY_TOKEN", "secret")
+    assert (WorkerSettings().ranks, WorkerSettings().read_token()) == (1, None)
+    assert (worker_settings().ranks, worker_settings().read_token()) == (3, "secret")

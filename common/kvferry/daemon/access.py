@@ -4,7 +4,7 @@ from pydantic import SecretStr
 
 from kvferry.daemon.credentials import Credentials, OwnCredentials
 from kvferry.daemon.network import resolve
-from kvferry.daemon.settings import Settings, StartupError, refusals_stop_startup
+from kvferry.daemon.settings import Settings, StartupError, flag, refusals_stop_startup
 from kvferry.protocol.channels import Endpoint, check_token
 from kvferry.types.addresses import HostPort
 
@@ -47,7 +47,7 @@ def refuse_exposure(guarded: bool, **addresses: str) -> None:
     for name, address in addresses.items():
         if not _is_loopback(HostPort.parse(address).host):
             raise StartupError(
-                f"--{name.replace('_', '-')} {address} reaches beyond this machine with no"
+                f"{flag(name)} {address} reaches beyond this machine with no"
                 " authentication: give a token or client certificates, or else --insecure"
             )
 
