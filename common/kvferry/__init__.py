@@ -1,4 +1,18 @@
-"""Moves the KV-cache blocks of LLM engines: right bytes or an error, never a hang."""
+"""Moves the KV-cache blocks of LLM engines: right bytes or an error, never a hang.
+
+The names exported here are the whole public API. Start with `Client`, which copies `Blocks` between
+pools, and `Client.open_cache`, which returns a prefix `Cache`.
+
+The subpackages are internal. Each imports only from those on the lines below it:
+
+    client, daemon    the clients; the process plumbing of the leader and the worker
+    protocol          gRPC channels, streams and framing
+    memory            where a block's bytes lie, and how processes share them
+    types             the values that callers pass and receive
+    validation        the checks and limits that client, leader and worker share
+    errors            one exception class for each reason
+    results, throttle, v1 (generated from proto/)
+"""
 
 from kvferry.client.asynchronous import AsyncAttachment, AsyncClient
 from kvferry.client.attachment import Attachment
@@ -43,11 +57,11 @@ from kvferry.errors import (
 )
 from kvferry.memory.shared import shared_array
 from kvferry.protocol.channels import Tls
+from kvferry.results import Freed, RankResult, Taken, TransferResult
 from kvferry.types.blocks import Blocks
 from kvferry.types.format import Format
 from kvferry.types.layers import FullAttention, RecurrentState, Retention, SlidingWindow
 from kvferry.types.prompt import Media, Prompt
-from kvferry.types.results import Freed, RankResult, Taken, TransferResult
 from kvferry.types.state import (
     CacheState,
     ClusterState,

@@ -5,12 +5,10 @@ Each reason has exactly one class and one gRPC code, in every process.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from kvferry.results import Handle, TransferResult
 from kvferry.v1 import types_pb2
-
-if TYPE_CHECKING:
-    from kvferry.types.results import Handle, TransferResult
 
 # Errors quote callers' text, and gRPC drops a status that grows past 8 KB.
 _MAX_MESSAGE_BYTES = 600

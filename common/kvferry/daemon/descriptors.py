@@ -12,12 +12,12 @@ import os
 import resource
 import time
 
+from kvferry.throttle import Throttle
+
 log = logging.getLogger("kvferry.daemon")
 
 _CHECK_INTERVAL_S = 0.25
-_REPORT_INTERVAL_S = 60
-
-_reported_at = -math.inf
+_shortage_reports = Throttle(interval_s=60)
 
 
 def raise_limit() -> None:
@@ -42,9 +42,7 @@ def describe_shortage() -> str:
 
 def report_shortage() -> None:
     """Log the shortage, unless that was done in the last minute."""
-    global _reported_at
-    if time.monotonic() - _reported_at >= _REPORT_INTERVAL_S:
-        _reported_at = time.monotonic()
+    if _shortage_reports.allow():
         log.error("this process %s", describe_shortage())
 
 
@@ -56,7 +54,8 @@ async def watch() -> None:
         if _none_left():
             report_shortage()
             short_at = time.monotonic()
-        elif recovered_at < _reported_at <= short_at:
+        elif recovered_at < _shortage_reports.last_allowed_at <= short_at:
+            # Recovery is logged once for each shortage that was logged.
             recovered_at = time.monotonic()
             log.warning("this process has free file descriptors again")
 

@@ -11,11 +11,12 @@ import logging
 import os
 import sys
 import threading
-import time
+from collections import defaultdict
 from datetime import UTC, datetime
 from functools import cache, partial
 
 from kvferry.daemon.stderr import QueuedStderr
+from kvferry.throttle import Throttle
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _THROTTLE_S = 10.0
@@ -55,25 +56,22 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
 
 
 class ThrottledLog:
-    """Logs each message at most once in 10 s, for trouble that recurs as fast as callers come."""
+    """Wraps a logger so that it logs each message at most once in ten seconds.
+
+    Messages are compared by their format string, so different arguments do not get past the limit.
+    """
 
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
-        self._quiet_until: dict[str, float] = {}  # by message, before its arguments are put in
+        self._throttles: dict[str, Throttle] = defaultdict(partial(Throttle, _THROTTLE_S))
 
     def warning(self, message: str, *arguments: object) -> None:
-        if self._is_due(message):
+        if self._throttles[message].allow():
             self._log.warning(message, *arguments)
 
     def exception(self, message: str, *arguments: object) -> None:
-        if self._is_due(message):
+        if self._throttles[message].allow():
             self._log.exception(message, *arguments)
-
-    def _is_due(self, message: str) -> bool:
-        if (now := time.monotonic()) < self._quiet_until.get(message, 0):
-            return False
-        self._quiet_until[message] = now + _THROTTLE_S
-        return True
 
 
 def _formatter() -> logging.Formatter:

@@ -1,9 +1,8 @@
 """Counts, times and logs transfers as they end. Leader and worker do it in the same words."""
 
 import logging
-import time
 from bisect import bisect_left
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -11,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.registry import Collector
 
 from kvferry.errors import Cancelled, KvferryError
+from kvferry.throttle import Throttle
 from kvferry.v1.transfer_pb2 import RouteTotals
 from kvferry.validation.ids import transfer_id
 
@@ -33,7 +33,8 @@ class TransferMetrics(Collector):
     def __init__(self, prefix: str, log: logging.Logger) -> None:
         self._prefix = prefix
         self._log = log
-        self._warned_at: deque[float] = deque(maxlen=_WARNINGS_PER_SECOND)
+        # One lost worker can fail thousands of transfers at once. The counters miss none of them.
+        self._warnings = Throttle(interval_s=1, count=_WARNINGS_PER_SECOND)
         self._routes: dict[str, _Route] = defaultdict(_Route, none=_Route())
 
     def refused(self, error: KvferryError) -> None:
@@ -48,7 +49,7 @@ class TransferMetrics(Collector):
         totals.bytes += 0 if error else nbytes
         totals.seconds += seconds
         totals.buckets[bisect_left(_BOUNDS_US, seconds * 1e6)] += 1
-        notable = error is not None and not isinstance(error, Cancelled) and self._may_warn()
+        notable = error is not None and not isinstance(error, Cancelled) and self._warnings.allow()
         level = logging.WARNING if notable else logging.DEBUG
         if self._log.isEnabledFor(level):
             facts = {"transfer": transfer_id(stamp), "route": route, "outcome": outcome}
@@ -87,11 +88,3 @@ class TransferMetrics(Collector):
             buckets = list(zip(bounds, accumulate(totals.buckets), strict=True))
             duration.add_metric([route], buckets, totals.seconds)
         yield from (count, moved, duration)
-
-    def _may_warn(self) -> bool:
-        """One lost worker can fail thousands at once. The counters have them all."""
-        now = time.monotonic()
-        if len(self._warned_at) == self._warned_at.maxlen and now - self._warned_at[0] < 1:
-            return False
-        self._warned_at.append(now)
-        return True

@@ -1,16 +1,17 @@
-"""How a caller names blocks."""
+"""`Blocks`, with which a caller names the source or the target of a transfer."""
 
 from collections.abc import Iterable
 
-from kvferry.protocol.encoding import write_ids
-from kvferry.v1 import types_pb2
 from kvferry.validation.arguments import check_kind
 from kvferry.validation.ids import as_ids
 from kvferry.validation.requests import DEFAULT_GROUP, check_name
 
 
 class Blocks:
-    """Blocks of one pool, in order. `ids` is copied, so the caller may reuse its list or array."""
+    """An ordered list of blocks in one pool of one group, such as `Blocks("host", [3, 1])`.
+
+    `ids` is copied, so the caller may reuse its list or array.
+    """
 
     __slots__ = ("group", "ids", "pool")
 
@@ -36,11 +37,7 @@ class Blocks:
         return self.group, self.pool, self.ids.tobytes()
 
 
-def write_blocks(message: types_pb2.Blocks, blocks: Blocks) -> None:
-    message.group, message.pool = blocks.group, blocks.pool
-    write_ids(message, blocks.ids)
-
-
-def check_blocks(*ends: Blocks) -> None:
-    for end in ends:
-        check_kind(end, Blocks, 'blocks are named as Blocks("host", [0, 1])')
+def check_blocks(*arguments: Blocks) -> None:
+    """Raise InvalidRequest unless every argument is a `Blocks`."""
+    for argument in arguments:
+        check_kind(argument, Blocks, 'blocks are named as Blocks("host", [0, 1])')
