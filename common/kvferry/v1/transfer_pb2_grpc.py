@@ -28,7 +28,8 @@ if _version_not_supported:
 
 
 class TransferServiceStub(object):
-    """Copies blocks between pools. Transfers take effect as if run one by one, in the order accepted.
+    """Copies blocks between pools. Transfers take effect as if they ran one at a time, in the order in
+    which the leader accepted them.
     """
 
     def __init__(self, channel):
@@ -90,72 +91,79 @@ class TransferServiceStub(object):
 
 
 class TransferServiceServicer(object):
-    """Copies blocks between pools. Transfers take effect as if run one by one, in the order accepted.
+    """Copies blocks between pools. Transfers take effect as if they ran one at a time, in the order in
+    which the leader accepted them.
     """
 
     def Transfer(self, request, context):
-        """Runs a transfer and answers when it has ended. If the call is abandoned, a transfer with a
-        request_id goes on and one without is cancelled.
+        """Runs a transfer, and answers when it has ended. If the caller abandons the call, a transfer
+        that has a request_id goes on, and a transfer that has none is cancelled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Submit(self, request, context):
-        """Answers as soon as the transfer is accepted, with the request_id and epoch to Wait for.
+        """Starts a transfer, and answers as soon as it is accepted. The result has the request_id and the
+        epoch to pass to Wait.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Wait(self, request, context):
-        """Answers as Transfer would have, or with the transfer's present state when the wait runs out.
+        """Waits for a transfer to end, and answers as Transfer would have. If the wait times out first,
+        it answers with the transfer's current state.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Cancel(self, request, context):
-        """Asks a transfer to stop, and answers at once. It ends when the workers have stopped: as
-        cancelled or, if that was too late, as done. Cancelling a request_id that is not known makes
-        sure that a transfer which arrives under it later is refused.
+        """Asks a transfer to stop, and answers at once. The transfer ends when the workers have stopped:
+        as cancelled, or as done if the request came too late. If the request_id is not known, any
+        transfer that arrives later with that id is refused.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Session(self, request_iterator, context):
-        """Carries many requests and answers in each message: the fast way to make many transfers.
-        Requests are taken in order, and answered as they end. A broken stream cancels nothing.
+        """Carries many requests and many answers in each message, which is the fast way to run many
+        transfers. Requests are accepted in order, and each is answered when it ends. A broken stream
+        cancels nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Write(self, request_iterator, context):
-        """A transfer whose source is the caller. The response's headers are sent once it is accepted.
+        """Writes the caller's bytes into blocks, as a transfer whose source is the caller. The leader
+        sends the response's headers once it has accepted the transfer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Read(self, request, context):
-        """A transfer whose target is the caller; likewise. The chunks count only if the call ends with OK.
+        """Reads blocks' bytes, as a transfer whose target is the caller. The leader sends the response's
+        headers once it has accepted the transfer. The chunks are valid only if the call ends with OK.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Cache(self, request, context):
-        """A call on a group's prefix cache. It ends as a transfer does, with TransferResult.cache set.
+        """Runs one call on a group's prefix cache; see cache.proto. The call ends as a transfer does, and
+        its answer is in TransferResult.cache.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Handoff(self, request, context):
-        """Offers blocks to another engine, takes them or declines them. Likewise, with
-        TransferResult.handoff set.
+        """Offers blocks to another engine, or takes or declines an offer; see handoff.proto. The call
+        ends as a transfer does, and its answer is in TransferResult.handoff.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -230,7 +238,8 @@ def add_TransferServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TransferService(object):
-    """Copies blocks between pools. Transfers take effect as if run one by one, in the order accepted.
+    """Copies blocks between pools. Transfers take effect as if they ran one at a time, in the order in
+    which the leader accepted them.
     """
 
     @staticmethod

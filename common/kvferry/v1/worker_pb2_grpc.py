@@ -27,7 +27,7 @@ if _version_not_supported:
 
 
 class WorkerServiceStub(object):
-    """Gives workers their orders and takes their reports.
+    """Sends commands to workers, and receives their reports.
     """
 
     def __init__(self, channel):
@@ -54,35 +54,38 @@ class WorkerServiceStub(object):
 
 
 class WorkerServiceServicer(object):
-    """Gives workers their orders and takes their reports.
+    """Sends commands to workers, and receives their reports.
     """
 
     def Link(self, request_iterator, context):
-        """A worker's membership, for as long as the stream lasts:
+        """A worker's control stream. The worker is a member of its group for as long as the stream lasts.
 
-        1. The worker stops all work, then sends Hello, its labels in pages, each copy that would
-        not stop, and Join.
+        1. The worker stops all work. It then sends Hello, its labels in pages, each copy that it
+        could not stop, and Join.
         2. The leader sends Welcome, or ends the call with an error.
-        3. Orders and notices flow, and each side sends an empty message when it has nothing to say.
+        3. The leader sends commands, and the worker sends notices. When either side has nothing to
+        send, it sends an empty message as a heartbeat.
 
-        On silence or a broken stream the worker starts again from 1.
+        If the heartbeat timeout passes or the stream breaks, the worker starts again from step 1.
 
-        The call's header kvferry-machine-id is the same for workers that share a loopback interface,
-        and only for those. Without it, the leader goes by the address that the call came from.
+        The call's kvferry-machine-id header tells the leader which workers can reach each other over
+        loopback: it is equal exactly for workers that share a loopback interface. If it is missing,
+        the leader uses the address that the call came from.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """Brings a worker its bytes of a write. They are whole only if the call ends with OK.
+        """Streams one rank's bytes of a caller's Write to its worker. The bytes are complete only if the
+        call ends with OK.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Deliver(self, request_iterator, context):
-        """Takes a worker's bytes of a read.
+        """Streams one rank's bytes of a caller's Read from its worker to the leader.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -115,7 +118,7 @@ def add_WorkerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WorkerService(object):
-    """Gives workers their orders and takes their reports.
+    """Sends commands to workers, and receives their reports.
     """
 
     @staticmethod
