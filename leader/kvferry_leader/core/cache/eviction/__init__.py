@@ -5,16 +5,12 @@ priority first, and asks an eviction policy to choose among blocks of equal prio
 the interface, whose default behaviour is LRU, and `learned` has the policy that caches use unless
 told otherwise. This package imports nothing else from the leader.
 
-To add an eviction policy:
+A new eviction policy is one file and one line here, and then needs a name that callers can use:
 
 1. Subclass `policy.Policy` in a new file in this folder.
-2. Add its line to `_POLICIES` in `registry.py`.
-
-To let callers choose it by name:
-
-3. Add a value to `enum EvictionPolicy` in proto/kvferry/v1/cache.proto, which the line in step 2
-   needs, and run scripts/generate-protocol.
-4. Map its name to that value in `POLICIES`, in common/kvferry/types/layers.py.
+2. Add a value to `enum EvictionPolicy` in proto/kvferry/v1/cache.proto, and run `make proto`.
+3. Map that value to the class in `_POLICIES`, in `registry.py`.
+4. Map the policy's name to that value in `POLICIES`, in common/kvferry/types/layers.py.
 5. Add the name to the type of `policy` in `Client.open_cache` (common/kvferry/client/blocking.py)
    and in the settings of `kvferry replay` (cli/kvferry_cli/replay.py).
 6. Describe it under "What is evicted" in docs/cache.md.
