@@ -1,4 +1,4 @@
-"""As much of an array in a GPU's memory as the tests need."""
+"""A minimal GPU array, which stands in for a torch tensor in the tests."""
 
 import copy
 import weakref
@@ -33,7 +33,7 @@ def _free(gpu, address):
 
 
 class GpuArray:
-    """Zeroed bytes. As torch's do, they lie some way into their allocation."""
+    """An array of zeroed bytes. Like a torch tensor, it starts at an offset in its allocation."""
 
     def __init__(self, shape, gpu=0, managed=False):
         self._allocation = _Allocation(512 + int(np.prod(shape)), gpu, managed)
@@ -45,9 +45,9 @@ class GpuArray:
 
     @property
     def __cuda_array_interface__(self):
-        facts = self._view.__array_interface__
+        interface = self._view.__array_interface__
         offset = self._view.ctypes.data - self._allocation.host.ctypes.data
-        return facts | {"data": (self._allocation.address + offset, False)}
+        return interface | {"data": (self._allocation.address + offset, False)}
 
     def __getitem__(self, key):
         part = copy.copy(self)

@@ -11,7 +11,7 @@ def only_when_asked_for(pytestconfig):
 
 @pytest.fixture
 def stand_in(pytestconfig, cluster, tmp_path_factory, monkeypatch):
-    """Reaches the workers that are started from here on."""
+    """Inject CUDA faults into the workers that are started after this fixture."""
     if pytestconfig.getoption("cuda") != "stand-in":
         pytest.skip("a real driver cannot be made to do this")
     monkeypatch.setenv("CUDA_STAND_IN", str(folder := tmp_path_factory.mktemp("faults")))

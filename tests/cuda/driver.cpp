@@ -40,7 +40,7 @@ struct CUstream_st {
     int gpu;
     bool loads = false;
     size_t done = 0;
-    std::deque<std::function<bool()>> queue;  // each gives false for a bad address
+    std::deque<std::function<bool()>> queue;  // Each returns false for a bad address.
 };
 struct CUevent_st { CUstream stream; size_t end; };
 
@@ -53,7 +53,7 @@ struct Range { Size size; int gpu, file, opened; bool shareable; int claim = -1;
 struct Handle { int pid, file, gpu; Size size; };
 
 std::mutex mutex;
-std::map<Size, Range> ranges;  // by the address that a GPU knows
+std::map<Size, Range> ranges;  // The key is the GPU's address.
 std::map<ino_t, Size> imported;
 bool poisoned;
 CUctx_st primary[] = {{0}, {1}};
@@ -105,7 +105,7 @@ bool reachable(Size address, Size length, int gpu) {
     return found && (found->second.gpu == HOST || found->second.gpu == gpu);
 }
 
-// As on a GPU, memory is in use until every process that maps it has let go or died. Each of them
+// As on a GPU, memory is in use until every process that maps it has closed it or died. Each of them
 // holds a shared lock on a file that is named for the allocation. Small ones are not counted.
 int claim(const Range &range) {
     struct stat memory;
@@ -179,7 +179,7 @@ CUresult run_until(CUstream stream, size_t end, std::unique_lock<std::mutex> &he
     return poisoned ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
-// As CUDA 12.8 has it.
+// This has the signature of CUDA 12.8.
 CUresult batch(CUdeviceptr *targets, CUdeviceptr *sources, size_t *lengths, size_t count,
                CUmemcpyAttributes *attributes, size_t *firsts, size_t attribute_count,
                size_t *failed, CUstream stream) {
@@ -199,7 +199,7 @@ CUresult cuInit(unsigned) { return visible().empty() ? CUDA_ERROR_NO_DEVICE : CU
 CUresult cuDriverGetVersion(int *version) {
     return *version = fault("old-driver") ? 12040 : CUDA_VERSION, CUDA_SUCCESS;
 }
-// NVRTC asks, for its cache.
+// NVRTC calls this for its cache.
 CUresult cuGetExportTable(const void **, const CUuuid *) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuDeviceGetCount(int *count) { return *count = visible().size(), CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {

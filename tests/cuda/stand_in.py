@@ -1,4 +1,4 @@
-"""Builds driver.cpp, and has this process and its children take it for NVIDIA's driver."""
+"""Builds driver.cpp, and makes this process and its children load it as NVIDIA's driver."""
 
 import contextlib
 import ctypes
@@ -15,11 +15,12 @@ _HERE = Path(__file__).parent
 
 
 def install(folder, patch):
-    places = [
+    """Compile the stand-in driver into `folder`, and put it first on the library path."""
+    candidates = [
         *Path(sysconfig.get_path("purelib")).glob("nvidia/*/include"),
         Path("/usr/local/cuda/include"),
     ]
-    headers = next(place for place in places if (place / "cuda.h").exists())
+    headers = next(path for path in candidates if (path / "cuda.h").exists())
     kernel, library = _HERE / "../../worker/kvferry_worker/copy/cuda", folder / "libcuda.so.1"
     # Alignment is checked, since a GPU faults on what this processor would let pass.
     flags = "-std=c++20 -O2 -Wall -Werror -shared -fPIC -Wl,-soname,libcuda.so.1 -Wl,-Bsymbolic"
@@ -33,6 +34,8 @@ def install(folder, patch):
 
 
 class Faults:
+    """Turns the faults of driver.cpp on and off, and reads its log of calls."""
+
     def __init__(self, folder):
         self._folder = folder
 
@@ -45,7 +48,7 @@ class Faults:
             (self._folder / fault).unlink()
 
     def calls(self):
-        """What has been queued since the last look."""
+        """Return what has been queued on any stream since the last call of this method."""
         with contextlib.suppress(FileNotFoundError):
             return (self._folder / "calls").rename(self._folder / "seen").read_text().splitlines()
         return []

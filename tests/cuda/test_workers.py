@@ -1,4 +1,4 @@
-"""What is peculiar to workers with a GPU. The other suites are run with one too."""
+"""Behaviour that only workers with a GPU have. The other suites can be run with a GPU too."""
 
 import contextlib
 import json
@@ -43,13 +43,13 @@ def test_status_shows_the_kind_of_memory(new_group, tmp_path):
 
 def test_blocks_go_between_engines_on_any_gpu_and_on_none(new_group, monkeypatch):
     last = cuda.call("cuDeviceGetCount") - 1
-    if last and "CUDA_VISIBLE_DEVICES" not in os.environ:  # the worker numbers them otherwise
+    if last and "CUDA_VISIBLE_DEVICES" not in os.environ:  # Swap the worker's ordinals.
         with monkeypatch.context() as patch:
             patch.setenv("CUDA_VISIBLE_DEVICES", f"{last},0")
             group = new_group()
     else:
         group = new_group()
-    shape = (100, BLOCK_BYTES)  # more than a stage holds
+    shape = (100, BLOCK_BYTES)  # This is more than a staging buffer holds.
     engines = {
         "a": filled(shape),
         "b": GpuArray(shape, last),
@@ -115,10 +115,10 @@ def test_neighbours_are_merged_large_pieces_batched_and_small_ones_left_to_the_k
 ):
     large, small = new_group(**LARGE), new_group()
 
-    def calls(group, *ends):
-        group.fill(ends[0], ends[1])
+    def calls(group, *sides):
+        group.fill(sides[0], sides[1])
         stand_in.calls()
-        group.copy(*ends).result()
+        group.copy(*sides).result()
         return stand_in.calls()
 
     assert calls(large, "device", [0, 1, 2], "host", [5, 6, 7]) == ["batch 12"]
@@ -160,7 +160,7 @@ def test_an_error_fails_the_transfer_by_name_and_nothing_of_it_lands_later(stand
     assert np.asarray(engine).tobytes() == b"\7" * 3 * len(data) + data
 
 
-def test_an_error_that_poisons_the_context_ends_the_worker(stand_in, new_group):
+def test_an_error_that_breaks_the_context_ends_the_worker(stand_in, new_group):
     group = new_group()
     group.fill("device", [0])
     with stand_in.having("poison"):
@@ -171,7 +171,7 @@ def test_an_error_that_poisons_the_context_ends_the_worker(stand_in, new_group):
     assert group.fill("device", [0]) == group.read("device", [0])
 
 
-def test_a_handle_that_will_not_close_holds_up_nothing(stand_in, new_group):
+def test_a_handle_that_will_not_close_delays_nothing(stand_in, new_group):
     group = new_group()
     attachment = group.client.attach("engine", GpuArray((2, BLOCK_BYTES)), group=group.name)
     with stand_in.having("hang-close"):
@@ -212,7 +212,7 @@ sys.stdin.read()
         yield engine
 
 
-def test_a_dead_engines_memory_is_let_go(cluster, new_group):
+def test_a_dead_engines_memory_is_released(cluster, new_group):
     group = new_group(host_size="256m")
     # Half of the engine's memory is the margin for other users of the GPU.
     threshold = free_gpu_bytes() - ENGINE_BYTES // 2

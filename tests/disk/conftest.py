@@ -41,7 +41,7 @@ def bad_disk_library(tmp_path_factory):
 
 @pytest.fixture
 def bad_disk(cluster, bad_disk_library, tmp_path_factory, monkeypatch):
-    """Reaches the workers that are started from here on."""
+    """Inject disk faults into the workers that are started after this fixture."""
     folder = tmp_path_factory.mktemp("faults")
     monkeypatch.setenv("LD_PRELOAD", str(bad_disk_library))
     monkeypatch.setenv("BAD_DISK", str(folder))
@@ -50,5 +50,5 @@ def bad_disk(cluster, bad_disk_library, tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def disk_group(new_group, tmp_path):
-    """Starts a group whose disk pools lie in the test's folder."""
+    """Return a function that starts a group whose disk pools are in the test's folder."""
     return lambda ranks=1, **settings: new_group(ranks, **POOLS | disk(tmp_path) | settings)

@@ -1,4 +1,4 @@
-"""What a disk has lost is an error or a miss, for those blocks alone."""
+"""Damage to a disk gives an error or a miss, and affects only the damaged blocks."""
 
 import os
 import resource
@@ -20,7 +20,8 @@ from tests.support import (
 SIZES = {"data": BLOCK_BYTES, "index": RECORD_BYTES}
 
 
-def start(size):
+def first_offset(size):
+    """Return where the first slot or record of this size lies in its file."""
     return max(HEADER_BYTES, size)
 
 
@@ -29,12 +30,12 @@ def flip(file, at):
 
 
 def flip_in_block_1(file, size):
-    flip(file, start(size) + size)
+    flip(file, first_offset(size) + size)
     return {1}
 
 
 def flip_at_end_of_block_1(file, size):
-    flip(file, start(size) + 2 * size - 1)
+    flip(file, first_offset(size) + 2 * size - 1)
     return {1}
 
 
@@ -44,13 +45,13 @@ def flip_in_header(file, size):
 
 
 def swap_blocks_1_and_2(file, size):
-    both = os.pread(file.fileno(), 2 * size, start(size) + size)
-    os.pwrite(file.fileno(), both[size:] + both[:size], start(size) + size)
+    both = os.pread(file.fileno(), 2 * size, first_offset(size) + size)
+    os.pwrite(file.fileno(), both[size:] + both[:size], first_offset(size) + size)
     return {1, 2}
 
 
 def truncate_in_block_2(file, size):
-    file.truncate(start(size) + 2 * size + size // 2)
+    file.truncate(first_offset(size) + 2 * size + size // 2)
     return {2, 3}
 
 
@@ -64,7 +65,7 @@ DAMAGES = [
 
 
 def unreadable(group, data):
-    """Which of the first four blocks fail. The others must be right."""
+    """Return which of the first four blocks cannot be read, and check the others' bytes."""
     failed = set()
     for block in range(4):
         try:
@@ -77,16 +78,16 @@ def unreadable(group, data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("end", SIZES)
-def test_damage_found_by_a_new_leader_and_worker_costs_those_blocks_alone(fragile, tmp_path, end):
+@pytest.mark.parametrize("suffix", SIZES)
+def test_damage_found_by_a_new_leader_and_worker_loses_only_those_blocks(fragile, tmp_path, suffix):
     cluster, group = fragile
     workers = cluster.add_group(group="one", block_bytes=BLOCK_BYTES, **disk(tmp_path))
     group = Group(group.client, workers, "one")
     for damage in DAMAGES:
         data = group.fill("disk", range(4))
         group.workers[0].kill()
-        with (tmp_path / f"one.0.{end}").open("r+b") as file:
-            damaged = damage(file, SIZES[end])
+        with (tmp_path / f"one.0.{suffix}").open("r+b") as file:
+            damaged = damage(file, SIZES[suffix])
         restart(cluster.leader)
         restart(group.workers[0])
         group.client.wait_ready("one")
@@ -96,14 +97,14 @@ def test_damage_found_by_a_new_leader_and_worker_costs_those_blocks_alone(fragil
 def test_blocks_swapped_together_with_their_records_are_not_served(disk_group, tmp_path):
     group = disk_group()
     data = group.fill("disk", range(4))
-    for end, size in SIZES.items():
-        with (tmp_path / f"{group.name}.0.{end}").open("r+b") as file:
+    for suffix, size in SIZES.items():
+        with (tmp_path / f"{group.name}.0.{suffix}").open("r+b") as file:
             swap_blocks_1_and_2(file, size)
     restart(group.workers[0])
     assert unreadable(group, data) == {1, 2}
 
 
-def test_damage_under_a_running_worker_costs_those_blocks_alone(disk_group, tmp_path):
+def test_damage_under_a_running_worker_loses_only_those_blocks(disk_group, tmp_path):
     group = disk_group()
     for damage in DAMAGES:
         data = group.fill("disk", range(4))
@@ -140,12 +141,12 @@ def test_a_block_that_cannot_be_read_is_lost(bad_disk, disk_group):
     assert unreadable(group, data) == {2}
 
 
-def test_a_bad_sector_of_the_index_costs_its_own_blocks_alone(bad_disk, new_group, tmp_path):
+def test_a_bad_sector_of_the_index_loses_only_its_own_blocks(bad_disk, new_group, tmp_path):
     per_page = 4096 // RECORD_BYTES
     group = new_group(block_bytes=4096, **disk(tmp_path, 2 * per_page, 4096))
     group.fill("disk", [0])
     data = group.fill("disk", [per_page])
-    for page in (1, 3):  # in the header, and the first of records
+    for page in (1, 3):  # These are a page of the header, and the first page of records.
         bad_disk.give("bad-page", page)
         restart(group.workers[0])
         assert group.read("disk", [per_page]) == data
@@ -161,7 +162,7 @@ def test_a_write_that_falls_short_fails_and_all_else_goes_on(bad_disk, disk_grou
     if fault == "full":
         bad_disk.give("full")
     else:
-        limit = start(BLOCK_BYTES) + 3 * BLOCK_BYTES + 8192
+        limit = first_offset(BLOCK_BYTES) + 3 * BLOCK_BYTES + 8192
         resource.prlimit(group.workers[0].pid, resource.RLIMIT_FSIZE, (limit, limit))
     with pytest.raises(kvferry.IoError, match=r"No space left|File too large"):
         group.fill("disk", [3])

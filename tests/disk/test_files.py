@@ -1,4 +1,4 @@
-"""Whose a pool's files are, and how large."""
+"""Which worker may use a disk pool's files, and how they are sized."""
 
 import json
 import struct
@@ -33,7 +33,7 @@ def contents(folder):
 
 @pytest.fixture
 def refusal(capfd):
-    """The one line with which a worker refuses to start again under other settings."""
+    """Return a function that restarts a worker with other settings, and returns its refusal."""
 
     def restart_with(worker, **changes):
         settings, worker.settings = worker.settings, worker.settings | changes
@@ -90,7 +90,9 @@ def test_old_bytes_never_fit_a_new_model(new_group, tmp_path, refusal):
     assert not any(any(content) for content in contents(folder).values())
 
 
-def test_a_newer_version_and_a_stranger_are_refused_and_left_alone(disk_group, tmp_path, refusal):
+def test_a_newer_version_and_a_foreign_file_are_refused_and_left_alone(
+    disk_group, tmp_path, refusal
+):
     group = disk_group()
     group.fill("disk", [0])
     (worker,), index = group.workers, tmp_path / f"{group.name}.0.index"
@@ -159,7 +161,7 @@ def test_models_may_take_turns_under_one_name_each_with_its_own_folder(disk_grou
 
 
 @pytest.mark.slow
-def test_the_size_is_reserved_and_never_passed(disk_group, tmp_path):
+def test_the_size_is_reserved_and_never_exceeded(disk_group, tmp_path):
     group = disk_group(disk_size="1MB", disk_dir=tmp_path / "a folder; $(of) 'any' name")
     (worker,), ids = group.workers, range(group.state().pools["disk"].capacity)
     for _ in range(5):
@@ -183,7 +185,7 @@ def test_growing_keeps_the_blocks_and_shrinking_never_loses_one(disk_group, tmp_
 
 
 @pytest.mark.slow
-def test_a_refused_shrink_names_the_least_size_that_will_do(disk_group, tmp_path, refusal):
+def test_a_refused_shrink_names_the_smallest_size_that_works(disk_group, tmp_path, refusal):
     group = disk_group()
     (worker,), data = group.workers, group.fill("disk", [9])
     least = disk(tmp_path, 10)
@@ -228,7 +230,7 @@ def test_a_full_cache_is_shrunk_by_dropping_the_blocks_that_are_cut_off(disk_gro
     ],
     ids=lambda text: text[-30:].decode(errors="replace"),
 )
-def test_a_header_that_makes_no_sense_counts_as_damaged(tmp_path, text):
+def test_an_invalid_header_counts_as_damaged(tmp_path, text):
     body = (HEADER.encode()[:12] + text).ljust(HEADER_BYTES - 8)
     nonsense = body + xxh3_64_digest(body)
     for name, data_header in (("one", HEADER.encode()), ("both", nonsense)):

@@ -11,7 +11,7 @@ NIXL = pytest.param("nixl", marks=pytest.mark.slow)
 
 @pytest.fixture(scope="session")
 def ucx_on_loopback():
-    """Left to itself, UCX listens on every interface, and between processes shuns the network."""
+    """Make UCX use TCP on loopback. By default it listens everywhere and prefers shared memory."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("UCX_NET_DEVICES", "lo")
         patch.setenv("UCX_TLS", "tcp")
@@ -20,7 +20,7 @@ def ucx_on_loopback():
 
 @pytest.fixture(scope="session", params=["tcp", NIXL])
 def transport(request, ucx_on_loopback):
-    """A worker's settings for a data port."""
+    """Return the settings of a worker with a data port, for each transport."""
     if request.param == "nixl" and not importlib.util.find_spec("nixl"):
         pytest.skip("nixl is not installed")
     return PORT | {"peer_transport": request.param}

@@ -1,4 +1,4 @@
-"""Stands between a receiver and a data port, and damages or holds up what passes."""
+"""A TCP proxy between a receiver and a data port, which can corrupt or delay the bytes."""
 
 import contextlib
 import socket
@@ -8,6 +8,8 @@ from kvferry.types.addresses import HostPort
 
 
 class Proxy:
+    """Forwards connections to `target`, and records all their bytes in `seen`."""
+
     def __init__(self, host="127.0.0.1"):
         self._listener = socket.create_server((host, 0))
         self.address = f"{host}:{self._listener.getsockname()[1]}"
@@ -16,7 +18,8 @@ class Proxy:
         self.seen = bytearray()
         self.holding = threading.Event()
         self._open = threading.Event()
-        self._traps = {}  # by direction: the bytes to let pass first, and what happens then
+        # For each direction: the number of bytes to forward first, and the fault that follows.
+        self._traps = {}
         threading.Thread(target=self._accept, daemon=True).start()
 
     def flip_a_bit(self, after, toward_sender=False):

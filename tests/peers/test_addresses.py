@@ -1,4 +1,4 @@
-"""Who can reach a worker's ports, for each way of listening and of dialling the leader."""
+"""Who can reach a worker's ports, for each way of listening and of connecting to the leader."""
 
 import contextlib
 import itertools
@@ -22,7 +22,7 @@ from tests.support import POOLS, Group, http_get, kvferry, up
 
 class Row(NamedTuple):
     machine: str
-    dials: str
+    connects_to: str
     listens: str  # for both the data port and the metrics
     advertises: str | None
     reached_from: str
@@ -51,7 +51,7 @@ def test_every_combination_of_addresses_works_or_fails_at_once_with_the_cure():
     def on(name):
         return machines[name].entered() if machines[name] else contextlib.nullcontext()
 
-    # With this much patience, a pull that is not given up at once runs into its deadline.
+    # With this heartbeat timeout, a pull that is not given up at once runs into its deadline.
     settings = {"listen": "[::]:0", "metrics": "0.0.0.0:0", "silence_limit": 600}
     with LocalCluster(insecure=True, **settings) as cluster:
         port = HostPort.parse(cluster.address).port
@@ -59,7 +59,7 @@ def test_every_combination_of_addresses_works_or_fails_at_once_with_the_cure():
             with on(row.machine):
                 cluster.add_worker(
                     group=f"g{index}",
-                    leader=f"{row.dials}:{port}",
+                    leader=f"{row.connects_to}:{port}",
                     metrics=f"{row.listens}:{7000 + index}",
                     metrics_advertise=row.advertises and f"{row.advertises}:0",
                     peer_listen=f"{row.listens}:0",
@@ -99,14 +99,14 @@ def check_transfers(groups):
 
 def check_shared_cache(groups):
     caches = {row: group.open_cache() for row, group in groups.items()}
-    for index, (source, lender) in enumerate(caches.items()):
-        lender.store(prompt := lender.prompt([index] * 4), [0]).result()
-        for target, borrower in caches.items():
+    for index, (source, owner) in enumerate(caches.items()):
+        owner.store(prompt := owner.prompt([index] * 4), [0]).result()
+        for target, requester in caches.items():
             if target != source:
                 # Only a pull that has lately failed shows that an advertised address is wrong.
                 if source.reached_from == "nowhere":
                     groups[source].send("device", [0], groups[target], "device", [1]).exception()
-                with borrower.lookup(prompt).result() as lease:
+                with requester.lookup(prompt).result() as lease:
                     assert lease.tokens == 4 * reaches(target.machine, source), (source, target)
 
 
@@ -123,7 +123,7 @@ def check_discovery(leader, machine):
 
 @pytest.mark.slow
 @in_own_network
-def test_up_on_a_wildcard_has_its_workers_dial_loopback_so_that_a_certificate_fits(tmp_path):
+def test_up_on_a_wildcard_has_its_workers_connect_to_loopback_so_that_a_certificate_fits(tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(ca := tmp_path / "ca")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(

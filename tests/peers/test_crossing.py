@@ -58,7 +58,7 @@ def test_engines_memory_crosses_and_one_may_be_detached_under_it(pair, engine_ar
     assert all(attachment.close() for attachment in attached)
 
 
-def test_a_crossing_keeps_its_place_in_the_order_of_both_groups(pair):
+def test_a_transfer_between_groups_respects_the_dependencies_in_both(pair):
     sender, receiver = pair
     first, second = sender.fill("device", [0]), sender.fill("device", [1])
     with frozen(receiver.workers[0]):
@@ -75,7 +75,7 @@ def test_a_crossing_keeps_its_place_in_the_order_of_both_groups(pair):
 
 
 @pytest.mark.parametrize("reason", ["CANCELLED", "DEADLINE_EXCEEDED"])
-def test_a_frozen_sender_holds_up_neither_a_stop_nor_other_work(pair, reason):
+def test_a_frozen_sender_delays_neither_a_stop_nor_other_work(pair, reason):
     sender, receiver = pair
     sender.fill("host", [0])
     data = receiver.fill("host", [0, 1])

@@ -19,62 +19,67 @@ from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry.v1.types_pb2 import POOL_KIND_DISK
 from kvferry.v1.worker_pb2 import Ticket
 from kvferry.validation import limits
-from kvferry_worker.backends.peer import receiver, sender, staging, transport
-from kvferry_worker.backends.peer.connection import Line
+from kvferry_worker.backends.interface import CopySpec
+from kvferry_worker.backends.peer import receiver, sender, staged_connection, staging
+from kvferry_worker.backends.peer.connection import PeerConnection
+from kvferry_worker.backends.peer.context import PeerContext
 from kvferry_worker.backends.peer.framing import encode_frame, read_frame
-from kvferry_worker.backends.peer.nixl import Nixl
-from kvferry_worker.backends.plan import Plan, scratch
+from kvferry_worker.backends.peer.nixl import NixlAgent
 from kvferry_worker.copy.copier import Copier
+from kvferry_worker.transfers.runner import CopyRunner
 from tests.support import wait_until
 
 BLOCK_BYTES = 4096
 
 
 class Pair:
-    """Both ends of pulls of one block. Their event loop runs on another thread."""
+    """A sender and a receiver for copies of one block. Their event loop is on another thread."""
 
     def __init__(self, loop):
         self._loop, self._copier, self._serial = loop, Copier(), 0
         self.sending, self.receiving = (
-            transport.Transport(0, "", self._copier, patience_s=60) for _ in range(2)
+            PeerContext(0, "", self._copier, timeout_s=60) for _ in range(2)
         )
         self.sender = sender.Sender("127.0.0.1:0", None, self.sending)
         self.receiver = receiver.Receiver(self.receiving, 2)
         self.memories = []
 
-    def offer(self, block_bytes=BLOCK_BYTES, deadline=math.inf, plan_class=Plan):
+    def offer(self, block_bytes=BLOCK_BYTES, deadline=math.inf, copy_class=CopySpec):
         self._serial += 1
         code, source = bytes([self._serial]), self._block(block_bytes, self._serial)
-        plan = plan_class(self._serial, source, None, block_bytes, 0, deadline, True)
         ticket = Ticket(code=code, senders=[{"address": str(self.sender.address)}])
-        return ticket, self._start(self.sender, plan, code)
+        copy = copy_class(self._serial, source, None, block_bytes, 0, deadline, ticket)
+        return ticket, self._start(self.sender, copy)
 
-    def pull(self, ticket, block_bytes=BLOCK_BYTES, plan_class=Plan):
-        plan = plan_class(1, None, self._block(block_bytes, 0), block_bytes, 0, math.inf, True)
-        return self._start(self.receiver, plan, ticket)
+    def pull(self, ticket, block_bytes=BLOCK_BYTES, copy_class=CopySpec):
+        copy = copy_class(1, None, self._block(block_bytes, 0), block_bytes, 0, math.inf, ticket)
+        return self._start(self.receiver, copy)
 
     def _block(self, block_bytes, value):
         self.memories.append(weakref.ref(memory := np.full(block_bytes, value, np.uint8)))
-        return scratch(self._copier, memory, block_bytes)
+        return self._copier.staging_blocks(memory, block_bytes)
 
-    def _start(self, end, plan, ticket):
+    def _start(self, side, copy):
         ended, errors, loop = threading.Event(), [], self._loop
 
         async def start():
-            return end.start(plan, ticket, lambda error, _: (errors.append(error), ended.set()))
+            return CopyRunner([]).start_plan(
+                copy, side.plan(copy), lambda error, _: (errors.append(error), ended.set())
+            )
 
         def outcome():
             assert ended.wait(30)
             return errors[0] and errors[0].reason
 
-        work = asyncio.run_coroutine_threadsafe(start(), loop).result()
+        handle = asyncio.run_coroutine_threadsafe(start(), loop).result()
         return SimpleNamespace(
-            outcome=outcome, stop=lambda: loop.call_soon_threadsafe(work.stop, Cancelled("told to"))
+            outcome=outcome,
+            stop=lambda: loop.call_soon_threadsafe(handle.stop, Cancelled("told to")),
         )
 
 
-class PlanOnDisk(Plan):
-    disk = True
+class CopyOnDisk(CopySpec):
+    uses_storage = True
 
 
 @pytest.fixture
@@ -90,7 +95,7 @@ def start_pair():
     def start():
         pair = Pair(loop)
         loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(pair.sender.run())))
-        stack.callback(lambda: [lane.close_idle() for lane in pair.receiver._lanes.values()])
+        stack.callback(lambda: [queue.close_idle() for queue in pair.receiver._queues.values()])
         return pair
 
     with contextlib.ExitStack() as stack:
@@ -101,18 +106,20 @@ def start_pair():
     loop.close()
 
 
-def test_bytes_are_not_vouched_for_if_the_ticket_ended_while_they_were_sent(
-    start_pair, monkeypatch
-):
+def test_bytes_get_no_checksum_if_the_ticket_ended_while_they_were_sent(start_pair, monkeypatch):
     """After its deadline the source may be overwritten, so the bytes may be another block's."""
-    clock, fill, pair = SimpleNamespace(monotonic=lambda: 0), staging.Stage.fill, start_pair()
+    clock, fill, pair = (
+        SimpleNamespace(monotonic=lambda: 0),
+        staging.StagingBuffer.copy_from,
+        start_pair(),
+    )
 
-    def fill_past_the_deadline(stage, source):
+    def fill_past_the_deadline(buffer, source):
         clock.monotonic = lambda: 2
-        return fill(stage, source)
+        return fill(buffer, source)
 
     monkeypatch.setattr(sender, "time", clock)
-    monkeypatch.setattr(staging.Stage, "fill", fill_past_the_deadline)
+    monkeypatch.setattr(staging.StagingBuffer, "copy_from", fill_past_the_deadline)
     ticket, serving = pair.offer(deadline=1)
     with socket.create_connection(pair.sender.address, 30) as connection:
         connection.sendall(encode_frame(Pull(ticket=ticket.code, count=1)))
@@ -135,11 +142,11 @@ def raising(kind, *arguments):
 @pytest.mark.parametrize(
     ("owner", "step", "fault", "reason"),
     [
-        (staging.Stage, "fill", raising(MemoryError), "IO_ERROR"),
+        (staging.StagingBuffer, "copy_from", raising(MemoryError), "IO_ERROR"),
         (staging, "memory_file", raising(OSError, errno.EMFILE, "no descriptors"), "IO_ERROR"),
-        (Line, "send_file", raising(ConnectionResetError), "WORKER_LOST"),
-        (receiver._Pulling, "_check_bytes", raising(ValueError), "IO_ERROR"),
-        (receiver._Pulling, "_check_bytes", raising(TimeoutError), "WORKER_LOST"),
+        (PeerConnection, "send_file", raising(ConnectionResetError), "WORKER_LOST"),
+        (receiver._Puller, "_verify_checksum", raising(ValueError), "IO_ERROR"),
+        (receiver._Puller, "_verify_checksum", raising(TimeoutError), "WORKER_LOST"),
         (staging, "checksum", lambda _: time.monotonic_ns(), "CHECKSUM_MISMATCH"),
         (socket, "create_connection", raising(OSError, errno.ENETUNREACH, "no"), "WORKER_LOST"),
     ],
@@ -147,16 +154,16 @@ def raising(kind, *arguments):
 def test_a_fault_ends_that_pull_alone_and_frees_its_memory_without_the_collector(
     start_pair, monkeypatch, caplog, request, block_bytes, owner, step, fault, reason
 ):
-    pair, stages, make_stage = start_pair(), weakref.WeakSet(), transport.Stage
+    pair, buffers, make_buffer = start_pair(), weakref.WeakSet(), staging.StagingBuffer
 
-    def watched_stage(*arguments):
-        stages.add(stage := make_stage(*arguments))
-        return stage
+    def watched_buffer(*arguments):
+        buffers.add(buffer := make_buffer(*arguments))
+        return buffer
 
     caplog.set_level("CRITICAL")  # Captured records would keep the tracebacks.
-    monkeypatch.setattr(transport, "Stage", watched_stage)
+    monkeypatch.setattr(staged_connection, "StagingBuffer", watched_buffer)
     if reason == "WORKER_LOST":
-        pair.receiving.patience_s = 0.05
+        pair.receiving.timeout_s = 0.05
     gc.disable()
     request.addfinalizer(gc.enable)
     ticket, serving = pair.offer(block_bytes)
@@ -166,14 +173,14 @@ def test_a_fault_ends_that_pull_alone_and_frees_its_memory_without_the_collector
     serving.stop()
     serving.outcome()
     del serving
-    wait_until(lambda: not stages and not any(memory() is not None for memory in pair.memories))
-    pair.receiving.patience_s = 60
+    wait_until(lambda: not buffers and not any(memory() is not None for memory in pair.memories))
+    pair.receiving.timeout_s = 60
     assert pair.pull(pair.offer(block_bytes)[0], block_bytes).outcome() is None
 
 
 @contextlib.contextmanager
 def hanging(owner, step, count):
-    """The first `count` calls hang. Yields a function that waits until they all do."""
+    """Make the first `count` calls hang. Yield a function that waits until they all do."""
     entered, released, original = [], threading.Event(), getattr(owner, step)
 
     def hang(*arguments):
@@ -190,10 +197,10 @@ def hanging(owner, step, count):
             released.set()
 
 
-def test_a_receivers_hung_disk_does_not_hold_up_pulls_from_the_senders_disk(start_pair):
+def test_a_receivers_hung_disk_does_not_delay_pulls_from_the_senders_disk(start_pair):
     pair = start_pair()
-    with hanging(staging.Stage, "empty", 2) as wait_until_hung:
-        stuck = [pair.pull(pair.offer()[0], plan_class=PlanOnDisk) for _ in range(2)]
+    with hanging(staging.StagingBuffer, "copy_to", 2) as wait_until_hung:
+        stuck = [pair.pull(pair.offer()[0], copy_class=CopyOnDisk) for _ in range(2)]
         wait_until_hung()
         ticket, _ = pair.offer()
         ticket.source_kind = POOL_KIND_DISK
@@ -204,9 +211,9 @@ def test_a_receivers_hung_disk_does_not_hold_up_pulls_from_the_senders_disk(star
 def test_a_senders_hung_disk_leaves_connections_for_pulls_from_memory(start_pair, monkeypatch):
     monkeypatch.setattr(limits, "PEER_CONNECTIONS", limits.Limit("peer_connections", 2))
     pair = start_pair()
-    request = encode_frame(Pull(ticket=pair.offer(plan_class=PlanOnDisk)[0].code, count=1))
+    request = encode_frame(Pull(ticket=pair.offer(copy_class=CopyOnDisk)[0].code, count=1))
     with (
-        hanging(staging.Stage, "fill", 1) as wait_until_hung,
+        hanging(staging.StagingBuffer, "copy_from", 1) as wait_until_hung,
         socket.create_connection(pair.sender.address, 30) as first,
         socket.create_connection(pair.sender.address, 30) as second,
     ):
@@ -218,19 +225,19 @@ def test_a_senders_hung_disk_leaves_connections_for_pulls_from_memory(start_pair
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trouble", ["no stages", "a stuck call"])
+@pytest.mark.parametrize("trouble", ["no buffers", "a stuck call"])
 @pytest.mark.parametrize("end", ["sending", "receiving"])
 def test_pulls_go_on_over_tcp_when_nixl_cannot_serve(
     start_pair, ucx_on_loopback, monkeypatch, end, trouble
 ):
     pytest.importorskip("nixl")
     pair = start_pair()
-    pair.sending.nixl, pair.receiving.nixl = Nixl(Copier()), Nixl(Copier())
+    pair.sending.nixl, pair.receiving.nixl = NixlAgent(Copier()), NixlAgent(Copier())
     nixl = getattr(pair, end).nixl
     with contextlib.ExitStack() as stack:
-        if trouble == "no stages":
+        if trouble == "no buffers":
             monkeypatch.setattr(limits, "NIXL_STAGES", limits.Limit("nixl_stages", 1))
-            nixl.take_stage(BLOCK_BYTES)
+            nixl.acquire_buffer(BLOCK_BYTES)
         else:
             stack.enter_context(hanging(nixl._agent, "get_new_notifs", 1))()
         assert pair.pull(pair.offer()[0]).outcome() is None

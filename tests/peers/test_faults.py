@@ -27,6 +27,8 @@ def ucx_on_eth0(transport, monkeypatch):
 
 
 class Scene:
+    """A sender and a receiver in separate network namespaces, with a leader."""
+
     def __init__(self, stack, transport):
         self.cluster = LocalCluster(listen=f"{HERE}:0", insecure=True, silence_limit=2)
         client = stack.enter_context(Client(stack.enter_context(self.cluster).address))
@@ -41,8 +43,8 @@ class Scene:
         self.data = self.sender.fill("device", ALL)
 
     @contextlib.contextmanager
-    def under_way(self, target="device"):
-        """Yields a transfer of which a part has arrived, and the rest is far behind."""
+    def transfer_in_progress(self, target="device"):
+        """Yield a transfer that has partly arrived, over a link too slow for it to finish soon."""
         counters = Path(f"/proc/{self.receiver.workers[0].pid}/net/dev")
 
         def received():
@@ -72,12 +74,12 @@ def scene(transport):
 @in_own_network
 def test_a_cut_between_the_two_ends_the_transfer_though_both_reach_the_leader(scene, transport):
     scene = scene()
-    with scene.under_way() as future, scene.there.kept_from(scene.here):
+    with scene.transfer_in_progress() as future, scene.there.kept_from(scene.here):
         error = future.exception()
         assert (error.reason, error.settled) == ("WORKER_LOST", True)
         assert f"{scene.there.address}:7422" in str(error)
         assert scene.sender.read("device", ALL) == scene.data
-    if transport["peer_transport"] == "nixl":  # it keeps a connection that has backed off
+    if transport["peer_transport"] == "nixl":  # NIXL keeps a connection that has backed off.
         send = partial(scene.sender.send, "device", [0], scene.receiver, "host", [0])
         wait_until(lambda: send().exception() is None, 60)
     scene.check_recovery()
@@ -86,7 +88,7 @@ def test_a_cut_between_the_two_ends_the_transfer_though_both_reach_the_leader(sc
 @in_own_network
 def test_a_sender_is_killed_and_comes_back_on_the_same_port(scene):
     scene = scene()
-    with scene.under_way() as future:
+    with scene.transfer_in_progress() as future:
         scene.sender.workers[0].kill()
         error = future.exception()
         assert (error.reason, error.settled) == ("WORKER_LOST", True)
@@ -102,7 +104,7 @@ def test_a_frozen_receiver_lets_the_sender_go_on_and_writes_nothing_once_settled
     scene = scene()
     engine = shared_array((BLOCKS, BLOCK_BYTES))
     scene.receiver.client.attach("engine", engine, group="receiver")
-    with scene.under_way("engine") as future, frozen(scene.receiver.workers[0]):
+    with scene.transfer_in_progress("engine") as future, frozen(scene.receiver.workers[0]):
         assert (future.exception().reason, future.exception().settled) == ("WORKER_LOST", False)
         assert scene.sender.fill("device", ALL) == scene.sender.read("device", ALL)
         assert not future.wait_settled(0.1)
@@ -117,7 +119,7 @@ def test_nothing_lands_after_a_cancel_has_settled(scene):
     scene = scene()
     engine = shared_array((BLOCKS, BLOCK_BYTES))
     scene.receiver.client.attach("engine", engine, group="receiver")
-    with scene.under_way("engine") as future:
+    with scene.transfer_in_progress("engine") as future:
         future.cancel()
         assert (future.exception().reason, future.exception().settled) == ("CANCELLED", True)
         engine[:] = 7
@@ -125,14 +127,14 @@ def test_nothing_lands_after_a_cancel_has_settled(scene):
     assert (engine == 7).all()
 
 
-def test_what_ucx_has_to_say_stays_off_standard_output(transport, monkeypatch):
+def test_ucxs_log_stays_off_standard_output(transport, monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo,missing")
     with LocalCluster() as cluster:
         assert cluster.add_group(**POOLS, **transport)[0].address
 
 
 @in_own_network
-def test_a_worker_on_the_leaders_machine_is_found_from_afar(transport):
+def test_a_worker_on_the_leaders_machine_is_reachable_from_another_machine(transport):
     far, own = Machine(), POOLS | transport | {"peer_listen": "0.0.0.0:0", "insecure": True}
     with LocalCluster(listen="0.0.0.0:0", insecure=True) as cluster:
         port = cluster.address.rpartition(":")[2]

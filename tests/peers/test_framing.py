@@ -1,3 +1,5 @@
+"""The framing of messages on a data port."""
+
 import io
 
 import pytest

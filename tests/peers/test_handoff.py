@@ -1,4 +1,4 @@
-"""From prefill to decode, with real workers. tests/leader/test_handoffs.py has the finer rules."""
+"""From prefill to decode, with real workers. The leader's own tests cover the finer rules."""
 
 import itertools
 
@@ -45,7 +45,9 @@ def test_two_engines_of_one_group_hand_off_too(pair, name):
     assert (take.result().prefilled, group.read("device", [3, 2])) == (True, data)
 
 
-def test_a_sender_is_freed_by_a_refusal_at_once_and_by_silence_in_time(two_groups, pair, name):
+def test_a_sender_is_freed_by_a_refusal_at_once_and_otherwise_by_its_timeout(
+    two_groups, pair, name
+):
     prefill, decode = pair
     outcomes = "taken", "declined", "expired", "dropped"
 
@@ -73,20 +75,20 @@ def test_a_sender_is_freed_by_a_refusal_at_once_and_by_silence_in_time(two_group
     assert [now - then for now, then in zip(counts(), before, strict=True)] == [0, 1, 1, 1]
 
 
-def test_running_out_stops_a_take_and_frees_the_blocks_only_once_it_has_stopped(pair, name):
+def test_an_expiring_offer_stops_a_take_and_frees_the_blocks_only_once_it_has_stopped(pair, name):
     prefill, decode = pair
     prefill.fill("device", [0])
     with frozen(decode.workers[1]):
         offer = prefill.client.offer(name, prefill.blocks("device", [0]), timeout=0.3)
         take = decode.client.take(name, decode.blocks("device", [0]), timeout=3600)
-        prefill.fill("device", [0])  # which waits until the offer has run out
+        prefill.fill("device", [0])  # This waits until the offer has expired.
         assert (offer.done(), take.done()) == (False, False)
     for error in (take.exception(), offer.exception()):
         assert (error.reason, error.settled) == ("DEADLINE_EXCEEDED", True)
     assert decode.copy("device", [0], "host", [0]).exception().reason == "BLOCK_EMPTY"
 
 
-def test_the_client_refuses_what_it_can_see_alone(pair):
+def test_the_client_refuses_a_bad_handoff_without_asking_the_leader(pair):
     client, blocks = pair[0].client, pair[0].blocks("device", [0])
     for bad in ("", "a\nb", None, 7):
         with pytest.raises(InvalidRequest, match="handoff id"):

@@ -15,7 +15,7 @@ from kvferry_worker.copy.copier import PATHS, Copier
 from kvferry_worker.memory import mappings
 from tests.support import wait_until
 
-SIZE = 9 << 20  # more than one slice
+SIZE = 9 << 20  # This is more than one slice of a mapping.
 
 
 def is_mapped():
@@ -45,7 +45,7 @@ def pool(file):
     pool.close()
 
 
-def test_closing_waits_for_a_borrower_and_turns_later_ones_away(pool):
+def test_closing_waits_for_a_user_of_the_memory_and_refuses_later_ones(pool):
     inside, may_leave, events = threading.Event(), threading.Event(), []
 
     def use(region):
@@ -57,16 +57,16 @@ def test_closing_waits_for_a_borrower_and_turns_later_ones_away(pool):
         pool.close()
         events.append("closed")
 
-    borrower = threading.Thread(target=pool.lend, args=[use])
-    borrower.start()
+    user = threading.Thread(target=pool.with_region, args=[use])
+    user.start()
     assert inside.wait(30)
     (closer := threading.Thread(target=close)).start()
     wait_until(lambda: pool.region is None)
     with pytest.raises(PoolDetached):
-        pool.lend(events.append)
+        pool.with_region(events.append)
     closer.join(0.3)  # A close that did not wait would end within this time.
     may_leave.set()
-    borrower.join()
+    user.join()
     closer.join()
     assert events == [f"read {SIZE} bytes", "closed"]
 

@@ -1,43 +1,53 @@
-"""A worker's gauges, read when Prometheus asks."""
+"""The metrics that describe a worker's current state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvferry_worker.backends.disk.pool import DiskPool
-from kvferry_worker.control.leader_connection import Link
+from kvferry_worker.backends.interface import Backend
+from kvferry_worker.control.leader_connection import LeaderConnection
 from kvferry_worker.memory.inventory import Inventory
-from kvferry_worker.transfers.executor import Copies
+from kvferry_worker.transfers.executor import CopyExecutor
 
 
-class WorkerGauges(Collector):
-    def __init__(self, inventory: Inventory, copies: Copies, link: Link) -> None:
+class WorkerCollector(Collector):
+    """Reads the worker's state each time that Prometheus scrapes it."""
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        backends: Sequence[Backend],
+        executor: CopyExecutor,
+        leader: LeaderConnection,
+    ) -> None:
         self._inventory = inventory
-        self._copies = copies
-        self._link = link
+        self._backends = backends
+        self._executor = executor
+        self._leader = leader
 
     def collect(self) -> Iterator[Metric]:
-        def gauge(name: str, text: str, value: float | None = None) -> GaugeMetricFamily:
-            labels = ["pool"] if value is None else None
-            return GaugeMetricFamily(f"kvferry_worker_{name}", text, value, labels)
-
         pools = self._inventory.pools.values()
-        capacity = gauge("pool_capacity_blocks", "Blocks in a pool that the worker owns.")
-        used = gauge("pool_used_blocks", "Blocks that hold something.")
+        capacity = _gauge_by_pool("pool_capacity_blocks", "Blocks in a pool that the worker owns.")
+        used = _gauge_by_pool("pool_used_blocks", "Blocks that hold something.")
         for pool in pools:
-            if not pool.attached:  # engines name those
+            # Engines choose the names of attached pools, which would make the labels unbounded.
+            if not pool.attached:
                 capacity.add_metric([pool.name], pool.capacity)
                 used.add_metric([pool.name], pool.used)
         yield capacity
         yield used
-        yield CounterMetricFamily(
-            "kvferry_worker_disk_blocks_lost",
-            "Disk blocks that were found damaged or unreadable, and emptied.",
-            sum(pool.lost_blocks for pool in pools if isinstance(pool, DiskPool)),
-        )
-        waited_s = volume.longest_wait_s if (volume := self._inventory.volume) else 0
-        yield gauge("disk_wait_seconds", "The age of the oldest open call to the disk.", waited_s)
-        yield gauge("attached_pools", "Pools lent by engines.", sum(p.attached for p in pools))
-        yield gauge("transfers_in_flight", "Copies queued or under way.", len(self._copies))
-        yield gauge("joined", "1 while the worker is a member of its group.", self._link.joined)
+        for backend in self._backends:
+            yield from backend.collect_metrics()
+        attached = sum(pool.attached for pool in pools)
+        yield _gauge("attached_pools", "Pools that engines have attached.", attached)
+        yield _gauge("transfers_in_flight", "Copies queued or running.", len(self._executor))
+        yield _gauge("joined", "1 while the worker is a member of its group.", self._leader.joined)
+
+
+def _gauge(name: str, help_text: str, value: float) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"kvferry_worker_{name}", help_text, value)
+
+
+def _gauge_by_pool(name: str, help_text: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"kvferry_worker_{name}", help_text, labels=["pool"])

@@ -1,4 +1,4 @@
-"""The worker as a process."""
+"""Starts the worker process: allocates its pools, wires its parts together, and shuts it down."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import socket
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,22 +20,22 @@ from kvferry.v1.types_pb2 import POOL_KIND_DEVICE, POOL_KIND_HOST
 from kvferry.v1.worker_pb2 import Hello
 from kvferry_worker.attach.server import AttachServer
 from kvferry_worker.attach.socket_file import SocketFile
-from kvferry_worker.backends.disk.header import Header
-from kvferry_worker.backends.disk.volume import Volume
-from kvferry_worker.backends.peer.backend import Peers
-from kvferry_worker.control.leader_connection import Link
+from kvferry_worker.backends.interface import Backend
+from kvferry_worker.backends.registry import create_backends
+from kvferry_worker.control.leader_connection import LeaderConnection
 from kvferry_worker.copy.copier import Copier
 from kvferry_worker.copy.cuda.gpus import Gpus
 from kvferry_worker.memory import host
 from kvferry_worker.memory.gpu import allocate_on_gpu
 from kvferry_worker.memory.inventory import Inventory
-from kvferry_worker.metrics import WorkerGauges
+from kvferry_worker.metrics import WorkerCollector
 from kvferry_worker.settings import WorkerSettings
-from kvferry_worker.transfers.executor import Copies
+from kvferry_worker.transfers.executor import CopyExecutor
 
 log = logging.getLogger("kvferry.worker")
 
-_LAST_WORDS_S = 1.0
+# Before it exits, the worker gives its last reports this long to reach the leader.
+_FINAL_REPORTS_S = 1.0
 
 
 def run_worker(settings: WorkerSettings) -> None:
@@ -44,102 +45,122 @@ def run_worker(settings: WorkerSettings) -> None:
 
 async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
     settings.check_worker_access(metrics=settings.metrics)
-    leader = settings.endpoint(settings.leader)
+    endpoint = settings.endpoint(settings.leader)
     copier = Copier(settings.copy_path, Gpus(with_kernel=not settings.no_gpu_kernel))
     with refusals_stop_startup():
-        peers = Peers(settings, copier)
-        inventory = await asyncio.to_thread(_stock, settings, copier)
-    outcomes = TransferMetrics("kvferry_worker", log)
-    copies = Copies(inventory, copier, peers, settings.copy_threads, outcomes)
-    hello = Hello(
-        group=settings.group,
-        rank=settings.rank,
-        ranks=settings.ranks,
-        incarnation=secrets.randbits(64),
-        hostname=socket.gethostname(),
-        pid=os.getpid(),
-        copy_path=copier.path,
-        disk_mode=inventory.volume.mode if inventory.volume else "",
-        data_port=peers.data_port,
-        peer_transport=settings.peer_transport,
-        sharing_domain=settings.sharing_domain or "",
-    )
-    link = Link(leader, hello, inventory, copies, copier)
-    engines = AttachServer((settings.group, settings.rank), inventory, link, copies, copier)
-    collectors = outcomes, WorkerGauges(inventory, copies, link)
-
-    async def announce_once_joined(metrics: str) -> None:
-        await link.has_joined.wait()
-        announce(hello.socket_path, metrics)
-        await asyncio.Future()
-
-    async def drain_when_told() -> None:
-        """The leader ends the link, and so the worker, once the group's transfers have ended."""
-        await stopping.wait()
-        if link.joined:
-            log.info("draining")
-            link.leave()
-            await asyncio.sleep(settings.drain_timeout)
-            if unfinished := len(copies):
-                log.warning("the drain timeout has run out; unfinished copies: %d", unfinished)
-            await copies.stop_all(WorkerLost("the worker shut down"))
-            await asyncio.sleep(_LAST_WORDS_S)
-
-    async def end_with_a_broken_gpu() -> None:
-        """Only a new process gets a new context. First let the failures be reported."""
-        error = await copier.gpus.broken()
-        await asyncio.sleep(_LAST_WORDS_S)
-        raise error
+        backends = create_backends(settings, copier)
+        inventory = await asyncio.to_thread(_create_inventory, settings, copier, backends)
+    transfer_metrics = TransferMetrics("kvferry_worker", log)
+    executor = CopyExecutor(inventory, backends, transfer_metrics)
+    hello = _create_hello(settings, copier, backends)
+    leader = LeaderConnection(endpoint, hello, inventory, executor)
+    attach_server = AttachServer(settings.group, settings.rank, inventory, leader, executor, copier)
+    collectors = transfer_metrics, WorkerCollector(inventory, backends, executor, leader)
 
     with contextlib.ExitStack() as stack:
         name, mode = f"{settings.group}.{settings.rank}", int(settings.socket_mode, 8)
         socket_file = SocketFile(settings.socket_dir, name, mode)
         stack.callback(socket_file.close)
         hello.socket_path = str(socket_file.path)
-        pages = standard_pages(
-            collectors, lambda: link.joined and socket_file.reachable and not stopping.is_set()
-        )
-        metrics = stack.enter_context(serve_pages(settings.metrics, pages))
-        hello.metrics_address = settings.metrics_advertise or metrics
+
+        def is_ready() -> bool:
+            return leader.joined and socket_file.reachable and not stopping.is_set()
+
+        pages = standard_pages(collectors, is_ready)
+        metrics_address = stack.enter_context(serve_pages(settings.metrics, pages))
+        hello.metrics_address = settings.metrics_advertise or metrics_address
         try:
+            # The worker exits as soon as any one of these returns or raises.
             await first_of(
-                link.run(),
-                peers.run(),
-                engines.serve(socket_file),
-                announce_once_joined(metrics),
-                drain_when_told(),
-                end_with_a_broken_gpu(),
+                leader.run(),
+                *(backend.run() for backend in backends),
+                attach_server.serve(socket_file),
+                _announce_once_joined(leader, hello.socket_path, metrics_address),
+                _drain_on_signal(stopping, leader, executor, settings.drain_timeout),
+                _raise_fatal_gpu_error(copier.gpus),
             )
         finally:
-            await copies.stop_all(WorkerLost("the worker shut down"))
+            await executor.stop_all(WorkerLost("the worker shut down"))
 
 
-def _stock(settings: WorkerSettings, copier: Copier) -> Inventory:
+def _create_inventory(
+    settings: WorkerSettings, copier: Copier, backends: Sequence[Backend]
+) -> Inventory:
+    """Open the storage and allocate the memory. Make pools of them if the block size is known."""
     shape = settings.read_model()
     format = replace(shape.format if shape else Format(), model_id=settings.model_id)
     block_bytes = (shape or settings).block_bytes or 0
     host.check_available(settings.ordinary_bytes)
     if settings.gpu is not None:
         copier.gpus.open(settings.gpu)
-    volume = None
-    if settings.disk_dir:
-        configured = [name for name, value in vars(format).items() if value]
-        place = settings.group, settings.rank, settings.ranks
-        wanted = Header(*place, block_bytes, format, configured)
-        volume = Volume(settings.disk_dir, settings.disk_size, wanted, settings.disk_reset)
+    opened = [backend.open_storage(format, block_bytes) for backend in backends]
+    storages = [storage for storage in opened if storage]
     on_device = host.allocate if settings.gpu is None else partial(allocate_on_gpu, settings.gpu)
     wanted_pools = [
         (POOL_KIND_DEVICE, settings.device_size, on_device),
         (POOL_KIND_HOST, settings.host_size, host.allocate),
     ]
-    owned = {kind: allocate(size) for kind, size, allocate in wanted_pools if size}
-    inventory = Inventory(copier, format, owned, volume)
+    memory = {kind: allocate(size) for kind, size, allocate in wanted_pools if size}
+    inventory = Inventory(copier.region, format, memory, storages)
     if settings.gpu is not None:
         inventory.page_lock(settings.gpu)
-    if volume:
-        format, block_bytes = volume.header.format, volume.header.block_bytes
+    for storage in storages:
+        if storage.block_bytes:  # Blocks from an earlier run may say what the settings leave open.
+            format, block_bytes = storage.format, storage.block_bytes
     if block_bytes:
         inventory.add(inventory.prepare(format, block_bytes, segments=(shape or settings).segments))
-    elif volume:
-        volume.resize(volume.room_bytes, 0)
+    else:
+        for storage in storages:
+            storage.reserve()
     return inventory
+
+
+def _create_hello(settings: WorkerSettings, copier: Copier, backends: Sequence[Backend]) -> Hello:
+    """Return the message that introduces this worker to a leader."""
+    hello = Hello(
+        group=settings.group,
+        rank=settings.rank,
+        ranks=settings.ranks,
+        incarnation=secrets.randbits(64),  # This tells a reconnect from a restart.
+        hostname=socket.gethostname(),
+        pid=os.getpid(),
+        copy_path=copier.path,
+        sharing_domain=settings.sharing_domain or "",
+    )
+    for backend in backends:
+        backend.describe(hello)
+    return hello
+
+
+async def _announce_once_joined(leader: LeaderConnection, socket_path: str, metrics: str) -> None:
+    """Print the line that says that the worker is ready, and then wait for ever."""
+    await leader.has_joined.wait()
+    announce(socket_path, metrics)
+    await asyncio.Future()
+
+
+async def _drain_on_signal(
+    stopping: asyncio.Event, leader: LeaderConnection, executor: CopyExecutor, timeout_s: float
+) -> None:
+    """After a stop signal, ask the leader to drain the group. Return if that takes too long.
+
+    Normally the leader ends the stream once the group's transfers have ended, and the worker then
+    exits before this returns.
+    """
+    await stopping.wait()
+    if not leader.joined:
+        return
+    log.info("draining")
+    leader.leave()
+    await asyncio.sleep(timeout_s)
+    if unfinished := len(executor):
+        log.warning("the drain timeout has run out; unfinished copies: %d", unfinished)
+    await executor.stop_all(WorkerLost("the worker shut down"))
+    await asyncio.sleep(_FINAL_REPORTS_S)
+
+
+async def _raise_fatal_gpu_error(gpus: Gpus) -> None:
+    """End the worker when a CUDA context breaks, because only a new process gets a new one."""
+    error = await gpus.wait_for_fatal_error()
+    await asyncio.sleep(_FINAL_REPORTS_S)
+    raise error

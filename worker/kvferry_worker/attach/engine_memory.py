@@ -18,16 +18,18 @@ from kvferry.v1.types_pb2 import POOL_KIND_DEVICE
 from kvferry.validation import limits
 from kvferry.validation.requests import reject_unknown_fields
 from kvferry_worker.copy.copier import Copier
-from kvferry_worker.memory.gpu import GpuMemory, open_handle
+from kvferry_worker.memory.gpu import GpuMemory, open_ipc_handle
 from kvferry_worker.memory.mappings import FileMapping
 from kvferry_worker.memory.pools import MemoryPool
-from kvferry_worker.memory.region import Region, release
+from kvferry_worker.memory.region import Region, release_buffers
 
 
 def decode_request(message: bytes) -> AttachRequest:
+    """Parse an engine's request, and check it against the limits."""
     limits.ATTACH_REQUEST_BYTES.check(len(message))
     try:
-        reject_unknown_fields(request := AttachRequest.FromString(message))
+        request = AttachRequest.FromString(message)
+        reject_unknown_fields(request)
     except DecodeError:
         raise InvalidRequest("the message is not an AttachRequest") from None
     limits.SEGMENTS_PER_BLOCK.check(len(request.segments))
@@ -47,7 +49,7 @@ def open_pool(request: AttachRequest, descriptors: list[int], copier: Copier) ->
             buffers.extend(_map_files(descriptors, layout))
         region = copier.region(buffers, layout)
     except BaseException:
-        release(buffers)
+        release_buffers(buffers)
         raise
     pool = MemoryPool(request.pool, POOL_KIND_DEVICE, region, request.memory_id)
     pool.spec.attachment_id = request.attachment_id
@@ -55,7 +57,10 @@ def open_pool(request: AttachRequest, descriptors: list[int], copier: Copier) ->
 
 
 def fault_in(pool: MemoryPool) -> None:
-    """Map every page of the pool. Raises PoolDetached as soon as the pool is closed."""
+    """Map every page of the pool now, so that no transfer pays for page faults.
+
+    The pool can be closed between two slices of this work, and PoolDetached is then raised.
+    """
     slices: list[tuple[FileMapping, int]] = []
 
     def list_slices(region: Region) -> None:
@@ -65,16 +70,21 @@ def fault_in(pool: MemoryPool) -> None:
     def fault_in_slice(mapping: FileMapping, start: int, _: Region) -> None:
         mapping.fault_in(start)
 
-    pool.lend(list_slices)
+    pool.with_region(list_slices)
     for mapping, start in slices:
-        pool.lend(partial(fault_in_slice, mapping, start))
+        pool.with_region(partial(fault_in_slice, mapping, start))
 
 
 def _open_handles(request: AttachRequest, layout: Layout, copier: Copier) -> Iterator[GpuMemory]:
+    """Open each CUDA IPC handle, and check the layout against the allocations.
+
+    Each is yielded as soon as it is open, so that the caller can release it if a check fails.
+    """
     ordinal = copier.gpus.find(request.gpu_uuid).ordinal
-    sizes: dict[int, int] = {}  # by address
+    sizes: dict[int, int] = {}  # The size of each allocation, by address.
     for handle in request.cuda_handles:
-        yield (memory := open_handle(ordinal, handle))
+        memory = open_ipc_handle(ordinal, handle)
+        yield memory
         if memory.address in sizes:
             raise InvalidLayout("two handles are of one allocation, so their blocks might overlap")
         sizes[memory.address] = len(memory)
@@ -82,18 +92,19 @@ def _open_handles(request: AttachRequest, layout: Layout, copier: Copier) -> Ite
 
 
 def _map_files(descriptors: list[int], layout: Layout) -> Iterator[FileMapping | bytes]:
+    """Check the layout against the files, and map as much of each file as the layout uses."""
     files = [os.fstat(descriptor) for descriptor in descriptors]
     if not all(stat.S_ISREG(file.st_mode) for file in files):
         raise InvalidLayout("a descriptor is not of shared memory or a file")
     if len({(file.st_dev, file.st_ino) for file in files}) < len(files):
         raise InvalidLayout("two descriptors are of one file, so their blocks might overlap")
     layout.check([file.st_size for file in files])
-    ends = [0] * len(files)
+    used_bytes = [0] * len(files)
     for segment in layout.segments:
-        ends[segment.buffer] = max(ends[segment.buffer], segment.end(layout.blocks))
+        used_bytes[segment.buffer] = max(used_bytes[segment.buffer], segment.end(layout.blocks))
     try:
-        for descriptor, end in zip(descriptors, ends, strict=True):
-            yield FileMapping(descriptor, end) if end else b""
+        for descriptor, length in zip(descriptors, used_bytes, strict=True):
+            yield FileMapping(descriptor, length) if length else b""
     except (OSError, ValueError) as error:
         if is_shortage(error):
             raise

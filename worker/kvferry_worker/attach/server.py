@@ -1,7 +1,8 @@
-"""Takes engines' memory as pools; proto/kvferry/v1/attach.proto describes the exchange.
+"""Serves engines' attach requests. proto/kvferry/v1/attach.proto describes the exchange.
 
-A refusal is sent, and a connection is closed, only after the memory has been let go: engines take
-that as proof. Whatever may block runs on a thread of its own, so no engine waits for another's.
+A refusal is sent, and a connection is closed, only after the engine's memory has been released,
+because engines take either as proof that the worker can no longer write to it. Every step that may
+block runs on a thread of its own, so one engine never waits for another.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from kvferry.daemon import descriptors
 from kvferry.errors import (
@@ -28,52 +29,67 @@ from kvferry.v1.types_pb2 import Error
 from kvferry.validation import limits
 from kvferry.validation.requests import check_name
 from kvferry_worker.attach import engine_memory
-from kvferry_worker.attach.socket_file import SocketFile, readable
-from kvferry_worker.control.leader_connection import Link
+from kvferry_worker.attach.socket_file import SocketFile, wait_readable
 from kvferry_worker.copy.copier import Copier
-from kvferry_worker.memory.inventory import Inventory
+from kvferry_worker.memory.inventory import Inventory, NewPools
 from kvferry_worker.memory.pools import MemoryPool
-from kvferry_worker.threads import NoThread, in_thread
-from kvferry_worker.transfers.executor import Copies
+from kvferry_worker.threads.spawn import ThreadStartError, run_in_new_thread
+from kvferry_worker.transfers.executor import CopyExecutor
 
 log = logging.getLogger("kvferry.worker")
 
 T = TypeVar("T")
 
 _HANDSHAKE_TIMEOUT_S = 5
-# Connections whose request has not arrived. One more ends the oldest of them.
-_MAX_SILENT_CONNECTIONS = 64
-# Connections whose request has arrived: engines that are attached, attaching or detaching.
+# This bounds the connections whose request has not arrived. One more evicts the oldest of them.
+_MAX_PENDING_CONNECTIONS = 64
+# This bounds the connections whose request has arrived: engines attaching, attached or detaching.
 _MAX_ENGINES = 2 * limits.POOLS_PER_WORKER.maximum
 
 
-class _Offer(NamedTuple):
+class PoolRegistrar(Protocol):
+    """Adds pools to the inventory and removes them, in step with the leader."""
+
+    async def add_pools(self, pools: NewPools) -> None:
+        """Add the pools if the leader accepts them, and else raise. Calls must not overlap."""
+
+    def drop_pool(self, name: str) -> None:
+        """Remove a pool, so that no further copy on it starts."""
+
+
+class _OpenedPool(NamedTuple):
+    """An engine's memory that is mapped but not yet attached, and the format that it stated."""
+
     pool: MemoryPool
     format: Format
 
 
 class AttachServer:
-    """Owns engines' connections to the attach socket, and the pool that each one attached."""
+    """Owns engines' connections to the attach socket, and the pool that each one attached.
+
+    A pool stays attached for exactly as long as its engine keeps the connection open.
+    """
 
     def __init__(
         self,
-        place: tuple[str, int],
+        group: str,
+        rank: int,
         inventory: Inventory,
-        link: Link,
-        copies: Copies,
+        registrar: PoolRegistrar,
+        executor: CopyExecutor,
         copier: Copier,
     ) -> None:
-        """`place` is this worker's group and rank."""
-        self._place = place
+        self._group_and_rank = group, rank
         self._inventory = inventory
-        self._link = link
-        self._copies = copies
+        self._registrar = registrar
+        self._executor = executor
         self._copier = copier
-        self._one_at_a_time = asyncio.Lock()
-        self._silent: dict[socket.socket, None] = {}  # oldest first
+        self._adding_pools = asyncio.Lock()
+        self._pending: dict[socket.socket, None] = {}  # This is an ordered set, oldest first.
         self._engines: set[socket.socket] = set()
 
     async def serve(self, socket_file: SocketFile) -> None:
+        """Serve engines until cancelled, and then detach all their pools."""
         async with asyncio.TaskGroup() as tasks:
             await socket_file.serve(lambda new: tasks.create_task(self._serve_engine(new)))
 
@@ -81,21 +97,21 @@ class AttachServer:
         with connection, contextlib.suppress(OSError):
             connection.settimeout(_HANDSHAKE_TIMEOUT_S)
             try:
-                await self._hold_pool(connection)
+                await self._attach_until_disconnected(connection)
             except Exception as failure:  # noqa: BLE001 - one engine's failure must not end the rest
                 if refusal := _as_refusal(failure):
                     send_frame(connection, AttachResponse(error=refusal).SerializeToString())
             finally:
                 self._engines.discard(connection)
 
-    async def _hold_pool(self, connection: socket.socket) -> None:
-        """Attach the engine's memory, keep it until the engine hangs up, and let go of it."""
-        pool, format = await self._await_offer(connection)
+    async def _attach_until_disconnected(self, connection: socket.socket) -> None:
+        """Attach the engine's memory, keep it until the engine disconnects, and release it."""
+        pool, format = await self._wait_for_request(connection)
         try:
             await self._attach(connection, pool, format)
             log.info("attached", extra={"pool": pool.name, "blocks": pool.capacity})
             send_frame(connection, AttachResponse().SerializeToString())
-            await readable(connection)
+            await wait_readable(connection)
         finally:
             detaching = asyncio.create_task(self._detach(pool))
             try:
@@ -103,74 +119,88 @@ class AttachServer:
             finally:
                 await detaching  # Even a worker that shuts down must not close the socket earlier.
 
-    async def _detach(self, pool: MemoryPool) -> None:
-        """Stop the copies on a pool and release its memory, however far its attach had come."""
-        if attached := self._inventory.pools.get(pool.name) is pool:
-            self._link.drop(pool.name)
-            await self._copies.stop_all(PoolDetached(f"pool {pool.name} was detached"), pool)
-        try:
-            await in_thread(pool.close)
-        except NoThread:
-            pool.close()  # A pause is better than keeping a dead engine's memory.
-        if attached:
-            log.info("detached", extra={"pool": pool.name})
-
-    async def _await_offer(self, connection: socket.socket) -> _Offer:
+    async def _wait_for_request(self, connection: socket.socket) -> _OpenedPool:
+        """Run `_receive_request` on a thread. Until the request arrives, it can be evicted."""
         loop = asyncio.get_running_loop()
-        if len(self._silent) >= _MAX_SILENT_CONNECTIONS:
-            del self._silent[oldest := next(iter(self._silent))]
+        if len(self._pending) >= _MAX_PENDING_CONNECTIONS:
+            oldest = next(iter(self._pending))
+            del self._pending[oldest]
             oldest.shutdown(socket.SHUT_RD)  # Its thread then reads end-of-file.
 
-        def heard() -> None:
-            self._silent.pop(connection, None)
+        def count_as_engine() -> None:
+            self._pending.pop(connection, None)
             self._engines.add(connection)
 
-        self._silent[connection] = None
+        self._pending[connection] = None
         try:
-            on_request = partial(loop.call_soon_threadsafe, heard)
-            return await in_thread(partial(self._receive_offer, connection, on_request))
+            on_request = partial(loop.call_soon_threadsafe, count_as_engine)
+            return await run_in_new_thread(partial(self._receive_request, connection, on_request))
         finally:
-            self._silent.pop(connection, None)
+            self._pending.pop(connection, None)
 
-    def _receive_offer(self, connection: socket.socket, on_request: Callable[[], object]) -> _Offer:
+    def _receive_request(
+        self, connection: socket.socket, on_request: Callable[[], object]
+    ) -> _OpenedPool:
+        """Read and check the engine's request, and open its memory. This blocks."""
         with receive_frame(connection) as (message, files):
-            if (engines := len(self._engines)) >= _MAX_ENGINES:
-                limits.POOLS_PER_WORKER.check(engines + 1)
+            engines = len(self._engines)
+            if engines >= _MAX_ENGINES:
+                limits.POOLS_PER_WORKER.check(engines + 1)  # This raises the limit's usual error.
             on_request()
             request = engine_memory.decode_request(message)
-            if (request.group, request.rank) != self._place or not request.memory_id:
-                raise InvalidRequest(f"give a memory_id, and the group and rank {self._place}")
+            if (request.group, request.rank) != self._group_and_rank or not request.memory_id:
+                raise InvalidRequest(
+                    f"give a memory_id, and the group and rank {self._group_and_rank}"
+                )
             check_name(request.pool, "pool")
             format = decode_format(request.format)
-            return _Offer(engine_memory.open_pool(request, files, self._copier), format)
+            return _OpenedPool(engine_memory.open_pool(request, files, self._copier), format)
 
     async def _attach(self, connection: socket.socket, pool: MemoryPool, format: Format) -> None:
+        """Prepare the memory for fast copies, and add the pool with the leader's consent."""
         # The slow steps come before the lock, so that other engines can attach meanwhile.
         if pool.gpu is None:
             warm_up = partial(engine_memory.fault_in, pool)
         else:
             warm_up = partial(self._inventory.page_lock, pool.gpu)
-        await _unless_hung_up(connection, in_thread(warm_up))
-        await _unless_hung_up(connection, self._one_at_a_time.acquire())
-        preparing = in_thread(partial(self._inventory.prepare, format, pool.block_bytes, [pool]))
+        await _unless_disconnected(connection, run_in_new_thread(warm_up))
+        await _unless_disconnected(connection, self._adding_pools.acquire())
+        preparing = run_in_new_thread(
+            partial(self._inventory.prepare, format, pool.block_bytes, [pool])
+        )
         try:
-            await self._link.add(await _unless_hung_up(connection, asyncio.shield(preparing)))
+            new_pools = await _unless_disconnected(connection, asyncio.shield(preparing))
+            await self._registrar.add_pools(new_pools)
         finally:
-            # If the engine has left while the disk hangs, the next one must still wait its turn.
-            preparing.add_done_callback(lambda _: self._one_at_a_time.release())
+            # If this engine left while `prepare` hangs on the disk, the next one must still wait.
+            preparing.add_done_callback(lambda _: self._adding_pools.release())
             del preparing  # It may hold an exception whose traceback holds this frame.
 
+    async def _detach(self, pool: MemoryPool) -> None:
+        """Stop the copies on a pool and release its memory, however far its attach had come."""
+        was_attached = self._inventory.pools.get(pool.name) is pool
+        if was_attached:
+            self._registrar.drop_pool(pool.name)
+            await self._executor.stop_all(PoolDetached(f"pool {pool.name} was detached"), pool)
+        try:
+            await run_in_new_thread(pool.close)
+        except ThreadStartError:
+            pool.close()  # Blocking the event loop is better than keeping a dead engine's memory.
+        if was_attached:
+            log.info("detached", extra={"pool": pool.name})
 
-async def _unless_hung_up(connection: socket.socket, step: Awaitable[T]) -> T:
-    """Await `step`, but cancel it and raise TimeoutError if the engine hangs up first."""
+
+async def _unless_disconnected(connection: socket.socket, step: Awaitable[T]) -> T:
+    """Await `step`, but cancel it and raise TimeoutError if the engine disconnects first."""
     loop = asyncio.get_running_loop()
 
-    def give_up() -> None:
+    def cancel_step() -> None:
         loop.remove_reader(connection.fileno())
-        scope.reschedule(0)
+        timeout.reschedule(0)
 
-    async with asyncio.timeout(None) as scope:
-        loop.add_reader(connection.fileno(), give_up)
+    async with asyncio.timeout(None) as timeout:
+        # The engine sends nothing after its request, so a readable socket means end-of-file.
+        loop.add_reader(connection.fileno(), cancel_step)
         try:
             return await step
         finally:
@@ -179,7 +209,7 @@ async def _unless_hung_up(connection: socket.socket, step: Awaitable[T]) -> T:
 
 
 def _as_refusal(failure: Exception) -> Error | None:
-    """Log why an attach failed, and return what to tell the engine. None if it has hung up."""
+    """Log why an attach failed, and return what to tell the engine, or None if it has left."""
     if descriptors.is_shortage(failure):
         descriptors.report_shortage()
         # An engine tries again after this error, until its own timeout.

@@ -1,4 +1,4 @@
-"""The Unix socket that engines attach through."""
+"""Creates the Unix socket that engines attach through, and keeps its file in place."""
 
 import asyncio
 import contextlib
@@ -22,20 +22,25 @@ _CHECK_INTERVAL_S = 0.25
 
 
 class SocketFile:
-    """A listening socket under a name that no other process has.
+    """Owns a listening Unix socket, at a path that no other process uses.
 
-    Programs that tidy temporary files may remove its file or its folder. It is then made anew under
-    the same path, which the leader has given to engines. `reachable` is false until that succeeds.
+    Programs that clean up temporary files may remove its file or its folder. The socket is then
+    created again at the same path, because the leader has given that path to engines. `reachable`
+    is false until that succeeds.
     """
 
     def __init__(self, folder: Path | None, name: str, mode: int) -> None:
-        """Start to listen, and clear away the sockets that dead workers left in the folder."""
-        self._private, self._mode = folder is None, mode
+        """Start to listen, and remove the sockets that dead workers left in the folder.
+
+        Without a folder, use one that only this user can enter.
+        """
+        self._private = folder is None
+        self._mode = mode
         try:
             folder = folder.absolute() if folder else _private_folder()
             self.path = folder / f"{name}.{secrets.token_hex(4)}.kvferry"
             self._make_folder()
-            _remove_dead(folder)
+            _remove_stale_sockets(folder)
             self._listen()
         except OSError as error:
             raise StartupError(f"cannot make a socket in {folder}: {error.strerror}") from None
@@ -44,21 +49,22 @@ class SocketFile:
     async def serve(self, on_connection: Callable[[socket.socket], object]) -> None:
         """Accept connections, and keep the file in place, until this is cancelled."""
         while True:
-            await first_of(self._accept(on_connection), self._wait_until_gone())
+            await first_of(self._accept(on_connection), self._wait_until_removed())
             self.reachable = False
             self._listener.close()
-            log.warning("the attach socket %s was removed or replaced; making it anew", self.path)
+            log.warning("the attach socket %s was removed or replaced; recreating it", self.path)
             await self._listen_again()
             self.reachable = True
 
     def close(self) -> None:
+        """Stop listening, and remove the file."""
         self._listener.close()
         with contextlib.suppress(OSError):
             self.path.unlink()
 
     async def _accept(self, on_connection: Callable[[socket.socket], object]) -> None:
         while True:
-            await readable(self._listener)
+            await wait_readable(self._listener)
             try:
                 on_connection(self._listener.accept()[0])
             except OSError as error:
@@ -68,10 +74,10 @@ class SocketFile:
                     log.warning("cannot accept an engine: %s", error)
                 await asyncio.sleep(_CHECK_INTERVAL_S)
 
-    async def _wait_until_gone(self) -> None:
-        # The file system may be slow, so the event loop does not ask it.
+    async def _wait_until_removed(self) -> None:
+        # The file system may be slow, so `lstat` does not run on the event loop.
         with contextlib.suppress(OSError):
-            while os.path.samestat(await asyncio.to_thread(self.path.lstat), self._file):
+            while os.path.samestat(await asyncio.to_thread(self.path.lstat), self._file_identity):
                 await asyncio.sleep(_CHECK_INTERVAL_S)
 
     async def _listen_again(self) -> None:
@@ -80,7 +86,8 @@ class SocketFile:
             try:
                 await asyncio.to_thread(self._listen)
             except (OSError, StartupError) as error:
-                if (cause := getattr(error, "strerror", None) or str(error)) != last_cause:
+                cause = getattr(error, "strerror", None) or str(error)
+                if cause != last_cause:
                     log.warning("not ready: cannot make the attach socket %s: %s", self.path, cause)
                 last_cause = cause
                 await asyncio.sleep(_CHECK_INTERVAL_S)
@@ -95,23 +102,25 @@ class SocketFile:
 
     def _listen(self) -> None:
         self._make_folder()
-        # It gets its name only once it is locked down and listening, or it might be taken for dead.
-        unfinished = self.path.with_suffix(".new")
+        # The socket gets its real name only once it has its permissions and is listening. Before
+        # that, another worker that starts could mistake it for a stale one and remove it.
+        temporary = self.path.with_suffix(".new")
         with contextlib.ExitStack() as on_failure:
             listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-            on_failure.callback(unfinished.unlink, missing_ok=True)
-            with socket_address(unfinished) as address:
+            on_failure.callback(temporary.unlink, missing_ok=True)
+            with socket_address(temporary) as address:
                 listener.bind(address)
-            unfinished.chmod(self._mode)
+            temporary.chmod(self._mode)
             listener.listen()
             listener.setblocking(False)
-            file = unfinished.lstat()
-            unfinished.rename(self.path)
+            file = temporary.lstat()
+            temporary.rename(self.path)
             on_failure.pop_all()
-        self._listener, self._file = listener, file
+        self._listener, self._file_identity = listener, file
 
 
-async def readable(connection: socket.socket) -> None:
+async def wait_readable(connection: socket.socket) -> None:
+    """Wait until the socket has data, a pending connection or an end-of-file to read."""
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(connection.fileno(), ready.set)
     try:
@@ -129,10 +138,11 @@ def _private_folder() -> Path:
 def _check_private(folder: Path) -> None:
     found = folder.lstat()
     if found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise StartupError(f"{folder} is not this user's alone; remove it, or give --socket-dir")
+        raise StartupError(f"{folder} is not private to this user; remove it, or give --socket-dir")
 
 
-def _remove_dead(folder: Path) -> None:
+def _remove_stale_sockets(folder: Path) -> None:
+    """Remove the workers' sockets in `folder` that nobody listens on any more."""
     for path in folder.iterdir():
         if re.search(r"\.[0-9a-f]{8}\.kvferry$", path.name) and path.is_socket():
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:

@@ -1,4 +1,4 @@
-"""Tells the leader's refusals of a worker from failures that trying again can mend."""
+"""Decides whether a worker should reconnect or exit when its stream to the leader ends."""
 
 import grpc
 
@@ -6,7 +6,7 @@ from kvferry import errors
 from kvferry.protocol.status import leader_error
 from kvferry.validation import limits
 
-# These say that the worker, as it was started, cannot be a member of its group.
+# These errors say that the worker, as it was started, cannot be a member of its group.
 _REFUSALS = (
     errors.BlockOutOfRange,
     errors.FormatMismatch,
@@ -16,8 +16,8 @@ _REFUSALS = (
     errors.Unauthenticated,
     errors.Unsupported,
 )
-# These limits bound one worker. The others bound a leader's load, which changes.
-_LIMITS_ON_A_WORKER = (
+# These limits apply to a single worker. The others bound the leader's load, which may fall.
+_PER_WORKER_LIMITS = (
     limits.BLOCKS_PER_POOL,
     limits.FORMAT_FIELD_BYTES,
     limits.POOLS_PER_WORKER,
@@ -26,18 +26,18 @@ _LIMITS_ON_A_WORKER = (
 )
 
 
-def is_final(error: errors.KvferryError) -> bool:
-    """Whether the link to the leader ended for a reason that waiting cannot mend."""
+def is_fatal(error: errors.KvferryError) -> bool:
+    """Return whether the stream ended for a reason that reconnecting cannot fix."""
     if isinstance(error, errors.LimitExceeded):
-        return any(limit.name == error.metadata.get("limit") for limit in _LIMITS_ON_A_WORKER)
+        return any(limit.name == error.metadata.get("limit") for limit in _PER_WORKER_LIMITS)
     return isinstance(error, _REFUSALS)
 
 
-def link_error(status: grpc.RpcError) -> errors.KvferryError:
-    """Return the error for a link that failed. Only one that the leader stated can be a refusal.
+def stream_error(status: grpc.RpcError) -> errors.KvferryError:
+    """Return the error for a stream that failed: the leader's own, or else LeaderLost.
 
-    Any other comes from gRPC, as when it turns a call away for load, or from a proxy that has no
-    leader behind it just now.
+    A status without the leader's details is never a refusal. It comes from gRPC, for example when
+    that sheds load, or from a proxy that has no leader behind it just now.
     """
     cause = f"the connection to the leader failed ({status.details()})"
     return leader_error(status) or errors.LeaderLost(cause)

@@ -1,7 +1,11 @@
-"""The worker's membership: one stream to the leader, made again whenever it breaks.
+"""The worker's stream to the leader, which is opened again whenever it breaks.
 
-Between two streams all work stops, so joining tells the leader that nothing old is still running,
-but for what it names as stuck.
+On each new stream the worker sends a hello, all its labels, any copies that are stuck, and a
+request to join. The leader answers with a welcome. From then on the leader sends commands (`Order`
+in the protocol), the worker sends reports and other notices, and both send heartbeats.
+
+All copies are stopped between two streams. So by joining, a worker tells the leader that nothing
+from an earlier stream is still running, except for the copies that it lists as stuck.
 """
 
 import asyncio
@@ -17,206 +21,230 @@ import numpy as np
 from kvferry.daemon.lifecycle import first_of
 from kvferry.daemon.settings import StartupError
 from kvferry.errors import KvferryError, LeaderLost, clone_error, decode_error, encode_error
-from kvferry.protocol.channels import Endpoint, retry_delays
+from kvferry.protocol.channels import Endpoint
 from kvferry.protocol.encoding import encode_item
+from kvferry.protocol.retry import RepeatedErrors, Retry
 from kvferry.protocol.streams import HEARTBEATS_PER_TIMEOUT, HeartbeatTimer, Outbox
 from kvferry.v1.worker_pb2 import Hello, Join, Leave, LinkResponse, Notice, Order, Report, Verdict
 from kvferry.v1.worker_pb2_grpc import WorkerServiceStub
 from kvferry.validation import limits
 from kvferry.validation.ids import ID
 from kvferry.validation.requests import reject_unknown_fields
-from kvferry_worker.backends.disk.watchdog import DiskWatch
-from kvferry_worker.backends.relay.backend import Relay
-from kvferry_worker.control.errors import is_final, link_error
-from kvferry_worker.control.stream_reader import listen
-from kvferry_worker.copy.copier import Copier
-from kvferry_worker.memory.inventory import Addition, Inventory
-from kvferry_worker.transfers.executor import Copies
+from kvferry_worker.backends.interface import LeaderChannel
+from kvferry_worker.control.errors import is_fatal, stream_error
+from kvferry_worker.control.stream_reader import read_stream
+from kvferry_worker.memory.inventory import Inventory, NewPools
+from kvferry_worker.transfers.executor import CopyExecutor
 
 log = logging.getLogger("kvferry.worker")
 
-Stream: TypeAlias = "grpc.aio.StreamStreamCall[Any, LinkResponse]"
-_PATH = "/kvferry.v1.WorkerService/Link"
+_Stream: TypeAlias = "grpc.aio.StreamStreamCall[Any, LinkResponse]"
+_STREAM_METHOD = "/kvferry.v1.WorkerService/Link"
 _TICK_S = 0.05
 
 
-class Link:
-    """Owns the stream to the leader. It passes on orders, and sends notices and heartbeats."""
+class LeaderConnection:
+    """Owns the stream to the leader. It carries out commands, and sends notices and heartbeats.
+
+    It lives on the event loop. `joined` says whether the leader has welcomed the current stream,
+    and `has_joined` is set the first time that happens.
+    """
 
     def __init__(
-        self, leader: Endpoint, hello: Hello, inventory: Inventory, copies: Copies, copier: Copier
+        self, leader: Endpoint, hello: Hello, inventory: Inventory, executor: CopyExecutor
     ) -> None:
         self.joined = False
         self.has_joined = asyncio.Event()
         self._leader = leader
         self._hello = hello
         self._inventory = inventory
-        self._copies = copies
-        self._copier = copier
+        self._executor = executor
         self._outbox = Outbox()
-        self._silence = HeartbeatTimer(limits.DEFAULT_HEARTBEAT_TIMEOUT_S, time.monotonic())
-        self._proposal: tuple[Addition, asyncio.Future[Verdict]] | None = None
-        self._disk_watch = DiskWatch(inventory.volume) if inventory.volume else None
-        self._said_disk_stalled = False  # on this stream
-        self._awake_at = 0.0
+        self._heartbeats = HeartbeatTimer(limits.DEFAULT_HEARTBEAT_TIMEOUT_S, time.monotonic())
+        # The pools that the leader has been asked to accept, and the future for its answer.
+        self._pending_pools: tuple[NewPools, asyncio.Future[Verdict]] | None = None
+        self._reported_disk_stalled = False  # This is what the current stream was last told.
+        self._last_tick_at = 0.0
         self._leaving = False
 
     async def run(self) -> None:
-        """Returns after `leave`. Raises StartupError if the leader will not have this worker."""
-        # gRPC shuts down when its last channel closes, and aborts the process if it has no
-        # descriptors to start again with. This channel carries no call, so it never connects.
-        async with grpc.aio.insecure_channel(self._leader.address):
-            await self._keep_dialling()
+        """Stay connected. Return when the stream ends after `leave`.
 
-    async def _keep_dialling(self) -> None:
-        delays, last_complaint = retry_delays(), ""
-        while not self._leaving:
-            error = await self._stay_linked()
-            if self.joined:
-                delays, self.joined = retry_delays(), False
-            await self._copies.stop_all(LeaderLost("the worker lost its leader"))
-            if is_final(error):
-                raise StartupError(
-                    f"the leader at {self._leader.address} refuses this worker: {error}"
-                )
-            if str(error) != last_complaint and not self._leaving:
-                log.warning("no link to the leader at %s: %s", self._leader.address, error)
-            last_complaint = str(error)
-            await asyncio.sleep(next(delays))
+        Raise StartupError if the leader refuses this worker for a reason that retrying cannot fix.
+        """
+        # gRPC shuts down when its last channel closes, and aborts the process if it has no
+        # descriptors to start again with. This channel keeps it running, and never connects.
+        async with grpc.aio.insecure_channel(self._leader.address):
+            await self._reconnect_until_leaving()
 
     def leave(self) -> None:
+        """Ask the leader to drain this worker's group, and then to end the stream."""
         self._leaving = True
         self._send(Notice(leave=Leave()))
 
-    async def add(self, addition: Addition) -> None:
-        """Add pools to the inventory, if the leader agrees. One call at a time."""
+    async def add_pools(self, pools: NewPools) -> None:
+        """Add pools to the inventory if the leader accepts them, and else raise its error.
+
+        Only one call may be in progress at a time.
+        """
         if not self.joined or self._leaving:
             raise LeaderLost("the worker is not a member of its group just now")
         answer: asyncio.Future[Verdict] = asyncio.Future()
-        self._proposal = addition, answer
-        self._send(Notice(add_pools=addition.describe()))
-        if (verdict := await asyncio.shield(answer)).HasField("error"):
+        self._pending_pools = pools, answer
+        self._send(Notice(add_pools=pools.describe()))
+        verdict = await asyncio.shield(answer)
+        if verdict.HasField("error"):
             raise decode_error(verdict.error)
 
-    def drop(self, pool: str) -> None:
-        del self._inventory.pools[pool]
-        self._send(Notice(drop_pool=pool))
+    def drop_pool(self, name: str) -> None:
+        """Remove an attached pool from the inventory, and tell the leader."""
+        del self._inventory.pools[name]
+        self._send(Notice(drop_pool=name))
 
-    async def _stay_linked(self) -> KvferryError:
-        """One stream, from start to end. Returns why it ended."""
-        self._outbox = Outbox()  # what was queued for the last leader means nothing to this one
-        self._said_disk_stalled = False
-        self._introduce()
-        self._awake_at = time.monotonic()
-        self._silence.reset(self._awake_at)
+    async def _reconnect_until_leaving(self) -> None:
+        retry, errors, address = Retry(), RepeatedErrors(), self._leader.address
+        while not self._leaving:
+            error = await self._run_stream()
+            if self.joined:
+                self.joined = False
+                retry.reset()
+            await self._executor.stop_all(LeaderLost("the worker lost its leader"))
+            if is_fatal(error):
+                raise StartupError(f"the leader at {address} refuses this worker: {error}")
+            if errors.is_new(error) and not self._leaving:
+                log.warning("not connected to the leader at %s: %s", address, error)
+            await retry.pause_async()
+
+    async def _run_stream(self) -> KvferryError:
+        """Run one stream from start to end, and return the reason why it ended."""
+        self._outbox = Outbox()  # What was queued for the last leader means nothing to this one.
+        self._reported_disk_stalled = False
+        self._queue_join()
+        self._last_tick_at = time.monotonic()
+        self._heartbeats.reset(self._last_tick_at)
         error: KvferryError = LeaderLost("the leader ended the stream")
         try:
             async with self._leader.dial_async() as channel:
-                link = channel.stream_stream(_PATH, bytes, LinkResponse.FromString)
-                call: Stream = link(metadata=self._leader.metadata)
-                relay = Relay(
-                    WorkerServiceStub(channel),
-                    self._leader.metadata,
-                    self._hello.rank,
-                    self._copier,
+                # Requests are sent as bytes, because the outbox has already encoded them.
+                method = channel.stream_stream(_STREAM_METHOD, bytes, LinkResponse.FromString)
+                call: _Stream = method(metadata=self._leader.metadata)
+                leader = LeaderChannel(WorkerServiceStub(channel), self._leader.metadata)
+                await first_of(
+                    self._receive_commands(call, leader), self._send_notices(call), self._tick()
                 )
-                await first_of(self._obey(call, relay), self._speak(call), self._keep_time())
         except KvferryError as failure:
             error = clone_error(failure)
-        self._take_verdict(Verdict(error=encode_error(LeaderLost("the worker lost its leader"))))
+        self._on_verdict(Verdict(error=encode_error(LeaderLost("the worker lost its leader"))))
         return error
 
     def _send(self, notice: Notice) -> None:
         self._outbox.put(encode_item(notice))
 
-    def _introduce(self) -> None:
+    def _queue_join(self) -> None:
+        """Queue the notices that open a stream, from which the leader learns this rank's state."""
         self._hello.holdings.CopyFrom(self._inventory.describe())
-        self._hello.memo = self._inventory.memo
+        self._hello.memo = self._inventory.group_metadata  # The protocol calls this a memo.
         self._send(Notice(hello=self._hello))
         for pool in self._inventory.pools.values():
             for page in pool.label_pages():
                 self._send(Notice(labels=page))
-        for order in self._copies.still_running():
-            self._send(Notice(stuck=order))
+        for command in self._executor.stuck_commands():
+            self._send(Notice(stuck=command))
         self._send(Notice(join=Join()))
 
-    async def _speak(self, call: Stream) -> None:
+    async def _send_notices(self, call: _Stream) -> None:
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
             await self._outbox.send_all(call.write)
-        await asyncio.Future()  # the stream has ended, and its reader will say why
+        await asyncio.Future()  # The stream has ended, and `_receive_commands` will raise why.
 
-    async def _obey(self, call: Stream, relay: Relay) -> None:
-        def take(response: LinkResponse | None) -> None:
-            if response is None:
-                raise LeaderLost("the leader sent what is not a LinkResponse")
-            self._check_awake(now := time.monotonic())
-            self._silence.reset(now)
-            for order in response.orders:
-                self._carry_out(order, relay)
+    async def _receive_commands(self, call: _Stream, leader: LeaderChannel) -> None:
+        def on_response(response: LinkResponse | None) -> None:
+            if response is None:  # gRPC gives None for a message that it could not parse.
+                raise LeaderLost("the leader sent a message that is not a LinkResponse")
+            now = time.monotonic()
+            self._check_not_paused(now)
+            self._heartbeats.reset(now)
+            for command in response.orders:
+                self._run_command(command, leader)
 
         try:
-            await listen(call, take)
+            await read_stream(call, on_response)
         except grpc.RpcError as error:
-            raise link_error(error) from None
+            raise stream_error(error) from None
 
-    def _carry_out(self, order: Order, relay: Relay) -> None:
-        if (kind := order.WhichOneof("kind")) != "welcome":
-            reject_unknown_fields(order)
+    def _run_command(self, command: Order, leader: LeaderChannel) -> None:
+        """Carry out one command. The names of the cases are the protocol's."""
+        kind = command.WhichOneof("kind")
+        if kind != "welcome":  # A later leader may add fields to its welcome.
+            reject_unknown_fields(command)
         match kind:
             case "copy":
-                self._copies.start(order.copy, relay, self._send)
+                self._executor.start(command.copy, leader, self._send)
             case "stop":
-                self._copies.stop(order.stop.stamp)
+                self._executor.stop(command.stop.stamp)
             case "hurry":
-                self._copies.hurry(order.hurry.stamp, order.hurry.priority)
+                self._executor.raise_priority(command.hurry.stamp, command.hurry.priority)
             case "forget":
-                pool = self._inventory.pools[order.forget.pool]
-                ids = np.frombuffer(order.forget.ids, ID)
-                pool.forget(ids[ids < pool.capacity])  # other ranks' pools may be larger
+                pool = self._inventory.pools[command.forget.pool]
+                ids = np.frombuffer(command.forget.ids, ID)
+                pool.clear_stamps(ids[ids < pool.capacity])  # Other ranks' pools may be larger.
             case "keep":
-                self._inventory.keep(order.keep.memo, partial(self._report, order.keep.stamp))
+                on_saved = partial(self._send_report, command.keep.stamp)
+                self._inventory.save_group_metadata(command.keep.memo, on_saved)
             case "verdict":
-                self._take_verdict(order.verdict)
+                self._on_verdict(command.verdict)
             case "welcome":
-                self._silence.timeout_s = order.welcome.silence_limit_s
-                self._copies.bear_silence(order.welcome.silence_limit_s)
-                self.joined = True
-                self.has_joined.set()
-                log.info("joined", extra={"group": self._hello.group, "rank": self._hello.rank})
+                self._on_welcome(heartbeat_timeout_s=command.welcome.silence_limit_s)
 
-    def _report(self, stamp: int, error: KvferryError | None) -> None:
-        if self.joined:
-            self._send(
-                Notice(report=Report(stamp=stamp, error=encode_error(error) if error else None))
-            )
+    def _on_welcome(self, heartbeat_timeout_s: float) -> None:
+        self._heartbeats.timeout_s = heartbeat_timeout_s
+        self._executor.set_heartbeat_timeout(heartbeat_timeout_s)
+        self.joined = True
+        self.has_joined.set()
+        log.info("joined", extra={"group": self._hello.group, "rank": self._hello.rank})
 
-    def _take_verdict(self, verdict: Verdict) -> None:
-        if self._proposal is None:
+    def _on_verdict(self, verdict: Verdict) -> None:
+        """Handle the leader's answer to `add_pools`, if one is awaited."""
+        if self._pending_pools is None:
             return
-        (addition, answer), self._proposal = self._proposal, None
+        pools, answer = self._pending_pools
+        self._pending_pools = None
         if not verdict.HasField("error"):
-            self._inventory.add(addition)  # here and now: the next order may name these pools
+            # This cannot wait until `add_pools` resumes: the very next command may name the pools.
+            self._inventory.add(pools)
         answer.set_result(verdict)
 
-    async def _keep_time(self) -> None:
-        beaten_at = time.monotonic()
-        while not self._silence.expired(now := time.monotonic()):
-            self._check_awake(now)
-            self._awake_at = now
-            self._report_disk()
-            if now - beaten_at >= self._silence.timeout_s / HEARTBEATS_PER_TIMEOUT:
-                self._outbox.send_heartbeat()
-                beaten_at = now
-            await asyncio.sleep(_TICK_S)
-        raise LeaderLost(f"the leader was silent for {self._silence.timeout_s:g} s")
+    def _send_report(self, stamp: int, error: KvferryError | None) -> None:
+        if self.joined:
+            report = Report(stamp=stamp, error=encode_error(error) if error else None)
+            self._send(Notice(report=report))
 
-    def _report_disk(self) -> None:
-        stalled = bool(self._disk_watch and self._disk_watch.check(self._silence.timeout_s))
-        if stalled != self._said_disk_stalled:
-            self._said_disk_stalled = stalled
+    async def _tick(self) -> None:
+        """Send heartbeats and watch the disk. Raise LeaderLost at the heartbeat timeout."""
+        last_heartbeat_at = time.monotonic()
+        while not self._heartbeats.expired(now := time.monotonic()):
+            self._check_not_paused(now)
+            self._last_tick_at = now
+            self._report_disk_stall()
+            if now - last_heartbeat_at >= self._heartbeats.timeout_s / HEARTBEATS_PER_TIMEOUT:
+                self._outbox.send_heartbeat()
+                last_heartbeat_at = now
+            await asyncio.sleep(_TICK_S)
+        raise LeaderLost(f"the leader was silent for {self._heartbeats.timeout_s:g} s")
+
+    def _report_disk_stall(self) -> None:
+        """Tell the leader when storage has stopped answering, and when it answers again."""
+        stalled = False
+        for storage in self._inventory.storages:
+            stalled |= storage.check_stalled(self._heartbeats.timeout_s)
+        if stalled != self._reported_disk_stalled:
+            self._reported_disk_stalled = stalled
             self._send(Notice(disk_stalled=stalled))
 
-    def _check_awake(self, now: float) -> None:
-        """After a long pause the leader has given up on this worker, and on the orders unread."""
-        if now - self._awake_at > self._silence.timeout_s:
+    def _check_not_paused(self, now: float) -> None:
+        """Raise LeaderLost if this process was paused for longer than the heartbeat timeout.
+
+        The leader has given up on the worker by then, so the unread commands must not be run.
+        """
+        if now - self._last_tick_at > self._heartbeats.timeout_s:
             raise LeaderLost("this process was paused for too long")

@@ -1,8 +1,9 @@
-"""Reading a gRPC stream so that nothing of it is left behind, however it ends.
+"""Reads a gRPC stream without leaking the call or its socket, however the stream ends.
 
-Once a write has failed, grpc.aio takes the call for ended and will not cancel it. Its core keeps
-the call and its socket all the same, until every response has been read. Of the two ways to read,
-only iterating goes on after such a failure, and only if it is never interrupted.
+Once a write has failed, grpc.aio considers the call ended and will not cancel it. gRPC's core still
+keeps the call and its socket until every response has been read. `call.read()` stops working at
+that point. Iterating over the call goes on, but only if it is never interrupted, so a separate task
+iterates to the very end.
 """
 
 import asyncio
@@ -13,18 +14,22 @@ import grpc
 
 T = TypeVar("T")
 
+# The event loop holds tasks only weakly, so this set keeps each reader alive until it ends.
 _readers: set[asyncio.Task[None]] = set()
 
 
-async def listen(call: "grpc.aio.StreamStreamCall[Any, T]", take: Callable[[T], None]) -> None:
-    """Give each response to `take`, until the stream ends, `take` raises or this is cancelled."""
+async def read_stream(
+    call: "grpc.aio.StreamStreamCall[Any, T]", on_response: Callable[[T], None]
+) -> None:
+    """Pass each response to `on_response`, until that raises or the stream ends. Then cancel it."""
     ended: asyncio.Future[None] = asyncio.Future()
-    # The future does not carry the error: its traceback holds the future, and so would be a cycle.
+    # The error is not set on the future: its traceback holds the future, which would make a cycle.
     errors: list[Exception] = []
 
     def end(error: Exception | None = None) -> None:
         if not ended.done():
-            errors.extend([error] if error else [])
+            if error:
+                errors.append(error)
             ended.set_result(None)
 
     async def read_to_the_end() -> None:
@@ -32,7 +37,7 @@ async def listen(call: "grpc.aio.StreamStreamCall[Any, T]", take: Callable[[T], 
             async for response in call:
                 try:
                     if not ended.done():
-                        take(response)
+                        on_response(response)
                 except Exception as error:  # noqa: BLE001 - raised below
                     end(error)
         except Exception as error:  # noqa: BLE001 - raised below
@@ -40,7 +45,8 @@ async def listen(call: "grpc.aio.StreamStreamCall[Any, T]", take: Callable[[T], 
         finally:
             end()
 
-    _readers.add(reader := asyncio.create_task(read_to_the_end()))
+    reader = asyncio.create_task(read_to_the_end())
+    _readers.add(reader)
     reader.add_done_callback(_readers.discard)
     try:
         await ended

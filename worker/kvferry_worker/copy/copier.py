@@ -1,4 +1,4 @@
-"""One interface over every copy path. All give the same bytes, at any alignment and length."""
+"""One interface to all the copy kernels. Each gives the same bytes, at any alignment and length."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -6,78 +6,122 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvferry.memory.layout import Layout
+from kvferry.v1.types_pb2 import POOL_KIND_HOST
 from kvferry.validation.ids import ID, Ids
 from kvferry_worker.copy.cpu import strided
 from kvferry_worker.copy.cuda.gpus import Gpus
 from kvferry_worker.memory.host import allocate
+from kvferry_worker.memory.pools import MemoryPool, PoolBlocks
 from kvferry_worker.memory.region import Region, Span
 
 try:
     from kvferry_worker.copy.cpu import _native
 
-    _KERNELS = _native.kernels()
+    _NATIVE_KERNELS = _native.kernels()
 except ImportError:
-    _KERNELS = ()
+    _NATIVE_KERNELS = ()
 
-PATHS = (*_KERNELS, "numpy")  # fastest first
-_STAGE_BYTES = 4 << 20
-_ONLY_BLOCK = np.zeros(1, ID)
+# The CPU kernels that this installation can run, fastest first. --copy-path chooses one.
+PATHS = (*_NATIVE_KERNELS, "numpy")
+_STAGING_BYTES = 4 << 20
+_BLOCK_ZERO = np.zeros(1, ID)
 
 
 class Copier:
+    """Copies between regions of host or GPU memory, on the calling thread. It is thread-safe."""
+
     def __init__(self, path: str = PATHS[0], gpus: Gpus | None = None) -> None:
+        """`path` names the CPU kernel, and is one of PATHS."""
         self.path = path
         self.gpus = gpus or Gpus()
-        self._thread = threading.local()
-        self._copy: Callable[..., None] = (
-            strided.copy if path == "numpy" else partial(_native.copy, _KERNELS.index(path))
+        self._thread_local = threading.local()
+        self._cpu_copy: Callable[..., None] = (
+            strided.copy if path == "numpy" else partial(_native.copy, _NATIVE_KERNELS.index(path))
         )
 
     @cached_property
-    def caching(self) -> "Copier":
-        """A copier for the same regions that leaves what it writes in the processor's cache, for
-        bytes whose checksum comes next."""
+    def through_cpu_cache(self) -> "Copier":
+        """A copier for the same regions that leaves what it writes in the CPU's cache.
+
+        The default kernels bypass that cache, which is slower if the bytes are checksummed next.
+        """
         return self if self.path == "numpy" else Copier("portable", self.gpus)
 
     def region(self, buffers: Sequence[Any], layout: Layout, lockable: bool = False) -> Region:
+        """Return a region that this copier can use. The arguments are those of `Region`."""
         region = Region(buffers, layout, lockable)
-        if region.gpu is None and self.path == "numpy":
-            region.prepared = strided.StridedRegion(buffers, layout)
-        elif region.gpu is None:
-            region.prepared = _native.region(tuple(buffers), layout.table.tobytes(), layout.blocks)
+        if region.gpu is not None:
+            return region
+        if self.path == "numpy":
+            region.cpu_handle = strided.StridedRegion(buffers, layout)
+        else:
+            segments = layout.table.tobytes()
+            region.cpu_handle = _native.region(tuple(buffers), segments, layout.blocks)
         return region
 
+    def staging_blocks(
+        self, memory: NDArray[np.uint8], block_bytes: int, lockable: bool = True
+    ) -> PoolBlocks:
+        """Wrap a staging buffer as consecutive blocks, so that it can be one side of a copy.
+
+        Pass `lockable=False` for a short-lived buffer, which is not worth page-locking.
+        """
+        blocks = len(memory) // block_bytes
+        region = self.region([memory], Layout.split(blocks, block_bytes), lockable)
+        pool = MemoryPool("staging", POOL_KIND_HOST, region)
+        return PoolBlocks(pool, np.arange(blocks, dtype=ID))
+
     def copy(self, source: Span, target: Span, start: int, length: int) -> None:
-        """To or from a GPU, the range must be of whole blocks."""
-        (ours, source_ids), (theirs, target_ids) = source, target
-        if ours.gpu is None and theirs.gpu is None:
-            self._copy(ours.prepared, source_ids, start, theirs.prepared, target_ids, start, length)
-        else:
-            size = ours.layout.block_bytes
-            blocks = slice(start // size, (start + length) // size)
-            spans = (ours, source_ids[blocks]), (theirs, target_ids[blocks])
-            if not self.gpus.try_copy(*spans):
-                self._copy_through_stage(*spans)
+        """Copy `length` bytes from offset `start` of `source` to the same offset of `target`.
+
+        If either side is on a GPU, the range must consist of whole blocks.
+        """
+        (from_region, from_ids), (to_region, to_ids) = source, target
+        if from_region.gpu is None and to_region.gpu is None:
+            self._cpu_copy(
+                from_region.cpu_handle, from_ids, start, to_region.cpu_handle, to_ids, start, length
+            )
+            return
+        block_bytes = from_region.layout.block_bytes
+        blocks = slice(start // block_bytes, (start + length) // block_bytes)
+        spans = (from_region, from_ids[blocks]), (to_region, to_ids[blocks])
+        if not self.gpus.try_copy(*spans):
+            self._copy_through_staging(*spans)
 
     def gather(self, source: Span, start: int, buffer: Any) -> None:
-        """Fill a flat buffer from byte `start` of `source`, which is ordinary memory."""
-        self._copy(source[0].prepared, source[1], start, *self._flat(buffer), 0, len(buffer))
+        """Fill a flat buffer from offset `start` of `source`, which must be in host memory."""
+        region, ids = source
+        self._cpu_copy(region.cpu_handle, ids, start, *self._as_one_block(buffer), 0, len(buffer))
 
     def scatter(self, buffer: Any, target: Span, start: int) -> None:
-        self._copy(*self._flat(buffer), 0, target[0].prepared, target[1], start, len(buffer))
+        """Copy a flat buffer to offset `start` of `target`, which must be in host memory."""
+        region, ids = target
+        self._cpu_copy(*self._as_one_block(buffer), 0, region.cpu_handle, ids, start, len(buffer))
 
-    def _copy_through_stage(self, source: Span, target: Span) -> None:
-        size, stage = source[0].layout.block_bytes, getattr(self._thread, "stage", None)
-        if stage is None or stage.layout.block_bytes != size:
-            layout = Layout.split(blocks := max(_STAGE_BYTES // size, 1), size)
-            stage = self._thread.stage = self.region([allocate(blocks * size)], layout, True)
-        for first in range(0, len(source[1]), stage.layout.blocks):
-            sources, targets = (ids[first:][: stage.layout.blocks] for _, ids in (source, target))
-            staged = stage, np.arange(len(sources), dtype=ID)
-            self.copy((source[0], sources), staged, 0, len(sources) * size)
-            self.copy(staged, (target[0], targets), 0, len(sources) * size)
+    def _copy_through_staging(self, source: Span, target: Span) -> None:
+        """Copy whole blocks by way of page-locked memory, when no one GPU can reach both sides."""
+        (from_region, from_ids), (to_region, to_ids) = source, target
+        block_bytes = from_region.layout.block_bytes
+        staging = self._thread_staging_region(block_bytes)
+        capacity = staging.layout.blocks
+        for first in range(0, len(from_ids), capacity):
+            part = slice(first, first + capacity)
+            count = len(from_ids[part])
+            staged = staging, np.arange(count, dtype=ID)
+            self.copy((from_region, from_ids[part]), staged, 0, count * block_bytes)
+            self.copy(staged, (to_region, to_ids[part]), 0, count * block_bytes)
 
-    def _flat(self, buffer: Any) -> tuple[object, Ids]:
-        return self.region([buffer], Layout.split(1, len(buffer))).prepared, _ONLY_BLOCK
+    def _thread_staging_region(self, block_bytes: int) -> Region:
+        region: Region | None = getattr(self._thread_local, "staging", None)
+        if region is None or region.layout.block_bytes != block_bytes:
+            blocks = max(_STAGING_BYTES // block_bytes, 1)
+            layout = Layout.split(blocks, block_bytes)
+            region = self.region([allocate(blocks * block_bytes)], layout, lockable=True)
+            self._thread_local.staging = region
+        return region
+
+    def _as_one_block(self, buffer: Any) -> tuple[object, Ids]:
+        return self.region([buffer], Layout.split(1, len(buffer))).cpu_handle, _BLOCK_ZERO

@@ -1,7 +1,7 @@
-"""Memory that a GPU can reach: its own, an engine's, and page-locked memory of the host.
+"""Memory that a GPU can reach: the worker's allocations, engines' and page-locked host memory.
 
-Each is given back when `give_back` is called or its last user has gone. That happens on a thread of
-its own, since the driver may hang.
+Memory is released when its last reference is dropped, or by `release_gpu_memory`. Each release runs
+on a thread of its own, because the CUDA driver may hang.
 """
 
 import contextlib
@@ -20,27 +20,31 @@ from numpy.typing import NDArray
 from kvferry.daemon.settings import StartupError, format_size
 from kvferry.errors import InvalidLayout, IoError
 from kvferry.memory import cuda
-from kvferry_worker.threads import NoThread, start_thread
+from kvferry_worker.threads.spawn import ThreadStartError, start_thread
 
 log = logging.getLogger("kvferry.worker")
 
-_CLOSE_TIMEOUT_S = 1  # A CUDA handle that will not close is touched no more all the same.
+# It is safe to stop waiting for a handle to close, because the worker no longer touches its memory.
+_CLOSE_TIMEOUT_S = 1
 
-_locked: set[int] = set()  # addresses
-_locking = threading.Lock()
+_page_locked_addresses: set[int] = set()
+_page_locking = threading.Lock()
 
 
 class GpuMemory:
-    def __init__(self, ordinal: int, address: int, function: str, size: int = 0) -> None:
-        """`function` names the driver's call that gives the memory back."""
-        self.ordinal, self.address = ordinal, address
-        self.given_back = given_back = threading.Event()
+    """Owns one allocation on a GPU, or one opened CUDA IPC handle, and releases it exactly once."""
 
-        def chore() -> None:
-            _call_on(ordinal, function, address)
-            given_back.set()
+    def __init__(self, ordinal: int, address: int, release_function: str, size: int = 0) -> None:
+        """`release_function` is the name of the driver's call that releases the memory."""
+        self.ordinal = ordinal
+        self.address = address
+        self.released = released = threading.Event()
 
-        self.start_giving_back = _when_gone(self, chore)
+        def release() -> None:  # This must not refer to `self`, or the finalizer would never run.
+            _call_ignoring_errors(ordinal, release_function, address)
+            released.set()
+
+        self.start_release = _release_when_dropped(self, release)
         self._size = size or int(cuda.call("cuMemGetAddressRange", address)[1])
 
     def __len__(self) -> int:
@@ -48,23 +52,29 @@ class GpuMemory:
 
 
 def allocate_on_gpu(ordinal: int, size: int) -> GpuMemory:
+    """Allocate `size` bytes on a GPU, or raise StartupError."""
     try:
         with cuda.using(ordinal):
             return GpuMemory(ordinal, int(cuda.call("cuMemAlloc", size)), "cuMemFree", size)
     except IoError as error:
-        raise StartupError(f"cannot have {format_size(size)} of GPU {ordinal}: {error}") from None
+        raise StartupError(
+            f"cannot allocate {format_size(size)} on GPU {ordinal}: {error}"
+        ) from None
 
 
-def open_handle(ordinal: int, handle: bytes) -> GpuMemory:
+def open_ipc_handle(ordinal: int, handle: bytes) -> GpuMemory:
+    """Map an engine's GPU allocation into this process."""
     if len(handle) != cuda.HANDLE_BYTES:
-        raise InvalidLayout(f"a CUDA IPC handle has {cuda.HANDLE_BYTES} bytes")
-    _chores()  # If its thread cannot be started, nothing is opened that could not be closed.
+        raise InvalidLayout(f"a CUDA IPC handle has {cuda.HANDLE_BYTES} bytes, not {len(handle)}")
+    # Start the release thread first, so that no handle is opened that could not be closed.
+    _release_queue()
     driver = cuda.driver()
-    ctypes.memmove((theirs := driver.CUipcMemHandle()).getPtr(), handle, len(handle))
+    ipc_handle = driver.CUipcMemHandle()
+    ctypes.memmove(ipc_handle.getPtr(), handle, len(handle))
     flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
     try:
         with cuda.using(ordinal):
-            address = int(cuda.call("cuIpcOpenMemHandle", theirs, flags))
+            address = int(cuda.call("cuIpcOpenMemHandle", ipc_handle, flags))
             return GpuMemory(ordinal, address, "cuIpcCloseMemHandle")
     except IoError as error:
         raise InvalidLayout(
@@ -73,59 +83,68 @@ def open_handle(ordinal: int, handle: bytes) -> GpuMemory:
         ) from None
 
 
-def lock(ordinal: int, memory: NDArray[np.uint8]) -> None:
-    """Page-lock it for every GPU, if it is not, for as long as the array lasts."""
-    if (address := memory.ctypes.data) in _locked:
+def page_lock(ordinal: int, memory: NDArray[np.uint8]) -> None:
+    """Page-lock an array for all GPUs, for as long as it lives. A second call does nothing."""
+    address = memory.ctypes.data
+    if address in _page_locked_addresses:
         return
-    with _locking, cuda.using(ordinal):
-        if address not in _locked:
+    with _page_locking, cuda.using(ordinal):
+        if address not in _page_locked_addresses:
             driver = cuda.driver()
             flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
             cuda.call("cuMemHostRegister", address, len(memory), flags)
-            _locked.add(address)
-            _when_gone(memory, partial(_unlock, ordinal, address, memory.base))
+            _page_locked_addresses.add(address)
+            _release_when_dropped(memory, partial(_page_unlock, ordinal, address, memory.base))
 
 
-def give_back(buffers: Sequence[GpuMemory]) -> None:
-    """Give the buffers back now, and wait a moment for the driver to finish."""
+lock = page_lock
+
+
+def release_gpu_memory(buffers: Sequence[GpuMemory]) -> None:
+    """Release the buffers now, and wait briefly for the driver to finish."""
     for buffer in buffers:
-        buffer.start_giving_back()
+        buffer.start_release()
     deadline = time.monotonic() + _CLOSE_TIMEOUT_S
-    if not all(buffer.given_back.wait(deadline - time.monotonic()) for buffer in buffers):
+    if not all(buffer.released.wait(deadline - time.monotonic()) for buffer in buffers):
         log.warning("a CUDA handle has not closed, and keeps an engine's memory until it does")
 
 
-def _unlock(ordinal: int, address: int, mapping: object) -> None:
-    """`mapping` is held until now, so that nothing else gets the address."""
-    _locked.remove(address)
-    _call_on(ordinal, "cuMemHostUnregister", address)
+def _page_unlock(ordinal: int, address: int, mapping: object) -> None:
+    """Undo `page_lock`. `mapping` is kept alive until now, so that its address is not reused."""
+    _page_locked_addresses.remove(address)
+    _call_ignoring_errors(ordinal, "cuMemHostUnregister", address)
 
 
-def _call_on(ordinal: int, function: str, address: int) -> None:
-    with contextlib.suppress(IoError), cuda.using(ordinal):  # a broken context ends the worker
+def _call_ignoring_errors(ordinal: int, function: str, address: int) -> None:
+    # An error here means that the context is broken, and a broken context ends the worker.
+    with contextlib.suppress(IoError), cuda.using(ordinal):
         cuda.call(function, address)
 
 
-def _when_gone(owner: object, chore: Callable[[], None]) -> Callable[[], object]:
-    """Queue `chore` once: when `owner` is dropped, or when the returned function is called."""
-    finalizer = weakref.finalize(owner, _chores().put, chore)
+def _release_when_dropped(owner: object, release: Callable[[], None]) -> Callable[[], object]:
+    """Queue `release` once: when `owner` is dropped, or when the returned function is called."""
+    finalizer = weakref.finalize(owner, _release_queue().put, release)
     finalizer.atexit = False
     return finalizer
 
 
 @cache
-def _chores() -> "queue.SimpleQueue[Callable[[], None]]":
-    """A finalizer may run anywhere, and so can safely do no more than put."""
-    chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+def _release_queue() -> "queue.SimpleQueue[Callable[[], None]]":
+    """Return the queue of pending releases, and on the first call start the thread that runs them.
 
-    def work() -> None:
+    A finalizer may run on any thread and under any lock, so all that it can safely do is to put
+    something in a SimpleQueue.
+    """
+    releases: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def run_releases() -> None:
         while True:
-            chore = chores.get()
+            release = releases.get()
             try:
-                start_thread("gpu-release-one", chore)
-            except NoThread:
-                chore()
-            del chore  # It may hold memory, and the next one may be long in coming.
+                start_thread("gpu-release-one", release)
+            except ThreadStartError:
+                release()
+            del release  # It may keep memory alive, and the next release may be a long way off.
 
-    start_thread("gpu-release", work)
-    return chores
+    start_thread("gpu-release", run_releases)
+    return releases

@@ -1,12 +1,15 @@
-"""The pools that a worker has, and the format that they all share.
+"""All the pools of a worker, and the format that they share.
 
-Memory and disk space are taken at start. They are cut into blocks once their size is known: from
-the settings, the disk pool's files, or else the first engine that attaches.
+Memory and storage are claimed at startup, but can be divided into blocks only once the size of a
+block is known. That comes from the settings, from the disk pool's files, or else from the first
+engine that attaches.
 """
 
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,16 +21,19 @@ from kvferry.types.state import kind_name
 from kvferry.v1.types_pb2 import POOL_KIND_DEVICE, PoolKind
 from kvferry.v1.worker_pb2 import Holdings
 from kvferry.validation import limits
-from kvferry_worker.backends.disk.pool import DiskPool
-from kvferry_worker.backends.disk.volume import Volume
-from kvferry_worker.copy.copier import Copier
-from kvferry_worker.memory.gpu import GpuMemory, lock
+from kvferry_worker.memory.gpu import GpuMemory, page_lock
 from kvferry_worker.memory.pools import MemoryPool, Pool, count_blocks
+from kvferry_worker.memory.region import Region
+from kvferry_worker.memory.storage import Storage, StoragePool
+
+# Makes a region that the worker's copier can use. The arguments are those of `Region`.
+MakeRegion = Callable[[Sequence[Any], Layout, bool], Region]
+OnSaved = Callable[[KvferryError | None], object]
 
 
 @dataclass(frozen=True)
-class Addition:
-    """A change to the inventory that has been checked, and not yet made."""
+class NewPools:
+    """Pools that have been checked against the inventory, but not yet added to it."""
 
     format: Format
     block_bytes: int
@@ -35,96 +41,124 @@ class Addition:
     page_locked: bool
 
     def describe(self) -> Holdings:
-        specs = [pool.spec for pool in self.pools]
+        """Return the message that describes these pools to the leader."""
         return Holdings(
             format=encode_format(self.format),
             block_bytes=self.block_bytes,
-            pools=specs,
+            pools=[pool.spec for pool in self.pools],
             page_locked=self.page_locked,
         )
 
 
 class Inventory:
+    """Owns the worker's pools by name, and keeps them all in one format and block size.
+
+    Pools are added in two steps, so that the leader can refuse them in between. `prepare` checks
+    and builds them, off the event loop. `add` puts them to use, on the event loop.
+    """
+
     def __init__(
         self,
-        copier: Copier,
+        make_region: MakeRegion,
         format: Format,
         memory: dict[PoolKind.ValueType, NDArray[np.uint8] | GpuMemory],
-        volume: Volume | None = None,
+        storages: Sequence[Storage] = (),
     ) -> None:
-        self.format = self._configured = format
+        """`format` is what the settings state. `memory` is for the worker's own pools, by kind."""
+        self.format = self._configured_format = format
         self.block_bytes = 0
         self.pools: dict[str, Pool] = {}
-        self._copier = copier
+        self.storages = storages
+        self.group_metadata = storages[0].group_metadata if storages else b""
+        self._make_region = make_region
         self._memory = memory
         self._page_locked = False
-        self.volume = volume
-        self.memo = bytes.fromhex(volume.header.memo) if volume else b""
 
     def prepare(
         self, format: Format, block_bytes: int, attached: Sequence[Pool] = (), segments: int = 1
-    ) -> Addition:
-        """The first call may wait for the disk, so keep it off the event loop."""
+    ) -> NewPools:
+        """Check that `attached` can be added with this format, and return what to `add`.
+
+        Until the size of a block is known, the result also includes the worker's own pools.
+        Building those may wait for a disk, so do not call this on the event loop.
+        """
         try:
-            merged = self._merge(format, block_bytes)
+            merged_format = self._merge_format(format, block_bytes)
         except FormatMismatch as error:
-            if self.volume is None or not self.volume.sealed:
-                raise
-            cause = f"{error}; so says {self.volume.index.path}, which --disk-reset erases"
-            raise clone_error(error, cause) from None
+            for storage in self.storages:
+                if origin := storage.describe_recorded_format():
+                    raise clone_error(error, f"{error}; {origin}") from None
+            raise
         pools: list[Pool] = []
         if not self.block_bytes:
-            pools += [self._cut(kind, block_bytes, segments) for kind in self._memory]
-            pools += [DiskPool(self.volume, block_bytes)] if self.volume else []
+            pools += [self._create_pool(kind, block_bytes, segments) for kind in self._memory]
+            pools += [storage.create_pool(block_bytes) for storage in self.storages]
         for pool in attached:
-            if pool.name in [*self.pools, *(other.name for other in pools)]:
+            if pool.name in self.pools or any(pool.name == other.name for other in pools):
                 raise PoolExists(f"the worker already has a pool {pool.name}")
             pools.append(pool)
         limits.POOLS_PER_WORKER.check(len(self.pools) + len(pools))
-        for pool in attached:
-            if pool.gpu is not None:
-                self.page_lock(pool.gpu)
-        return Addition(merged, block_bytes, pools, self._page_locked)
+        return NewPools(merged_format, block_bytes, pools, self._page_locked)
+
+    def add(self, new: NewPools) -> None:
+        """Put pools from `prepare` to use, and adopt their format."""
+        self.format, self.block_bytes = new.format, new.block_bytes
+        self.pools.update({pool.name: pool for pool in new.pools})
+        for storage in self.storages:
+            storage.set_format(self.format, self.block_bytes)
 
     def page_lock(self, gpu: int) -> None:
-        """Now, so that no transfer pays for it. It may take a second for each few GiB."""
+        """Page-lock the worker's own host memory now, so that no transfer pays for it.
+
+        This may take a second for every few GiB.
+        """
         for memory in self._memory.values():
             if not isinstance(memory, GpuMemory):
-                lock(gpu, memory)
+                page_lock(gpu, memory)
         self._page_locked = True
 
-    def add(self, addition: Addition) -> None:
-        self.format, self.block_bytes = addition.format, addition.block_bytes
-        self.pools.update({pool.name: pool for pool in addition.pools})
-        if self.volume:
-            self.volume.describe(format=self.format, block_bytes=self.block_bytes)
+    def save_group_metadata(self, metadata: bytes, on_saved: OnSaved) -> None:
+        """Keep the group metadata for later leaders, in storage too if the worker has any.
 
-    def keep(self, memo: bytes, done: Callable[[KvferryError | None], object]) -> None:
-        """`done` is called once the memo would survive what the blocks do."""
-        self.memo = memo
-        if self.volume and isinstance(disk := self.pools.get("disk"), DiskPool):
-            self.volume.describe(memo=memo.hex())
-            loop = asyncio.get_running_loop()
-            disk.seal_soon(lambda error: loop.call_soon_threadsafe(done, error))
-        else:
-            done(None)
+        `on_saved` is called on the event loop, once the metadata is as durable as the blocks are.
+        """
+        self.group_metadata = metadata
+        pools = [pool for pool in self.pools.values() if isinstance(pool, StoragePool)]
+        _save_in_each(pools, metadata, on_saved, None)
 
     def describe(self) -> Holdings:
+        """Return the message that describes all the pools to the leader."""
         pools = list(self.pools.values())
-        return Addition(self.format, self.block_bytes, pools, self._page_locked).describe()
+        return NewPools(self.format, self.block_bytes, pools, self._page_locked).describe()
 
-    def _merge(self, format: Format, block_bytes: int) -> Format:
+    def _merge_format(self, format: Format, block_bytes: int) -> Format:
         merged = merge_formats(self.format, format)
+        # The list is a snapshot, because the event loop may drop a pool meanwhile.
         if any(pool.attached or pool.used for pool in list(self.pools.values())):
-            # What is here was made under the format as it stood: no more stated, and no less.
-            check_same_format(self.format, merge_formats(self._configured, format))
+            # Existing blocks were written under the current format, so a newcomer must state
+            # exactly the same fields: no more and no fewer.
+            check_same_format(self.format, merge_formats(self._configured_format, format))
         if self.block_bytes not in (0, block_bytes):
             raise mismatch("block_bytes", self.block_bytes, block_bytes)
         return merged
 
-    def _cut(self, kind: PoolKind.ValueType, block_bytes: int, segments: int) -> Pool:
+    def _create_pool(self, kind: PoolKind.ValueType, block_bytes: int, segments: int) -> Pool:
         name, memory = kind_name(kind), self._memory[kind]
         blocks = count_blocks(name, len(memory), block_bytes)
         layout = Layout.split(blocks, block_bytes, segments if kind == POOL_KIND_DEVICE else 1)
         lockable = not isinstance(memory, GpuMemory)
-        return MemoryPool(name, kind, self._copier.region([memory], layout, lockable))
+        return MemoryPool(name, kind, self._make_region([memory], layout, lockable))
+
+
+def _save_in_each(
+    pools: list[StoragePool], metadata: bytes, on_saved: OnSaved, error: KvferryError | None
+) -> None:
+    """Save the metadata in one pool after another. `error` is the previous pool's result."""
+    if error is not None or not pools:
+        on_saved(error)
+        return
+    loop = asyncio.get_running_loop()
+    save_in_rest = partial(_save_in_each, pools[1:], metadata, on_saved)
+    pools[0].save_group_metadata(
+        metadata, lambda result: loop.call_soon_threadsafe(save_in_rest, result)
+    )

@@ -28,13 +28,14 @@ class FileMapping(mmap.mmap):
     """A shared, writable mapping of a file. It has a descriptor of its own until it is closed."""
 
     def slice_starts(self) -> range:
+        """Return the offset of each slice, to pass to `fault_in`."""
         return range(0, len(self), _SLICE_BYTES)
 
     def fault_in(self, start: int) -> None:
         """Map the pages of the slice that begins at `start`, so that no transfer pays for them."""
         failure = self._advise(start, _MADV_POPULATE_READ)
         if failure == errno.EINVAL:
-            # An older kernel does not know that advice. numpy too reads without the GIL.
+            # An older kernel lacks that advice, so read a byte of each page. numpy drops the GIL.
             np.frombuffer(self, np.uint8)[start : start + _SLICE_BYTES : mmap.PAGESIZE].max()
         elif failure:
             raise InvalidLayout(
@@ -55,6 +56,7 @@ class FileMapping(mmap.mmap):
 
     def _advise(self, start: int, advice: int) -> int:
         """Call madvise for one slice. Return its errno, or zero."""
+        # `mmap.madvise` would hold the GIL, so this calls the C library with the raw address.
         address = np.frombuffer(self, np.uint8).__array_interface__["data"][0]
         failed = _madvise(address + start, min(_SLICE_BYTES, len(self) - start), advice)
         return ctypes.get_errno() if failed else 0

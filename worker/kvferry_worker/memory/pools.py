@@ -1,10 +1,13 @@
-"""One rank's part of a pool.
+"""One rank's part of a pool, and the labels of its blocks.
 
-A block of an owned pool has a label only while it holds all of the write that the label names.
+A label is a block's stamp (the number of the write that filled it, or zero) and its metadata. A
+block has a stamp only while it holds the whole of that write. An attached pool has no labels,
+because its engine writes to it without telling the worker.
 """
 
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,15 +19,15 @@ from kvferry.v1.types_pb2 import PoolKind
 from kvferry.v1.worker_pb2 import LabelPage, PoolSpec
 from kvferry.validation import limits
 from kvferry.validation.ids import STAMP, Ids
-from kvferry_worker.memory.region import Region
+from kvferry_worker.memory.region import Region, Span
 
 _LABELS_PER_PAGE = 1 << 14
 
 
 class Pool:
-    """What every kind of pool has: its size, and each block's label and note."""
+    """What every kind of pool has: a name, a size, and a label for each block."""
 
-    gpu: int | None = None
+    gpu: int | None = None  # The ordinal of the GPU whose memory holds the blocks, if any.
 
     def __init__(
         self,
@@ -34,84 +37,132 @@ class Pool:
         block_bytes: int,
         memory_id: int = 0,
     ) -> None:
+        """`memory_id` identifies an engine's memory, and is zero for a pool of the worker's own."""
         self.name = name
         self.kind_name = kind_name(kind)
         self.capacity = capacity
         self.block_bytes = block_bytes
         self.attached = bool(memory_id)
         self.spec = PoolSpec(name=name, kind=kind, capacity=capacity, memory_id=memory_id)
-        self._labels = np.zeros(0 if self.attached else capacity, STAMP)
-        self.notes = BlockMetadataArray(len(self._labels))
+        self._stamps = np.zeros(0 if self.attached else capacity, STAMP)
+        self.block_metadata = BlockMetadataArray(len(self._stamps))
 
     @property
     def used(self) -> int:
-        return int(np.count_nonzero(self._labels))
+        """The number of blocks that have a stamp."""
+        return int(np.count_nonzero(self._stamps))
 
-    def check_labels(self, ids: Ids, stamps: bytes) -> None:
-        if not self.attached and self._labels.take(ids).tobytes() != stamps:
+    def check_stamps(self, ids: Ids, expected: bytes) -> None:
+        """Raise BlockEmpty unless each block has the stamp that the leader expects."""
+        if not self.attached and self._stamps.take(ids).tobytes() != expected:
             raise BlockEmpty(f"a block of pool {self.name} does not hold what was written to it")
 
-    def label(self, ids: Ids, stamp: int) -> None:
-        """Zero clears."""
+    def set_stamps(self, ids: Ids, stamp: int) -> None:
+        """Record that these blocks hold the write with this stamp. Zero marks them as empty."""
         if not self.attached:
-            self._labels.put(ids, stamp)
+            self._stamps.put(ids, stamp)
 
-    def forget(self, ids: Ids) -> None:
-        self.label(ids, 0)
+    def clear_stamps(self, ids: Ids) -> None:
+        """Mark these blocks as empty."""
+        self.set_stamps(ids, 0)
 
-    def unlabelled(self, ids: Ids) -> Ids:
-        return ids[:0] if self.attached else ids[self._labels.take(ids) == 0]
+    def empty_among(self, ids: Ids) -> Ids:
+        """Return those of `ids` that have no stamp. An attached pool has no empty blocks."""
+        return ids[:0] if self.attached else ids[self._stamps.take(ids) == 0]
 
     def label_pages(self) -> Iterator[LabelPage]:
-        for first in range(0, len(self._labels), _LABELS_PER_PAGE):
+        """Yield the labels as messages for the leader. Pages of empty blocks are left out."""
+        for first in range(0, len(self._stamps), _LABELS_PER_PAGE):
             page = slice(first, first + _LABELS_PER_PAGE)
-            if self._labels[page].any():
-                stamps, notes = self._labels[page].tobytes(), self.notes.encode(page)
-                yield LabelPage(pool=self.name, first_id=first, stamps=stamps, notes=notes)
+            if self._stamps[page].any():
+                yield LabelPage(
+                    pool=self.name,
+                    first_id=first,
+                    stamps=self._stamps[page].tobytes(),
+                    notes=self.block_metadata.encode(page),  # The protocol calls metadata notes.
+                )
 
 
 class MemoryPool(Pool):
+    """A pool in host or GPU memory, which the worker has allocated or an engine has attached.
+
+    The pool owns its region. A copy that `close` cannot wait for, because it may be blocked on a
+    disk, must reach the memory through `with_region`.
+    """
+
     def __init__(
         self, name: str, kind: PoolKind.ValueType, region: Region, memory_id: int = 0
     ) -> None:
         super().__init__(name, kind, region.layout.blocks, region.layout.block_bytes, memory_id)
-        self.region: Region | None = region  # until it is closed
+        self.region: Region | None = region  # This is None once the pool is closed.
         self.gpu = region.gpu
         self.spec.on_gpu = region.gpu is not None
-        self._borrowers = 0
-        self._returned = threading.Condition()
+        self._users = 0
+        self._user_left = threading.Condition()
 
-    def lend(self, use: Callable[[Region], None]) -> None:
-        """Call `use` with the pool's memory, which stays mapped only until `use` returns."""
-        with self._returned:
-            if (region := self.region) is None:
+    def with_region(self, use: Callable[[Region], None]) -> None:
+        """Call `use` with the pool's memory, and keep the memory mapped until `use` returns.
+
+        Raise PoolDetached if the pool is closed.
+        """
+        with self._user_left:
+            region = self.region
+            if region is None:
                 raise PoolDetached(f"pool {self.name} was detached")
-            self._borrowers += 1
+            self._users += 1
         try:
             use(region)
         finally:
-            with self._returned:
-                self._borrowers -= 1
-                self._returned.notify_all()
+            with self._user_left:
+                self._users -= 1
+                self._user_left.notify_all()
 
     def close(self) -> None:
-        """Wait for the threads that have borrowed the memory, and then unmap it.
+        """Wait for the threads that are inside `with_region`, and then unmap the memory.
 
         Every other copy on the pool must have stopped. Unmapping a large pool takes a while.
         """
-        with self._returned:
+        with self._user_left:
             region, self.region = self.region, None
-            self._returned.wait_for(lambda: not self._borrowers)
+            self._user_left.wait_for(lambda: not self._users)
         if region is not None:
             region.close()
 
 
-def count_blocks(name: str, size: int, bytes_each: int) -> int:
-    """How many blocks an owned pool has."""
-    if size < bytes_each:
+@dataclass(slots=True)
+class PoolBlocks:
+    """A list of blocks in one pool: the source or the target of a copy."""
+
+    pool: Pool
+    ids: Ids
+
+    @property
+    def span(self) -> Span:
+        """The blocks as memory, for a copier. The pool must be an open MemoryPool."""
+        assert isinstance(self.pool, MemoryPool)
+        assert self.pool.region is not None
+        return self.pool.region, self.ids
+
+    @property
+    def total_bytes(self) -> int:
+        return len(self.ids) * self.pool.block_bytes
+
+    def part(self, first: int, count: int) -> "PoolBlocks":
+        """Return up to `count` of the blocks, starting at position `first` in the list."""
+        return PoolBlocks(self.pool, self.ids[first : first + count])
+
+    def with_span(self, use: Callable[[Span], None]) -> None:
+        """Call `use` with `span`, and keep the memory mapped until `use` returns."""
+        assert isinstance(self.pool, MemoryPool)
+        self.pool.with_region(lambda region: use((region, self.ids)))
+
+
+def count_blocks(name: str, size: int, bytes_per_block: int) -> int:
+    """Return how many blocks fit in `size` bytes of the worker's own pool called `name`."""
+    if size < bytes_per_block:
         raise InvalidLayout(
             f"--{name}-size leaves {format_size(size)}, which is less than one block"
-            f" of {format_size(bytes_each)}"
+            f" of {format_size(bytes_per_block)}"
         )
-    limits.BLOCKS_PER_POOL.check(size // bytes_each)
-    return size // bytes_each
+    limits.BLOCKS_PER_POOL.check(size // bytes_per_block)
+    return size // bytes_per_block

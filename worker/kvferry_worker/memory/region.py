@@ -1,41 +1,48 @@
-"""Memory, with the layout of its blocks."""
+"""A region: buffers of memory, together with the layout of the blocks in them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from kvferry.memory.layout import Layout
 from kvferry.validation.ids import Ids
-from kvferry_worker.memory.gpu import GpuMemory, give_back
+from kvferry_worker.memory.gpu import GpuMemory, release_gpu_memory
 from kvferry_worker.memory.mappings import FileMapping
 
 
 class Region:
-    """Buffers with a layout, kept until it is closed. All are ordinary memory, or of one GPU."""
+    """Owns buffers that are all in host memory or all on one GPU, and knows their blocks' layout.
+
+    Make one with `Copier.region`, which also prepares it for the CPU kernels.
+    """
 
     def __init__(self, buffers: Sequence[Any], layout: Layout, lockable: bool = False) -> None:
-        """`lockable` buffers are the worker's own lasting arrays, which a GPU may page-lock."""
-        self.buffers, self.layout, self.lockable = buffers, layout, lockable
+        """`lockable` marks the worker's own long-lived arrays, which a GPU copy may page-lock."""
+        self.buffers = buffers
+        self.layout = layout
+        self.lockable = lockable
         self.gpu = buffers[0].ordinal if isinstance(buffers[0], GpuMemory) else None
-        self.prepared: Any = None  # for a copy path, by the copier
+        self.cpu_handle: Any = None  # The copier keeps its kernel's form of the region here.
 
     def close(self) -> None:
-        """Release the buffers now, whoever still holds this object. No copy may be using it."""
-        buffers, self.buffers, self.prepared = self.buffers, (), None
-        release(buffers)
+        """Release the buffers now, even if this object is still referenced. No copy may run."""
+        buffers, self.buffers, self.cpu_handle = self.buffers, (), None
+        release_buffers(buffers)
 
     def pieces(self, block: int) -> list[memoryview]:
+        """Return a view of each segment of one block. The region must be in host memory."""
         return [
             memoryview(self.buffers[buffer])[offset + block * stride :][:length]
             for buffer, offset, stride, length in self.layout.segments
         ]
 
 
-def release(buffers: Sequence[object]) -> None:
+# Some blocks of a region, treated as one run of bytes in the order of the ids.
+Span = tuple[Region, Ids]
+
+
+def release_buffers(buffers: Sequence[object]) -> None:
     """Unmap or close those buffers that are an engine's memory. This may take seconds."""
     for buffer in buffers:
         if isinstance(buffer, FileMapping):
             buffer.close()
-    give_back([buffer for buffer in buffers if isinstance(buffer, GpuMemory)])
-
-
-Span = tuple[Region, Ids]  # blocks of a region, seen as one run of bytes
+    release_gpu_memory([buffer for buffer in buffers if isinstance(buffer, GpuMemory)])

@@ -1,142 +1,155 @@
-"""Carries out the leader's orders to copy, and reports on each once it has stopped.
+"""Follows each copy from the leader's command to the worker's report.
 
-A target's label is cleared before its first byte is written, and set after its last.
+1. Check the command against the pools and the sources' stamps.
+2. Clear the targets' stamps, so that a half-written block is never taken for a valid one.
+3. Start the copy on its backend.
+4. Once nothing of the copy touches its blocks any more, stamp the targets if it succeeded.
+5. Report to the leader.
 """
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from kvferry.daemon.transfer_metrics import TransferMetrics
 from kvferry.errors import Cancelled, KvferryError, encode_error
 from kvferry.v1.worker_pb2 import Copy, Notice
-from kvferry_worker.backends.local.backend import Mover
-from kvferry_worker.backends.peer.backend import Peers
-from kvferry_worker.backends.plan import Plan, plan_copy
-from kvferry_worker.backends.relay.backend import Relay
-from kvferry_worker.copy.copier import Copier
+from kvferry_worker.backends.interface import Backend, CopySpec, LeaderChannel
+from kvferry_worker.errors import as_kvferry_error
 from kvferry_worker.memory.inventory import Inventory
 from kvferry_worker.memory.pools import Pool
-from kvferry_worker.transfers.scheduler import as_kvferry_error
-from kvferry_worker.transfers.work import Finish, StreamWork, Work
+from kvferry_worker.transfers.runner import CopyHandle, CopyRunner
+from kvferry_worker.transfers.validation import check_copy
 
+# A copy on storage counts as stuck if it takes longer than this to stop.
 _STUCK_AFTER_S = 0.5
 
 
-class _Running(NamedTuple):
-    order: Copy
-    plan: Plan
-    work: Work
+class _RunningCopy(NamedTuple):
+    command: Copy
+    copy: CopySpec
+    handle: CopyHandle
 
 
-class Copies:
-    """Tracks this worker's running copies, local or between groups, until each has stopped."""
+class CopyExecutor:
+    """Owns the worker's running copies, by stamp. Only the event loop calls it.
+
+    Every command gets exactly one report, and only after its copy has stopped touching its blocks.
+    """
 
     def __init__(
-        self,
-        inventory: Inventory,
-        copier: Copier,
-        peers: Peers,
-        threads: int,
-        outcomes: TransferMetrics,
+        self, inventory: Inventory, backends: Sequence[Backend], metrics: TransferMetrics
     ) -> None:
         self._inventory = inventory
-        self._peers = peers
-        self._mover = Mover(copier, threads)
-        self._outcomes = outcomes
-        self._running: dict[int, _Running] = {}
-        self._one_stopped = asyncio.Event()
+        self._backends = backends
+        self._runner = CopyRunner(backends)
+        self._metrics = metrics
+        self._running: dict[int, _RunningCopy] = {}
+        self._copy_ended = asyncio.Event()
 
     def __len__(self) -> int:
+        """Return the number of copies that are queued or running."""
         return len(self._running)
 
-    def start(self, order: Copy, relay: Relay, send: Callable[[Notice], None]) -> None:
-        finish = partial(self._finish, order, time.perf_counter(), send)
-        plan = None
+    def start(self, command: Copy, leader: LeaderChannel, send: Callable[[Notice], None]) -> None:
+        """Start the copy that `command` describes. `send` gets its report, now or later."""
+        finish = partial(self._finish, command, time.perf_counter(), send)
+        copy = None
         try:
-            if (plan := plan_copy(order, self._inventory.pools)) is None:
+            copy = check_copy(command, self._inventory.pools, leader)
+            if copy is None:
                 finish(None, None, 0)
                 return
-            if plan.target:
-                plan.target.pool.forget(plan.target.ids)
-                plan.target.pool.notes.put(plan.target.ids, order.notes)
-            if work := self._begin(order, plan, relay, partial(finish, plan)):
-                self._running[plan.stamp] = _Running(order, plan, work)
+            if copy.target:
+                copy.target.pool.clear_stamps(copy.target.ids)
+                # The protocol calls block metadata notes.
+                copy.target.pool.block_metadata.put(copy.target.ids, command.notes)
+            if handle := self._runner.start(copy, partial(finish, copy)):
+                self._running[copy.stamp] = _RunningCopy(command, copy, handle)
         except Exception as failure:  # noqa: BLE001 - the leader is told, and other copies go on
-            finish(plan, as_kvferry_error(failure), 0)
-
-    def bear_silence(self, seconds: float) -> None:
-        self._peers.transport.patience_s = seconds
+            finish(copy, as_kvferry_error(failure), 0)
 
     def stop(self, stamp: int) -> None:
+        """Ask a copy to stop. One that has already been reported is ignored."""
         if running := self._running.get(stamp):
-            running.work.stop(Cancelled("the leader stopped the copy"))
+            running.handle.stop(Cancelled("the leader stopped the copy"))
 
-    def hurry(self, stamp: int, priority: int) -> None:
+    def raise_priority(self, stamp: int, priority: int) -> None:
+        """Run the rest of a copy at a higher priority, because an urgent one depends on it."""
         if running := self._running.get(stamp):
-            running.plan.priority = priority
-            running.work.hurry(priority)
+            running.copy.priority = priority  # Copies that it starts through `RunCopy` inherit it.
+            running.handle.raise_priority(priority)
+
+    def set_heartbeat_timeout(self, seconds: float) -> None:
+        """Pass the leader's heartbeat timeout on to the backends."""
+        for backend in self._backends:
+            backend.set_heartbeat_timeout(seconds)
 
     async def stop_all(self, error: KvferryError, pool: Pool | None = None) -> None:
-        """Stop every copy, or all that touch `pool`, and wait for all but those on a stuck disk."""
-        chosen = [r for r in self._running.values() if not pool or r.plan.touches(pool)]
-        for running in chosen:
-            running.work.stop(error)
-        await self._wait_for(r.plan.stamp for r in chosen if not r.plan.disk)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._wait_for(r.plan.stamp for r in chosen), _STUCK_AFTER_S)
+        """Stop every copy, or only those that touch `pool`, and wait for them to end.
 
-    def still_running(self) -> Iterator[Copy]:
-        """Their orders, less any end whose pool has gone: another may have taken its name."""
-        for order, plan, _ in self._running.values():
-            for blocks, end in ((order.source, plan.source), (order.target, plan.target)):
-                if end and self._inventory.pools.get(blocks.pool) is not end.pool:
-                    blocks.Clear()
-            yield order
+        Copies on storage are awaited only briefly, because a disk may hang. Those that are still
+        running afterwards appear in `stuck_commands`.
+        """
+        chosen = [each for each in self._running.values() if not pool or each.copy.touches(pool)]
+        for running in chosen:
+            running.handle.stop(error)
+        await self._wait_for(each.copy.stamp for each in chosen if not each.copy.uses_storage)
+        with contextlib.suppress(TimeoutError):
+            all_ended = self._wait_for(each.copy.stamp for each in chosen)
+            await asyncio.wait_for(all_ended, _STUCK_AFTER_S)
+
+    def stuck_commands(self) -> Iterator[Copy]:
+        """Yield the commands of the copies that are still running after `stop_all`.
+
+        A side whose pool has been detached is cleared, because a new pool may have taken its name.
+        """
+        for command, copy, _ in self._running.values():
+            for named, blocks in ((command.source, copy.source), (command.target, copy.target)):
+                if blocks and self._inventory.pools.get(named.pool) is not blocks.pool:
+                    named.Clear()
+            yield command
 
     async def _wait_for(self, stamps: Iterable[int]) -> None:
         for stamp in stamps:
             while stamp in self._running:
-                self._one_stopped.clear()
-                await self._one_stopped.wait()
-
-    def _begin(self, order: Copy, plan: Plan, relay: Relay, finish: Finish) -> Work | None:
-        if plan.crossing:
-            return self._peers.start(plan, order.ticket, finish)
-        if plan.source is None or plan.target is None:
-            return StreamWork(partial(relay.run, plan, self._mover.windows(plan)), finish)
-        return self._mover.start(plan, finish)
+                self._copy_ended.clear()
+                await self._copy_ended.wait()
 
     def _finish(
         self,
-        order: Copy,
+        command: Copy,
         started_at: float,
         send: Callable[[Notice], None],
-        plan: Plan | None,
+        copy: CopySpec | None,
         error: KvferryError | None,
         moved_bytes: int,
     ) -> None:
+        """Update the targets' stamps, and report. `copy` is None if it was empty or invalid."""
         notice = Notice()
-        report, stamp = notice.report, order.stamp
+        report, stamp = notice.report, command.stamp
         try:
             if error is not None:
-                if plan and plan.source:
-                    report.lost_ids = plan.source.pool.unlabelled(plan.source.ids).tobytes()
-                if plan and plan.target:
-                    plan.target.pool.forget(plan.target.ids)
-            elif plan and plan.target:
-                plan.target.pool.label(plan.target.ids, stamp)
+                if copy and copy.source:
+                    # A source that has lost its stamp since the check was found damaged.
+                    report.lost_ids = copy.source.pool.empty_among(copy.source.ids).tobytes()
+                if copy and copy.target:
+                    copy.target.pool.clear_stamps(copy.target.ids)
+            elif copy and copy.target:
+                copy.target.pool.set_stamps(copy.target.ids, stamp)
         except Exception as failure:  # noqa: BLE001 - a copy that is not reported never ends
             error = as_kvferry_error(failure)
         if error is not None:
             report.error.CopyFrom(encode_error(error))
         if self._running.pop(stamp, None):
-            self._one_stopped.set()
-        report.stamp, report.bytes = stamp, moved_bytes
-        report.seconds = seconds = time.perf_counter() - started_at
+            self._copy_ended.set()
+        seconds = time.perf_counter() - started_at
+        report.stamp, report.bytes, report.seconds = stamp, moved_bytes, seconds
         send(notice)
-        name, route = order.ticket.stamp or stamp, plan.route if plan else "none"
-        self._outcomes.record(name, route, error, moved_bytes, seconds)
+        # Between groups, both sides log the transfer under the receiver's stamp.
+        transfer_id = command.ticket.stamp or stamp
+        route = copy.route if copy else "none"
+        self._metrics.record(transfer_id, route, error, moved_bytes, seconds)

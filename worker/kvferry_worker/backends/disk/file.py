@@ -1,4 +1,4 @@
-"""One file that this process alone has open, used in the best way that its file system allows."""
+"""A locked file that uses direct I/O and preallocation where its file system supports them."""
 
 import contextlib
 import ctypes
@@ -17,22 +17,26 @@ from kvferry.daemon.settings import StartupError
 
 T = TypeVar("T")
 
-# Of buffers, offsets and lengths. No disk in use needs more for direct I/O.
+# Direct I/O needs aligned buffers, offsets and lengths. No current disk needs more than this.
 ALIGNMENT = 4096
 
-# Not os.posix_fallocate: where the file system cannot reserve, that writes to every page instead.
+# os.posix_fallocate is avoided because it writes to every page if the file system cannot reserve.
 _fallocate = ctypes.CDLL(None, use_errno=True).fallocate
 _fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 
 class File:
-    """Methods raise OSError. The lock lasts until the process ends."""
+    """Owns a file's descriptor and an exclusive lock on it, until the process ends.
+
+    Any thread may read and write, and failures raise OSError. Each call is timed, so that the event
+    loop can tell a hung disk from `longest_wait_s` without touching it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.direct = False
         self.reserved = True
-        self._calls_began_at: dict[int, float] = {}  # of the calls under way, by thread
+        self._call_started_at: dict[int, float] = {}  # For the calls in progress, by thread.
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
             raise StartupError(f"{path} is not a regular file")
@@ -47,16 +51,17 @@ class File:
 
     @property
     def allocated_bytes(self) -> int:
+        """The space that the file takes on the disk, which is less than `size` if it is sparse."""
         return os.fstat(self._descriptor).st_blocks * 512
 
     @property
     def longest_wait_s(self) -> float:
-        """How long the oldest read, write or sync that is under way has taken so far."""
+        """How long the oldest read, write or sync in progress has taken so far."""
         now = time.monotonic()
-        return now - min(self._calls_began_at.copy().values(), default=now)
+        return now - min(self._call_started_at.copy().values(), default=now)
 
-    def bypass_cache(self) -> None:
-        """Use direct I/O if it works. Some file systems take the flag, and refuse the reads."""
+    def try_direct_io(self) -> None:
+        """Use direct I/O if it works. Some file systems accept the flag but refuse the reads."""
         flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
         try:
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
@@ -68,31 +73,35 @@ class File:
         self.direct = True
 
     def make_private(self) -> None:
-        with contextlib.suppress(OSError):  # not every file system has permissions
+        """Let only the owner read and write the file."""
+        with contextlib.suppress(OSError):  # Not every file system has permissions.
             os.fchmod(self._descriptor, 0o600)
 
-    def shorten(self, size: int) -> None:
+    def truncate_to(self, size: int) -> None:
+        """Shrink the file to `size`, if it is larger."""
         if self.size > size:
             os.ftruncate(self._descriptor, size)
 
     def reserve(self, size: int) -> None:
+        """Allocate `size` bytes. Where the file system cannot, make a sparse file of that size."""
         before = self.size
         if _fallocate(self._descriptor, 0, 0, size) == 0:
             return
-        if (number := ctypes.get_errno()) not in (errno.EOPNOTSUPP, errno.ENOSYS):
-            self.shorten(before)
+        number = ctypes.get_errno()
+        if number not in (errno.EOPNOTSUPP, errno.ENOSYS):
+            self.truncate_to(before)
             raise OSError(number, os.strerror(number))
         self.reserved = False
         os.ftruncate(self._descriptor, size)
 
     def read(self, offset: int, length: int) -> bytes:
-        """Zeros stand for what lies past the end."""
-        buffer = _aligned(length)
+        """Return `length` bytes from `offset`, padded with zeros past the end of the file."""
+        buffer = _aligned_buffer(length)
         self.read_into(offset, buffer)
         return buffer.tobytes()
 
     def read_into(self, offset: int, buffer: memoryview) -> bool:
-        """False if the file ends first."""
+        """Fill `buffer` from `offset`. Return False if the file ends first."""
         while (count := self._timed(os.preadv, [buffer], offset)) < len(buffer):
             if count == 0 or offset + count >= self.size:
                 return False
@@ -100,13 +109,15 @@ class File:
         return True
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
+        """Write all of `data` at `offset`."""
         while (count := self._timed(os.pwrite, data, offset)) < len(data):
             if count == 0:
                 raise OSError(errno.EIO, "nothing could be written")
             offset, data = offset + count, data[count:]
 
     def write_durably(self, offset: int, data: bytes) -> None:
-        buffer = _aligned(len(data))
+        """Write `data`, which need not be aligned in memory, and sync the file."""
+        buffer = _aligned_buffer(len(data))
         buffer[:] = data
         self.write(offset, buffer)
         self.sync()
@@ -115,12 +126,13 @@ class File:
         self._timed(os.fsync)
 
     def _timed(self, call: Callable[..., T], *arguments: Any) -> T:
-        self._calls_began_at[thread := threading.get_ident()] = time.monotonic()
+        thread = threading.get_ident()
+        self._call_started_at[thread] = time.monotonic()
         try:
             return call(self._descriptor, *arguments)
         finally:
-            del self._calls_began_at[thread]
+            del self._call_started_at[thread]
 
 
-def _aligned(length: int) -> memoryview:
+def _aligned_buffer(length: int) -> memoryview:
     return memoryview(mmap.mmap(-1, length, mmap.MAP_PRIVATE))

@@ -1,4 +1,7 @@
-"""What both of a pool's files start with: whose blocks they hold, and what the bytes mean."""
+"""The header of both disk files, which says whose blocks they hold and in which format.
+
+A header is the magic bytes, the version, the fields as JSON padded with spaces, and a checksum.
+"""
 
 import json
 import struct
@@ -14,8 +17,8 @@ from kvferry.types.format import Format, mismatch
 HEADER_BYTES = 8192
 VERSION = 1
 MAGIC = b"kvferry\n"
-# With the checksum at the end, the part that no later version may change.
-_START = struct.Struct("<8sI")
+# No later version may move the magic bytes, the version number or the checksum at the end.
+_PREFIX = struct.Struct("<8sI")
 _CHECKSUM_BYTES = 8
 _FormatField = Annotated[str, Field(pattern=f"^({'|'.join(f.name for f in fields(Format))})$")]
 
@@ -23,45 +26,58 @@ _FormatField = Annotated[str, Field(pattern=f"^({'|'.join(f.name for f in fields
 @with_config(ConfigDict(extra="forbid", strict=True))
 @dataclass(frozen=True)
 class Header:
-    """A header's content. The constraints are checked only when one is read from a file."""
+    """A header's fields, whose names are part of the disk format.
+
+    The constraints are checked only when a header is read from a file.
+    """
 
     group: str
     rank: int
     ranks: int
-    block_bytes: Annotated[int, Field(gt=0)]  # It is zero while unknown, but is never written so.
+    block_bytes: Annotated[int, Field(gt=0)]  # Zero means unknown, and is never written.
     format: Format
-    configured: list[_FormatField]  # those that came from settings, not from an engine
-    memo: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""  # the leader's, in hexadecimal
+    # The fields of `format` that came from the settings, rather than from an engine.
+    configured: list[_FormatField]
+    # The leader's group metadata, in hexadecimal.
+    memo: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""
 
     def encode(self) -> bytes:
+        """Return the header as exactly HEADER_BYTES bytes."""
         text = json.dumps(asdict(self), ensure_ascii=False).encode()
-        body = (_START.pack(MAGIC, VERSION) + text).ljust(HEADER_BYTES - _CHECKSUM_BYTES)
+        body = (_PREFIX.pack(MAGIC, VERSION) + text).ljust(HEADER_BYTES - _CHECKSUM_BYTES)
         return body + xxh3_64_digest(body)
 
     @classmethod
     def decode(cls, data: bytes) -> Self | None:
-        """Read a header. Returns None if it is damaged, makes no sense, or is no header at all."""
+        """Parse a header. Return None if it is damaged, is invalid or is no header at all.
+
+        Raise Unsupported if a later version of kvferry wrote it.
+        """
         body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
         if not body.startswith(MAGIC) or xxh3_64_digest(body) != checksum:
             return None
-        if (version := _START.unpack_from(body)[1]) > VERSION:
-            raise Unsupported(f"its disk format version is {version}, and this is {VERSION}")
+        _, version = _PREFIX.unpack_from(body)
+        if version > VERSION:
+            raise Unsupported(
+                f"its disk format version is {version}, and this kvferry reads up to {VERSION}"
+            )
         try:
-            return TypeAdapter(cls).validate_json(body[_START.size :])
+            return TypeAdapter(cls).validate_json(body[_PREFIX.size :])
         except ValidationError as invalid:
             if any(error["type"] == "unexpected_keyword_argument" for error in invalid.errors()):
                 raise Unsupported(
                     "its header has a field from a later version of kvferry"
                 ) from None
             return None
-        except KvferryError:  # from the format's own checks
+        except KvferryError:  # `Format` has refused one of its fields.
             return None
 
-    def check_serves(self, wanted: "Header") -> None:
-        """Whether a worker with these settings may have the blocks.
+    def check_compatible(self, wanted: "Header") -> None:
+        """Raise FormatMismatch unless a worker whose settings give `wanted` may use the blocks.
 
-        What an engine stated may be left out, since the next engine is checked against it. What
-        the settings stated may not: leaving out --model-id must not open another model's files.
+        The settings may omit a field that an engine stated, because the next engine is checked
+        against it. They may not omit a field that earlier settings stated: leaving out --model-id
+        must not open another model's files.
         """
         for name in ("group", "rank", "ranks"):
             if getattr(self, name) != getattr(wanted, name):

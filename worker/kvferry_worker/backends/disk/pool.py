@@ -1,8 +1,11 @@
-"""Blocks in the slots of the data file, each with a record in the index file.
+"""The disk pool: each block has a slot in the data file and a record in the index file.
 
-A record is cleared before its slot is written, and set after: so whenever the worker is killed, a
-block is whole or empty. Nothing is synced. What a power loss leaves is caught by the checksum.
-The event loop touches only the copy of the records that is in memory, since a disk can hang.
+A record holds the block's label and its checksum. It is cleared before the slot is written and set
+afterwards, so a block is either whole or empty whenever the worker is killed. Blocks are not
+synced: the checksum catches whatever a power loss leaves behind.
+
+The records are also kept in memory. The event loop touches only that copy, because a disk can hang,
+and the pool's threads write the changed (dirty) pages of it to the index file.
 """
 
 import contextlib
@@ -23,104 +26,146 @@ from kvferry.validation import limits
 from kvferry.validation.ids import ID, STAMP, Ids, distinct
 from kvferry_worker.backends.disk.file import ALIGNMENT
 from kvferry_worker.backends.disk.header import HEADER_BYTES
+from kvferry_worker.backends.disk.staging import StagingBuffers, views_in_place
 from kvferry_worker.backends.disk.volume import Volume
-from kvferry_worker.memory.pools import Pool, count_blocks
-from kvferry_worker.transfers.scheduler import Job, Scheduler
+from kvferry_worker.copy.copier import Copier
+from kvferry_worker.memory.pools import PoolBlocks, count_blocks
+from kvferry_worker.memory.storage import StoragePool
+from kvferry_worker.threads.scheduler import Job, Scheduler
 
 log = logging.getLogger("kvferry.worker")
 
-_RECORD = np.dtype([("stamp", STAMP), ("checksum", "<u8"), ("note", BLOCK_METADATA)])
+_RECORD = np.dtype([("stamp", STAMP), ("checksum", "<u8"), ("metadata", BLOCK_METADATA)])
 _RECORDS_PER_PAGE = ALIGNMENT // _RECORD.itemsize
-# Enough requests under way to keep a disk busy, each of which may need a slot of memory.
-_BYTES_UNDER_WAY = 64 << 20
+# There are enough threads to keep this many bytes in flight, which keeps a disk busy. More would
+# waste memory, since each thread may need a staging buffer.
+_BYTES_IN_FLIGHT = 64 << 20
 _MIN_THREADS, _MAX_THREADS = 2, 16
 
 
-class DiskPool(Pool):
-    """`read`, `write` and `commit` are for the threads of `scheduler`. A slot is aligned memory."""
+class DiskPool(StoragePool):
+    """Owns the slots and records of a volume, and the threads (`scheduler`) that do its I/O."""
 
-    def __init__(self, volume: Volume, block_bytes: int) -> None:
-        self.slot_bytes = -(-block_bytes // ALIGNMENT) * ALIGNMENT
-        # Slots that lie at multiples of their size straddle fewer of a disk's own large units.
-        self._padding = -HEADER_BYTES % self.slot_bytes
-        room = max(volume.room_bytes - self._padding, 0)
-        capacity = count_blocks("disk", room, self.slot_bytes + _RECORD.itemsize)
+    def __init__(self, volume: Volume, block_bytes: int, copier: Copier) -> None:
+        """Load the records, and resize the files to fit a whole number of blocks. This blocks."""
+        self._slot_bytes = slot_bytes = -(-block_bytes // ALIGNMENT) * ALIGNMENT
+        # Slots that start at multiples of their size straddle fewer of a disk's internal units.
+        self._padding = -HEADER_BYTES % slot_bytes
+        usable_bytes = max(volume.usable_bytes - self._padding, 0)
+        capacity = count_blocks("disk", usable_bytes, slot_bytes + _RECORD.itemsize)
         super().__init__("disk", POOL_KIND_DISK, capacity, block_bytes)
-        threads = min(max(_BYTES_UNDER_WAY // self.slot_bytes, _MIN_THREADS), _MAX_THREADS)
+        threads = min(max(_BYTES_IN_FLIGHT // slot_bytes, _MIN_THREADS), _MAX_THREADS)
         self.scheduler = Scheduler(threads, "disk")
         self.lost_blocks = 0
         self._volume = volume
+        self._staging = StagingBuffers(copier, block_bytes, slot_bytes)
         self._checksums = np.zeros(capacity, _RECORD["checksum"])
-        self._recording = threading.Lock()
-        self._stale_pages: set[int] = set()
+        self._index_lock = threading.Lock()
+        self._dirty_pages: set[int] = set()
         self._flush_is_queued = False
         self._load_records()
-        volume.resize(self._padding + capacity * self.slot_bytes, capacity * _RECORD.itemsize)
+        volume.resize(self._padding + capacity * slot_bytes, capacity * _RECORD.itemsize)
 
-    def read(self, block: int, slot: memoryview) -> None:
-        if not (stamp := int(self._labels[block])):
+    def read_blocks(self, ids: Ids, target: PoolBlocks) -> None:
+        if views := views_in_place(target, self._slot_bytes):
+            for block, view in zip(ids.tolist(), views, strict=True):
+                self._read_slot(block, view)
+            return
+        staged = self._staging.view()
+        for position, block in enumerate(ids.tolist()):
+            self._read_slot(block, staged)
+            self._staging.copy_to(target.part(position, 1))
+
+    def write_blocks(self, source: PoolBlocks, ids: Ids, stamp: int) -> None:
+        if views := views_in_place(source, self._slot_bytes):
+            for block, view in zip(ids.tolist(), views, strict=True):
+                self._write_slot(block, view, stamp)
+            return
+        staged = self._staging.view()
+        for position, block in enumerate(ids.tolist()):
+            if source.pool is self:
+                self._read_slot(int(source.ids[position]), staged)
+            else:
+                self._staging.copy_from(source.part(position, 1))
+            self._write_slot(block, staged, stamp)
+
+    def commit(self, ids: Ids, stamp: int) -> None:
+        self.set_stamps(ids, stamp)
+        self._mark_dirty(ids)
+        self._flush_index(ids)
+
+    def clear_stamps(self, ids: Ids) -> None:
+        """Mark these blocks as empty now, and clear their records on disk in the background."""
+        super().clear_stamps(ids)
+        self._mark_dirty(ids)
+        if not self._flush_is_queued:
+            self._flush_is_queued = True
+            self._run_before_copies(self._run_queued_flush, self._on_queued_flush_done)
+
+    def save_group_metadata(
+        self, metadata: bytes, on_done: Callable[[KvferryError | None], object]
+    ) -> None:
+        self._volume.update_header(memo=metadata.hex())
+        self._run_before_copies(self._write_header_if_changed, on_done)
+
+    def _read_slot(self, block: int, buffer: memoryview) -> None:
+        """Read one block into aligned memory, and verify it. A bad block is marked as empty."""
+        stamp = int(self._stamps[block])
+        if not stamp:
             raise BlockEmpty(f"block {block} of pool disk holds nothing", pool="disk", id=block)
         try:
-            whole = self._volume.data.read_into(self._offset(block), slot)
+            complete = self._volume.data.read_into(self._slot_offset(block), buffer)
         except OSError as error:
-            raise self._lose(block, IoError, f"cannot be read: {error.strerror}") from None
-        if not whole or self._checksum(block, stamp, slot) != self._checksums[block]:
-            raise self._lose(block, ChecksumMismatch, "is damaged")
+            raise self._mark_lost(block, IoError, f"cannot be read: {error.strerror}") from None
+        if not complete or self._checksum(block, stamp, buffer) != self._checksums[block]:
+            raise self._mark_lost(block, ChecksumMismatch, "is damaged")
 
-    def write(self, block: int, slot: memoryview, stamp: int) -> None:
-        """Forget the block first, and commit it afterwards."""
-        self._seal()
-        self._flush([block])
-        self._checksums[block] = self._checksum(block, stamp, slot)
+    def _write_slot(self, block: int, buffer: memoryview, stamp: int) -> None:
+        """Write one block from aligned memory. Its stamp must have been cleared."""
+        self._write_header_if_changed()
+        self._flush_index([block])  # The old record must be gone before the slot changes.
+        self._checksums[block] = self._checksum(block, stamp, buffer)
         try:
-            self._volume.data.write(self._offset(block), slot)
+            self._volume.data.write(self._slot_offset(block), buffer)
         except OSError as error:
             cause = f"cannot write block {block} to {self._volume.data.path}: {error.strerror}"
             raise IoError(cause, pool="disk", id=block) from None
 
-    def commit(self, ids: Ids, stamp: int) -> None:
-        self.label(ids, stamp)
-        self._mark_stale(ids)
-        self._flush(ids)
-
-    def forget(self, ids: Ids) -> None:
-        super().forget(ids)
-        self._mark_stale(ids)
-        if not self._flush_is_queued:
-            self._flush_is_queued = True
-            self._run_first(self._flush_in_turn, self._flush_has_ended)
-
-    def seal_soon(self, done: Callable[[KvferryError | None], object]) -> None:
-        """Bring the headers up to date. `done` is called on another thread."""
-        self._run_first(self._seal, done)
-
-    def _run_first(
-        self, task: Callable[[], None], done: Callable[[KvferryError | None], object]
+    def _run_before_copies(
+        self, task: Callable[[], None], on_done: Callable[[KvferryError | None], object]
     ) -> None:
-        first = limits.MAX_PRIORITY + 1
-        self.scheduler.submit(
-            Job(lambda *_: task(), 1, 1, first, math.inf, lambda j: done(j.error))
+        """Run `task` on one of the pool's threads, ahead of every queued copy."""
+        job = Job(
+            run_chunk=lambda *_: task(),
+            total_bytes=1,
+            chunk_bytes=1,
+            priority=limits.MAX_PRIORITY + 1,
+            deadline=math.inf,
+            on_stopped=lambda job: on_done(job.error),
         )
+        self.scheduler.submit(job)
 
-    def _seal(self) -> None:
-        if not self._volume.sealed:
-            self._flush(range(self.capacity))
-            self._volume.seal()
+    def _write_header_if_changed(self) -> None:
+        if not self._volume.header_is_written:
+            # Cleared records go first, or old blocks could be found under the new header.
+            self._flush_index(range(self.capacity))
+            self._volume.write_header()
 
-    def _offset(self, block: int) -> int:
-        return HEADER_BYTES + self._padding + block * self.slot_bytes
+    def _slot_offset(self, block: int) -> int:
+        return HEADER_BYTES + self._padding + block * self._slot_bytes
 
-    def _checksum(self, block: int, stamp: int, slot: memoryview) -> int:
-        seed = xxh3_64_intdigest(
-            struct.pack("<QQ", block, stamp) + self.notes.rows[block].tobytes()
-        )
-        return xxh3_64_intdigest(slot[: self.block_bytes], seed)
+    def _checksum(self, block: int, stamp: int, buffer: memoryview) -> int:
+        """Hash a block together with its id and label, so that a misplaced block fails too."""
+        identity = struct.pack("<QQ", block, stamp) + self.block_metadata.rows[block].tobytes()
+        return xxh3_64_intdigest(buffer[: self.block_bytes], xxh3_64_intdigest(identity))
 
-    def _lose(self, block: int, kind: type[KvferryError], why: str) -> KvferryError:
-        with self._recording:
-            self.lost_blocks += bool(self._labels[block])
-            self.forget(np.array([block], ID))
-        return kind(f"block {block} of {self._volume.data.path} {why}", pool="disk", id=block)
+    def _mark_lost(self, block: int, error_class: type[KvferryError], cause: str) -> KvferryError:
+        """Count a bad block and mark it as empty. Return the error to raise."""
+        with self._index_lock:
+            self.lost_blocks += bool(self._stamps[block])
+            self.clear_stamps(np.array([block], ID))
+        message = f"block {block} of {self._volume.data.path} {cause}"
+        return error_class(message, pool="disk", id=block)
 
     def _load_records(self) -> None:
         index = self._volume.index
@@ -130,60 +175,75 @@ class DiskPool(Pool):
         try:
             index.read_into(HEADER_BYTES, pages)
         except OSError:
+            # Read page by page, so that an unreadable page empties only its own blocks.
             for start in range(0, len(pages), ALIGNMENT):
-                with contextlib.suppress(OSError):  # its blocks are empty
+                with contextlib.suppress(OSError):
                     index.read_into(HEADER_BYTES + start, pages[start : start + ALIGNMENT])
-        self._check_cut_off(records[self.capacity :])
-        self._labels[:count] = records["stamp"][: self.capacity]
-        self._checksums[:count] = records["checksum"][: self.capacity]
-        self.notes.put(slice(count), records["note"][: self.capacity].tobytes())
+        self._check_shrinking(records[self.capacity :])
+        kept = records[: self.capacity]
+        self._stamps[:count] = kept["stamp"]
+        self._checksums[:count] = kept["checksum"]
+        self.block_metadata.put(slice(count), kept["metadata"].tobytes())
 
-    def _check_cut_off(self, records: NDArray[np.void]) -> None:
-        """Refuse a smaller size if it would lose blocks that were written by id.
+    def _check_shrinking(self, dropped: NDArray[np.void]) -> None:
+        """Refuse a smaller --disk-size if the dropped records include blocks written by id.
 
-        A block with a note is a cache's, which can do without it.
+        A block with metadata belongs to the prefix cache, which can do without it.
         """
-        held, path = records["stamp"] != 0, self._volume.index.path
-        if len(by_id := np.flatnonzero(held & (records["note"] == np.zeros(1, BLOCK_METADATA)))):
-            slots_bytes = (self.capacity + by_id[-1] + 1) * (self.slot_bytes + _RECORD.itemsize)
+        path = self._volume.index.path
+        in_use = dropped["stamp"] != 0
+        has_no_metadata = dropped["metadata"] == np.zeros(1, BLOCK_METADATA)
+        by_id = np.flatnonzero(in_use & has_no_metadata)
+        if len(by_id):
+            blocks_needed = self.capacity + by_id[-1] + 1
+            blocks_bytes = blocks_needed * (self._slot_bytes + _RECORD.itemsize)
             raise InvalidLayout(
                 f"a smaller --disk-size would lose {len(by_id):,} blocks of {path} that were"
-                f" written by id; give {2 * HEADER_BYTES + self._padding + slots_bytes} or more,"
+                f" written by id; give {2 * HEADER_BYTES + self._padding + blocks_bytes} or more,"
                 " or --disk-reset to erase the whole pool"
             )
-        if count := np.count_nonzero(held):
+        if count := np.count_nonzero(in_use):
             log.warning("the smaller --disk-size drops %d cached blocks of %s", count, path)
 
-    def _mark_stale(self, ids: Ids) -> None:
-        self._stale_pages.update(distinct(ids // _RECORDS_PER_PAGE).tolist())
+    def _mark_dirty(self, ids: Ids) -> None:
+        self._dirty_pages.update(distinct(ids // _RECORDS_PER_PAGE).tolist())
 
-    def _flush_in_turn(self) -> None:
+    def _run_queued_flush(self) -> None:
         self._flush_is_queued = False
-        self._flush([])
+        self._flush_index([])
 
-    def _flush_has_ended(self, error: KvferryError | None) -> None:
-        if error:  # It may never have run, as when no thread could be started.
+    def _on_queued_flush_done(self, error: KvferryError | None) -> None:
+        if error:  # The flush may never have run, as when no thread could be started.
             self._flush_is_queued = False
 
-    def _flush(self, needed: Iterable[int]) -> None:
-        """Bring the index up to date. A page that cannot be written fails its own blocks alone."""
-        failed = {}
-        with self._recording:
-            for page in sorted(self._stale_pages):
-                self._stale_pages.remove(page)  # first, as it may change again meanwhile
+    def _flush_index(self, needed_blocks: Iterable[int]) -> None:
+        """Write every dirty page of the index.
+
+        Raise IoError only if a page that failed has the record of one of `needed_blocks`, so that
+        a bad sector affects no other blocks.
+        """
+        failures: dict[int, str | None] = {}  # The cause, by page.
+        with self._index_lock:
+            for page in sorted(self._dirty_pages):
+                # The page is marked clean first, because it may change again during the write.
+                self._dirty_pages.remove(page)
                 try:
-                    self._write_page(page)
+                    self._write_index_page(page)
                 except OSError as error:
-                    self._stale_pages.add(page)
-                    failed[page] = error.strerror
-        for block in needed if failed else ():
-            if (page := block // _RECORDS_PER_PAGE) in failed:
-                cause = f"cannot write to {self._volume.index.path}: {failed[page]}"
+                    self._dirty_pages.add(page)
+                    failures[page] = error.strerror
+        if not failures:
+            return
+        for block in needed_blocks:
+            page = block // _RECORDS_PER_PAGE
+            if page in failures:
+                cause = f"cannot write to {self._volume.index.path}: {failures[page]}"
                 raise IoError(cause, pool="disk", id=block)
 
-    def _write_page(self, page: int) -> None:
+    def _write_index_page(self, page: int) -> None:
         blocks = slice(page * _RECORDS_PER_PAGE, (page + 1) * _RECORDS_PER_PAGE)
-        records = np.empty(len(self._labels[blocks]), _RECORD)
-        records["stamp"], records["checksum"] = self._labels[blocks], self._checksums[blocks]
-        records["note"] = self.notes.rows[blocks]
+        records = np.empty(len(self._stamps[blocks]), _RECORD)
+        records["stamp"] = self._stamps[blocks]
+        records["checksum"] = self._checksums[blocks]
+        records["metadata"] = self.block_metadata.rows[blocks]
         self._volume.index.write(HEADER_BYTES + page * ALIGNMENT, records.tobytes())

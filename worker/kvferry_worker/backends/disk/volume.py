@@ -1,6 +1,7 @@
-"""A pool's two files as a whole: whether they are this worker's to use, and how large they are.
+"""A volume: the disk pool's index file and data file, opened, checked and sized together.
 
-Together they never pass the size that was given. Files that are refused are left as they were.
+The two files together never exceed --disk-size. Files that belong to another worker or another
+model are refused, and left unchanged.
 """
 
 import shutil
@@ -18,14 +19,23 @@ _CURE = "give another --disk-dir, or --disk-reset to erase it"
 
 
 class Volume:
-    """Owns the index file, the data file, and the header that both begin with."""
+    """Owns the index file, the data file, and the header that both begin with.
+
+    The header is written only when something is first stored, so files that were never used are
+    tied to no format.
+    """
 
     def __init__(self, folder: Path, size: int, wanted: Header, reset: bool = False) -> None:
-        """`wanted` is what the settings say. `header` adds what the files say."""
-        self.room_bytes = size - 2 * HEADER_BYTES  # for slots and their records
-        if self.room_bytes < 0:
+        """Open or create the files, or raise StartupError. With `reset`, erase them.
+
+        `wanted` is the header according to the settings. `self.header` becomes the files' own, if
+        they have one that is compatible with it.
+        """
+        self.folder = folder
+        self.usable_bytes = size - 2 * HEADER_BYTES  # This is left for slots and their records.
+        if self.usable_bytes < 0:
             raise StartupError(f"--disk-size of {format_size(size)} is less than one block")
-        self._sealing = threading.Lock()
+        self._header_lock = threading.Lock()
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self.index = File(folder / f"{wanted.group}.{wanted.rank}.index")
@@ -34,33 +44,36 @@ class Volume:
             for file in (self.index, self.data):
                 file.make_private()
                 if not found:
-                    file.shorten(0)
-            self.data.bypass_cache()
+                    file.truncate_to(0)
+            self.data.try_direct_io()
         except OSError as error:
             where = error.filename or folder
             raise StartupError(f"cannot keep a disk pool at {where}: {error.strerror}") from None
         self.header = replace(found[0], configured=wanted.configured) if found else wanted
-        self._sealed = self.header if found == [self.header] * 2 else None
+        both_up_to_date = found == [self.header, self.header]
+        self._written_header = self.header if both_up_to_date else None
 
     @property
     def mode(self) -> str:
+        """How the data file is used, for `kvferry status`: for example "direct, reserved"."""
         direct, reserved = self.data.direct, self.data.reserved
         return f"{'direct' if direct else 'buffered'}, {'reserved' if reserved else 'sparse'}"
 
     @property
-    def sealed(self) -> bool:
-        return self._sealed is self.header
+    def header_is_written(self) -> bool:
+        """Whether both files begin with the current `header`."""
+        return self._written_header is self.header
 
     @property
     def longest_wait_s(self) -> float:
-        """How long the disk has left its oldest open call unanswered."""
+        """How long the oldest unfinished call to either file has taken so far."""
         return max(self.data.longest_wait_s, self.index.longest_wait_s)
 
     def resize(self, data_bytes: int, index_bytes: int) -> None:
-        """The sizes leave out the headers."""
-        # The index is cut first, so that a kill leaves no record whose slot is gone.
+        """Reserve this many bytes after each file's header, and drop whatever lies beyond."""
+        # The index is truncated first, so that a kill leaves no record whose slot is gone.
         sizes = {self.index: HEADER_BYTES + index_bytes, self.data: HEADER_BYTES + data_bytes}
-        needed, folder = sum(sizes.values()), self.data.path.parent
+        needed, folder = sum(sizes.values()), self.folder
         try:
             room = shutil.disk_usage(folder).free + sum(file.allocated_bytes for file in sizes)
             if needed > room:
@@ -69,51 +82,60 @@ class Volume:
                     f" {format_size(room)}"
                 )
             for file, size in sizes.items():
-                file.shorten(size)
+                file.truncate_to(size)
             for file, size in sizes.items():
                 file.reserve(size)
         except OSError as error:
             cause = f"cannot reserve {format_size(needed)} in {folder}: {error.strerror}"
             raise IoError(cause) from None
 
-    def describe(self, **fields: Any) -> None:
-        """Change the header. It is written when the files are next sealed."""
-        if (header := replace(self.header, **fields)) != self.header:
+    def update_header(self, **fields: Any) -> None:
+        """Change fields of the header in memory. The next `write_header` stores them."""
+        header = replace(self.header, **fields)
+        if header != self.header:
             self.header = header
 
-    def seal(self) -> None:
-        """Call it before writing a block. Files that never got one are tied to no format."""
-        with self._sealing:
-            if self._sealed is (header := self.header):
+    def write_header(self) -> None:
+        """Write and sync the header of both files, if it has changed. Do so before any block."""
+        with self._header_lock:
+            header = self.header  # The event loop may replace it meanwhile.
+            if self._written_header is header:
                 return
             try:
-                self.index.sync()  # no label from before may turn up under the new header
+                # After a power loss, no cleared record may reappear under the new header.
+                self.index.sync()
                 for file in (self.index, self.data):
                     file.write_durably(0, header.encode())
             except OSError as error:
-                raise IoError(
-                    f"cannot write to {self.data.path.parent}: {error.strerror}"
-                ) from None
-            self._sealed = header
+                raise IoError(f"cannot write to {self.folder}: {error.strerror}") from None
+            self._written_header = header
 
     def _read_headers(self, wanted: Header) -> list[Header]:
-        """Those that are whole. Either stands in for the other."""
-        found, starts = [], {file: _read_start(file) for file in (self.index, self.data)}
+        """Return the headers that are intact. One is enough, since both files have the same.
+
+        Raise StartupError if a header does not fit `wanted`, or if there is none and the files
+        hold something else.
+        """
+        found = []
+        starts = {file: _read_start(file) for file in (self.index, self.data)}
         for file, start in starts.items():
             try:
                 if header := Header.decode(start):
-                    header.check_serves(wanted)
+                    header.check_compatible(wanted)
                     found.append(header)
             except KvferryError as error:
                 raise StartupError(f"cannot use {file.path}: {error}; {_CURE}") from None
         if starts[self.index].startswith(MAGIC):
-            del starts[self.index]  # beside a blank data file, it was cut short in sealing
-        if not found and (strangers := [file for file, start in starts.items() if any(start)]):
-            raise StartupError(f"{strangers[0].path} is damaged, or is not a disk pool; {_CURE}")
+            # If the data file is blank, the worker died while it wrote its very first header.
+            del starts[self.index]
+        unrecognized = [file for file, start in starts.items() if any(start)]
+        if unrecognized and not found:
+            raise StartupError(f"{unrecognized[0].path} is damaged, or is not a disk pool; {_CURE}")
         return found
 
 
 def _read_start(file: File) -> bytes:
+    """Return the bytes where the header belongs. Unreadable ones count as a damaged header."""
     try:
         return file.read(0, HEADER_BYTES)
     except OSError:

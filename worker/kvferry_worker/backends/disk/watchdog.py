@@ -1,4 +1,4 @@
-"""Notices a disk that has stopped answering, so that the leader promises no blocks from it."""
+"""Detects a disk that has stopped answering, so that the leader promises no hits from it."""
 
 import logging
 
@@ -9,24 +9,25 @@ log = logging.getLogger("kvferry.worker")
 _STALLED_AFTER_S = 2.0
 
 
-class DiskWatch:
-    """Judges from the calls that are under way. It never touches the disk itself."""
+class DiskWatchdog:
+    """Watches how long the calls in progress have taken. It never touches the disk itself."""
 
     def __init__(self, volume: Volume) -> None:
         self._volume = volume
-        self._was_slow = self._stalled = False
+        self._was_slow = False
+        self._stalled = False
 
-    def check(self, silence_limit_s: float) -> bool:
+    def check_stalled(self, heartbeat_timeout_s: float) -> bool:
         """Return whether the disk has stalled, and log when that changes. Call it regularly."""
-        # This is sooner than the silence limit, after which a stuck transfer ends for its caller.
-        limit_s = min(_STALLED_AFTER_S, silence_limit_s / 2)
+        # The leader should hear of the stall before the heartbeat timeout, after which it fails a
+        # stuck transfer for its caller.
+        limit_s = min(_STALLED_AFTER_S, heartbeat_timeout_s / 2)
         is_slow = self._volume.longest_wait_s > limit_s
-        # Every call looks slow just after this process was paused, so one look is not enough.
-        stalled, self._was_slow = is_slow and self._was_slow, is_slow
-        folder = self._volume.data.path.parent
+        # Every call looks slow just after this process was paused, so two checks must agree.
+        stalled = is_slow and self._was_slow
         if stalled and not self._stalled:
-            log.error("the disk at %s has not answered for %g s", folder, limit_s)
+            log.error("the disk at %s has not answered for %g s", self._volume.folder, limit_s)
         elif self._stalled and not stalled:
-            log.warning("the disk at %s answers again", folder)
-        self._stalled = stalled
+            log.warning("the disk at %s answers again", self._volume.folder)
+        self._was_slow, self._stalled = is_slow, stalled
         return stalled

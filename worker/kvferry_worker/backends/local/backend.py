@@ -1,75 +1,65 @@
-"""Picks the threads and the chunks for a copy between two of this worker's pools."""
+"""Chooses the threads and the chunk size for a copy between two pools in host or GPU memory."""
 
 import mmap
-from collections.abc import AsyncGenerator
-from dataclasses import replace
 from functools import partial
 
-from kvferry_worker.backends.disk.backend import DiskMover
-from kvferry_worker.backends.plan import Plan, scratch
+from kvferry_worker.backends.interface import Backend, ChunkedPlan, CopySpec
 from kvferry_worker.copy.copier import Copier
-from kvferry_worker.memory.host import allocate
-from kvferry_worker.memory.region import Span
-from kvferry_worker.transfers.scheduler import Scheduler
-from kvferry_worker.transfers.work import Finish, ThreadWork, Work, see_through
+from kvferry_worker.memory.pools import MemoryPool
+from kvferry_worker.settings import WorkerSettings
+from kvferry_worker.threads.scheduler import Scheduler
 
-Windows = AsyncGenerator[tuple[Span, int], None]  # each with its length
+# A copy up to this size runs on the event loop, which is quicker than handing it to a thread.
+_MAX_INLINE_BYTES = 64 << 10
+_MIN_CHUNK_BYTES = 1 << 20
+_MAX_CHUNK_BYTES = 4 << 20
 
-_CHUNK_BYTES, _LEAST_CHUNK_BYTES = 4 << 20, 1 << 20
-# So little is copied in less time than it takes to hand it to a thread.
-_INLINE_BYTES = 64 << 10
-# A GPU has the next chunk queued while one thread waits for it and the other prepares.
-_GPU_CHUNK_BYTES, _GPU_CHUNK_BLOCKS, _GPU_THREADS = 32 << 20, 1 << 14, 2
-_WINDOW_BYTES = 2 << 20
+_GPU_CHUNK_BYTES = 32 << 20
+_MAX_GPU_CHUNK_BLOCKS = 1 << 14
+# Two threads keep a GPU busy: one waits for its chunk while the other queues the next.
+_GPU_THREADS = 2
+
+# The GPU of the source and the GPU of the target. None stands for host memory.
+_Direction = tuple[int | None, int | None]
 
 
-class Mover:
-    def __init__(self, copier: Copier, threads: int) -> None:
-        self._copier, self._threads = copier, threads
-        self._disk = DiskMover(copier)
-        self._scheduler = Scheduler(threads, "copy")
-        self._gpu_schedulers: dict[tuple[int | None, int | None], Scheduler] = {}  # by direction
+class LocalBackend(Backend):
+    """Copies between memory pools.
 
-    def start(self, plan: Plan, finish: Finish) -> Work | None:
-        """None if it has finished already."""
-        source, target = plan.source, plan.target
-        assert source and target  # noqa: PT018
-        if plan.disk:
-            return self._disk.start(plan, finish)
-        step = partial(self._copier.copy, source.span, target.span)
-        if (direction := (source.pool.gpu, target.pool.gpu)) != (None, None):
-            if direction not in self._gpu_schedulers:
-                self._gpu_schedulers[direction] = Scheduler(_GPU_THREADS, "gpu")
-            size = source.pool.block_bytes
-            blocks = min(max(_GPU_CHUNK_BYTES // size, 1), _GPU_CHUNK_BLOCKS)
-            return ThreadWork(self._gpu_schedulers[direction], plan, step, blocks * size, finish)
-        if plan.total_bytes > _INLINE_BYTES:
-            share = -(-plan.total_bytes // (self._threads * mmap.PAGESIZE)) * mmap.PAGESIZE
-            chunk_bytes = min(max(share, _LEAST_CHUNK_BYTES), _CHUNK_BYTES)
-            return ThreadWork(self._scheduler, plan, step, chunk_bytes, finish)
-        step(0, plan.total_bytes)
-        finish(None, plan.total_bytes)
-        return None
+    It owns the CPU's copy threads. Each direction that involves a GPU has threads of its own, so
+    that a load does not queue behind an offload.
+    """
 
-    async def windows(self, plan: Plan) -> Windows:
-        """The blocks of a read or a write as ordinary memory. Those on a disk or a GPU come and
-        go a few at a time."""
-        end = plan.source or plan.target
-        assert end is not None
-        if plan.disk is None and end.pool.gpu is None:
-            yield end.span, plan.total_bytes
-            return
-        size = end.pool.block_bytes
-        count = min(max(_WINDOW_BYTES // size, 1), len(end.ids))
-        buffer = scratch(self._copier, allocate(count * size), size, lasting=False)
-        for first in range(0, len(end.ids), count):
-            stored = end.part(first, count)
-            window, length = buffer.part(0, len(stored.ids)), stored.bytes
-            if plan.source:
-                await self._run(replace(plan, source=stored, target=window, total_bytes=length))
-            yield window.span, length
-            if plan.target:
-                await self._run(replace(plan, source=window, target=stored, total_bytes=length))
+    def __init__(self, settings: WorkerSettings, copier: Copier) -> None:
+        super().__init__(settings, copier)
+        self._cpu_threads = settings.copy_threads
+        self._cpu_scheduler = Scheduler(self._cpu_threads, "copy")
+        self._gpu_schedulers: dict[_Direction, Scheduler] = {}
 
-    async def _run(self, plan: Plan) -> None:
-        await see_through(partial(self.start, plan))
+    def accepts(self, copy: CopySpec) -> bool:
+        source, target = copy.source, copy.target
+        if source is None or target is None:
+            return False
+        return isinstance(source.pool, MemoryPool) and isinstance(target.pool, MemoryPool)
+
+    def plan(self, copy: CopySpec) -> ChunkedPlan:
+        source, target = copy.source, copy.target
+        assert source is not None
+        assert target is not None
+        run_chunk = partial(self._copier.copy, source.span, target.span)
+        direction = source.pool.gpu, target.pool.gpu
+        if direction != (None, None):
+            block_bytes = source.pool.block_bytes
+            blocks = min(max(_GPU_CHUNK_BYTES // block_bytes, 1), _MAX_GPU_CHUNK_BLOCKS)
+            return ChunkedPlan(run_chunk, blocks * block_bytes, self._gpu_scheduler(direction))
+        if copy.total_bytes <= _MAX_INLINE_BYTES:
+            return ChunkedPlan(run_chunk, copy.total_bytes, None)
+        # Each thread gets an equal share in whole pages, within the bounds on a chunk.
+        pages_per_thread = -(-copy.total_bytes // (self._cpu_threads * mmap.PAGESIZE))
+        chunk_bytes = min(max(pages_per_thread * mmap.PAGESIZE, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
+        return ChunkedPlan(run_chunk, chunk_bytes, self._cpu_scheduler)
+
+    def _gpu_scheduler(self, direction: _Direction) -> Scheduler:
+        if direction not in self._gpu_schedulers:
+            self._gpu_schedulers[direction] = Scheduler(_GPU_THREADS, "gpu")
+        return self._gpu_schedulers[direction]

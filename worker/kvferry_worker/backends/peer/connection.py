@@ -1,4 +1,4 @@
-"""One connection between two workers, for one thread at a time. Its methods raise OSError."""
+"""A blocking TCP or TLS connection between two workers."""
 
 import os
 import socket
@@ -7,53 +7,63 @@ import struct
 from collections.abc import Callable, Iterable
 
 from kvferry.daemon.connections import interrupt
-from kvferry_worker.backends.peer.framing import M, read_frame
+from kvferry_worker.backends.peer.framing import MessageT, read_frame
 
 Buffer = bytes | bytearray | memoryview
 
-_VIEWS_PER_CALL = 1024
-_BYTES_PER_TLS_CALL = 256 << 10  # its timeout is for the whole call
+_MAX_VIEWS_PER_CALL = 1024  # This is Linux's IOV_MAX.
+# A TLS socket's timeout covers a whole call, so each call sends a bounded amount.
+_MAX_BYTES_PER_TLS_CALL = 256 << 10
 
 
-class Line:
-    """Sends and receives whole buffers on a blocking socket, with a limit on silence."""
+class PeerConnection:
+    """Sends and receives whole buffers on a socket, which it owns. Failures raise OSError.
 
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket = connection
-        self._patience_s = 0.0
+    One thread uses it at a time, but any thread may call `interrupt`.
+    """
 
-    def bear_silence(self, seconds: float) -> None:
-        """A call that moves no byte for so long raises TimeoutError."""
-        if seconds != self._patience_s:
-            self._patience_s = seconds
-            self._set_timeout(seconds)
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = sock
+        self._timeout_s = 0.0
+
+    def set_timeout(self, seconds: float) -> None:
+        """Make a call raise TimeoutError if no byte is sent or received for this long."""
+        if seconds != self._timeout_s:
+            self._timeout_s = seconds
+            self._apply_timeout(seconds)
 
     def send(self, *buffers: Buffer) -> None:
-        self._move(self._send_some, buffers)
+        """Send all of each buffer."""
+        self._transfer_all(self._send_some, buffers)
 
-    def send_file(self, frame: bytes, file: int, content: memoryview) -> None:
-        """`content` shows the file's first bytes. They must stay as they are until received."""
+    def send_file(self, frame: bytes, descriptor: int, content: memoryview) -> None:
+        """Send `frame`, and then `content`, which is a mapping of the start of that file.
+
+        The kernel does not copy the content, so it must not change until the peer has received it.
+        """
         self._socket.sendall(frame, socket.MSG_MORE)
         sent = 0
         while sent < len(content):
-            sent += os.sendfile(self._socket.fileno(), file, sent, len(content) - sent)
+            sent += os.sendfile(self._socket.fileno(), descriptor, sent, len(content) - sent)
 
     def receive_into(self, *buffers: Buffer) -> None:
-        self._move(self._receive_some, buffers)
+        """Fill each buffer completely."""
+        self._transfer_all(self._receive_some, buffers)
 
-    def read(self, kind: type[M]) -> M:
-        return read_frame(self._read_bytes, kind)
+    def read_message(self, message_class: type[MessageT]) -> MessageT:
+        """Receive one framed message. Raise ChecksumMismatch if it is damaged."""
+        return read_frame(self._read_bytes, message_class)
 
     def interrupt(self) -> None:
-        """From any thread: makes the call under way fail, and all later ones."""
+        """Make the call in progress fail, and all later ones."""
         interrupt(self._socket)
 
     def close(self) -> None:
         self._socket.close()
 
-    def _set_timeout(self, seconds: float) -> None:
-        """The kernel's own, with which one call moves a whole chunk. Python's would poll."""
+    def _apply_timeout(self, seconds: float) -> None:
+        # With the kernel's timeouts, one system call moves a whole chunk. Python's would poll.
         self._socket.setblocking(True)
         timeval = struct.pack("ll", *divmod(int(seconds * 1e6), 1_000_000))
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
@@ -63,44 +73,51 @@ class Line:
         return self._socket.send(views[0])
 
     def _receive_some(self, views: list[memoryview]) -> int:
-        return self._socket.recvmsg_into(views[:_VIEWS_PER_CALL], 0, socket.MSG_WAITALL)[0]
+        return self._socket.recvmsg_into(views[:_MAX_VIEWS_PER_CALL], 0, socket.MSG_WAITALL)[0]
 
     def _read_bytes(self, length: int) -> bytes:
-        self.receive_into(data := bytearray(length))
+        data = bytearray(length)
+        self.receive_into(data)
         return bytes(data)
 
-    def _move(self, some: Callable[[list[memoryview]], int], buffers: Iterable[Buffer]) -> None:
+    def _transfer_all(
+        self, transfer_some: Callable[[list[memoryview]], int], buffers: Iterable[Buffer]
+    ) -> None:
+        """Call `transfer_some` on what remains of the buffers, until nothing remains."""
         views = [memoryview(buffer) for buffer in buffers if len(buffer)]
         try:
             while views:
-                if not (moved := some(views)):
+                moved = transfer_some(views)
+                if not moved:
                     raise ConnectionError("the connection was closed")
                 while views and moved >= len(views[0]):
                     moved -= len(views.pop(0))
                 if moved:
                     views[0] = views[0][moved:]
         except (BlockingIOError, TimeoutError):
-            raise TimeoutError(f"nothing moved for {self._patience_s:g} s") from None
+            raise TimeoutError(f"no data was sent or received for {self._timeout_s:g} s") from None
         finally:
-            views.clear()  # or a traceback would keep an engine's memory mapped
+            views.clear()  # Otherwise a traceback could keep an engine's memory mapped.
 
 
-class TlsLine(Line):
+class TlsPeerConnection(PeerConnection):
+    """A connection over TLS, which cannot use `sendfile` or receive into many buffers at once."""
+
     _socket: ssl.SSLSocket
 
-    def shake_hands(self) -> bytes:
-        """Returns the other side's certificate, if it showed one."""
+    def handshake(self) -> bytes:
+        """Do the TLS handshake. Return the peer's certificate as DER, or nothing if it has none."""
         self._socket.do_handshake()
         return self._socket.getpeercert(binary_form=True) or b""
 
-    def send_file(self, frame: bytes, file: int, content: memoryview) -> None:
+    def send_file(self, frame: bytes, descriptor: int, content: memoryview) -> None:
         self.send(frame, content)
 
-    def _set_timeout(self, seconds: float) -> None:
+    def _apply_timeout(self, seconds: float) -> None:
         self._socket.settimeout(seconds)
 
     def _send_some(self, views: list[memoryview]) -> int:
-        return self._socket.send(views[0][:_BYTES_PER_TLS_CALL])
+        return self._socket.send(views[0][:_MAX_BYTES_PER_TLS_CALL])
 
     def _receive_some(self, views: list[memoryview]) -> int:
         return self._socket.recv_into(views[0])

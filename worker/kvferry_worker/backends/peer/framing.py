@@ -1,4 +1,8 @@
-"""Messages on a data port. One with any bit changed is refused, and never waited for."""
+"""Frames the messages on a data port, so that a change to any bit is detected.
+
+The header repeats the length with its bits inverted. So a damaged length is refused at once, and
+does not leave the reader waiting for bytes that will never come.
+"""
 
 import struct
 from collections.abc import Callable
@@ -10,28 +14,30 @@ from xxhash import xxh3_64_intdigest
 from kvferry.errors import ChecksumMismatch
 from kvferry.validation.requests import reject_unknown_fields
 
-M = TypeVar("M", bound=Message)
+MessageT = TypeVar("MessageT", bound=Message)
 
 _MAGIC = b"KVF1"
-_HEADER = struct.Struct("<4sHHQ")
+_HEADER = struct.Struct("<4sHHQ")  # The magic, the length, the inverted length and the checksum.
 _MAX_LENGTH = 0xFFFF
 
 
 def encode_frame(message: Message) -> bytes:
+    """Return the message's bytes, preceded by a header."""
     body = message.SerializeToString()
     return _HEADER.pack(_MAGIC, len(body), len(body) ^ _MAX_LENGTH, xxh3_64_intdigest(body)) + body
 
 
-def read_frame(read: Callable[[int], bytes], kind: type[M]) -> M:
-    """`read(n)` gives the next n bytes, or raises."""
-    magic, length, flipped, checksum = _HEADER.unpack(read(_HEADER.size))
-    if magic != _MAGIC or length ^ flipped != _MAX_LENGTH:
+def read_frame(read: Callable[[int], bytes], message_class: type[MessageT]) -> MessageT:
+    """Read one message, or raise ChecksumMismatch. `read(n)` must return exactly n bytes."""
+    magic, length, inverted_length, checksum = _HEADER.unpack(read(_HEADER.size))
+    if magic != _MAGIC or length ^ inverted_length != _MAX_LENGTH:
         raise ChecksumMismatch("a frame was damaged on the network, or is not kvferry's")
-    if xxh3_64_intdigest(body := read(length)) != checksum:
+    body = read(length)
+    if xxh3_64_intdigest(body) != checksum:
         raise ChecksumMismatch("a frame was damaged on the network")
     try:
-        message = kind.FromString(body)
+        message = message_class.FromString(body)
     except DecodeError:
-        raise ChecksumMismatch(f"a frame is not a {kind.__name__}") from None
+        raise ChecksumMismatch(f"a frame is not a {message_class.__name__}") from None
     reject_unknown_fields(message)
     return message

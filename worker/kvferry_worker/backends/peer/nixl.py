@@ -1,10 +1,11 @@
-"""Carries chunks through NIXL, from the sender's stage to the receiver's.
+"""Moves chunks through NIXL, from the sender's staging buffer to the receiver's.
 
-NIXL cannot abort a read, and a peer that may read a region may read all of it. So it never sees a
-pool. A stage is never unmapped, and one whose read was given up is not used again until that ends.
+NIXL cannot abort a read, and a peer that may read part of a registered region may read all of it.
+So pools are never registered with it, only staging buffers. A registered buffer is never unmapped,
+and after an abandoned read it is not reused until that read has ended.
 
-The agent takes one call at a time. Nobody waits long for a turn, and giving something back needs
-none, so a call that is stuck inside NIXL holds up only the thread that made it.
+NIXL's agent takes one call at a time, under a lock. Nobody waits long for that lock, and releasing
+something does not need it, so a call that is stuck inside NIXL blocks only the thread that made it.
 """
 
 import contextlib
@@ -21,147 +22,179 @@ from typing import Any
 
 from kvferry.daemon.logs import ThrottledLog
 from kvferry.daemon.settings import StartupError
-from kvferry.v1.peer_pb2 import Shelf
+from kvferry.v1.peer_pb2 import Shelf  # The protocol's name for a sender's staging buffer.
 from kvferry.validation import limits
-from kvferry_worker.backends.peer.staging import Stage
+from kvferry_worker.backends.peer.staging import StagingBuffer
 from kvferry_worker.copy.copier import Copier
 
 log = ThrottledLog(logging.getLogger("kvferry.worker"))
 
-_POLL_S, _IDLE_POLL_S = 50e-6, 0.1
+_BUSY_POLL_INTERVAL_S = 50e-6
+_IDLE_POLL_INTERVAL_S = 0.1
+# A sender polls at the busy interval for this long after it last published a chunk.
 _BUSY_FOR_S = 1.0
 _LOCK_TIMEOUT_S = 1.0
-_BACKEND = "UCX"
+_NIXL_PLUGIN = "UCX"
 
 
-class Nixl:
-    """Thread-safe. Its failures are ConnectionErrors, as a socket's would be."""
+class NixlAgent:
+    """Owns this worker's NIXL agent, and the staging buffers that are registered with it.
+
+    It is thread-safe. NIXL's failures are raised as ConnectionError, as a socket's would be.
+    """
 
     def __init__(self, copier: Copier) -> None:
+        # Standard output is reserved for the worker's one line of JSON.
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
-        os.environ.setdefault("UCX_LOG_FILE", "stderr")  # standard output has one line of JSON
+        os.environ.setdefault("UCX_LOG_FILE", "stderr")
         try:
             nixl = importlib.import_module("nixl")
-            its_log = logging.getLogger("nixl")  # NIXL's own handler writes to standard output.
-            its_log.handlers, its_log.propagate = [], True
+            nixl_log = logging.getLogger("nixl")  # NIXL's own handler writes to standard output.
+            nixl_log.handlers, nixl_log.propagate = [], True
             config = nixl.nixl_agent_config(enable_prog_thread=False, enable_listen_thread=False)
             self._agent = nixl.nixl_agent(f"kvferry-{secrets.token_hex(8)}", config)
         except ImportError as error:
             raise StartupError(f"--peer-transport nixl needs the extra nixl: {error}") from None
-        except Exception as error:  # noqa: BLE001  (its errors share no base)
+        except Exception as error:  # noqa: BLE001 - NIXL's errors have no common base class
             raise StartupError(f"NIXL cannot start: {error}") from None
-        if _BACKEND not in self._agent.backends:  # NIXL itself only warns, and fails every read.
+        if _NIXL_PLUGIN not in self._agent.backends:  # NIXL only warns, and then fails every read.
             raise StartupError(
-                f"--peer-transport nixl needs NIXL's {_BACKEND} plug-in, and NIXL found only"
+                f"--peer-transport nixl needs NIXL's {_NIXL_PLUGIN} plug-in, and NIXL found only"
                 f" {', '.join(self._agent.plugin_list)}. Install the extra nixl again, point"
                 " NIXL_PLUGIN_DIR at the plug-in, or use --peer-transport tcp"
             )
         self._copier = copier
         self._lock = threading.Lock()
-        self._registered: dict[Stage, Any] = {}
-        self._free: list[Stage] = []
-        self._given_up: dict[Stage, tuple[Any, str]] = {}  # each with its read, and its sender
-        self._orphans: set[Stage] = set()  # of those, the ones whose connection has closed
-        self._users: Counter[str] = Counter()  # of each sender
-        self._deferred: deque[Callable[[], None]] = deque()  # for the lock's next holder to run
-        self._shelved = threading.Event()
-        threading.Thread(target=self._answer_reads, name="nixl", daemon=True).start()
+        self._registrations: dict[StagingBuffer, Any] = {}
+        self._free_buffers: list[StagingBuffer] = []
+        # Reads that have not been seen to end: NIXL's handle and the sender's name, by buffer.
+        self._unfinished_reads: dict[StagingBuffer, tuple[Any, str]] = {}
+        # Buffers that were released while their read was unfinished.
+        self._quarantined_buffers: set[StagingBuffer] = set()
+        # The number of connections and unfinished reads that use each sender, by name.
+        self._sender_references: Counter[str] = Counter()
+        # Releases that the lock's next holder will carry out.
+        self._deferred: deque[Callable[[], None]] = deque()
+        self._chunk_published = threading.Event()
+        threading.Thread(target=self._make_progress, name="nixl", daemon=True).start()
 
-    def take_stage(self, block_bytes: int) -> Stage:
-        with self._calling():
-            self._reclaim()
-            if self._free:
-                return self._free.pop()
-            limits.NIXL_STAGES.check(len(self._registered) + 1)
-            stage = Stage(self._copier, block_bytes)
-            place = stage.memory.ctypes.data, len(stage.memory), 0, ""
-            self._registered[stage] = self._agent.register_memory([place], "DRAM")
-            return stage
+    def acquire_buffer(self, block_bytes: int) -> StagingBuffer:
+        """Return a registered staging buffer. Raise LimitExceeded if too many are in use."""
+        with self._locked():
+            self._reclaim_buffers()
+            if self._free_buffers:
+                return self._free_buffers.pop()
+            limits.NIXL_STAGES.check(len(self._registrations) + 1)
+            buffer = StagingBuffer(self._copier, block_bytes)
+            region = buffer.memory.ctypes.data, len(buffer.memory), 0, ""
+            self._registrations[buffer] = self._agent.register_memory([region], "DRAM")
+            return buffer
 
-    def give_back(self, stage: Stage) -> None:
-        self._deferred.append(partial(self._take_back, stage))
+    def release_buffer(self, buffer: StagingBuffer) -> None:
+        """Return a buffer from `acquire_buffer`. This never blocks."""
+        self._deferred.append(partial(self._release_buffer, buffer))
 
-    def shelve(self, stage: Stage, introduce: bool) -> Shelf:
-        self._shelved.set()
-        shelf = Shelf(address=stage.memory.ctypes.data)
-        if introduce:
-            with self._calling():
-                registered = self._registered[stage]
-                shelf.metadata = self._agent.get_partial_agent_metadata(registered, True)
-        return shelf
+    def publish(self, buffer: StagingBuffer, with_metadata: bool) -> Shelf:
+        """Return the message that lets a receiver read the chunk in `buffer`.
 
-    def meet(self, metadata: bytes) -> str:
-        """The sender's name, to `read` from until it is time to `part`."""
-        with self._calling():
-            self._users[name := self._agent.add_remote_agent(metadata)] += 1
-            return name  # type: ignore[no-any-return]
+        A receiver needs the metadata of this agent and buffer once for each connection.
+        """
+        self._chunk_published.set()
+        remote = Shelf(address=buffer.memory.ctypes.data)
+        if with_metadata:
+            with self._locked():
+                registration = self._registrations[buffer]
+                remote.metadata = self._agent.get_partial_agent_metadata(registration, True)
+        return remote
 
-    def part(self, sender: str) -> None:
-        self._deferred.append(partial(self._part, sender))
+    def add_sender(self, metadata: bytes) -> str:
+        """Load a sender's metadata, and return its name for `read` and `remove_sender`."""
+        with self._locked():
+            name: str = self._agent.add_remote_agent(metadata)
+            self._sender_references[name] += 1
+            return name
+
+    def remove_sender(self, sender: str) -> None:
+        """Undo one call of `add_sender`. This never blocks."""
+        self._deferred.append(partial(self._drop_sender_reference, sender))
 
     def read(
-        self, sender: str, shelf: Shelf, stage: Stage, length: int, check: Callable[[], None]
+        self,
+        sender: str,
+        remote: Shelf,
+        buffer: StagingBuffer,
+        length: int,
+        check_abandoned: Callable[[], None],
     ) -> None:
-        """`check` raises to give the read up."""
-        with self._calling():
-            ours, theirs = (
-                self._agent.get_xfer_descs([(address, length, 0)], "DRAM")
-                for address in (stage.memory.ctypes.data, shelf.address)
-            )
-            handle = self._agent.initialize_xfer("READ", ours, theirs, sender)
-            self._users[sender] += 1
-            self._given_up[stage] = handle, sender  # until it is seen to end
+        """Read a published chunk into `buffer`. `check_abandoned` may raise to stop the wait."""
+        with self._locked():
+            target = self._agent.get_xfer_descs([(buffer.memory.ctypes.data, length, 0)], "DRAM")
+            source = self._agent.get_xfer_descs([(remote.address, length, 0)], "DRAM")
+            handle = self._agent.initialize_xfer("READ", target, source, sender)
+            self._sender_references[sender] += 1
+            self._unfinished_reads[buffer] = handle, sender
             state = self._agent.transfer(handle)
-        while state == "PROC":
-            check()
-            time.sleep(_POLL_S)
-            with self._calling():
+        while state == "PROC":  # This is NIXL's word for "in progress".
+            check_abandoned()
+            time.sleep(_BUSY_POLL_INTERVAL_S)
+            with self._locked():
                 state = self._agent.check_xfer_state(handle)
-        with self._calling():
-            self._end_read(stage)
+        with self._locked():
+            self._finish_read(buffer)
         if state != "DONE":
             raise ConnectionError("NIXL's read failed")
 
-    def _answer_reads(self) -> None:
-        """Without RDMA, a read needs its sender's help. NIXL's own thread for that never rests."""
+    def _make_progress(self) -> None:
+        """Poll the agent for ever, because without RDMA a read needs the sender's help.
+
+        NIXL's own progress thread would do this too, but it keeps a core busy even when idle.
+        """
         busy_until = 0.0
         while True:
-            if self._shelved.wait(_POLL_S if time.monotonic() < busy_until else _IDLE_POLL_S):
-                self._shelved.clear()
+            is_busy = time.monotonic() < busy_until
+            interval_s = _BUSY_POLL_INTERVAL_S if is_busy else _IDLE_POLL_INTERVAL_S
+            if self._chunk_published.wait(interval_s):
+                self._chunk_published.clear()
                 busy_until = time.monotonic() + _BUSY_FOR_S
             try:
-                with contextlib.suppress(ConnectionError), self._calling():
+                with contextlib.suppress(ConnectionError), self._locked():
                     self._agent.get_new_notifs()
-            except Exception:  # No read would be answered without this thread.
+            except Exception:  # No read would be answered if this thread died.
                 log.exception("NIXL failed to make progress")
 
-    def _take_back(self, stage: Stage) -> None:
-        (self._orphans.add if stage in self._given_up else self._free.append)(stage)
+    def _release_buffer(self, buffer: StagingBuffer) -> None:
+        if buffer in self._unfinished_reads:
+            self._quarantined_buffers.add(buffer)
+        else:
+            self._free_buffers.append(buffer)
 
-    def _reclaim(self) -> None:
-        for stage in list(self._orphans):
-            with contextlib.suppress(Exception):  # it has failed, and so ended
-                if self._agent.check_xfer_state(self._given_up[stage][0]) == "PROC":
+    def _reclaim_buffers(self) -> None:
+        """Free the quarantined buffers whose reads have ended by now."""
+        for buffer in list(self._quarantined_buffers):
+            handle, _ = self._unfinished_reads[buffer]
+            with contextlib.suppress(Exception):  # NIXL raises if the read has ended in failure.
+                if self._agent.check_xfer_state(handle) == "PROC":
                     continue
-            self._end_read(stage)
-            self._orphans.remove(stage)
-            self._free.append(stage)
+            self._finish_read(buffer)
+            self._quarantined_buffers.remove(buffer)
+            self._free_buffers.append(buffer)
 
-    def _end_read(self, stage: Stage) -> None:
-        handle, sender = self._given_up.pop(stage)
+    def _finish_read(self, buffer: StagingBuffer) -> None:
+        handle, sender = self._unfinished_reads.pop(buffer)
         with contextlib.suppress(Exception):
             handle.release()
-        self._part(sender)
+        self._drop_sender_reference(sender)
 
-    def _part(self, sender: str) -> None:
-        self._users[sender] -= 1
-        if not self._users[sender]:
-            del self._users[sender]
-            with contextlib.suppress(Exception):  # NIXL forgets a sender that has failed
+    def _drop_sender_reference(self, sender: str) -> None:
+        self._sender_references[sender] -= 1
+        if not self._sender_references[sender]:
+            del self._sender_references[sender]
+            with contextlib.suppress(Exception):  # NIXL has already removed a sender that failed.
                 self._agent.remove_remote_agent(sender)
 
     @contextlib.contextmanager
-    def _calling(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
+        """Take the lock, run the deferred releases, and turn NIXL's errors into ConnectionError."""
         if not self._lock.acquire(timeout=_LOCK_TIMEOUT_S):
             raise ConnectionError(f"NIXL has been busy with another call for {_LOCK_TIMEOUT_S:g} s")
         try:

@@ -1,7 +1,7 @@
-"""Pulls blocks from other groups, a chunk at a time, on connections that are kept and re-made.
+"""The receiving end of a copy between groups: it pulls the blocks, one chunk at a time.
 
-Each sender has threads of its own, and others again for what touches its disk or this worker's. So
-a sender or a disk that hangs holds up nothing else.
+Each sender gets threads of its own, and separate ones for copies that involve its disk or this
+worker's. So a sender or a disk that hangs delays no other copy.
 """
 
 import asyncio
@@ -10,9 +10,8 @@ import errno
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
-from functools import partial
+from typing import NamedTuple
 
 from kvferry.errors import (
     ChecksumMismatch,
@@ -23,28 +22,21 @@ from kvferry.errors import (
     clone_error,
     decode_error,
 )
-from kvferry.protocol.channels import retry_delays
-from kvferry.types.addresses import HostPort
+from kvferry.protocol.retry import Retry
 from kvferry.types.format import mismatch
 from kvferry.v1.peer_pb2 import Pull, Reply, Shelf
 from kvferry.v1.types_pb2 import POOL_KIND_DISK
-from kvferry.v1.worker_pb2 import DataPort, Ticket
+from kvferry.v1.worker_pb2 import DataPort
+from kvferry_worker.backends.interface import ChunkedPlan, CopySpec, plan_whole_blocks
 from kvferry_worker.backends.peer import staging, tls
-from kvferry_worker.backends.peer.connection import Line, TlsLine
+from kvferry_worker.backends.peer.connection import PeerConnection, TlsPeerConnection
+from kvferry_worker.backends.peer.context import IDLE_TIMEOUT_S, PeerContext
 from kvferry_worker.backends.peer.framing import encode_frame
-from kvferry_worker.backends.peer.transport import (
-    IDLE_LIMIT_S,
-    Connection,
-    Transport,
-    throttled_log,
-)
-from kvferry_worker.backends.plan import End, Plan
-from kvferry_worker.transfers.scheduler import Scheduler
-from kvferry_worker.transfers.work import Finish, Work, by_blocks
+from kvferry_worker.backends.peer.outgoing import ConnectError, OutgoingConnection, PullQueue
+from kvferry_worker.backends.peer.staging import StagingBuffer
+from kvferry_worker.memory.pools import PoolBlocks
 
-_CONNECT_TIMEOUT_S = 1.0  # short, since it cannot be interrupted; it is tried again
-# From an address that has never worked, these answers mean that it is the wrong one. The short wait
-# lets the leader speak first if the sender has only just died.
+# From an address that has never worked, these errors mean that the address is wrong.
 _WRONG_ADDRESS = {
     errno.ECONNREFUSED,
     errno.ENETUNREACH,
@@ -53,215 +45,221 @@ _WRONG_ADDRESS = {
     socket.EAI_NONAME,
     socket.EAI_NODATA,
 }
-_WRONG_ADDRESS_PATIENCE_S = 0.25
-_OUT_OF_DESCRIPTORS = {errno.EMFILE, errno.ENFILE}
+# They are retried briefly all the same. If the sender has only just died, the leader says so first.
+_WRONG_ADDRESS_RETRY_S = 0.25
 
 
-class _CannotConnect(OSError):
-    """No connection could be made, as opposed to one that broke."""
+class _QueueKey(NamedTuple):
+    """Copies share threads and connections only if they agree in all of these."""
+
+    address: str
+    certificate_digest: bytes
+    target_may_hang: bool
+    source_may_hang: bool
 
 
-class _Dialled(Connection):
-    def __init__(self, port: DataPort, transport: Transport) -> None:
-        place = HostPort.parse(port.address)
-        if place.on_every_interface:  # of the leader's machine
-            place = place._replace(host=transport.leader_host)
-        try:
-            connection = socket.create_connection(place, _CONNECT_TIMEOUT_S)
-        except OSError as error:
-            if error.errno in _OUT_OF_DESCRIPTORS:
-                throttled_log.warning("cannot connect to a peer: %s", error.strerror)
-                raise
-            raise _CannotConnect(error.errno, error.strerror or str(error)) from None
-        line = tls.wrap_dialled(connection) if port.certificate_digest else Line(connection)
-        super().__init__(line, transport)
-        self.used_at = 0.0  # zero until it has carried a chunk
-        self.sender_agent = ""  # its name in NIXL
+class Receiver:
+    """Owns a pull queue for each sender in recent use. Only the event loop calls it."""
 
-    def close(self) -> None:
-        """Close it. This never waits, so the event loop may call it."""
-        self.line.close()
-        if self.sender_agent and self.nixl:
-            self.nixl.part(self.sender_agent)
-        self.release_stage()
+    def __init__(self, context: PeerContext, threads_per_queue: int) -> None:
+        self._context = context
+        self._threads_per_queue = threads_per_queue
+        self._queues: dict[_QueueKey, PullQueue] = {}
+
+    def plan(self, copy: CopySpec) -> ChunkedPlan:
+        """Return the plan that pulls the copy's blocks from the sender of this worker's rank."""
+        assert copy.ticket is not None
+        assert copy.target is not None
+        port = copy.ticket.senders[self._context.rank]
+        from_disk = copy.ticket.source_kind == POOL_KIND_DISK
+        key = _QueueKey(port.address, port.certificate_digest, copy.uses_storage, from_disk)
+        if key not in self._queues:
+            self._queues[key] = PullQueue(self._threads_per_queue)
+        queue = self._queues[key]
+
+        def leave_queue() -> None:
+            queue.running_copies -= 1
+
+        puller = _Puller(copy, port, queue, self._context)
+        blocks_per_chunk = staging.blocks_per_chunk(copy.target.pool.block_bytes)
+        plan = plan_whole_blocks(copy, puller.pull, blocks_per_chunk, queue.scheduler)
+        plan.stop, plan.close = puller.stop, leave_queue
+        queue.running_copies += 1
+        return plan
+
+    async def run(self) -> None:
+        """Close the queues that have been idle for a while, until cancelled."""
+        while True:
+            await asyncio.sleep(IDLE_TIMEOUT_S / 10)
+            for key, queue in list(self._queues.items()):
+                if queue.running_copies:
+                    continue
+                cutoff = time.monotonic() - IDLE_TIMEOUT_S
+                if all(outgoing.last_used_at < cutoff for outgoing in queue.idle):
+                    self._queues.pop(key).close_idle()
 
 
-class _Lane:
-    def __init__(self, threads: int) -> None:
-        self.scheduler = Scheduler(threads, "pull")
-        self.idle: deque[_Dialled] = deque()
-        self.pulls = 0
-        self.has_connected = False
+class _Puller:
+    """Pulls the chunks of one copy, on several threads at once.
 
-    def take_idle(self) -> _Dialled | None:
-        with contextlib.suppress(IndexError):
-            return self.idle.pop()
-        return None
-
-    def close_idle(self) -> None:
-        while connection := self.take_idle():
-            connection.close()
-
-
-class _Pulling:
-    """One copy from another group. It tracks its connections, so that `stop` can cut them."""
+    It tracks the connections that are in use, so that `stop` can interrupt them.
+    """
 
     def __init__(
-        self, plan: Plan, ticket: Ticket, lane: _Lane, transport: Transport, finish: Finish
+        self, copy: CopySpec, port: DataPort, queue: PullQueue, context: PeerContext
     ) -> None:
-        assert plan.target is not None
-        self._target, self._stamp, self._code = plan.target, plan.stamp, ticket.code
-        self._port, self._lane, self._transport = ticket.senders[transport.rank], lane, transport
+        assert copy.ticket is not None
+        assert copy.target is not None
+        self._target = copy.target
+        self._stamp = copy.stamp
+        self._ticket = copy.ticket.code
+        self._port = port
+        self._queue = queue
+        self._context = context
         self._lock = threading.Lock()
-        self._lines: set[Line] = set()
+        self._connections_in_use: set[PeerConnection] = set()
         self._stopped = threading.Event()
-        count = staging.blocks_per_chunk(self._target.pool.block_bytes)
-        self._work = by_blocks(lane.scheduler, plan, self._pull, count, finish)
-        self.hurry = self._work.hurry
 
     def stop(self, error: KvferryError) -> None:
-        self._work.stop(error)
+        """Make the pulls in progress, and any later ones, fail with `error`."""
         with self._lock:
-            self._reason = clone_error(error)
+            self._stop_reason = clone_error(error)
             self._stopped.set()
-            for line in self._lines:
-                line.interrupt()
+            for connection in self._connections_in_use:
+                connection.interrupt()
 
-    def _pull(self, first: int, count: int) -> None:
-        started_at = time.monotonic()
-        for delay in retry_delays():
-            kept = self._lane.take_idle()
+    def pull(self, first: int, count: int) -> None:
+        """Pull one chunk into the target.
+
+        This retries after a network failure, and while the sender is busy or lacks the ticket.
+        """
+        retry = Retry(wait=self._stopped.wait)
+        while True:
+            reused = self._queue.take_idle()
             try:
-                with self._using(kept or _Dialled(self._port, self._transport)) as connection:
+                outgoing = reused or OutgoingConnection(self._port, self._context)
+                with self._using(outgoing):
                     blocks = self._target.part(first, count)
-                    if stage := self._fetch(connection, first, blocks):
-                        stage.empty(blocks, self._stamp)
+                    if buffer := self._receive_chunk(outgoing, first, blocks):
+                        buffer.copy_to(blocks, self._stamp)
                 return
             except (OSError, UnknownTransfer, LimitExceeded) as error:
-                failure, patience_s = self._judge(error)
-            self._check_going()
-            if kept:  # which says nothing of the sender, and the others are as old
-                self._lane.close_idle()
-            elif time.monotonic() >= started_at + patience_s:
+                failure, retry_for_s = self._classify(error)
+            self._raise_if_stopped()
+            if reused:
+                # An old connection's failure says nothing about the sender, so try a new one at
+                # once. The other idle connections are at least as old.
+                self._queue.close_idle()
+            elif retry.elapsed_s >= retry_for_s:
                 raise clone_error(failure)  # Raising a local would make a cycle with this frame.
             else:
-                self._stopped.wait(delay)
-                self._check_going()
+                retry.pause()
+                self._raise_if_stopped()
 
-    def _judge(self, error: Exception) -> tuple[WorkerLost, float]:
-        """Return what to report if `error` persists, and for how many seconds to try again."""
-        address, patience_s = self._port.address, self._transport.patience_s
+    def _classify(self, error: Exception) -> tuple[WorkerLost, float]:
+        """Return what to report if `error` persists, and for how many seconds to keep trying."""
+        address, retry_for_s = self._port.address, self._context.timeout_s
         cause = getattr(error, "strerror", None) or error
         message = f"cannot pull from its sender at {address}: {cause}"
-        if not isinstance(error, _CannotConnect):
-            return WorkerLost(message), patience_s
-        if error.errno in _WRONG_ADDRESS and not self._lane.has_connected:
-            patience_s = _WRONG_ADDRESS_PATIENCE_S
+        if not isinstance(error, ConnectError):
+            return WorkerLost(message), retry_for_s
+        if error.errno in _WRONG_ADDRESS and not self._queue.has_connected:
+            retry_for_s = _WRONG_ADDRESS_RETRY_S
         cure = "Check that the sender's --peer-listen or --peer-advertise can be reached from here"
-        # The leader reads `unreachable`, and stops promising cache hits from that sender.
-        return WorkerLost(f"{message}. {cure}", unreachable=address), patience_s
+        # The leader reads `unreachable`, and stops promising remote hits from that sender.
+        return WorkerLost(f"{message}. {cure}", unreachable=address), retry_for_s
 
     @contextlib.contextmanager
-    def _using(self, connection: _Dialled) -> Iterator[_Dialled]:
-        """It is kept only after a clean exchange, so no reply can be taken for another's."""
-        line, clean = connection.line, False
-        self._lane.has_connected = True
+    def _using(self, outgoing: OutgoingConnection) -> Iterator[None]:
+        """Use a connection for one pull, and then return it to the queue or close it.
+
+        It is reused only after a complete exchange, so no reply can be mistaken for a later one.
+        """
+        connection, reusable = outgoing.connection, False
+        self._queue.has_connected = True
         try:
             with self._lock:
-                self._check_going()
-                self._lines.add(line)
-            line.bear_silence(self._transport.patience_s)
-            if isinstance(line, TlsLine) and not connection.used_at:
-                tls.check_sender(line, self._port.certificate_digest)
-            yield connection
-            clean = True
+                self._raise_if_stopped()
+                self._connections_in_use.add(connection)
+            connection.set_timeout(self._context.timeout_s)
+            if isinstance(connection, TlsPeerConnection) and not outgoing.last_used_at:
+                tls.check_sender(connection, self._port.certificate_digest)
+            yield
+            reusable = True
         finally:
             with self._lock:
-                self._lines.discard(line)
-                clean &= not self._stopped.is_set()
-            if clean:
-                connection.used_at = time.monotonic()
-                self._lane.idle.append(connection)
+                self._connections_in_use.discard(connection)
+                reusable &= not self._stopped.is_set()  # `stop` may have interrupted it.
+            if reusable:
+                outgoing.last_used_at = time.monotonic()
+                self._queue.idle.append(outgoing)
             else:
-                connection.close()
+                outgoing.close()
 
-    def _fetch(self, connection: _Dialled, first: int, blocks: End) -> staging.Stage | None:
-        """Returns the stage that the bytes are in, unless they have gone straight to the blocks."""
-        if self._transport.nixl:
-            connection.stage(blocks.pool.block_bytes, for_nixl=True)
-        line, rank, by_nixl = connection.line, self._transport.rank, bool(connection.nixl)
-        pull = Pull(
-            ticket=self._code, rank=rank, first=first, count=len(blocks.ids), by_nixl=by_nixl
+    def _receive_chunk(
+        self, outgoing: OutgoingConnection, first: int, blocks: PoolBlocks
+    ) -> StagingBuffer | None:
+        """Ask for a chunk, receive it and verify it.
+
+        Return the staging buffer that holds it, or None if it went straight into `blocks`.
+        """
+        connection, block_bytes = outgoing.connection, blocks.pool.block_bytes
+        if self._context.nixl:
+            # Getting the buffer now settles whether this connection can ask for NIXL.
+            outgoing.staging_buffer(block_bytes, for_nixl=True)
+        request = Pull(
+            ticket=self._ticket,
+            rank=self._context.rank,
+            first=first,
+            count=len(blocks.ids),
+            by_nixl=bool(outgoing.nixl),
         )
-        line.send(encode_frame(pull))
-        if (reply := self._reply(line)).length != blocks.bytes:
-            raise mismatch("block_bytes", blocks.pool.block_bytes, reply.length // pull.count)
-        if not reply.HasField("shelf") and staging.lies_in_large_pieces(blocks):
-            with staging.in_place(blocks) as views:
-                line.receive_into(*views)
-                self._check_bytes(line, views)
+        connection.send(encode_frame(request))
+        reply = self._read_reply(connection)
+        if reply.length != blocks.total_bytes:
+            raise mismatch("block_bytes", block_bytes, reply.length // request.count)
+        by_nixl = reply.HasField("shelf")  # The protocol calls the sender's staging buffer a shelf.
+        if not by_nixl and staging.can_receive_in_place(blocks):
+            with staging.views_in_place(blocks) as views:
+                connection.receive_into(*views)
+                self._verify_checksum(connection, views)
             return None
-        stage = connection.stage(blocks.pool.block_bytes)
-        if reply.HasField("shelf"):
-            self._read_shelf(connection, reply.shelf, stage, blocks.bytes)
+        buffer = outgoing.staging_buffer(block_bytes)
+        if by_nixl:
+            self._read_by_nixl(outgoing, reply.shelf, buffer, blocks.total_bytes)
         else:
-            line.receive_into(stage.view(blocks))
-        self._check_bytes(line, [stage.view(blocks)])
-        return stage
+            connection.receive_into(buffer.view_for(blocks))
+        self._verify_checksum(connection, [buffer.view_for(blocks)])
+        return buffer
 
-    def _read_shelf(
-        self, connection: _Dialled, shelf: Shelf, stage: staging.Stage, length: int
+    def _read_by_nixl(
+        self, outgoing: OutgoingConnection, remote: Shelf, buffer: StagingBuffer, length: int
     ) -> None:
-        def check(give_up_at: float) -> None:
-            self._check_going()
-            if time.monotonic() > give_up_at:
-                raise TimeoutError(f"NIXL's read did not end within {patience_s:g} s")
-
-        nixl, patience_s = connection.nixl, self._transport.patience_s
+        nixl, timeout_s = outgoing.nixl, self._context.timeout_s
         assert nixl is not None
-        connection.sender_agent = connection.sender_agent or nixl.meet(shelf.metadata)
-        going = partial(check, time.monotonic() + patience_s)
-        nixl.read(connection.sender_agent, shelf, stage, length, going)
+        if not outgoing.nixl_sender:
+            outgoing.nixl_sender = nixl.add_sender(remote.metadata)
+        deadline = time.monotonic() + timeout_s
 
-    def _check_bytes(self, line: Line, views: list[memoryview]) -> None:
-        if staging.checksum(views) != self._reply(line).checksum:
+        def check_abandoned() -> None:
+            self._raise_if_stopped()
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"NIXL's read did not end within {timeout_s:g} s")
+
+        nixl.read(outgoing.nixl_sender, remote, buffer, length, check_abandoned)
+
+    def _verify_checksum(self, connection: PeerConnection, views: list[memoryview]) -> None:
+        """Read the second reply, which also confirms that the ticket outlasted the chunk."""
+        if staging.checksum(views) != self._read_reply(connection).checksum:
             raise ChecksumMismatch(f"bytes from {self._port.address} were damaged on the network")
 
-    def _reply(self, line: Line) -> Reply:
-        if (reply := line.read(Reply)).HasField("error"):
+    def _read_reply(self, connection: PeerConnection) -> Reply:
+        reply = connection.read_message(Reply)
+        if reply.HasField("error"):
             error = decode_error(reply.error)
             raise clone_error(error, f"the sender at {self._port.address} says: {error}")
         return reply
 
-    def _check_going(self) -> None:
+    def _raise_if_stopped(self) -> None:
         if self._stopped.is_set():
-            raise clone_error(self._reason)
-
-
-class Receiver:
-    def __init__(self, transport: Transport, threads: int) -> None:
-        self._transport, self._threads = transport, threads
-        self._lanes: dict[tuple[str, bytes, bool, bool], _Lane] = {}
-
-    def start(self, plan: Plan, ticket: Ticket, finish: Finish) -> Work:
-        port = ticket.senders[self._transport.rank]
-        disks = bool(plan.disk), ticket.source_kind == POOL_KIND_DISK
-        if (key := (port.address, port.certificate_digest, *disks)) not in self._lanes:
-            self._lanes[key] = _Lane(self._threads)
-        lane = self._lanes[key]
-
-        def leave_lane(error: KvferryError | None, moved_bytes: int) -> None:
-            lane.pulls -= 1
-            finish(error, moved_bytes)
-
-        lane.pulls += 1
-        return _Pulling(plan, ticket, lane, self._transport, leave_lane)
-
-    async def run(self) -> None:
-        """Closes what has not been used for a while."""
-        while True:
-            await asyncio.sleep(IDLE_LIMIT_S / 10)
-            for key, lane in list(self._lanes.items()):
-                stale = time.monotonic() - IDLE_LIMIT_S
-                if not lane.pulls and all(connection.used_at < stale for connection in lane.idle):
-                    self._lanes.pop(key).close_idle()
+            raise clone_error(self._stop_reason)

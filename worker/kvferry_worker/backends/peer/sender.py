@@ -1,4 +1,9 @@
-"""The data port. It serves the blocks that a live ticket names, and nothing else."""
+"""The sending end of a copy between groups: the data port, which answers receivers' pulls.
+
+A ticket is the secret that lets a receiver pull one copy's blocks. The port serves only the blocks
+of a live ticket. It sends each chunk's checksum last, and only if the ticket is still live by then,
+because once the ticket has ended the blocks may be overwritten.
+"""
 
 import asyncio
 import contextlib
@@ -20,55 +25,205 @@ from kvferry.errors import (
 from kvferry.types.addresses import HostPort
 from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry.validation import limits
+from kvferry_worker.backends.interface import CopySpec, OnDone, RunCopy, StreamedPlan
 from kvferry_worker.backends.peer import staging
-from kvferry_worker.backends.peer.connection import Line, TlsLine
+from kvferry_worker.backends.peer.connection import PeerConnection, TlsPeerConnection
+from kvferry_worker.backends.peer.context import IDLE_TIMEOUT_S, PeerContext
 from kvferry_worker.backends.peer.framing import encode_frame
-from kvferry_worker.backends.peer.tls import Identity
-from kvferry_worker.backends.peer.transport import IDLE_LIMIT_S, Connection, Transport
-from kvferry_worker.backends.plan import End, Plan
-from kvferry_worker.transfers.work import Finish, Work
+from kvferry_worker.backends.peer.staged_connection import StagedConnection
+from kvferry_worker.backends.peer.tls import ServerCertificate
+from kvferry_worker.memory.pools import PoolBlocks
 
 log = logging.getLogger("kvferry.worker")
 
-_WAIT_FOR_TICKET_S = 0.5  # a receiver's order may arrive before the sender's
+# A pull waits this long for its ticket, because the receiver may get its command first.
+_WAIT_FOR_TICKET_S = 0.5
 
 
-class _Serving:
-    """One ticket. It is finished when it has been stopped, and no thread reads its blocks."""
+class Sender:
+    """Owns the data port and the live tickets. Each connection is served by its own thread."""
 
-    def __init__(self, plan: Plan, finish: Finish) -> None:
-        assert plan.source is not None
-        self._source, self._deadline, self._finish = plan.source, plan.deadline, finish
-        self.reads_disk = plan.disk is not None
-        self._loop = asyncio.get_running_loop()
-        self._lock = threading.Lock()
-        self._readers: set[Line] = set()
-        self._sent_bytes = 0
-        self._error: KvferryError | None = None
+    def __init__(
+        self, address: str, certificate: ServerCertificate | None, context: PeerContext
+    ) -> None:
+        """Bind the port. Connections are accepted once `run` is called."""
+        self._listener, self.address = listen(HostPort.parse(address))
+        self._certificate = certificate
+        self._context = context
+        self._tickets = _TicketTable()
+        self._storage_readers = threading.Semaphore(limits.PEER_CONNECTIONS.maximum // 2)
 
-    def stop(self, error: KvferryError) -> None:
-        with self._lock:
-            if self._error is None:
-                self._error = clone_error(error)  # Its traceback may hold this object.
-                for line in self._readers:
-                    line.interrupt()
-                self._finish_if_stopped()
+    def plan(self, copy: CopySpec) -> StreamedPlan:
+        """Return the plan that serves the copy's blocks until the leader stops it."""
+        return _ServedCopy(copy, self._tickets)
 
-    def hurry(self, priority: int) -> None:
-        """The receiver picks what comes next."""
+    async def run(self) -> None:
+        """Accept connections until cancelled."""
+        limit = limits.PEER_CONNECTIONS
+        all_busy = LimitExceeded(
+            f"all {limit.maximum} connections of its data port are busy",
+            limit=limit.name,
+            maximum=limit.maximum,
+        )
+        refusal = encode_frame(Reply(error=encode_error(all_busy)))
+        server = ConnectionServer(self._listener, "data port", limit.maximum, self._serve, refusal)
+        with contextlib.closing(server):
+            await asyncio.Future()
+
+    def _serve(self, accepted: AcceptedConnection) -> None:
+        """Answer one connection's pulls, until it fails, idles too long or is refused one."""
+        if self._certificate:
+            accepted.connection = self._certificate.wrap(accepted.connection)
+        connection_class = TlsPeerConnection if self._certificate else PeerConnection
+        connection = connection_class(accepted.connection)
+        incoming = _IncomingConnection(connection, self._context)
+        try:
+            connection.set_timeout(self._context.timeout_s)
+            if isinstance(connection, TlsPeerConnection):
+                connection.handshake()
+            while self._answer_pull(incoming, accepted):
+                # With NIXL, the receiver may go on reading the staging buffer until it times out.
+                accepted.mark_idle(self._context.timeout_s if incoming.nixl else 0)
+                connection.set_timeout(max(2 * IDLE_TIMEOUT_S, self._context.timeout_s))
+        finally:
+            incoming.release_buffer()
+
+    def _answer_pull(self, incoming: "_IncomingConnection", accepted: AcceptedConnection) -> bool:
+        """Answer one pull. Return False after a refusal, which ends the connection."""
+        connection = incoming.connection
+        try:
+            pull = connection.read_message(Pull)
+            served = self._find_copy(pull)
+            with self._limit_storage_readers(served), served.reading(pull, connection) as blocks:
+                accepted.mark_busy()
+                checksum = self._send_chunk(incoming, blocks, pull.by_nixl)
+        except KvferryError as error:
+            connection.send(encode_frame(Reply(error=encode_error(error))))
+            return False
+        connection.send(encode_frame(Reply(checksum=checksum)))
+        return True
+
+    def _find_copy(self, pull: Pull) -> "_ServedCopy":
+        served = self._tickets.wait_for(pull.ticket, _WAIT_FOR_TICKET_S)
+        if served is None:
+            raise UnknownTransfer("it has no such ticket")
+        rank = self._context.rank
+        if pull.rank != rank:
+            raise IoError(f"it is rank {rank}, not {pull.rank}; is --peer-advertise wrong?")
+        return served
 
     @contextlib.contextmanager
-    def reading(self, pull: Pull, line: Line) -> Iterator[End]:
-        """Raises on leaving too, unless the ticket is still live."""
-        most = staging.blocks_per_chunk(self._source.pool.block_bytes)
-        if not 0 < pull.count <= min(most, len(self._source.ids) - pull.first):
+    def _limit_storage_readers(self, served: "_ServedCopy") -> Iterator[None]:
+        """Let at most half of the connections read storage, or a hung disk would block them all."""
+        if served.reads_storage and not self._storage_readers.acquire(blocking=False):
+            raise LimitExceeded(
+                "half of the connections of its data port are waiting for its disk",
+                limit=limits.PEER_CONNECTIONS.name,
+            )
+        try:
+            yield
+        finally:
+            if served.reads_storage:
+                self._storage_readers.release()
+
+    def _send_chunk(
+        self, incoming: "_IncomingConnection", blocks: PoolBlocks, by_nixl: bool
+    ) -> int:
+        """Stage the blocks, and send them or publish them to NIXL. Return their checksum."""
+        buffer = incoming.staging_buffer(blocks.pool.block_bytes, by_nixl)
+        content = buffer.copy_from(blocks)
+        checksum = staging.checksum([content])
+        reply = Reply(length=blocks.total_bytes)
+        if by_nixl and incoming.nixl:
+            # The protocol calls the published staging buffer a shelf.
+            with_metadata = not incoming.has_nixl_metadata
+            reply.shelf.CopyFrom(incoming.nixl.publish(buffer, with_metadata))
+            incoming.connection.send(encode_frame(reply))
+            incoming.has_nixl_metadata = True
+        else:
+            incoming.connection.send_file(encode_frame(reply), buffer.descriptor, content)
+        return checksum
+
+
+class _IncomingConnection(StagedConnection):
+    """A receiver's connection to the data port, with its staging buffer."""
+
+    # Whether the receiver has been sent the metadata of this worker's NIXL agent and of the buffer.
+    has_nixl_metadata = False
+
+
+class _TicketTable:
+    """The copies that may be pulled, by ticket. The event loop writes it, and any thread reads."""
+
+    def __init__(self) -> None:
+        self._copies: dict[bytes, _ServedCopy] = {}
+        self._ticket_added = threading.Condition()
+
+    def add(self, ticket: bytes, served: "_ServedCopy") -> None:
+        with self._ticket_added:
+            self._copies[ticket] = served
+            self._ticket_added.notify_all()
+
+    def remove(self, ticket: bytes) -> None:
+        del self._copies[ticket]
+
+    def wait_for(self, ticket: bytes, timeout_s: float) -> "_ServedCopy | None":
+        with self._ticket_added:
+            return self._ticket_added.wait_for(lambda: self._copies.get(ticket), timeout_s)
+
+
+class _ServedCopy:
+    """The sender's side of one copy.
+
+    The sender cannot tell when the receiver has everything, so the leader stops every such copy. It
+    is done once it has been stopped and no thread is reading its blocks. It succeeds if as many
+    bytes as it has were sent.
+    """
+
+    def __init__(self, copy: CopySpec, tickets: _TicketTable) -> None:
+        assert copy.ticket is not None
+        assert copy.source is not None
+        self.reads_storage = copy.uses_storage
+        self._ticket = copy.ticket.code
+        self._source = copy.source
+        self._deadline = copy.deadline
+        self._tickets = tickets
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._readers: set[PeerConnection] = set()
+        self._sent_bytes = 0
+        self._stop_reason: KvferryError | None = None
+
+    def start(self, on_done: OnDone, run_copy: RunCopy) -> None:
+        self._on_done = on_done
+        self._tickets.add(self._ticket, self)
+
+    def stop(self, error: KvferryError) -> None:
+        """End the ticket, and interrupt the pulls in progress. Any thread may call this."""
+        with self._lock:
+            if self._stop_reason is None:
+                # The error is cloned because its traceback may hold this object.
+                self._stop_reason = clone_error(error)
+                for connection in self._readers:
+                    connection.interrupt()
+                self._finish_if_stopped()
+
+    @contextlib.contextmanager
+    def reading(self, pull: Pull, connection: PeerConnection) -> Iterator[PoolBlocks]:
+        """Yield the blocks that `pull` asks for, and keep the copy from finishing meanwhile.
+
+        Raise UnknownTransfer if the ticket has ended, both on entering and on leaving.
+        """
+        max_count = staging.blocks_per_chunk(self._source.pool.block_bytes)
+        if not 0 < pull.count <= min(max_count, len(self._source.ids) - pull.first):
             raise IoError("the ticket does not name those blocks, or not so many at once")
+        blocks = self._source.part(pull.first, pull.count)
         with self._lock:
             self._check_live()
-            self._readers.add(line)
+            self._readers.add(connection)
         failure = None
         try:
-            yield (end := self._source.part(pull.first, pull.count))
+            yield blocks
         except KvferryError as error:
             failure = clone_error(error)
             raise
@@ -80,121 +235,25 @@ class _Serving:
             raise clone_error(failure) from None
         finally:
             with self._lock:
-                self._readers.remove(line)
+                self._readers.remove(connection)
                 self._finish_if_stopped()
             if failure:
                 self.stop(failure)
         with self._lock:
             self._check_live()
-            self._sent_bytes += end.bytes
+            self._sent_bytes += blocks.total_bytes
 
     def _check_live(self) -> None:
-        if self._error or time.monotonic() > self._deadline:
+        if self._stop_reason or time.monotonic() > self._deadline:
             raise UnknownTransfer("the ticket has ended")
 
     def _finish_if_stopped(self) -> None:
-        if self._error and not self._readers:
-            total = self._source.bytes
-            error = self._error if self._sent_bytes < total else None
-            self._loop.call_soon_threadsafe(self._finish, error, min(self._sent_bytes, total))
+        if self._stop_reason and not self._readers:
+            total_bytes = self._source.total_bytes
+            error = self._stop_reason if self._sent_bytes < total_bytes else None
+            # A chunk that the receiver retried has been counted twice.
+            self._loop.call_soon_threadsafe(self._finish, error, min(self._sent_bytes, total_bytes))
 
-
-class _Guest(Connection):
-    introduced = False  # to the NIXL of this worker, and to its stage
-
-
-class Sender:
-    """Owns the listening socket, and the tickets of the copies that may be pulled from it."""
-
-    def __init__(self, address: str, identity: Identity | None, transport: Transport) -> None:
-        self._listener, self.address = listen(HostPort.parse(address))
-        self._identity, self._transport = identity, transport
-        self._tickets: dict[bytes, _Serving] = {}
-        self._ticket_came = threading.Condition()
-        self._disk_readers = threading.Semaphore(limits.PEER_CONNECTIONS.maximum // 2)
-
-    def start(self, plan: Plan, code: bytes, finish: Finish) -> Work:
-        def retire(error: KvferryError | None, sent_bytes: int) -> None:
-            del self._tickets[code]
-            finish(error, sent_bytes)
-
-        with self._ticket_came:
-            serving = self._tickets[code] = _Serving(plan, retire)
-            self._ticket_came.notify_all()
-        return serving
-
-    async def run(self) -> None:
-        limit = limits.PEER_CONNECTIONS
-        all_busy = LimitExceeded(
-            f"all {limit.maximum} connections of its data port are busy",
-            limit=limit.name,
-            maximum=limit.maximum,
-        )
-        refusal = encode_frame(Reply(error=encode_error(all_busy)))
-        server = ConnectionServer(self._listener, "data port", limit.maximum, self._attend, refusal)
-        with contextlib.closing(server):
-            await asyncio.Future()
-
-    def _attend(self, caller: AcceptedConnection) -> None:
-        if self._identity:
-            caller.connection = self._identity.wrap(caller.connection)
-        line = (TlsLine if self._identity else Line)(caller.connection)
-        guest = _Guest(line, self._transport)
-        try:
-            line.bear_silence(self._transport.patience_s)
-            if isinstance(line, TlsLine):
-                line.shake_hands()
-            while self._answer(guest, caller):
-                # A receiver may still be reading the stage through NIXL, until its patience ends.
-                caller.mark_idle(self._transport.patience_s if guest.nixl else 0)
-                line.bear_silence(max(2 * IDLE_LIMIT_S, self._transport.patience_s))
-        finally:
-            guest.release_stage()
-
-    def _answer(self, guest: _Guest, caller: AcceptedConnection) -> bool:
-        """Answer one pull. Return False after a refusal, which ends the connection."""
-        try:
-            serving = self._find(pull := guest.line.read(Pull))
-            with self._disk_share(serving), serving.reading(pull, guest.line) as blocks:
-                caller.mark_busy()
-                checksum = self._send(guest, blocks, pull.by_nixl)
-        except KvferryError as error:
-            guest.line.send(encode_frame(Reply(error=encode_error(error))))
-            return False
-        guest.line.send(encode_frame(Reply(checksum=checksum)))
-        return True
-
-    @contextlib.contextmanager
-    def _disk_share(self, serving: _Serving) -> Iterator[None]:
-        """Let disk reads have half of the connections at most, since a hung disk keeps them all."""
-        if serving.reads_disk and not self._disk_readers.acquire(blocking=False):
-            raise LimitExceeded(
-                "half of the connections of its data port are waiting for its disk",
-                limit=limits.PEER_CONNECTIONS.name,
-            )
-        try:
-            yield
-        finally:
-            if serving.reads_disk:
-                self._disk_readers.release()
-
-    def _find(self, pull: Pull) -> _Serving:
-        with self._ticket_came:
-            find = self._ticket_came.wait_for
-            serving = find(lambda: self._tickets.get(pull.ticket), _WAIT_FOR_TICKET_S)
-        if serving is None:
-            raise UnknownTransfer("it has no such ticket")
-        if pull.rank != (rank := self._transport.rank):
-            raise IoError(f"it is rank {rank}, not {pull.rank}; is --peer-advertise wrong?")
-        return serving
-
-    def _send(self, guest: _Guest, blocks: End, by_nixl: bool) -> int:
-        reply, stage = Reply(length=blocks.bytes), guest.stage(blocks.pool.block_bytes, by_nixl)
-        checksum = staging.checksum([content := stage.fill(blocks)])
-        if by_nixl and guest.nixl:
-            reply.shelf.CopyFrom(guest.nixl.shelve(stage, introduce=not guest.introduced))
-            guest.line.send(encode_frame(reply))
-            guest.introduced = True
-        else:
-            guest.line.send_file(encode_frame(reply), stage.file, content)
-        return checksum
+    def _finish(self, error: KvferryError | None, sent_bytes: int) -> None:
+        self._tickets.remove(self._ticket)
+        self._on_done(error, sent_bytes)

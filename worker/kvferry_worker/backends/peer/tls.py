@@ -1,5 +1,8 @@
-"""TLS between workers. The leader tells a receiver which certificate its sender will show, so
-neither a name nor an authority has to vouch for it again."""
+"""TLS between workers, with certificate pinning.
+
+The leader tells a receiver the digest of the certificate that its sender will present. The receiver
+compares digests, and so checks neither a host name nor a certificate authority.
+"""
 
 import hashlib
 import re
@@ -9,11 +12,11 @@ from functools import cache
 
 from kvferry.daemon.settings import StartupError
 from kvferry.protocol.channels import Tls, read_tls
-from kvferry_worker.backends.peer.connection import TlsLine
+from kvferry_worker.backends.peer.connection import TlsPeerConnection
 
 
-class Identity:
-    """A data port's certificate, read once."""
+class ServerCertificate:
+    """A data port's certificate and key. They are read once, so that `digest` stays true."""
 
     def __init__(self, tls: Tls) -> None:
         *_, pem = read_tls(tls)
@@ -24,24 +27,27 @@ class Identity:
         self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._context.load_cert_chain(tls.cert, tls.key)
 
-    def wrap(self, connection: socket.socket) -> ssl.SSLSocket:
-        return self._context.wrap_socket(
-            connection, server_side=True, do_handshake_on_connect=False
-        )
+    def wrap(self, sock: socket.socket) -> ssl.SSLSocket:
+        """Wrap an accepted socket in TLS, without doing the handshake yet."""
+        return self._context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
 
 
-def wrap_dialled(connection: socket.socket) -> TlsLine:
-    return TlsLine(_dialling_context().wrap_socket(connection, do_handshake_on_connect=False))
+def wrap_client(sock: socket.socket) -> TlsPeerConnection:
+    """Wrap a receiver's socket in TLS. Call `check_sender` before sending anything on it."""
+    return TlsPeerConnection(_client_context().wrap_socket(sock, do_handshake_on_connect=False))
 
 
-def check_sender(line: TlsLine, digest: bytes) -> None:
-    """Before the ticket is shown."""
-    if hashlib.sha256(line.shake_hands()).digest() != digest:
+def check_sender(connection: TlsPeerConnection, digest: bytes) -> None:
+    """Do the handshake, and raise ConnectionError unless the sender's certificate has this digest.
+
+    This must come before the ticket is sent, because the ticket is a secret.
+    """
+    if hashlib.sha256(connection.handshake()).digest() != digest:
         raise ConnectionError("its certificate is not the one that it gave the leader")
 
 
 @cache
-def _dialling_context() -> ssl.SSLContext:
+def _client_context() -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context

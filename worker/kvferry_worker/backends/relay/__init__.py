@@ -1,0 +1,4 @@
+"""The backend for `Client.read` and `Client.write`, whose bytes travel through the leader.
+
+See `backend.py`.
+"""

@@ -1,84 +1,156 @@
-"""This rank's bytes of a write or a read, on their way through the leader."""
+"""Streams this rank's bytes of a client's read or write over a gRPC call to the leader.
 
-from __future__ import annotations
+A write is fetched from the leader and a read is delivered to it. Each chunk is copied on the event
+loop, because that takes less time than decoding the chunk does.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import AsyncGenerator
+from dataclasses import replace
 
 import grpc
 
-from kvferry.errors import SizeMismatch
+from kvferry.errors import IoError, KvferryError, SizeMismatch
 from kvferry.protocol.chunks import CHUNK_BYTES, decode_chunk, encode_chunk
 from kvferry.protocol.status import from_status
 from kvferry.v1.types_pb2 import Chunk
 from kvferry.v1.worker_pb2 import DeliverRequest, FetchRequest
-from kvferry_worker.backends.local.backend import Windows
-from kvferry_worker.backends.plan import Plan
+from kvferry_worker.backends.interface import Backend, CopySpec, OnDone, RunCopy, StreamedPlan
 from kvferry_worker.copy.copier import Copier
+from kvferry_worker.errors import as_kvferry_error
+from kvferry_worker.memory.host import allocate
+from kvferry_worker.memory.region import Span
 
-if TYPE_CHECKING:
-    from kvferry.v1.worker_pb2_grpc import WorkerServiceAsyncStub
+# Successive parts of a copy's blocks in host memory, each with its length in bytes.
+_HostSpans = AsyncGenerator[tuple[Span, int], None]
+
+_STAGING_BYTES = 2 << 20
 
 
-class Relay:
-    """Chunks are copied on the event loop, which takes less time than decoding them did."""
+class RelayBackend(Backend):
+    """Copies between a client and any of this worker's pools."""
 
-    def __init__(
-        self,
-        stub: WorkerServiceAsyncStub,
-        metadata: tuple[tuple[str, str], ...],
-        rank: int,
-        copier: Copier,
-    ) -> None:
-        self._stub = stub
-        self._metadata = metadata
+    def accepts(self, copy: CopySpec) -> bool:
+        return copy.leader is not None
+
+    def plan(self, copy: CopySpec) -> StreamedPlan:
+        return _RelayedCopy(copy, self._settings.rank, self._copier)
+
+
+class _RelayedCopy:
+    """One read or write. It owns the task that streams the bytes, at the client's pace."""
+
+    def __init__(self, copy: CopySpec, rank: int, copier: Copier) -> None:
+        assert copy.leader is not None
+        self._copy = copy
+        self._leader = copy.leader
         self._rank = rank
         self._copier = copier
+        self._moved_bytes = 0
+        self._stop_reason: KvferryError | None = None
+        self._task: asyncio.Task[None] | None = None  # This is set only while the copy runs.
 
-    async def run(self, plan: Plan, windows: Windows, moved: Callable[[int], None]) -> None:
-        """`windows` shows the plan's blocks in memory, a part at a time."""
+    def start(self, on_done: OnDone, run_copy: RunCopy) -> None:
+        self._on_done = on_done
+        self._task = asyncio.create_task(self._run(run_copy))
+        self._task.add_done_callback(self._on_task_done)
+
+    def stop(self, error: KvferryError) -> None:
+        if self._task and self._stop_reason is None:
+            self._stop_reason = error
+            self._task.cancel()
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        # The task holds its exception, whose traceback holds this object and the stream's buffers.
+        # Keeping the task would therefore close a reference cycle.
+        self._task = None
+        error: KvferryError | None = None
+        if task.cancelled():
+            error = self._stop_reason or IoError("the stream to the leader was closed")
+        elif failure := task.exception():
+            error = as_kvferry_error(failure)
+        self._on_done(error, self._moved_bytes)
+
+    async def _run(self, run_copy: RunCopy) -> None:
         try:
-            async with contextlib.aclosing(windows):
-                await (self._deliver if plan.source else self._fetch)(plan, windows, moved)
+            async with contextlib.aclosing(self._host_spans(run_copy)) as spans:
+                if self._copy.source:
+                    await self._deliver(spans)
+                else:
+                    await self._fetch(spans)
         except grpc.RpcError as error:
             raise from_status(error) from None
 
-    async def _fetch(self, plan: Plan, windows: Windows, moved: Callable[[int], None]) -> None:
-        request = FetchRequest(stamp=plan.stamp, rank=self._rank)
-        call = self._stub.Fetch(request, metadata=self._metadata)
-        arrived, rest = 0, memoryview(b"")
+    async def _host_spans(self, run_copy: RunCopy) -> _HostSpans:
+        """Yield the copy's blocks as host memory, for the caller to read or to fill.
+
+        Blocks in storage or on a GPU pass through a staging buffer, a few at a time. Another
+        backend fills that buffer before each yield of a read, and empties it after each of a write.
+        """
+        copy = self._copy
+        blocks = copy.source or copy.target
+        assert blocks is not None
+        if not copy.uses_storage and blocks.pool.gpu is None:
+            yield blocks.span, copy.total_bytes
+            return
+        block_bytes = blocks.pool.block_bytes
+        count = min(max(_STAGING_BYTES // block_bytes, 1), len(blocks.ids))
+        memory = allocate(count * block_bytes)
+        staging = self._copier.staging_blocks(memory, block_bytes, lockable=False)
+        for first in range(0, len(blocks.ids), count):
+            part = blocks.part(first, count)
+            staged, length = staging.part(0, len(part.ids)), part.total_bytes
+            if copy.source:
+                await run_copy(
+                    replace(copy, source=part, target=staged, total_bytes=length, leader=None)
+                )
+            yield staged.span, length
+            if copy.target:
+                await run_copy(
+                    replace(copy, source=staged, target=part, total_bytes=length, leader=None)
+                )
+
+    async def _fetch(self, spans: _HostSpans) -> None:
+        """Fill the spans with the bytes of a write."""
+        request = FetchRequest(stamp=self._copy.stamp, rank=self._rank)
+        call = self._leader.stub.Fetch(request, metadata=self._leader.metadata)
+        total_bytes = self._copy.total_bytes
+        pending = memoryview(b"")  # This is the part of the last chunk that has not been copied.
         try:
-            async for span, length in windows:
+            async for span, length in spans:
                 position = 0
                 while position < length:
-                    if not rest:
-                        if not isinstance(chunk := await call.read(), Chunk):
-                            raise SizeMismatch(f"{arrived} bytes came, not {plan.total_bytes}")
-                        rest = memoryview(decode_chunk(chunk))
-                    part, rest = rest[: length - position], rest[length - position :]
+                    if not pending:
+                        chunk = await call.read()
+                        if not isinstance(chunk, Chunk):
+                            raise SizeMismatch(
+                                f"the write ended after {self._moved_bytes} bytes, but its blocks"
+                                f" hold {total_bytes}"
+                            )
+                        pending = memoryview(decode_chunk(chunk))
+                    part, pending = pending[: length - position], pending[length - position :]
                     self._copier.scatter(part, span, position)
                     position += len(part)
-                    moved(arrived := arrived + len(part))
-            if rest or isinstance(await call.read(), Chunk):
-                raise SizeMismatch(f"more than {plan.total_bytes} bytes came")
+                    self._moved_bytes += len(part)
+            if pending or isinstance(await call.read(), Chunk):
+                raise SizeMismatch(f"the write has more than the {total_bytes} bytes of its blocks")
         finally:
             call.cancel()
 
-    async def _deliver(self, plan: Plan, windows: Windows, moved: Callable[[int], None]) -> None:
-        call = self._stub.Deliver(metadata=self._metadata)
-        sent = 0
+    async def _deliver(self, spans: _HostSpans) -> None:
+        """Send the spans as the bytes of a read."""
+        call = self._leader.stub.Deliver(metadata=self._leader.metadata)
         try:
-            # These mean that the call has ended, and the status below says why.
+            # These errors mean that the call has ended. Awaiting it below raises the reason.
             with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.InternalError):
-                async for span, length in windows:
+                async for span, length in spans:
                     for start in range(0, length, CHUNK_BYTES):
                         buffer = bytearray(min(CHUNK_BYTES, length - start))
                         self._copier.gather(span, start, buffer)
                         chunk = encode_chunk(self._rank, bytes(buffer))
-                        await call.write(DeliverRequest(stamp=plan.stamp, chunk=chunk))
-                        moved(sent := sent + len(buffer))
+                        await call.write(DeliverRequest(stamp=self._copy.stamp, chunk=chunk))
+                        self._moved_bytes += len(buffer)
                 await call.done_writing()
             await call
         finally:

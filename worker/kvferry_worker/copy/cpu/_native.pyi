@@ -1,10 +1,15 @@
+"""The C extension's functions. native.c implements them."""
+
 from kvferry.validation.ids import Ids
 
 def kernels() -> tuple[str, ...]:
-    """The kernels that this processor can run, fastest first."""
+    """Return the names of the kernels that this CPU can run, fastest first."""
 
 def region(buffers: tuple[object, ...], segments: bytes, blocks: int, /) -> object:
-    """`segments` has rows of four 64-bit numbers: buffer, offset, stride and length."""
+    """Return a handle to the buffers and their layout, to pass to `copy`.
+
+    `segments` has rows of four 64-bit numbers: buffer, offset, stride and length.
+    """
 
 def copy(
     kernel: int,
@@ -17,4 +22,7 @@ def copy(
     length: int,
     /,
 ) -> None:
-    """A start counts bytes into the blocks of a list, joined in order."""
+    """Copy `length` bytes with the GIL released, using the kernel at that index of `kernels()`.
+
+    Each start is an offset into the listed blocks, joined in the order of their ids.
+    """

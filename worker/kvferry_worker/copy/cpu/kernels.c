@@ -1,19 +1,20 @@
+/* The copy kernels. kernels.h describes each function. */
 #include "kernels.h"
 
 #include <stdint.h>
 #include <string.h>
 
 enum {
-    LINE = 64,
-    /* Reading ahead only that far makes a gather of 4 KiB pieces a fifth faster. */
+    CACHE_LINE = 64,
+    /* Prefetching into L2 rather than L1 makes a gather of 4 KiB pieces a fifth faster. */
     INTO_L2 = 2,
 };
 
 static void copy_portable(char *target, const char *source, size_t length, const char *ahead) {
     size_t at = 0;
-    for (; at + LINE <= length; at += LINE) {
+    for (; at + CACHE_LINE <= length; at += CACHE_LINE) {
         __builtin_prefetch(ahead + at, 0, INTO_L2);
-        memcpy(target + at, source + at, LINE);
+        memcpy(target + at, source + at, CACHE_LINE);
     }
     memcpy(target + at, source + at, length - at);
 }
@@ -21,11 +22,11 @@ static void copy_portable(char *target, const char *source, size_t length, const
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-/* Below this, most of a piece is partial lines, which streaming stores handle badly. */
-enum { MIN_STREAMED = 4 * LINE };
+/* A shorter piece is mostly partial cache lines, which non-temporal stores handle badly. */
+enum { MIN_STREAMED = 4 * CACHE_LINE };
 
-/* A block is not read again soon, so whole lines go past the cache with non-temporal stores, which
- * also saves reading them first. */
+/* Defines a kernel that writes whole cache lines with non-temporal stores. A block is not read
+ * again soon, so it need not be cached, and bypassing the cache saves reading each line first. */
 #define STREAMING_KERNEL(name, instructions, Vector, load, store)                                  \
     __attribute__((target(instructions))) static void name(char *target, const char *source,       \
                                                            size_t length, const char *ahead) {     \
@@ -33,11 +34,11 @@ enum { MIN_STREAMED = 4 * LINE };
             copy_portable(target, source, length, ahead);                                          \
             return;                                                                                \
         }                                                                                          \
-        size_t at = -(uintptr_t)target % LINE;                                                     \
+        size_t at = -(uintptr_t)target % CACHE_LINE;                                               \
         memcpy(target, source, at);                                                                \
-        for (; at + LINE <= length; at += LINE) {                                                  \
+        for (; at + CACHE_LINE <= length; at += CACHE_LINE) {                                      \
             __builtin_prefetch(ahead + at, 0, INTO_L2);                                            \
-            for (size_t i = at; i < at + LINE; i += sizeof(Vector))                                \
+            for (size_t i = at; i < at + CACHE_LINE; i += sizeof(Vector))                          \
                 store((Vector *)(target + i), load((const Vector *)(source + i)));                 \
         }                                                                                          \
         memcpy(target + at, source + at, length - at);                                             \
@@ -59,8 +60,9 @@ size_t find_kernels(Kernel kernels[MAX_KERNELS]) {
     return count;
 }
 
-void start_reading(const char *source) {
-    for (size_t at = 0; at < 4 * LINE; at += LINE) __builtin_prefetch(source + at, 0, INTO_L2);
+void start_prefetch(const char *source) {
+    for (size_t at = 0; at < 4 * CACHE_LINE; at += CACHE_LINE)
+        __builtin_prefetch(source + at, 0, INTO_L2);
 }
 
 void finish_stores(void) {

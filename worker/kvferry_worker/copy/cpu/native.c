@@ -1,7 +1,10 @@
 /* Copies a range of bytes from one list of blocks to another, with the GIL released.
  *
- * Nothing that Python passes in can make it touch a byte outside the buffers: every bound is
- * checked here again. */
+ * A block consists of one piece for each segment of its region's layout. Two cursors walk the
+ * source's and the target's pieces, and a kernel from kernels.c copies each stretch that is
+ * contiguous on both sides. _native.pyi describes the functions that Python sees.
+ *
+ * Every bound is checked here again, so no argument can make a copy leave the buffers. */
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -16,13 +19,14 @@ static const char REGION[] = "kvferry.region";
 static Kernel kernels[MAX_KERNELS];
 static size_t kernel_count;
 
+/* One segment of a layout. Block i's piece of it is `length` bytes at `first + i * stride`. */
 typedef struct {
-    char *first; /* block 0's piece */
+    char *first;
     size_t stride, length;
-    size_t position; /* within a block */
+    size_t position; /* The segment's offset within a block. */
 } Segment;
 
-/* A layout over buffers, which it keeps from being freed. */
+/* Buffers and their layout. A region keeps its buffers from being freed. */
 typedef struct {
     Py_buffer *buffers;
     size_t buffer_count;
@@ -32,16 +36,17 @@ typedef struct {
     bool readonly;
 } Region;
 
-/* A place in the bytes of a list of blocks. */
+/* A position in the bytes of a list of blocks. */
 typedef struct {
     const Region *region;
-    const char *id; /* of this block, in the list; not always aligned */
+    const char *id; /* Points to the current block's id in the list, and may be unaligned. */
     size_t segment;
     char *at;
-    size_t left; /* in this piece */
+    size_t left; /* The bytes that remain in the current piece. */
 } Cursor;
 
-static bool refuse(const char *why) {
+/* Raises ValueError, and returns false. */
+static bool value_error(const char *why) {
     PyErr_SetString(PyExc_ValueError, why);
     return false;
 }
@@ -56,20 +61,21 @@ static void free_region(PyObject *capsule) {
     PyMem_Free(region);
 }
 
+/* Appends the segment in `row`, after checking that the last block's piece fits its buffer. */
 static bool add_segment(Region *region, const char *row) {
     struct {
         uint64_t buffer, offset, stride, length;
     } given;
     memcpy(&given, row, sizeof given);
     if (given.buffer >= region->buffer_count || given.length == 0)
-        return refuse("a segment is empty or in no buffer");
+        return value_error("a segment is empty or in no buffer");
     const Py_buffer *buffer = &region->buffers[given.buffer];
     size_t end, position = region->block_bytes;
     if (__builtin_mul_overflow(region->blocks - 1, given.stride, &end) ||
         __builtin_add_overflow(end, given.offset, &end) ||
         __builtin_add_overflow(end, given.length, &end) || end > (size_t)buffer->len ||
         __builtin_add_overflow(position, given.length, &region->block_bytes))
-        return refuse("a segment reaches outside its buffer");
+        return value_error("a segment reaches outside its buffer");
     region->readonly |= buffer->readonly;
     region->segments[region->segment_count++] =
         (Segment){(char *)buffer->buf + given.offset, given.stride, given.length, position};
@@ -78,7 +84,8 @@ static bool add_segment(Region *region, const char *row) {
 
 static bool fill_region(Region *region, PyObject *buffers, const char *rows, size_t rows_bytes) {
     const size_t row_bytes = 4 * sizeof(uint64_t), buffer_count = PyTuple_Size(buffers);
-    if (rows_bytes == 0 || rows_bytes % row_bytes) return refuse("segments come in rows of four");
+    if (rows_bytes == 0 || rows_bytes % row_bytes)
+        return value_error("segments come in rows of four");
     region->buffers = PyMem_Calloc(buffer_count, sizeof(Py_buffer));
     region->segments = PyMem_Calloc(rows_bytes / row_bytes, sizeof(Segment));
     if (!region->buffers || !region->segments) return PyErr_NoMemory();
@@ -122,7 +129,7 @@ static inline void enter_piece(Cursor *cursor, size_t skip) {
     cursor->left = segment->length - skip;
 }
 
-/* There must be a byte to arrive at. */
+/* Moves forward by at most the rest of the piece. The new position must be inside the list. */
 static inline void advance(Cursor *cursor, size_t length) {
     cursor->at += length;
     if ((cursor->left -= length) > 0) return;
@@ -133,6 +140,7 @@ static inline void advance(Cursor *cursor, size_t length) {
     enter_piece(cursor, 0);
 }
 
+/* Returns the index of the segment that contains this offset within a block. */
 static size_t find_segment(const Region *region, size_t position) {
     size_t low = 0, high = region->segment_count;
     while (high - low > 1) {
@@ -145,19 +153,20 @@ static size_t find_segment(const Region *region, size_t position) {
     return low;
 }
 
-/* Places a cursor at byte `start`, having checked that it can go `length` bytes from there. */
+/* Places a cursor at byte `start`, after checking that `length` valid bytes follow. */
 static bool open_cursor(Cursor *cursor, PyObject *capsule, const Py_buffer *ids, Py_ssize_t start,
                         Py_ssize_t length) {
     const Region *region = PyCapsule_GetPointer(capsule, REGION);
     if (!region) return false;
-    if (start < 0 || length < 1) return refuse("the range is negative or empty");
+    if (start < 0 || length < 1) return value_error("the range is negative or empty");
     const size_t first = start / region->block_bytes, position = start % region->block_bytes;
     const size_t last = ((size_t)start + length - 1) / region->block_bytes;
-    if (last >= ids->len / sizeof(uint32_t)) return refuse("the range runs past the last block");
+    if (last >= ids->len / sizeof(uint32_t))
+        return value_error("the range runs past the last block");
     const char *list = ids->buf;
     for (size_t i = first; i <= last; i++)
         if (read_id(list + i * sizeof(uint32_t)) >= region->blocks)
-            return refuse("an id lies outside the region");
+            return value_error("an id lies outside the region");
     *cursor = (Cursor){.region = region,
                        .id = list + first * sizeof(uint32_t),
                        .segment = find_segment(region, position)};
@@ -169,26 +178,28 @@ static bool open_cursor(Cursor *cursor, PyObject *capsule, const Py_buffer *ids,
 
 enum { PAGE = 4096 };
 
-static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 
+/* Moves forward by any distance, across pieces. */
 static inline void skip(Cursor *cursor, size_t length) {
     for (size_t step; length > 0; length -= step)
-        advance(cursor, step = least(length, cursor->left));
+        advance(cursor, step = min_size(length, cursor->left));
 }
 
-/* The processor cannot guess where the next pieces lie, and stops guessing at the end of a page. So
- * one cursor reads a page ahead of the copy, and another starts it on the page after that. */
+/* Copies `length` bytes, piece by piece. The CPU's prefetcher cannot predict where the next piece
+ * lies, and stops at the end of a page. So the kernel prefetches at `ahead`, one page in front of
+ * the copy, and `far_ahead` starts the CPU's prefetcher on the page after that. */
 static void copy_pieces(CopyPiece *copy_piece, Cursor source, Cursor target, size_t length) {
-    Cursor ahead = source, further = source;
+    Cursor ahead = source, far_ahead = source;
     if (length > PAGE) skip(&ahead, PAGE);
-    if (length > 2 * PAGE) skip(&further, 2 * PAGE);
+    if (length > 2 * PAGE) skip(&far_ahead, 2 * PAGE);
     while (length > 0) {
         if (length <= PAGE) ahead = source;
-        const size_t room = least(least(source.left, target.left), ahead.left);
-        const size_t piece = least(room, least(length, PAGE));
-        start_reading(further.at);
+        const size_t room = min_size(min_size(source.left, target.left), ahead.left);
+        const size_t piece = min_size(room, min_size(length, PAGE));
+        start_prefetch(far_ahead.at);
         copy_piece(target.at, source.at, piece, ahead.at);
-        if ((length -= piece) > 2 * PAGE) skip(&further, piece);
+        if ((length -= piece) > 2 * PAGE) skip(&far_ahead, piece);
         if (length > PAGE) advance(&ahead, piece);
         if (length > 0) {
             advance(&source, piece);
@@ -206,10 +217,10 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *arguments) {
                           &source_start, &target_region, &target_ids, &target_start, &length))
         return NULL;
     Cursor source, target;
-    const bool valid = ((size_t)kernel < kernel_count || refuse("no such kernel")) &&
+    const bool valid = ((size_t)kernel < kernel_count || value_error("no such kernel")) &&
                        open_cursor(&source, source_region, &source_ids, source_start, length) &&
                        open_cursor(&target, target_region, &target_ids, target_start, length) &&
-                       (!target.region->readonly || refuse("the target is read-only"));
+                       (!target.region->readonly || value_error("the target is read-only"));
     if (valid) {
         PyThreadState *state = PyEval_SaveThread();
         copy_pieces(kernels[kernel].copy, source, target, length);

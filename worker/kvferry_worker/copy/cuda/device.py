@@ -1,6 +1,10 @@
-"""One GPU's streams, and the three ways in which pieces are put on them.
+"""Runs copies on one GPU.
 
-A copy returns only when the GPU has done all that it was given for it, after a failure too.
+Many small pieces go through the kernel in copy_blocks.cu. Other copies go to the copy engines: in
+one cuMemcpyBatchAsync call if the driver has it, and else in one cuMemcpyAsync call for each piece.
+
+A copy returns only when the GPU has finished all the work that was queued for it, even after a
+failure. So nothing is written to a target after its copy has been reported.
 """
 
 import ctypes
@@ -16,105 +20,124 @@ from kvferry.memory import cuda
 from kvferry.memory.layout import Layout
 from kvferry_worker.copy.cuda import kernel
 from kvferry_worker.copy.cuda.pieces import Pieces
-from kvferry_worker.memory.gpu import GpuMemory, lock
+from kvferry_worker.memory.gpu import GpuMemory, page_lock
 from kvferry_worker.memory.host import allocate
 from kvferry_worker.memory.region import Region, Span
 
-# By whether the source and the target are on the GPU. Each has a stream, so that they overlap.
+# A direction says whether the source and the target are on the GPU. Each direction has its own
+# stream, so that loads and offloads overlap.
 _DIRECTIONS = (False, True), (True, False), (True, True)
 
-# Where vLLM found a kernel to overtake the copy engines for loads, on an H100.
+# The kernel is used from this many pieces on, if they are on average smaller than this. That is
+# where vLLM found a kernel to overtake the copy engines for loads, on an H100.
 _MANY_PIECES, _SMALL_PIECE_BYTES = 16, 28 << 10
-# Few, since under MPS the other multiprocessors are then left to the engine.
+# The grid is small, so that under MPS the other multiprocessors are left to the engine.
 _GRID, _THREADS = 16, 512
-# Its signature changed in CUDA 13, and drivers serve the one of the version that is asked for.
+# cuMemcpyBatchAsync is called through its address, because the bindings want a Python object for
+# each piece. Its signature changed in CUDA 13, but drivers serve the version that is asked for.
 _BATCH_VERSION = 12080
-_Batch = ctypes.CFUNCTYPE(
+_BatchFunction = ctypes.CFUNCTYPE(
     ctypes.c_int,
-    *[ctypes.c_void_p] * 3,  # targets, sources, lengths
-    ctypes.c_size_t,
-    *[ctypes.c_void_p] * 2,  # attributes, and the first copy that has each
-    ctypes.c_size_t,
-    *[ctypes.c_void_p] * 2,  # the copy that failed; the stream
+    ctypes.c_void_p,  # target addresses
+    ctypes.c_void_p,  # source addresses
+    ctypes.c_void_p,  # lengths
+    ctypes.c_size_t,  # number of copies
+    ctypes.c_void_p,  # attributes
+    ctypes.c_void_p,  # index of the first copy that has each attribute
+    ctypes.c_size_t,  # number of attributes
+    ctypes.c_void_p,  # receives the index of the copy that failed
+    ctypes.c_void_p,  # stream
 )
 
 
 class Gpu:
-    """Thread-safe."""
+    """Owns one GPU's streams and copy kernel. It is thread-safe."""
 
     def __init__(
-        self, ordinal: int, with_kernel: bool, on_broken: Callable[[IoError], None]
+        self, ordinal: int, with_kernel: bool, on_fatal_error: Callable[[IoError], None]
     ) -> None:
-        self.ordinal, self._on_broken = ordinal, on_broken
-        self._thread = threading.local()
+        """`on_fatal_error` is called, on any thread, with an error that breaks the context."""
+        self.ordinal = ordinal
+        self._on_fatal_error = on_fatal_error
+        self._thread_local = threading.local()
         driver, device = cuda.driver(), cuda.call("cuDeviceGet", ordinal)
-        major, minor = (
-            cuda.call("cuDeviceGetAttribute", getattr(driver.CUdevice_attribute, name), device)
-            for name in (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{n}" for n in ("MAJOR", "MINOR"))
+        attributes = driver.CUdevice_attribute
+        major = cuda.call(
+            "cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
+        )
+        minor = cuda.call(
+            "cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
         )
         with cuda.using(ordinal):
-            apart = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-            self._streams = {way: cuda.call("cuStreamCreate", apart) for way in _DIRECTIONS}
+            flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self._streams = {
+                direction: cuda.call("cuStreamCreate", flags) for direction in _DIRECTIONS
+            }
             self._kernel = kernel.load(10 * major + minor) if with_kernel else None
-        self._batch = None
+        self._memcpy_batch = None
         if cuda.call("cuDriverGetVersion") >= _BATCH_VERSION:
-            found, _ = cuda.call("cuGetProcAddress", b"cuMemcpyBatchAsync", _BATCH_VERSION, 0)
-            self._batch = _Batch(int(found)) if found else None
-        self._in_order = driver.CUmemcpyAttributes()
+            address, _ = cuda.call("cuGetProcAddress", b"cuMemcpyBatchAsync", _BATCH_VERSION, 0)
+            self._memcpy_batch = _BatchFunction(int(address)) if address else None
+        self._batch_attributes = driver.CUmemcpyAttributes()
         order = driver.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
-        self._in_order.srcAccessOrder = order
+        self._batch_attributes.srcAccessOrder = order
 
     def copy(self, source: Span, target: Span) -> None:
-        """Whole blocks. An end that is not on this GPU is lockable."""
-        (ours, source_ids), (theirs, target_ids) = source, target
-        stream = self._streams[ours.gpu is not None, theirs.gpu is not None]
+        """Copy whole blocks and wait for them. A side that is not on this GPU must be lockable."""
+        (from_region, source_ids), (to_region, target_ids) = source, target
+        stream = self._streams[from_region.gpu is not None, to_region.gpu is not None]
         try:
             with cuda.using(self.ordinal):
-                pieces = Pieces(self._place(ours), self._place(theirs), source_ids, target_ids)
-                small = pieces.bytes < len(pieces) * _SMALL_PIECE_BYTES
+                pieces = Pieces(
+                    self._locate(from_region), self._locate(to_region), source_ids, target_ids
+                )
+                small = pieces.total_bytes < len(pieces) * _SMALL_PIECE_BYTES
                 if self._kernel is not None and small and len(pieces) >= _MANY_PIECES:
-                    self._launch(pieces, stream)
+                    self._launch_kernel(pieces, stream)
                 else:
-                    self._enqueue(pieces, stream)
+                    self._enqueue_memcpys(pieces, stream)
                 self._wait(stream)
         except IoError as error:
-            self._stop_or_break(stream, error)
+            self._drain_after_error(stream, error)
             raise
 
-    def _place(self, region: Region) -> tuple[Layout, list[int]]:
+    def _locate(self, region: Region) -> tuple[Layout, list[int]]:
         return region.layout, list(map(self._address_of, region.buffers))
 
     def _address_of(self, memory: GpuMemory | NDArray[np.uint8]) -> int:
-        """A GPU may know the host's memory by another address than the processor does."""
+        """Return the GPU's address for a buffer. For host memory it may differ from the CPU's."""
         if isinstance(memory, GpuMemory):
             return memory.address
-        lock(self.ordinal, memory)
+        page_lock(self.ordinal, memory)
         return int(cuda.call("cuMemHostGetDevicePointer", memory.ctypes.data, 0))
 
-    def _enqueue(self, pieces: Pieces, stream: Any) -> None:
+    def _enqueue_memcpys(self, pieces: Pieces, stream: Any) -> None:
         columns = pieces.merged()
-        if self._batch is None or len(pieces) == 1:
+        if self._memcpy_batch is None or len(pieces) == 1:
             for target, source, length in columns.T.tolist():
                 cuda.call("cuMemcpyAsync", target, source, length, stream)
             return
-        first, failed = ctypes.c_size_t(0), ctypes.c_size_t()
-        status = self._batch(
+        first_index, failed_index = ctypes.c_size_t(0), ctypes.c_size_t()
+        status = self._memcpy_batch(
             *(column.ctypes.data for column in columns),
             len(pieces),
-            *(self._in_order.getPtr(), ctypes.byref(first), 1),
-            *(ctypes.byref(failed), int(stream)),
+            self._batch_attributes.getPtr(),
+            ctypes.byref(first_index),
+            1,
+            ctypes.byref(failed_index),
+            int(stream),
         )
         cuda.check("cuMemcpyBatchAsync", status)
 
-    def _launch(self, pieces: Pieces, stream: Any) -> None:
-        """The kernel reads what to copy from this thread's own page-locked table."""
+    def _launch_kernel(self, pieces: Pieces, stream: Any) -> None:
+        """Launch the kernel. It reads the pieces and ids from this thread's page-locked table."""
         content = np.concatenate(
             [part.ravel().view(np.uint8) for part in (pieces.rows, pieces.ids)]
         )
-        if len(getattr(self._thread, "table", ())) < len(content):
-            self._thread.table = allocate(max(2 * len(content), 1 << 20))
-        self._thread.table[: len(content)] = content
-        table = self._address_of(self._thread.table)
+        if len(getattr(self._thread_local, "table", ())) < len(content):
+            self._thread_local.table = allocate(max(2 * len(content), 1 << 20))
+        self._thread_local.table[: len(content)] = content
+        table = self._address_of(self._thread_local.table)
         values = table, len(pieces.rows), table + pieces.rows.nbytes, len(pieces.ids)
         arguments = values, (ctypes.c_ulonglong,) * len(values)
         cuda.call(
@@ -122,7 +145,7 @@ class Gpu:
         )
 
     def _wait(self, stream: Any) -> None:
-        """Asleep, and not for what other threads put on the stream later."""
+        """Sleep until the work queued so far is done, but not for what other threads add later."""
         flags = cuda.driver().CUevent_flags
         event = cuda.call(
             "cuEventCreate", flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING
@@ -133,10 +156,15 @@ class Gpu:
         finally:
             cuda.driver().cuEventDestroy(event)
 
-    def _stop_or_break(self, stream: Any, error: IoError) -> None:
-        """An error that has poisoned the context comes again with every call."""
+    def _drain_after_error(self, stream: Any, error: IoError) -> None:
+        """Wait for whatever a failed copy had queued, and report a context that is now broken.
+
+        A sticky CUDA error is returned again by every later call, which is how it is recognized.
+        """
         try:
             with cuda.using(self.ordinal):
                 cuda.call("cuStreamSynchronize", stream)
         except IoError:
-            self._on_broken(IoError(f"GPU {self.ordinal} is of no more use here: {error}"))
+            self._on_fatal_error(
+                IoError(f"GPU {self.ordinal} is no longer usable in this process: {error}")
+            )

@@ -1,4 +1,4 @@
-"""The GPUs that a worker has had to do with."""
+"""Tracks the GPUs that a worker has opened, and picks the one that runs a copy."""
 
 import asyncio
 import threading
@@ -13,41 +13,49 @@ from kvferry_worker.memory.region import Span
 
 
 class Gpus:
-    """Thread-safe."""
+    """Owns one `Gpu` for each device in use, opened on first need. It is thread-safe."""
 
     def __init__(self, with_kernel: bool = True) -> None:
         self._with_kernel = with_kernel
         self._opened: dict[int, Gpu] = {}
-        self._opening: dict[int, threading.Lock] = {}  # so that a GPU that hangs holds up no other
-        self._broken: Future[IoError] = Future()
+        # Each GPU has its own lock, so that a GPU that hangs while opening delays no other.
+        self._opening: dict[int, threading.Lock] = {}
+        self._fatal_error: Future[IoError] = Future()
 
     def open(self, ordinal: int) -> Gpu:
+        """Return the GPU with this ordinal, and open it if necessary. This may block."""
         with self._opening.setdefault(ordinal, threading.Lock()):
             if ordinal not in self._opened:
-                if ordinal >= (count := cuda.call("cuDeviceGetCount")):
+                count = cuda.call("cuDeviceGetCount")
+                if ordinal >= count:
                     raise Unsupported(f"there is no GPU {ordinal}: this process sees {count}")
-                self._opened[ordinal] = Gpu(ordinal, self._with_kernel, self._break)
+                self._opened[ordinal] = Gpu(ordinal, self._with_kernel, self._on_fatal_error)
             return self._opened[ordinal]
 
     def find(self, gpu_uuid: bytes) -> Gpu:
+        """Open the GPU with this UUID. Engines give UUIDs, since ordinals differ by process."""
         for ordinal in range(cuda.call("cuDeviceGetCount")):
             if cuda.uuid_of(ordinal) == gpu_uuid:
                 return self.open(ordinal)
         name = uuid.UUID(bytes=gpu_uuid[:16].ljust(16))
         raise InvalidLayout(f"the worker cannot see GPU-{name}: check its CUDA_VISIBLE_DEVICES")
 
-    async def broken(self) -> IoError:
-        """Waits for an error that has poisoned a context."""
-        return await asyncio.wrap_future(self._broken)
+    async def wait_for_fatal_error(self) -> IoError:
+        """Wait for an error that has left a CUDA context unusable, and return it."""
+        return await asyncio.wrap_future(self._fatal_error)
 
     def try_copy(self, source: Span, target: Span) -> bool:
-        """Whole blocks, if one GPU can reach both ends. One end at least is on a GPU."""
+        """Copy whole blocks if one GPU can reach both sides, and return whether one can.
+
+        At least one side must be on a GPU. A GPU reaches its own memory and lockable host memory,
+        but neither another GPU's memory nor an engine's host memory.
+        """
         ordinal, *others = {region.gpu for region, _ in (source, target) if not region.lockable}
         if others or ordinal is None:
             return False
         self._opened[ordinal].copy(source, target)
         return True
 
-    def _break(self, error: IoError) -> None:
+    def _on_fatal_error(self, error: IoError) -> None:
         with suppress(InvalidStateError):
-            self._broken.set_result(error)
+            self._fatal_error.set_result(error)

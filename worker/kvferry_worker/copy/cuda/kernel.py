@@ -1,4 +1,7 @@
-"""Compiles copy_blocks.cu at run time, for the very GPU, so that the driver need not."""
+"""Compiles copy_blocks.cu with NVRTC at run time.
+
+The result is machine code for the exact GPU, so the driver does not have to compile anything.
+"""
 
 import importlib
 from importlib.resources import files
@@ -11,11 +14,12 @@ NAME = "copy_blocks"
 
 
 def load(architecture: int) -> Any:
-    """Into the current context."""
+    """Compile the kernel, load it into the current CUDA context, and return its function."""
     try:
         module = cuda.call("cuModuleLoadData", compile_for(architecture))
     except IoError as error:
-        driver, compiler = cuda.call("cuDriverGetVersion") // 1000, _call("nvrtcVersion")
+        driver = cuda.call("cuDriverGetVersion") // 1000
+        compiler = _call_nvrtc("nvrtcVersion")
         raise Unsupported(
             f"a driver for CUDA {driver} refuses the kernel from NVRTC {compiler} ({error}):"
             f" install 'cuda-bindings[all]<{driver + 1}', or give the worker --no-gpu-kernel"
@@ -24,19 +28,20 @@ def load(architecture: int) -> Any:
 
 
 def compile_for(architecture: int) -> bytes:
-    """`architecture` is such as 90."""
+    """Return the kernel's CUBIN for a compute capability, such as 90 for sm_90."""
     source = files(__package__).joinpath(f"{NAME}.cu").read_bytes()
-    program = _call("nvrtcCreateProgram", source, f"{NAME}.cu".encode(), 0, [], [])
+    program = _call_nvrtc("nvrtcCreateProgram", source, f"{NAME}.cu".encode(), 0, [], [])
     try:
-        _call("nvrtcCompileProgram", program, 1, [b"--gpu-architecture=sm_%d" % architecture])
-        image = bytes(_call("nvrtcGetCUBINSize", program))
-        _call("nvrtcGetCUBIN", program, image)  # the bindings fill a bytes object in place
+        _call_nvrtc("nvrtcCompileProgram", program, 1, [b"--gpu-architecture=sm_%d" % architecture])
+        image = bytes(_call_nvrtc("nvrtcGetCUBINSize", program))
+        _call_nvrtc("nvrtcGetCUBIN", program, image)  # The bindings fill the bytes in place.
         return image
     finally:
-        _call("nvrtcDestroyProgram", program)
+        _call_nvrtc("nvrtcDestroyProgram", program)
 
 
-def _call(function: str, *arguments: object) -> Any:
+def _call_nvrtc(function: str, *arguments: object) -> Any:
+    """Call an NVRTC function by name, and return its first result. Raise Unsupported on failure."""
     try:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         status, *values = getattr(nvrtc, function)(*arguments)

@@ -1,3 +1,5 @@
+"""The CPU copy kernels, checked against a byte-by-byte copy in Python."""
+
 import shutil
 import threading
 
@@ -17,7 +19,7 @@ BLOCKS = 4
 
 @st.composite
 def regions(draw, block_bytes):
-    """A layout at odd alignments, with gaps, and the sizes of its two buffers."""
+    """Draw a layout with odd alignments and gaps, together with the sizes of its two buffers."""
     if draw(st.booleans()):
         count = draw(st.sampled_from([n for n in (1, 2, 3, 4, 6) if block_bytes % n == 0]))
         lengths, gaps = [block_bytes // count] * count, st.just(draw(st.integers(0, 70)))
@@ -34,7 +36,8 @@ def regions(draw, block_bytes):
     return Layout(BLOCKS, tuple(segments[::order])), sizes
 
 
-def places(layout, ids):
+def byte_positions(layout, ids):
+    """Return the buffer and the offset of every byte of these blocks, in order."""
     return [
         (s.buffer, s.offset + block * s.stride + byte)
         for block in ids
@@ -60,7 +63,9 @@ def test_every_path_copies_as_plain_python_does_and_touches_nothing_else(path, d
     )
 
     expected = [bytearray(buffer) for buffer in targets]
-    pairs = list(zip(places(source, source_ids), places(target, target_ids), strict=True))
+    pairs = list(
+        zip(byte_positions(source, source_ids), byte_positions(target, target_ids), strict=True)
+    )
     for (from_buffer, from_at), (to_buffer, to_at) in pairs[start : start + length]:
         expected[to_buffer][to_at] = sources[from_buffer][from_at]
 
@@ -117,7 +122,7 @@ def test_the_extension_does_not_write_to_read_only_memory():
 
 
 @native
-def test_python_runs_while_the_extension_copies():
+def test_the_extension_releases_the_gil_while_it_copies():
     copier, blocks, size = Copier(), 2048, 1 << 20
     ones, target = np.ones(size, np.uint8), np.zeros(2 * size, np.uint8)
     # Block 0 is written over and over, and block 1 last of all.
@@ -133,7 +138,7 @@ def test_python_runs_while_the_extension_copies():
 
 def test_owned_memory_is_aligned_and_resident():
     def resident():
-        return host._field(host.Path("/proc/self/status"), "RssAnon:") << 10
+        return host._read_number(host.Path("/proc/self/status"), "RssAnon:") << 10
 
     before = resident()
     pool = host.allocate(64 << 20)

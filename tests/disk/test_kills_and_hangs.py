@@ -12,17 +12,17 @@ from tests.support import BLOCK_BYTES, BLOCKS, POOLS, Group, disk, metric, resta
 
 
 @pytest.fixture
-def alone(bad_disk, tmp_path):
-    """A leader that notices silence quickly, and one worker on the bad disk."""
+def one_worker(bad_disk, tmp_path):
+    """Yield a leader with a short heartbeat timeout, and a group of one worker on the bad disk."""
     with LocalCluster(silence_limit=2) as cluster, Client(cluster.address) as client:
         yield cluster, Group(client, cluster.add_group(drain_timeout=0, **POOLS, **disk(tmp_path)))
         bad_disk.mend("stuck")
 
 
 @pytest.mark.slow
-def test_a_kill_in_any_write_leaves_each_block_whole_or_empty(bad_disk, alone):
+def test_a_kill_in_any_write_leaves_each_block_whole_or_empty(bad_disk, one_worker):
     """The leader dies too, so that only the files can say what a block holds."""
-    cluster, group = alone
+    cluster, group = one_worker
     bystander = group.fill("disk", [0])
     for write in itertools.count(1):
         old, new = group.fill("disk", [1]), group.fill("host", [0])
@@ -40,8 +40,8 @@ def test_a_kill_in_any_write_leaves_each_block_whole_or_empty(bad_disk, alone):
     assert (write, group.read("disk", [1])) == (4, new)
 
 
-def test_a_slot_is_not_written_while_its_old_record_stands(bad_disk, alone):
-    cluster, group = alone
+def test_a_slot_is_not_written_until_its_old_record_is_cleared(bad_disk, one_worker):
+    cluster, group = one_worker
     old = group.fill("disk", [0])
     bad_disk.give("bad-page", 3)  # The first page of records can then not be cleared.
     with pytest.raises(kvferry.IoError):
@@ -101,8 +101,8 @@ def test_only_blocks_that_all_ranks_agree_on_come_back(disk_group, tmp_path):
     assert (group.read("disk", [0]), group.state().pools["disk"].used) == (data, 1)
 
 
-def test_a_stuck_disk_fails_its_own_transfers_unsettled_and_nothing_else(bad_disk, alone):
-    _, group = alone
+def test_a_stuck_disk_fails_its_own_transfers_unsettled_and_nothing_else(bad_disk, one_worker):
+    _, group = one_worker
     data = group.fill("host", [0])
     with bad_disk.having("stuck"):
         stuck = group.copy("host", [0], "disk", [0], timeout=0.5)
@@ -119,8 +119,8 @@ def test_a_stuck_disk_fails_its_own_transfers_unsettled_and_nothing_else(bad_dis
     assert group.state().pools["disk"].used == 0
 
 
-def test_the_cache_promises_no_block_from_a_stuck_disk_under_any_leader(bad_disk, alone):
-    cluster, group = alone
+def test_the_cache_promises_no_block_from_a_stuck_disk_under_any_leader(bad_disk, one_worker):
+    cluster, group = one_worker
     engine = Engine(group, reserved_host_blocks=BLOCKS - 2)
     on_disk, in_memory = (engine.cache.prompt(range(8), salt=salt) for salt in "ab")
     for prompt in (on_disk, in_memory):
@@ -143,8 +143,8 @@ def test_the_cache_promises_no_block_from_a_stuck_disk_under_any_leader(bad_disk
     assert engine.reuse(on_disk) == 8
 
 
-def test_a_cancel_does_not_wait_for_a_stuck_disk(bad_disk, alone):
-    _, group = alone
+def test_a_cancel_does_not_wait_for_a_stuck_disk(bad_disk, one_worker):
+    _, group = one_worker
     group.fill("disk", [0])
     with bad_disk.having("stuck"):
         future = group.copy("disk", [0], "host", [0], timeout=3600)
@@ -153,8 +153,8 @@ def test_a_cancel_does_not_wait_for_a_stuck_disk(bad_disk, alone):
         assert (future.exception().reason, future.exception().settled) == ("CANCELLED", False)
 
 
-def test_a_new_leader_learns_which_blocks_a_stuck_disk_holds(bad_disk, alone):
-    cluster, group = alone
+def test_a_new_leader_learns_which_blocks_a_stuck_disk_holds(bad_disk, one_worker):
+    cluster, group = one_worker
     group.fill("disk", [0])
     data = group.fill("device", [0])
     with bad_disk.having("stuck"):
@@ -171,8 +171,8 @@ def test_a_new_leader_learns_which_blocks_a_stuck_disk_holds(bad_disk, alone):
     assert group.read("host", [0]) == data
 
 
-def test_a_stuck_disk_has_no_hold_on_an_engine_or_on_shutting_down(bad_disk, alone):
-    _, group = alone
+def test_a_stuck_disk_blocks_neither_a_fence_nor_shutdown(bad_disk, one_worker):
+    _, group = one_worker
     (worker,), cache = group.workers, kvferry.shared_array((2, BLOCK_BYTES))
     attachment = group.client.attach("engine", cache)
     group.fill("disk", [0])

@@ -1,3 +1,5 @@
+"""How much host memory is available, under each version of control groups."""
+
 import pytest
 
 from kvferry.daemon.settings import StartupError

@@ -1,4 +1,4 @@
-"""What a data port serves, and what a receiver believes."""
+"""What a data port serves and refuses, and how a receiver verifies what it gets."""
 
 import contextlib
 import importlib.util
@@ -103,7 +103,7 @@ def test_only_the_blocks_of_a_live_ticket_are_served_and_only_to_their_rank(prox
     assert "no such ticket" in ask(proxy.target, ticket=ticket, count=1)
 
 
-def test_a_caller_that_says_nothing_or_nonsense_is_hung_up_on(proxied):
+def test_a_caller_that_sends_nothing_or_nonsense_is_disconnected(proxied):
     address = HostPort.parse(proxied[0].target)
     with (
         socket.create_connection(address, 30) as mute,
@@ -114,17 +114,17 @@ def test_a_caller_that_says_nothing_or_nonsense_is_hung_up_on(proxied):
         assert mute.recv(1) == b""
 
 
-def test_idle_strangers_on_every_connection_do_not_keep_a_receiver_out(new_group):
-    """The shared leader bears 60 s of silence, and so for that long would the data port."""
+def test_idle_callers_on_every_connection_do_not_keep_a_receiver_out(new_group):
+    """The shared leader's heartbeat timeout is 60 s, so the port must evict them, not time out."""
     sender, receiver = new_group(**POOLS, **PORT), new_group(**POOLS)
     address, data = HostPort.parse(sender.state().workers[0].peer_address), sender.fill("host", [0])
     with contextlib.ExitStack() as stack:
-        strangers = [
+        idle_callers = [
             stack.enter_context(socket.create_connection(address, 30))
             for _ in range(limits.PEER_CONNECTIONS.maximum)
         ]
         sender.send("host", [0], receiver, "host", [0], timeout=20).result()
-        assert strangers[0].recv(1) == b""
+        assert idle_callers[0].recv(1) == b""
     assert receiver.read("host", [0]) == data
 
 

@@ -1,4 +1,4 @@
-"""One cache across groups."""
+"""Remote hits: a lookup in one group finds blocks in another group's cache."""
 
 import pytest
 
@@ -32,8 +32,8 @@ def caches(groups):
 PROMPT = [bytes([n]) * 16 for n in range(1, 7)]
 
 
-def hold(group, cache, positions):
-    """Stores those blocks of PROMPT, and returns the bytes of each."""
+def store(group, cache, positions):
+    """Store those blocks of PROMPT, and return the bytes of each."""
     [data] = group.fill("device", range(6))
     cache.store(PROMPT, [p if p in positions else PLACEHOLDER for p in range(6)]).result()
     return [data[p * BLOCK_BYTES :][:BLOCK_BYTES] for p in range(6)]
@@ -47,7 +47,7 @@ def load(group, cache):
 
 def test_a_hit_is_made_of_what_is_local_and_then_of_what_others_have(groups, caches):
     a, b, c = (
-        hold(groups[name], caches[name], positions)
+        store(groups[name], caches[name], positions)
         for name, positions in {"a": [0, 1, 2, 3], "b": [3, 4], "c": [0, 2]}.items()
     )
     before = groups["c"].state().cache.borrowed_blocks
@@ -57,18 +57,18 @@ def test_a_hit_is_made_of_what_is_local_and_then_of_what_others_have(groups, cac
 
 def test_nothing_is_shared_with_another_format_or_with_a_group_that_has_no_port(groups, caches):
     for name in ("closed", "tuned"):
-        hold(groups[name], caches[name], range(6))
+        store(groups[name], caches[name], range(6))
     assert load(groups["a"], caches["a"]) == []
     for name in ("closed", "tuned"):
         caches[name].reset().result()
-    hold(groups["a"], caches["a"], range(6))
+    store(groups["a"], caches["a"], range(6))
     assert load(groups["closed"], caches["closed"]) == load(groups["tuned"], caches["tuned"]) == []
     windowed = groups["b"].open_cache(layer_groups=[SlidingWindow(8)], reset=True)
     assert load(groups["b"], windowed) == []
 
 
 def test_nothing_is_shared_with_another_sharing_domain(groups, caches):
-    hold(groups["a"], caches["a"], range(6))
+    store(groups["a"], caches["a"], range(6))
     assert load(groups["apart"], caches["apart"]) == []
     error = groups["a"].send("device", [0], groups["apart"], "device", [0]).exception()
     assert (error.reason, error.metadata["field"]) == ("FORMAT_MISMATCH", "sharing_domain")
@@ -77,15 +77,15 @@ def test_nothing_is_shared_with_another_sharing_domain(groups, caches):
 
 def test_a_router_learns_what_each_group_has_itself_and_changes_nothing(groups, caches):
     for name, positions in {"a": range(6), "b": [0, 1, 3], "closed": [0], "tuned": [0]}.items():
-        hold(groups[name], caches[name], positions)
+        store(groups[name], caches[name], positions)
     client, before = groups["a"].client, groups["b"].state().cache
     assert client.locate(PROMPT, group="c").result() == {"a": 24, "b": 8, "c": 0, "closed": 4}
     assert client.locate(PROMPT, group="tuned").result() == {"tuned": 4}
     assert groups["b"].state().cache == before
 
 
-def test_what_is_borrowed_is_not_evicted(groups, caches):
-    data = hold(groups["b"], caches["b"], range(6))
+def test_the_blocks_of_a_remote_hit_are_not_evicted(groups, caches):
+    data = store(groups["b"], caches["b"], range(6))
     with caches["c"].lookup(PROMPT).result() as lease:
         for n in range(4):
             caches["b"].store(caches["b"].prompt(range(4 * 40), salt=str(n)), [5] * 40).result()
@@ -93,18 +93,18 @@ def test_what_is_borrowed_is_not_evicted(groups, caches):
     assert groups["c"].read("device", range(6)) == [b"".join(data)]
 
 
-def test_a_lender_that_is_reset_leaves_the_local_part_good(groups, caches):
-    hold(groups["b"], caches["b"], range(6))
-    own = hold(groups["c"], caches["c"], [0, 1])
+def test_a_source_cache_that_is_reset_leaves_the_local_part_good(groups, caches):
+    store(groups["b"], caches["b"], range(6))
+    own = store(groups["c"], caches["c"], [0, 1])
     with caches["c"].lookup(PROMPT).result() as lease:
         caches["b"].reset().result()
-        hold(groups["b"], caches["b"], range(6))
+        store(groups["b"], caches["b"], range(6))
         error = lease.load(range(10, 16)).exception()
     assert (lease.tokens, error.reason, error.good_tokens) == (24, "BLOCK_EMPTY", 8)
     assert groups["c"].read("device", [10, 11]) == [b"".join(own[:2])]
 
 
-def test_only_what_a_window_needs_is_borrowed(groups, caches):
+def test_only_what_a_window_needs_is_pinned_and_loaded(groups, caches):
     layers = [FullAttention(), SlidingWindow(8)]
     b, c = (groups[name].open_cache(layer_groups=layers, reset=True) for name in "bc")
     groups["b"].fill("device", range(12))
@@ -118,7 +118,7 @@ def test_only_what_a_window_needs_is_borrowed(groups, caches):
 
 
 def test_a_hit_comes_from_another_groups_disk_after_its_restart(groups, caches):
-    data = hold(groups["a"], caches["a"], range(6))
+    data = store(groups["a"], caches["a"], range(6))
     wait_until(lambda: not groups["a"].state().cache.backlog)
     restart(groups["a"].workers[0])
     groups["a"].assert_drained()

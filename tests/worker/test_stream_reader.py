@@ -1,17 +1,19 @@
+"""Reading a gRPC stream leaves no task behind, however the stream ends."""
+
 import asyncio
 import contextlib
 
 import grpc
 import pytest
 
-from kvferry_worker.control.stream_reader import listen
+from kvferry_worker.control.stream_reader import read_stream
 
 RESPONSES = [b"1", b"2", b"3", b"4"]
 
 
 @contextlib.asynccontextmanager
-async def call_that_is_ended():
-    """Its server says a few things and hangs up. Afterwards, no task may be left."""
+async def aborted_call():
+    """Yield a call whose server sends RESPONSES and aborts. Then check that no task is left."""
 
     async def serve(_, context):
         for response in RESPONSES:
@@ -39,31 +41,31 @@ async def write_until_it_fails(call):
                 await call.write(b"beat")
 
 
-def test_every_response_is_taken_and_then_the_status_is_raised():
+def test_every_response_is_received_and_then_the_status_is_raised():
     async def scenario():
-        async with call_that_is_ended() as call:
+        async with aborted_call() as call:
             with pytest.raises(grpc.RpcError, match="dismissed"):
-                await listen(call, taken.append)
+                await read_stream(call, received.append)
 
-    taken = []
+    received = []
     asyncio.run(scenario())
-    assert taken == RESPONSES
+    assert received == RESPONSES
 
 
 @pytest.mark.parametrize("ending", ["raises", "is cancelled"])
-def test_nothing_is_left_or_taken_after_a_failed_write_when_the_listener(ending):
+def test_after_a_failed_write_nothing_leaks_or_arrives_when_the_reader(ending):
     async def scenario():
-        def take(response):
-            taken.append(response)
+        def on_response(response):
+            received.append(response)
             if ending == "raises":
                 raise ValueError
-            listener.cancel()
+            reader.cancel()
 
-        async with call_that_is_ended() as call:
+        async with aborted_call() as call:
             await write_until_it_fails(call)
-            listener = asyncio.create_task(listen(call, take))
-            await asyncio.gather(listener, return_exceptions=True)
+            reader = asyncio.create_task(read_stream(call, on_response))
+            await asyncio.gather(reader, return_exceptions=True)
 
-    taken = []
+    received = []
     asyncio.run(scenario())
-    assert taken in ([], RESPONSES[:1])
+    assert received in ([], RESPONSES[:1])

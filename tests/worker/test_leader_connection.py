@@ -1,4 +1,4 @@
-"""What ends a real worker's link, and what ends the worker. Most tests use a stand-in leader."""
+"""Which errors make a real worker reconnect, and which make it exit. Most use a fake leader."""
 
 import queue
 from concurrent.futures import ThreadPoolExecutor
@@ -19,11 +19,11 @@ from tests.support import metric, restart, wait_until
 BARE_STATUSES = [code for code in grpc.StatusCode if code != grpc.StatusCode.OK]
 
 
-class Leader(worker_pb2_grpc.WorkerServiceServicer):
-    """It ends each link with the next of `refusals`. When none is left, it gives `orders`."""
+class FakeLeader(worker_pb2_grpc.WorkerServiceServicer):
+    """Ends each stream with the next of `refusals`. When none is left, it sends `commands`."""
 
     def __init__(self):
-        self.refusals, self.orders, self.reports = [], [], queue.Queue()
+        self.refusals, self.commands, self.reports = [], [], queue.Queue()
 
     def Link(self, requests, context):
         if self.refusals:
@@ -31,7 +31,7 @@ class Leader(worker_pb2_grpc.WorkerServiceServicer):
             context.set_trailing_metadata(details[0] if details else ())
             context.abort(code, message)
         yield pb.LinkResponse(orders=[pb.Order(welcome={"silence_limit_s": 60})])
-        yield pb.LinkResponse(orders=self.orders)
+        yield pb.LinkResponse(orders=self.commands)
         for request in requests:
             for notice in request.notices:
                 if notice.HasField("report"):
@@ -62,7 +62,7 @@ def start_worker():
     server.stop(None).wait()
 
 
-def past(limit):
+def limit_exceeded(limit):
     return to_status(LimitExceeded("too many", limit=limit))
 
 
@@ -73,15 +73,19 @@ def past(limit):
         pytest.param(BARE_STATUSES, id="all", marks=pytest.mark.slow),
     ],
 )
-def test_no_status_of_grpcs_own_and_no_limit_on_load_ends_a_worker(start_worker, codes):
-    leader = Leader()
-    leader.refusals = [*((code, "not now") for code in codes), past("workers"), past("groups")]
+def test_a_worker_survives_bare_grpc_statuses_and_limits_on_load(start_worker, codes):
+    leader = FakeLeader()
+    leader.refusals = [
+        *((code, "not now") for code in codes),
+        limit_exceeded("workers"),
+        limit_exceeded("groups"),
+    ]
     stamps = {100 + index for index in range(len(BARE_STATUSES))}
     stamps |= {stamp + 100 for stamp in stamps}
     for stamp in stamps:
         blocks = pb.LocalBlocks(pool="host", ids=as_ids([stamp % 100]).tobytes())
-        end = {"target": blocks} if stamp < 200 else {"source": blocks, "source_stamps": bytes(8)}
-        leader.orders.append(pb.Order(copy=pb.Copy(stamp=stamp, timeout_s=60, **end)))
+        side = {"target": blocks} if stamp < 200 else {"source": blocks, "source_stamps": bytes(8)}
+        leader.commands.append(pb.Order(copy=pb.Copy(stamp=stamp, timeout_s=60, **side)))
     worker = start_worker(leader).wait_ready(30)
     reports = [leader.reports.get(timeout=30) for _ in stamps]
     assert {report.stamp for report in reports} == stamps
@@ -90,9 +94,11 @@ def test_no_status_of_grpcs_own_and_no_limit_on_load_ends_a_worker(start_worker,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("refusal", [past("blocks_per_pool"), to_status(RankTaken("it is held"))])
-def test_a_refusal_that_waiting_cannot_mend_ends_a_worker(start_worker, refusal):
-    leader = Leader()
+@pytest.mark.parametrize(
+    "refusal", [limit_exceeded("blocks_per_pool"), to_status(RankTaken("it is held"))]
+)
+def test_a_refusal_that_retrying_cannot_fix_ends_a_worker(start_worker, refusal):
+    leader = FakeLeader()
     leader.refusals = [refusal]
     worker = start_worker(leader)
     wait_until(lambda: worker.process.poll() is not None)
@@ -100,7 +106,7 @@ def test_a_refusal_that_waiting_cannot_mend_ends_a_worker(start_worker, refusal)
 
 
 @pytest.mark.slow
-def test_a_worker_whose_tls_file_is_gone_at_redial_joins_once_it_is_back(tmp_path):
+def test_a_worker_whose_tls_file_is_gone_at_reconnect_joins_once_it_is_back(tmp_path):
     authority, ca, pair, log = trustme.CA(), tmp_path / "ca", tmp_path / "pair", tmp_path / "log"
     authority.cert_pem.write_to_path(ca)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pair)

@@ -1,0 +1,74 @@
+"""What a backend implements to give the worker a pool outside memory, such as on a disk.
+
+Storage differs from memory in two ways. Its blocks outlive the process, so it also records their
+format and the group metadata. And any call to it may hang, so the event loop never makes one and
+never waits indefinitely for one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from kvferry.errors import KvferryError
+from kvferry.types.format import Format
+from kvferry.validation.ids import Ids
+from kvferry_worker.memory.pools import Pool, PoolBlocks
+
+
+class StoragePool(Pool):
+    """A pool whose blocks are read and written with blocking calls, on any thread but the loop's.
+
+    Other backends use these methods to reach the blocks without knowing the kind of storage.
+    """
+
+    @abstractmethod
+    def read_blocks(self, ids: Ids, target: PoolBlocks) -> None:
+        """Copy these blocks into `target`, which is in memory."""
+
+    @abstractmethod
+    def write_blocks(self, source: PoolBlocks, ids: Ids, stamp: int) -> None:
+        """Copy `source`, which is in memory or in this pool, into these blocks.
+
+        Their stamps must have been cleared. They count as empty until `commit`.
+        """
+
+    @abstractmethod
+    def commit(self, ids: Ids, stamp: int) -> None:
+        """Store the labels of blocks that have been written in full."""
+
+    @abstractmethod
+    def save_group_metadata(
+        self, metadata: bytes, on_done: Callable[[KvferryError | None], object]
+    ) -> None:
+        """Start to store the group metadata, without blocking. `on_done` may run on any thread."""
+
+
+class Storage(ABC):
+    """Opened storage, which becomes a pool once the size of a block is known.
+
+    `format` and `block_bytes` are those of the blocks that it already holds, or else those from the
+    settings. `group_metadata` is what an earlier process saved.
+    """
+
+    format: Format
+    block_bytes: int  # This is zero if it is not known yet.
+    group_metadata: bytes
+
+    @abstractmethod
+    def create_pool(self, block_bytes: int) -> StoragePool:
+        """Divide the storage into blocks, and load their labels. This may block."""
+
+    @abstractmethod
+    def reserve(self) -> None:
+        """Claim the space at startup, although the size of a block is not known. This may block."""
+
+    @abstractmethod
+    def set_format(self, format: Format, block_bytes: int) -> None:
+        """Note the format to record with the next write, without blocking."""
+
+    @abstractmethod
+    def describe_recorded_format(self) -> str | None:
+        """Say where a format is recorded and how to erase it, or return None if none is."""
+
+    @abstractmethod
+    def check_stalled(self, heartbeat_timeout_s: float) -> bool:
+        """Return whether the storage has stopped answering. The event loop polls this."""
