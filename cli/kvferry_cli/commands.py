@@ -1,4 +1,4 @@
-"""The list of commands. Each is imported only when needed, so that a daemon restarts sooner."""
+"""The table of commands. Each is imported only when it is run, so that a daemon starts sooner."""
 
 import pkgutil
 from collections.abc import Callable
@@ -18,5 +18,6 @@ COMMANDS = {
 
 
 def find_command(name: str) -> Callable[..., None]:
+    """Import and return the function that runs a command."""
     run: Callable[..., None] = pkgutil.resolve_name(COMMANDS[name])
     return run

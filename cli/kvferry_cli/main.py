@@ -1,9 +1,10 @@
-"""The entry point, and the one place where an error becomes a line and an exit status."""
+"""The `kvferry` command's entry point, which turns errors into one line and an exit status."""
 
 import os
 import sys
 
-# Before gRPC is imported: its own log lines are neither for people nor JSON.
+# These variables must be set before gRPC and numpy are imported.
+# gRPC's own log lines are turned off, because they would break a stream of JSON log lines.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 # No command does linear algebra, and numpy would start a spinning thread for each core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -24,7 +25,9 @@ from kvferry_cli.options import add_command
 from kvferry_engine.local_cluster import BAD_SETTING, DaemonExited
 
 
-def _kvferry(version: bool = typer.Option(False, "--version", help="Show the version.")) -> None:
+def _root_command(
+    version: bool = typer.Option(False, "--version", help="Show the version."),
+) -> None:
     """Moves the KV-cache blocks of LLM engines. Each flag is also a KVFERRY_* variable (--host-size
     is KVFERRY_HOST_SIZE) and a key of the TOML file given as --config."""
     if version:
@@ -33,16 +36,19 @@ def _kvferry(version: bool = typer.Option(False, "--version", help="Show the ver
 
 
 def main() -> None:
+    """Run a command. The exit status is 2 for a bad setting and 1 for any other failure."""
     arguments = sys.argv[1:] or ["--help"]
     if arguments[0] in ("leader", "worker", "up"):
-        queue_stderr()  # Even a complaint about a daemon's settings must not wait on a full pipe.
+        queue_stderr()  # Even an error about a daemon's settings must not block on a full pipe.
     app = typer.Typer(
-        callback=_kvferry,
+        callback=_root_command,
         invoke_without_command=True,
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for name in arguments[:1] if arguments[0] in COMMANDS else COMMANDS:
+    # Import only the command that was named. The top-level help needs all of them.
+    names = arguments[:1] if arguments[0] in COMMANDS else list(COMMANDS)
+    for name in names:
         add_command(app, name, find_command(name))
     try:
         sys.exit(
@@ -54,7 +60,7 @@ def main() -> None:
             )
         )
     except DaemonExited as error:
-        if error.status == BAD_SETTING:  # it has said why
+        if error.status == BAD_SETTING:  # The daemon has already printed the reason.
             sys.exit(BAD_SETTING)
         _fail(str(error), 1)
     except BrokenPromise as error:
@@ -64,7 +70,7 @@ def main() -> None:
     except KvferryError as error:
         _fail(f"{error.reason}: {error}", 1)
     except Exception as error:
-        # Typer's usage errors: their base class has moved between its versions.
+        # Typer's usage errors are recognized by a method, as their base class varies by version.
         if not hasattr(error, "format_message"):
             raise
         _fail(error.format_message(), BAD_SETTING)

@@ -1,6 +1,7 @@
-"""Every way a request can be refused or a transfer can fail.
+"""The exceptions for every way in which a request can be refused or a transfer can fail.
 
-Each reason has exactly one class and one gRPC code, in every process.
+Each `Reason` of the protocol has exactly one class and one gRPC code, so an error that is raised in
+a worker reaches the caller as the same class.
 """
 
 from __future__ import annotations
@@ -10,17 +11,18 @@ from typing import ClassVar
 from kvferry.results import Handle, TransferResult
 from kvferry.v1 import types_pb2
 
-# Errors quote callers' text, and gRPC drops a status that grows past 8 KB.
+# Messages are truncated because they quote callers' text, and gRPC drops a status above 8 KB.
 _MAX_MESSAGE_BYTES = 600
 _CLASSES: dict[int, type[KvferryError]] = {}
 
 
 class KvferryError(Exception):
-    """The base of all kvferry errors.
+    """The base class of all kvferry errors.
 
-    `settled` is false only if a worker may still touch the transfer's blocks: see
-    `Client.wait_settled`. `result` has each rank's outcome if the transfer had been accepted.
-    `metadata` holds the facts of the message, and `code` names its gRPC status.
+    `settled` is false only if a worker may still touch the transfer's blocks. In that case, call
+    `Client.wait_settled` before reusing them. `result` has each rank's outcome, or is None if the
+    transfer was never accepted. `metadata` holds the values that the message mentions, for
+    programs. `reason` names the error in the protocol, and `code` names its gRPC status code.
     """
 
     reason: ClassVar[str]
@@ -36,34 +38,41 @@ class KvferryError(Exception):
         self.metadata = {key: str(value) for key, value in metadata.items()}
         self.settled = True
         self.result: TransferResult | None = None
-        self._handle: Handle | None = None  # set by the client, to ask after it
+        # The client sets this, so that `wait_settled` can ask the leader about the transfer.
+        self._handle: Handle | None = None
 
     @property
     def good_tokens(self) -> int:
-        """Of a load: the length of the prefix that the engine can use all the same."""
+        """For a failed load, the number of leading tokens whose KV the engine can still use."""
         return int(self.metadata.get("good_tokens", 0))
 
 
 def reason_number(error: KvferryError | type[KvferryError]) -> types_pb2.Reason.ValueType:
+    """Return the protocol's `Reason` value for an error or its class."""
     return types_pb2.Reason.Value(f"REASON_{error.reason}")
 
 
 def error_class(number: int) -> type[KvferryError]:
-    """The class for a reason on the wire; one from a newer version reads as Unsupported."""
+    """Return the class for a `Reason` value, or Unsupported for one from a newer version."""
     return _CLASSES.get(number, Unsupported)
 
 
 def encode_error(error: KvferryError) -> types_pb2.Error:
+    """Return the protobuf form of an error, with its message truncated."""
     message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
     return types_pb2.Error(reason=reason_number(error), message=message, metadata=error.metadata)
 
 
 def decode_error(error: types_pb2.Error) -> KvferryError:
+    """Return the exception that a protobuf error describes."""
     return error_class(error.reason)(error.message, **error.metadata)
 
 
 def clone_error(error: KvferryError, message: str = "", **more: object) -> KvferryError:
-    """A new error of the same reason, with no traceback to keep anything alive."""
+    """Return a copy of `error`, optionally with a new message and more metadata.
+
+    The copy has no traceback, so storing it keeps no frames or buffers alive.
+    """
     return type(error)(message or str(error), **error.metadata | more)
 
 
@@ -72,7 +81,7 @@ class InvalidRequest(KvferryError, reason="INVALID_REQUEST", code="INVALID_ARGUM
 
 
 class CountMismatch(KvferryError, reason="COUNT_MISMATCH", code="INVALID_ARGUMENT"):
-    """Source and target differ in length."""
+    """The source and the target have different numbers of blocks."""
 
     @property
     def source_count(self) -> int:
@@ -84,11 +93,11 @@ class CountMismatch(KvferryError, reason="COUNT_MISMATCH", code="INVALID_ARGUMEN
 
 
 class BlockOutOfRange(KvferryError, reason="BLOCK_OUT_OF_RANGE", code="OUT_OF_RANGE"):
-    """An id lies outside its pool."""
+    """A block id is outside its pool's range."""
 
 
 class DuplicateTarget(KvferryError, reason="DUPLICATE_TARGET", code="INVALID_ARGUMENT"):
-    """A target is named twice."""
+    """A block appears twice among the targets."""
 
 
 class OverlappingBlocks(KvferryError, reason="OVERLAPPING_BLOCKS", code="INVALID_ARGUMENT"):
@@ -104,11 +113,11 @@ class InvalidLayout(KvferryError, reason="INVALID_LAYOUT", code="INVALID_ARGUMEN
 
 
 class UnknownGroup(KvferryError, reason="UNKNOWN_GROUP", code="NOT_FOUND"):
-    """No worker of that group has joined."""
+    """No worker of the named group has joined the leader."""
 
 
 class UnknownPool(KvferryError, reason="UNKNOWN_POOL", code="NOT_FOUND"):
-    """Some rank has no pool of that name."""
+    """At least one rank of the group has no pool with the given name."""
 
 
 class UnknownTransfer(KvferryError, reason="UNKNOWN_TRANSFER", code="NOT_FOUND"):
@@ -120,15 +129,15 @@ class GroupNotReady(KvferryError, reason="GROUP_NOT_READY", code="UNAVAILABLE"):
 
 
 class BlockEmpty(KvferryError, reason="BLOCK_EMPTY", code="FAILED_PRECONDITION"):
-    """A source holds nothing, and no accepted transfer will fill it."""
+    """A source block holds no data, and no accepted transfer will fill it."""
 
 
 class LimitExceeded(KvferryError, reason="LIMIT_EXCEEDED", code="RESOURCE_EXHAUSTED"):
-    """The request would pass the limit that `metadata["limit"]` names."""
+    """The request would exceed the limit that `metadata["limit"]` names."""
 
 
 class FormatMismatch(KvferryError, reason="FORMAT_MISMATCH", code="FAILED_PRECONDITION"):
-    """The bytes would mean something else there; `metadata["field"]` says why."""
+    """Two formats disagree, so the bytes would be misread. `metadata["field"]` names the field."""
 
 
 class RequestIdReused(KvferryError, reason="REQUEST_ID_REUSED", code="ALREADY_EXISTS"):
@@ -136,64 +145,64 @@ class RequestIdReused(KvferryError, reason="REQUEST_ID_REUSED", code="ALREADY_EX
 
 
 class PoolExists(KvferryError, reason="POOL_EXISTS", code="ALREADY_EXISTS"):
-    """A pool of that name exists."""
+    """A pool with the given name already exists."""
 
 
 class RankTaken(KvferryError, reason="RANK_TAKEN", code="ALREADY_EXISTS"):
-    """Another live process holds that rank."""
+    """Another live worker already has this rank in the group."""
 
 
 class WorkerLost(KvferryError, reason="WORKER_LOST", code="UNAVAILABLE"):
-    """A worker died, fell silent or left."""
+    """A worker died, missed its heartbeats or shut down."""
 
 
 class LeaderLost(KvferryError, reason="LEADER_LOST", code="UNAVAILABLE"):
-    """The leader is gone. If the error is not settled, the transfer's outcome is unknown."""
+    """The leader is unreachable. If `settled` is false, the transfer's outcome is unknown."""
 
 
 class PoolDetached(KvferryError, reason="POOL_DETACHED", code="ABORTED"):
-    """An engine took its memory back."""
+    """An engine detached a pool that the transfer uses."""
 
 
 class DeadlineExceeded(KvferryError, reason="DEADLINE_EXCEEDED", code="DEADLINE_EXCEEDED"):
-    """The transfer's time ran out."""
+    """The transfer did not finish within its timeout."""
 
 
 class Cancelled(KvferryError, reason="CANCELLED", code="CANCELLED"):
-    """The caller asked."""
+    """The caller cancelled the transfer."""
 
 
 class ChecksumMismatch(KvferryError, reason="CHECKSUM_MISMATCH", code="DATA_LOSS"):
-    """Bytes were damaged."""
+    """Data was corrupted: it does not match its checksum."""
 
 
 class IoError(KvferryError, reason="IO_ERROR", code="INTERNAL"):
-    """A worker could not move the bytes."""
+    """A worker could not copy the data, for example because of a disk or GPU error."""
 
 
 class DependencyFailed(KvferryError, reason="DEPENDENCY_FAILED", code="ABORTED"):
-    """The transfer that was to fill a source failed."""
+    """An earlier transfer that was to fill a source block failed."""
 
 
 class Unsupported(KvferryError, reason="UNSUPPORTED", code="UNIMPLEMENTED"):
-    """This version, or a worker as it was started, cannot do that."""
+    """The request needs a feature that this version, or a worker's settings, do not provide."""
 
 
 class Unauthenticated(KvferryError, reason="UNAUTHENTICATED", code="UNAUTHENTICATED"):
-    """The leader's token was not given."""
+    """The leader requires a token, and it was missing or wrong."""
 
 
 class BlockInCache(KvferryError, reason="BLOCK_IN_CACHE", code="FAILED_PRECONDITION"):
-    """The block has been handed to the group's cache."""
+    """The block belongs to the group's prefix cache, so it cannot be used by its id."""
 
 
 class CacheNotOpen(KvferryError, reason="CACHE_NOT_OPEN", code="FAILED_PRECONDITION"):
-    """The group has no cache."""
+    """No prefix cache has been opened on the group."""
 
 
 class LeaseEnded(KvferryError, reason="LEASE_ENDED", code="FAILED_PRECONDITION"):
-    """The lease was released, ran out, or ended with a reset or a restart."""
+    """The lease was released, expired, or was ended by a cache reset or a restart."""
 
 
 class UnknownHandoff(KvferryError, reason="UNKNOWN_HANDOFF", code="NOT_FOUND"):
-    """Nothing is on offer under that id: it never came, is over, or has another taker."""
+    """The handoff id has no offer: it never arrived, has ended, or has another receiver."""

@@ -1,4 +1,4 @@
-"""What an operator can tell the leader."""
+"""The leader's settings."""
 
 from pathlib import Path
 
@@ -11,14 +11,21 @@ from kvferry.validation.limits import DEFAULT_HEARTBEAT_TIMEOUT_S
 
 
 class LeaderSettings(DaemonSettings, AccessSettings):
-    listen: Address = Field(DEFAULT_LEADER, description="Where clients and workers call.")
-    metrics: Address = Field("127.0.0.1:7421", description="Where metrics and probes are served.")
+    """The settings of `kvferry leader`."""
+
+    listen: Address = Field(
+        DEFAULT_LEADER, description="The address that clients and workers connect to."
+    )
+    metrics: Address = Field(
+        "127.0.0.1:7421", description="The address for metrics and health probes."
+    )
+    # This is the heartbeat timeout. The flag's name is released, so it stays.
     silence_limit: float = Field(
         DEFAULT_HEARTBEAT_TIMEOUT_S,
         ge=0.5,
         le=600,
-        description="Seconds of silence after which a worker or the leader counts as lost.",
+        description="The heartbeat timeout: seconds of silence before a process counts as lost.",
     )
     tls_client_ca: Path | None = Field(
-        None, description="Let in only callers with a certificate from this authority."
+        None, description="Require client certificates signed by this authority, as PEM."
     )

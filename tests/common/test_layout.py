@@ -113,7 +113,7 @@ def test_torch_tensors_of_any_dtype_are_understood():
     [
         (lambda: np.zeros((4, 4)), InvalidLayout, "not in shared memory"),
         (lambda: [numbered(4, 4), numbered(5, 4)], InvalidLayout, "differ in length"),
-        (lambda: numbered(4, 4)[::-1], InvalidLayout, "backwards"),
+        (lambda: numbered(4, 4)[::-1], InvalidLayout, "negative stride"),
         (list, InvalidLayout, "one tensor or more"),
         (lambda: [b"bytes"], InvalidLayout, "not a numpy, torch or CuPy array"),
         (lambda: numbered(1, 300, 300).swapaxes(1, 2), LimitExceeded, "segments_per_block"),

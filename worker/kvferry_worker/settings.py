@@ -1,4 +1,4 @@
-"""What an operator can tell a worker."""
+"""The worker's settings, in three classes so that other commands can reuse the first two."""
 
 import os
 from pathlib import Path
@@ -25,122 +25,151 @@ from kvferry_worker.copy.copier import PATHS
 from kvferry_worker.model.shape import BlockShape, parse_dtype, read_model
 
 
-def _dtype(name: str) -> str:
+def _validate_dtype(name: str) -> str:
     return "auto" if name.lower() == "auto" else parse_dtype(name)
 
 
-def _copy_path(name: str) -> str:
+def _validate_copy_path(name: str) -> str:
     if name not in PATHS:
-        raise ValueError(f"this installation has {', '.join(PATHS)}")
+        raise ValueError(f"the copy paths available here are {', '.join(PATHS)}")
     return name
 
 
-def _mode(mode: str) -> str:
+def _validate_mode(mode: str) -> str:
     if not (mode and set(mode) <= set("01234567") and int(mode, 8) <= 0o777):
         raise ValueError("expected permissions in octal, such as 600 or 660")
     return mode
 
 
 class ModelSettings(Settings):
+    """The settings from which the size of a block is computed."""
+
     model: Path | None = Field(None, description="A Hugging Face config.json, or its folder.")
-    ranks: int = Field(1, ge=1, le=limits.RANKS.maximum, description="Workers in the group.")
-    block_tokens: int = Field(16, ge=1, le=1 << 20, description="Tokens in a block.")
-    dtype: Annotated[str, AfterValidator(_dtype)] = Field(
-        "auto", description="The cache's type of value; auto takes the model's."
+    ranks: int = Field(
+        1, ge=1, le=limits.RANKS.maximum, description="The number of workers in the group."
+    )
+    block_tokens: int = Field(16, ge=1, le=1 << 20, description="The number of tokens in a block.")
+    dtype: Annotated[str, AfterValidator(_validate_dtype)] = Field(
+        "auto", description="The KV cache's data type; auto uses the model's."
     )
 
     def read_model(self) -> BlockShape | None:
+        """Return the block shape that --model implies, or None if it was not given."""
         if self.model is None:
             return None
         return read_model(self.model, self.ranks, self.block_tokens, self.dtype)
 
 
 class GroupSettings(DaemonSettings, DialSettings, ModelSettings):
-    """What all the workers of a group may have in common."""
+    """The settings that all workers of a group can share, and that `kvferry up` passes on."""
 
-    group: GroupName = Field(DEFAULT_GROUP, description="The group to join.")
-    block_bytes: Size | None = Field(None, description="A block's size, instead of --model.")
+    group: GroupName = Field(DEFAULT_GROUP, description="The group to join: one per model replica.")
+    block_bytes: Size | None = Field(
+        None, description="The size of one rank's share of a block; use instead of --model."
+    )
     segments: int = Field(
         1,
         ge=1,
         le=limits.SEGMENTS_PER_BLOCK.maximum,
-        description="With --block-bytes: the equal pieces that a device block lies in.",
+        description="With --block-bytes: the number of equal pieces in a device block.",
     )
     model_id: str = Field(
         "",
         max_length=limits.FORMAT_FIELD_BYTES.maximum,
-        description="Names the weights, since fine-tunes share a config.",
+        description="A name for the weights, to tell apart fine-tunes that share a config.",
     )
     sharing_domain: DomainName | None = Field(
-        None, description="Let blocks cross only to and from groups that have this name here too."
+        None, description="Exchange blocks only with groups that have the same sharing domain."
     )
-    device_size: Size = Field(0, description="Each worker's own device pool, such as 8GiB.")
+    device_size: Size = Field(
+        0, description="The size of the device pool that each worker allocates, such as 8GiB."
+    )
     gpu: int | None = Field(
-        None, ge=0, description="Put that in this GPU's memory; with up, later ranks take the next."
+        None,
+        ge=0,
+        description="Allocate the device pool on this GPU. With `up`, rank N uses this GPU plus N.",
     )
-    no_gpu_kernel: bool = Field(False, description="Use a GPU's copy engines for small pieces too.")
-    host_size: Size = Field(0, description="Each worker's host pool, such as 64GiB.")
-    disk_size: Size = Field(0, description="Each worker's disk pool, files and all, such as 1TB.")
-    disk_dir: Path | None = Field(None, description="Its folder, which workers may share.")
-    disk_reset: bool = Field(False, description="Erase this worker's disk pool at start.")
+    no_gpu_kernel: bool = Field(
+        False,
+        description="Copy even small pieces with the GPU's copy engines, never with a CUDA kernel.",
+    )
+    host_size: Size = Field(0, description="The size of each worker's host pool, such as 64GiB.")
+    disk_size: Size = Field(
+        0, description="The size of each worker's disk pool, including its index, such as 1TB."
+    )
+    disk_dir: Path | None = Field(
+        None, description="The folder for disk pools. Workers may share one."
+    )
+    disk_reset: bool = Field(False, description="Erase this worker's disk pool at start-up.")
     copy_threads: int = Field(
-        min(len(os.sched_getaffinity(0)), 4), ge=1, le=256, description="Threads that copy."
+        min(len(os.sched_getaffinity(0)), 4),
+        ge=1,
+        le=256,
+        description="The number of threads that copy blocks.",
     )
-    copy_path: Annotated[str, AfterValidator(_copy_path)] = Field(
-        PATHS[0], description=f"The code that copies: {', '.join(PATHS)}."
+    copy_path: Annotated[str, AfterValidator(_validate_copy_path)] = Field(
+        PATHS[0], description=f"The implementation of copies in host memory: {', '.join(PATHS)}."
     )
     socket_dir: Path | None = Field(
-        None, description="The folder for the attach socket; by default a private one."
+        None,
+        description="The folder for the socket that engines attach to; by default a private one.",
     )
-    socket_mode: Annotated[str, AfterValidator(_mode)] = Field(
+    socket_mode: Annotated[str, AfterValidator(_validate_mode)] = Field(
         "600", description="The attach socket's permissions, in octal."
     )
     peer_listen: Address | None = Field(
-        None, description="Open a data port here, from which other groups can pull blocks."
+        None, description="The address of a data port, from which other groups can pull blocks."
     )
     peer_advertise: Address | None = Field(
-        None, description="Where they reach it, if it is behind an address translation."
+        None,
+        description="The address at which other groups reach the data port, if it is behind NAT.",
     )
     peer_transport: Annotated[Literal["tcp", "nixl"], AnyCase] = Field(
-        "tcp", description="tcp, or nixl: that is used with the peers that have it too."
+        "tcp", description="tcp or nixl. NIXL is used only with peers that also enable it."
     )
 
     @property
     def ordinary_bytes(self) -> int:
+        """The host memory that one worker's pools need. With no GPU, that includes `device`."""
         return self.host_size + (self.device_size if self.gpu is None else 0)
 
     def check_worker_access(self, **addresses: str) -> None:
+        """Raise StartupError if the data port or any of `addresses` would be unprotected."""
         if self.peer_listen:
             addresses["peer_listen"] = self.peer_listen
-        refuse_exposure(bool(self.read_token() or self.tls_cert or self.insecure), **addresses)
+        guarded = bool(self.read_token() or self.tls_cert or self.insecure)
+        refuse_exposure(guarded, **addresses)
 
     @model_validator(mode="after")
-    def _disk_has_size_and_place(self) -> Self:
+    def _check_disk_settings(self) -> Self:
         if bool(self.disk_size) != bool(self.disk_dir) or (self.disk_reset and not self.disk_dir):
             raise ValueError("a disk pool needs both --disk-size and --disk-dir")
         return self
 
     @model_validator(mode="after")
-    def _advertises_only_a_port_that_it_has(self) -> Self:
+    def _check_peer_settings(self) -> Self:
         if self.peer_advertise and not self.peer_listen:
-            raise ValueError("--peer-advertise goes with --peer-listen")
+            raise ValueError("--peer-advertise goes with --peer-listen: give both, or neither")
         return self
 
     @model_validator(mode="after")
-    def _one_way_to_size_blocks(self) -> Self:
+    def _check_block_size_settings(self) -> Self:
         if self.model and self.block_bytes is not None:
             raise ValueError("give --model or --block-bytes, not both")
         if self.block_bytes == 0:
             raise ValueError("--block-bytes must be above zero")
         if self.segments > 1 and not self.block_bytes:
-            raise ValueError("--segments goes with --block-bytes")
+            raise ValueError("--segments needs --block-bytes")
         if (self.block_bytes or 0) % self.segments:
-            raise ValueError(f"--block-bytes does not split into {self.segments} equal --segments")
+            raise ValueError(
+                f"--block-bytes {self.block_bytes} does not split into"
+                f" {self.segments} equal --segments"
+            )
         return self
 
 
 class _WorkerEndpoint(Endpoint):
-    """Tells the leader which machine the worker is on, in a header of every call."""
+    """An endpoint that adds the worker's machine id to the headers of every call."""
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -148,19 +177,25 @@ class _WorkerEndpoint(Endpoint):
 
 
 class WorkerSettings(GroupSettings):
+    """The settings of `kvferry worker`."""
+
     leader: Address = Field(DEFAULT_LEADER, description="The leader's address.")
-    rank: int = Field(0, ge=0, description="This worker's place in the group, from 0.")
-    metrics: Address = Field("127.0.0.1:0", description="Where metrics and probes are served.")
+    rank: int = Field(0, ge=0, description="This worker's rank in the group, from 0.")
+    metrics: Address = Field(
+        "127.0.0.1:0", description="The address for metrics and health probes."
+    )
     metrics_advertise: Address | None = Field(
-        None, description="Where Prometheus finds that, if it is behind an address translation."
+        None, description="The address at which Prometheus reaches --metrics, if it is behind NAT."
     )
 
     @field_validator("metrics_advertise")
     @classmethod
-    def _port_zero_is_that_of_metrics(cls, address: str | None, info: ValidationInfo) -> str | None:
+    def _fill_in_metrics_port(cls, address: str | None, info: ValidationInfo) -> str | None:
+        """Replace port 0 in --metrics-advertise with the port of --metrics."""
         if address is None or "metrics" not in info.data or HostPort.parse(address).port:
             return address
-        if not (port := HostPort.parse(info.data["metrics"]).port):
+        port = HostPort.parse(info.data["metrics"]).port
+        if not port:
             raise ValueError("give the port that Prometheus is to use, here or in --metrics")
         return str(HostPort.parse(address)._replace(port=port))
 
@@ -168,7 +203,7 @@ class WorkerSettings(GroupSettings):
         return _WorkerEndpoint(**vars(super().endpoint(address)))
 
     @model_validator(mode="after")
-    def _rank_in_group(self) -> Self:
+    def _check_rank(self) -> Self:
         if self.rank >= self.ranks:
             raise ValueError(f"--rank {self.rank} needs --ranks of {self.rank + 1} or more")
         return self

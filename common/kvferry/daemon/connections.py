@@ -1,7 +1,7 @@
-"""A port that gives each connection a thread, and on which idle callers cannot keep others out.
+"""A thread-per-connection socket server on which idle clients cannot lock others out.
 
-The number of connections is bounded. At the bound, a new one takes the place of the one that has
-been idle longest, and is refused only if all are busy.
+The number of connections is limited. At the limit, a new connection evicts the one that has been
+idle longest, and is refused only if all of them are busy.
 """
 
 import logging
@@ -18,21 +18,27 @@ _PAUSE_AFTER_ERROR_S = 0.1
 
 
 class AcceptedConnection:
-    """An accepted connection. It counts as idle until its thread says that it is busy."""
+    """An accepted connection, which counts as idle until its thread marks it busy."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.idle_from = time.monotonic()
 
     def mark_busy(self) -> None:
+        """Protect the connection from eviction."""
         self.idle_from = math.inf
 
     def mark_idle(self, after_s: float = 0.0) -> None:
+        """Allow the connection to be evicted, starting `after_s` seconds from now."""
         self.idle_from = time.monotonic() + after_s
 
 
 class ConnectionServer:
-    """Accepts connections on a thread of its own. It owns the listener and closes every socket."""
+    """Accepts connections on its own thread, and serves each on a new thread.
+
+    It owns the listener and closes every accepted socket. At most `max_connections` connections are
+    served at once, and at most as many again have been evicted and are still winding down.
+    """
 
     def __init__(
         self,
@@ -42,21 +48,22 @@ class ConnectionServer:
         serve: Callable[[AcceptedConnection], object],
         refusal: bytes = b"",
     ) -> None:
-        """`serve` runs on the connection's thread, and an OSError from it just ends the connection.
+        """Start accepting connections. `name` identifies the port in logs and thread names.
 
-        `refusal` is sent to a caller when every connection is busy.
+        `serve` runs on each connection's thread, and an OSError from it just ends that connection.
+        `refusal` is sent to a new client when every connection is busy.
         """
         self._listener, self._name, self._max_connections = listener, name, max_connections
         self._serve, self._refusal = serve, refusal
         self._log = ThrottledLog(logging.getLogger("kvferry"))
         self._lock = threading.Lock()
-        self._callers: set[AcceptedConnection] = set()
+        self._active: set[AcceptedConnection] = set()
         self._evicted: set[AcceptedConnection] = set()  # Their threads have yet to end.
         self._closed = threading.Event()
         threading.Thread(target=self._accept_forever, name=name, daemon=True).start()
 
     def close(self) -> None:
-        """Stop accepting. Connections that are open run to their end."""
+        """Stop accepting. Connections that are already open are served to their end."""
         self._closed.set()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
@@ -67,10 +74,12 @@ class ConnectionServer:
             try:
                 self._admit(self._listener.accept()[0])
             except ConnectionError:
-                continue  # The caller has hung up already.
-            except Exception as error:  # noqa: BLE001 - this thread is the port's only one
+                continue  # The client has already disconnected.
+            except Exception as error:  # noqa: BLE001 - no other thread accepts on this port
                 if not self._closed.wait(_PAUSE_AFTER_ERROR_S):
-                    self._log.warning("the %s cannot accept a caller: %s", self._name, str(error))
+                    self._log.warning(
+                        "the %s cannot accept a connection: %s", self._name, str(error)
+                    )
 
     def _admit(self, connection: socket.socket) -> None:
         if not self._make_room():
@@ -78,47 +87,50 @@ class ConnectionServer:
             with connection, suppress(OSError):
                 connection.send(self._refusal, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
             return
-        caller = AcceptedConnection(connection)
+        accepted = AcceptedConnection(connection)
         with self._lock:
-            self._callers.add(caller)
+            self._active.add(accepted)
         try:
-            threading.Thread(target=self._run, args=[caller], name=self._name, daemon=True).start()
+            threading.Thread(
+                target=self._run, args=[accepted], name=self._name, daemon=True
+            ).start()
         except BaseException:
-            self._release(caller)
+            self._release(accepted)
             raise
 
     def _make_room(self) -> bool:
+        """Return whether there is room for a connection, evicting an idle one if necessary."""
         with self._lock:
-            if len(self._callers) < self._max_connections:
+            if len(self._active) < self._max_connections:
                 return True
             now = time.monotonic()
-            idle = [caller for caller in self._callers if caller.idle_from <= now]
+            idle = [accepted for accepted in self._active if accepted.idle_from <= now]
             if not idle or len(self._evicted) >= self._max_connections:
                 return False
-            victim = min(idle, key=lambda caller: caller.idle_from)
-            self._callers.remove(victim)
+            victim = min(idle, key=lambda accepted: accepted.idle_from)
+            self._active.remove(victim)
             self._evicted.add(victim)
             interrupt(victim.connection)
             return True
 
-    def _run(self, caller: AcceptedConnection) -> None:
+    def _run(self, accepted: AcceptedConnection) -> None:
         try:
             with suppress(OSError):
-                self._serve(caller)
-        except Exception:  # noqa: BLE001 - it ends this connection and no other
+                self._serve(accepted)
+        except Exception:  # noqa: BLE001 - a failure must end only this connection
             self._log.exception("the %s failed on a connection", self._name)
         finally:
-            self._release(caller)
+            self._release(accepted)
 
-    def _release(self, caller: AcceptedConnection) -> None:
+    def _release(self, accepted: AcceptedConnection) -> None:
         with self._lock:
-            self._callers.discard(caller)
-            self._evicted.discard(caller)
-        caller.connection.close()
+            self._active.discard(accepted)
+            self._evicted.discard(accepted)
+        accepted.connection.close()
 
 
 def interrupt(connection: socket.socket) -> None:
-    """Make the call under way on `connection` fail, and all later ones. Any thread may call it."""
+    """Make the current call on `connection` fail, and all later ones. Any thread may do this."""
     with suppress(OSError):
-        # A TLS socket's own method would first turn its encryption off.
+        # The base class's method is used because SSLSocket.shutdown first turns encryption off.
         socket.socket.shutdown(connection, socket.SHUT_RDWR)

@@ -1,6 +1,6 @@
-"""A daemon's supply of file descriptors: raising its limit, and saying when it has run out.
+"""Raises a daemon's limit on file descriptors, and logs when it has run out of them.
 
-gRPC says nothing when it cannot accept or dial for lack of a descriptor, so a daemon looks itself.
+gRPC logs nothing when it cannot accept or connect for lack of a descriptor, so the daemon polls.
 """
 
 import asyncio
@@ -21,18 +21,19 @@ _shortage_reports = Throttle(interval_s=60)
 
 
 def raise_limit() -> None:
-    """Raise the soft limit to the hard one. It is low only for programs that call select."""
+    """Raise the soft limit to the hard limit. It is low only to protect users of select()."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):  # A sandbox may forbid it.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def is_shortage(error: BaseException) -> bool:
+    """Return whether `error` means that the process or the system is out of descriptors."""
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 def describe_shortage() -> str:
-    """Return the fault and its cure, as a sentence that lacks its subject."""
+    """Return the problem and its cure, as text to follow a subject such as "this process"."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return (
         f"is out of file descriptors (too many open files; its limit is {limit:,}), so it cannot"
@@ -47,20 +48,20 @@ def report_shortage() -> None:
 
 
 async def watch() -> None:
-    """Log when descriptors run out, and when there are some again. Runs until it is cancelled."""
-    short_at = recovered_at = -math.inf
+    """Log when descriptors run out and when they are available again, until cancelled."""
+    last_short_at = recovered_at = -math.inf
     while True:
         await asyncio.sleep(_CHECK_INTERVAL_S)
-        if _none_left():
+        if _is_exhausted():
             report_shortage()
-            short_at = time.monotonic()
-        elif recovered_at < _shortage_reports.last_allowed_at <= short_at:
+            last_short_at = time.monotonic()
+        elif recovered_at < _shortage_reports.last_allowed_at <= last_short_at:
             # Recovery is logged once for each shortage that was logged.
             recovered_at = time.monotonic()
             log.warning("this process has free file descriptors again")
 
 
-def _none_left() -> bool:
+def _is_exhausted() -> bool:
     try:
         os.close(os.open("/", os.O_PATH))
     except OSError as error:

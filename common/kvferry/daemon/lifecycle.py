@@ -1,4 +1,4 @@
-"""How a daemon starts, says that it can serve, and is told to stop."""
+"""Starts a daemon, announces that it is ready, and turns signals into a graceful shutdown."""
 
 import asyncio
 import gc
@@ -22,7 +22,10 @@ _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 def run_daemon(
     serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], settings: DaemonSettings
 ) -> None:
-    """Run `serve`, whose event is set when it should drain and return."""
+    """Set up this process as a daemon, and run `serve` on an event loop until it returns.
+
+    SIGTERM or SIGINT sets the event that `serve` is given. It should then drain and return.
+    """
 
     async def main() -> None:
         loop, stopping = asyncio.get_running_loop(), asyncio.Event()
@@ -34,25 +37,29 @@ def run_daemon(
 
     configure_logging(settings.log_level)
     descriptors.raise_limit()
-    gc.freeze()  # so that no collection walks the imported modules again
-    gc.set_threshold(50_000)  # transfers make no cycles, and most would be gone by a collection
+    # Freezing keeps later collections from walking the imported modules again.
+    gc.freeze()
+    # Collections can be rare, because transfers create no reference cycles and are short-lived.
+    gc.set_threshold(50_000)
     uvloop.run(main())
 
 
 def announce(address: str, metrics: str, pid: int | None = None) -> None:
+    """Print the JSON line that tells the parent process that the daemon is ready to serve."""
     line = {"address": address, "metrics": metrics, "pid": pid or os.getpid()}
     print(json.dumps(line), flush=True)
 
 
 async def first_of(*awaitables: Awaitable[object]) -> None:
-    """Run the awaitables until one ends, cancel the others, and raise what the first raised."""
+    """Run the awaitables until one ends, cancel the others, and re-raise its error, if any."""
     tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(each) for each in awaitables]
     try:
-        if tasks := await _run_until_one_ends(tasks):
+        tasks = await _run_until_one_ends(tasks)
+        if tasks:
             tasks[0].result()
     finally:
         # A task holds its exception, whose traceback holds this frame. If the frame still held the
-        # task, that cycle would keep every buffer that the failed code had in hand.
+        # task, that cycle would keep every buffer that the failed code was using.
         del tasks, awaitables
 
 
@@ -68,11 +75,12 @@ async def _run_until_one_ends(tasks: list[asyncio.Future[Any]]) -> list[asyncio.
 
 
 def interrupt_on_signals() -> None:
-    """Make SIGINT and SIGTERM raise KeyboardInterrupt, even where a shell has had them ignored."""
+    """Make SIGINT and SIGTERM raise KeyboardInterrupt, even if a shell set them to be ignored."""
 
     def interrupt(*_: object) -> None:
+        # Further signals are ignored, so that they cannot interrupt the clean-up.
         for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)  # so that the cleaning up is seen through
+            signal.signal(number, signal.SIG_IGN)
         raise KeyboardInterrupt
 
     for number in _STOP_SIGNALS:
@@ -80,7 +88,10 @@ def interrupt_on_signals() -> None:
 
 
 def stop_with_parent() -> None:
-    """Take the end of standard input for SIGTERM: a pipe closes however its writer dies."""
+    """Send this process SIGTERM when its standard input closes.
+
+    A parent that holds the other end of that pipe closes it by exiting, even if it is killed.
+    """
 
     def watch() -> None:
         while os.read(sys.stdin.fileno(), 4096):

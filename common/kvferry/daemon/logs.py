@@ -1,7 +1,7 @@
-"""Logs on standard error: plain lines for a person at a terminal, JSON lines for anything else.
+"""Logging to standard error, as plain lines on a terminal and as JSON lines otherwise.
 
-Facts given as `extra` become fields. Whatever a caller sent stays on one line, as text. Logging
-never waits for the reader of standard error, except briefly just before the process exits.
+Values passed as `extra` become fields. Control characters are escaped, so text from a client cannot
+forge a line. Logging never waits for the reader of standard error, except briefly before an exit.
 """
 
 import atexit
@@ -18,7 +18,7 @@ from functools import cache, partial
 from kvferry.daemon.stderr import QueuedStderr
 from kvferry.throttle import Throttle
 
-_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _THROTTLE_S = 10.0
 
 
@@ -38,9 +38,9 @@ def configure_logging(level: str) -> None:
 @cache
 def queue_stderr() -> QueuedStderr:
     """Replace `sys.stderr`, once, by a stream that never blocks, and return its queue."""
-    if sys.stderr is None:  # It was closed before the process started.
+    if sys.stderr is None:  # Standard error was closed before the process started.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    queue = QueuedStderr(partial(_describe_gap, _formatter()))
+    queue = QueuedStderr(partial(_describe_dropped_lines, _formatter()))
     sys.stderr = io.TextIOWrapper(queue, errors="backslashreplace", line_buffering=True)
     atexit.register(queue.drain)
     return queue
@@ -78,7 +78,7 @@ def _formatter() -> logging.Formatter:
     return PlainFormatter() if os.isatty(2) else JsonFormatter()
 
 
-def _describe_gap(formatter: logging.Formatter, dropped: int) -> str:
+def _describe_dropped_lines(formatter: logging.Formatter, dropped: int) -> str:
     message = f"dropped {dropped} log lines, because standard error was not being read"
     fields = {"name": "kvferry", "levelname": "WARNING", "msg": message, "dropped_lines": dropped}
     return formatter.format(logging.makeLogRecord(fields))
@@ -91,22 +91,24 @@ def _log_thread_failure(failure: threading.ExceptHookArgs) -> None:
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelt out, so that a terminal does not act on them."""
+    """Return `text` with its control characters escaped, so that a terminal cannot act on them."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def _facts(record: logging.LogRecord) -> dict[str, object]:
-    return {key: value for key, value in vars(record).items() if key not in _STANDARD}
+def _extra_fields(record: logging.LogRecord) -> dict[str, object]:
+    return {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record as one line of JSON, for log collectors."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
-            **_facts(record),
+            **_extra_fields(record),
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
@@ -114,8 +116,10 @@ class JsonFormatter(logging.Formatter):
 
 
 class PlainFormatter(logging.Formatter):
+    """Formats a record as one line for a terminal, followed by its traceback if it has one."""
+
     def format(self, record: logging.LogRecord) -> str:
         start = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} {record.name}"
-        facts = "".join(f" {key}={value}" for key, value in _facts(record).items())
-        line = printable(f"{start}: {record.getMessage()}{facts}")
+        extras = "".join(f" {key}={value}" for key, value in _extra_fields(record).items())
+        line = printable(f"{start}: {record.getMessage()}{extras}")
         return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line

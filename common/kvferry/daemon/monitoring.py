@@ -1,6 +1,7 @@
 """The metrics port: /metrics for Prometheus, and /healthz and /readyz for the orchestrator.
 
-Pages are made on the event loop. So they see consistent state, and a loop that hangs fails them.
+Pages are rendered on the daemon's event loop, so they see consistent state, and the probes fail if
+the loop hangs.
 """
 
 import asyncio
@@ -26,6 +27,8 @@ _MAX_CONNECTIONS = 64
 
 
 class Page(NamedTuple):
+    """An HTTP response. The default content type is Prometheus's text format."""
+
     body: bytes
     status: HTTPStatus = HTTPStatus.OK
     content_type: str = "text/plain; version=0.0.4; charset=utf-8"
@@ -38,13 +41,14 @@ class Request(NamedTuple):
     server_host: str
 
 
-# A page that depends on who asks for it can read this while it is being made.
+# A page whose content depends on the client can read this while it is being rendered.
 current_request: ContextVar[Request] = ContextVar("current_request")
 
 
 def standard_pages(
     collectors: Iterable[Collector], is_ready: Callable[[], bool]
 ) -> dict[str, Callable[[], Page]]:
+    """Return the function that renders each of /metrics, /healthz and /readyz."""
     registry = CollectorRegistry()
     ProcessCollector(namespace="kvferry", registry=registry)
     for collector in (*collectors, _DroppedLogLines()):
@@ -58,6 +62,8 @@ def standard_pages(
 
 
 class _DroppedLogLines(Collector):
+    """Exports the number of log lines that this process has dropped."""
+
     def collect(self) -> Iterator[Metric]:
         text = "Log lines that were dropped, because standard error was not being read."
         yield CounterMetricFamily("kvferry_log_lines_dropped", text, queue_stderr().dropped_lines)
@@ -65,7 +71,7 @@ class _DroppedLogLines(Collector):
 
 @contextlib.contextmanager
 def serve_pages(address: str, pages: Mapping[str, Callable[[], Page]]) -> Iterator[str]:
-    """Serve `pages` over HTTP, by path. Yields the address with its real port."""
+    """Serve `pages`, which are keyed by path, over HTTP. Yield the address with its real port."""
     listener, bound = listen(HostPort.parse(address), "serve metrics")
     serve = partial(_Handler, pages, asyncio.get_running_loop())
     with contextlib.closing(ConnectionServer(listener, "metrics port", _MAX_CONNECTIONS, serve)):
@@ -73,7 +79,7 @@ def serve_pages(address: str, pages: Mapping[str, Callable[[], Page]]) -> Iterat
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """Answers the one request of a connection, as soon as it is constructed."""
+    """Answers a connection's single request. The base class does so inside the constructor."""
 
     timeout = _TIMEOUT_S
 
@@ -81,15 +87,16 @@ class _Handler(BaseHTTPRequestHandler):
         self,
         pages: Mapping[str, Callable[[], Page]],
         loop: asyncio.AbstractEventLoop,
-        caller: AcceptedConnection,
+        accepted: AcceptedConnection,
     ) -> None:
-        self._pages, self._loop, self._caller = pages, loop, caller
-        super().__init__(caller.connection, caller.connection.getpeername(), None)  # type: ignore[arg-type]
+        self._pages, self._loop, self._accepted = pages, loop, accepted
+        connection = accepted.connection
+        super().__init__(connection, connection.getpeername(), None)  # type: ignore[arg-type]
 
     def do_GET(self) -> None:
-        self._caller.mark_busy()
-        page = self._make_page(self.path.partition("?")[0])
-        self._caller.mark_idle()
+        self._accepted.mark_busy()
+        page = self._render_page(self.path.partition("?")[0])
+        self._accepted.mark_idle()
         self.send_response(page.status)
         self.send_header("Content-Type", page.content_type)
         self.send_header("Content-Length", str(len(page.body)))
@@ -97,10 +104,12 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(page.body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Scrapes and probes are not news."""
+        """Log nothing, since scrapes and probes are routine."""
 
-    def _make_page(self, path: str) -> Page:
-        async def make() -> Page:
+    def _render_page(self, path: str) -> Page:
+        """Render a page on the event loop, and wait for it on this connection's thread."""
+
+        async def render() -> Page:
             current_request.set(request)
             return self._pages[path]()
 
@@ -108,6 +117,6 @@ class _Handler(BaseHTTPRequestHandler):
             return Page(f"try {', '.join(self._pages)}\n".encode(), HTTPStatus.NOT_FOUND)
         request = Request(self.client_address[0], self.connection.getsockname()[0])
         try:
-            return asyncio.run_coroutine_threadsafe(make(), self._loop).result(_TIMEOUT_S)
+            return asyncio.run_coroutine_threadsafe(render(), self._loop).result(_TIMEOUT_S)
         except TimeoutError:
             return Page(b"the event loop does not answer\n", HTTPStatus.SERVICE_UNAVAILABLE)

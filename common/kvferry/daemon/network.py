@@ -1,4 +1,4 @@
-"""This machine's side of the network: which machine it is, and how a daemon opens a port.
+"""Identifies this machine, resolves host names and opens listening sockets.
 
 A "machine" is a network namespace here, because that is how far a loopback address reaches. A
 container with a network of its own is another machine.
@@ -20,16 +20,16 @@ UNKNOWN_MACHINE_ID = "unknown"
 
 @cache
 def machine_id() -> str:
-    """Return a name that exactly the processes with the same loopback interface share."""
+    """Return an id that two processes share exactly when they share a loopback interface."""
     try:
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot_id}/{Path('/proc/self/ns/net').stat().st_ino}"
-    except OSError:  # Some sandboxes hide these files. The leader then goes by addresses.
+    except OSError:  # Some sandboxes hide these files. The leader then compares addresses.
         return UNKNOWN_MACHINE_ID
 
 
 def is_own_address(ip: IpAddress) -> bool:
-    """Whether `ip` belongs to this machine. It asks the routing table, and sends no packet."""
+    """Return whether `ip` belongs to this machine, by the routing table. No packet is sent."""
     family = socket.AF_INET if ip.version == 4 else socket.AF_INET6
     try:
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -50,13 +50,14 @@ def resolve(host: str) -> list[IpAddress]:
 
 
 def listen(address: HostPort, purpose: str = "listen") -> tuple[socket.socket, HostPort]:
-    """Open a listening socket. Return it, and the address to tell others.
+    """Open a listening socket, and return it with the address to advertise.
 
-    Both 0.0.0.0 and [::] accept IPv4 and IPv6, as they do on the leader's gRPC port: a wildcard is
-    dialled at whatever address some link to the leader happens to use, in either family.
+    Both 0.0.0.0 and [::] accept IPv4 and IPv6, as they do on the leader's gRPC port. Others reach
+    a wildcard through the address of some connection to the leader, which may be of either family.
     `purpose` completes "cannot ... on ADDRESS" in the StartupError.
     """
-    if not (candidates := resolve(address.host)):
+    candidates = resolve(address.host)
+    if not candidates:
         raise StartupError(f"cannot {purpose} on {address}: no such host")
     ip = next(filter(is_own_address, candidates), candidates[0])
     host, dual_stack = str(ip), False
@@ -75,5 +76,5 @@ def listen(address: HostPort, purpose: str = "listen") -> tuple[socket.socket, H
             f"cannot {purpose} on {address}: {os.strerror(error.errno or 0)}"
         ) from None
     # A name that means loopback or a wildcard here may mean something else on another machine.
-    told = str(ip) if ip.is_loopback or ip.is_unspecified else address.host
-    return listener, HostPort(told, listener.getsockname()[1])
+    advertised = str(ip) if ip.is_loopback or ip.is_unspecified else address.host
+    return listener, HostPort(advertised, listener.getsockname()[1])

@@ -21,10 +21,14 @@ _STDERR = 2
 
 
 class QueuedStderr(io.RawIOBase):
-    """The binary stream under `sys.stderr`. It owns the queue and the thread that empties it."""
+    """The binary stream under `sys.stderr`.
+
+    It owns the queue and the one thread that writes it out. Any thread may call `write`. Every line
+    is either written or counted in `dropped_lines`.
+    """
 
     def __init__(self, describe_gap: Callable[[int], str]) -> None:
-        """`describe_gap(n)` returns the line that stands in for n dropped lines."""
+        """Start the writer thread. `describe_gap(n)` returns the line to log for n dropped ones."""
         self.dropped_lines = 0
         self._reported_lines = 0
         self._describe_gap = describe_gap
@@ -58,7 +62,7 @@ class QueuedStderr(io.RawIOBase):
     def drain(self) -> None:
         """Wait until the queue has been written, for two seconds at most.
 
-        If the reader is too slow for all of it, half of that time goes to the last lines.
+        If the reader is too slow, all but the newest lines are dropped after the first second.
         """
         with self._changed:
             if not self._changed.wait_for(self._is_drained, _DRAIN_TIMEOUT_S):
@@ -68,8 +72,8 @@ class QueuedStderr(io.RawIOBase):
     def _is_drained(self) -> bool:
         return not (self._queue or self._writing)
 
-    def _drop_down_to(self, most_bytes: int) -> None:
-        while self._queued_bytes > most_bytes and len(self._queue) > 1:
+    def _drop_down_to(self, max_bytes: int) -> None:
+        while self._queued_bytes > max_bytes and len(self._queue) > 1:
             self.dropped_lines += self._take_oldest().count(b"\n")
 
     def _take_oldest(self) -> bytes:
@@ -85,11 +89,12 @@ class QueuedStderr(io.RawIOBase):
                 self._changed.wait_for(lambda: self._queue)
                 self._writing = True
                 dropped, batch = self.dropped_lines, self._take_oldest()
-                # A write of up to PIPE_BUF is atomic, so daemons that share a pipe mix no lines.
+                # A write of up to PIPE_BUF is atomic, so daemons can share a pipe safely.
                 while self._queue and len(batch) + len(self._queue[0]) <= select.PIPE_BUF:
                     batch += self._take_oldest()
             try:
-                if gap := dropped - self._reported_lines:
+                gap = dropped - self._reported_lines
+                if gap:
                     self._write_all(f"{self._describe_gap(gap)}\n".encode())
                     self._reported_lines = dropped
                 self._write_all(batch)
@@ -101,16 +106,16 @@ class QueuedStderr(io.RawIOBase):
         while data:
             try:
                 data = data[os.write(self._descriptor, data) :]
-            except BlockingIOError:  # The parent process may have made it non-blocking.
-                room = select.poll()
-                room.register(self._descriptor, select.POLLOUT)
-                room.poll()
+            except BlockingIOError:  # The parent process may have set O_NONBLOCK.
+                poller = select.poll()
+                poller.register(self._descriptor, select.POLLOUT)
+                poller.poll()
 
 
 def _unblock_native_writers() -> None:
-    """Make a library that writes to descriptor 2 itself, as UCX does, lose lines and not block.
+    """Make direct writes to descriptor 2, such as those of UCX, lose lines instead of blocking.
 
-    The pipe is opened anew, because O_NONBLOCK on the inherited descriptor would also reach every
+    The pipe is opened again, because O_NONBLOCK on the inherited descriptor would also affect every
     other process that shares it. A socket, or another user's pipe, cannot be opened like this.
     """
     if stat.S_ISFIFO(os.fstat(_STDERR).st_mode):

@@ -1,4 +1,4 @@
-"""Counts, times and logs transfers as they end. Leader and worker do it in the same words."""
+"""Counts, times and logs finished transfers, in the same way on the leader and the worker."""
 
 import logging
 from bisect import bisect_left
@@ -14,12 +14,14 @@ from kvferry.throttle import Throttle
 from kvferry.v1.transfer_pb2 import RouteTotals
 from kvferry.validation.ids import transfer_id
 
-# From 50 µs to 5,000 s, which is past any deadline.
+# The histogram's buckets run from 50 µs to 5,000 s, which is longer than any deadline.
 _BOUNDS_US = [step * 10**power for power in range(1, 10) for step in (5, 10, 25)][:-2]
 _WARNINGS_PER_SECOND = 20
 
 
 class _Route:
+    """The totals of one route, such as device_to_host."""
+
     def __init__(self) -> None:
         self.outcomes: Counter[str] = Counter(ok=0)
         self.bytes = 0
@@ -28,7 +30,11 @@ class _Route:
 
 
 class TransferMetrics(Collector):
-    """Plain numbers, on the event loop: counters with locks cost more than a small copy."""
+    """Owns the totals of finished transfers by route, and exports them to Prometheus.
+
+    Only the event loop may use it. It keeps plain numbers, because prometheus_client's counters
+    take locks that cost more than a small copy.
+    """
 
     def __init__(self, prefix: str, log: logging.Logger) -> None:
         self._prefix = prefix
@@ -38,26 +44,30 @@ class TransferMetrics(Collector):
         self._routes: dict[str, _Route] = defaultdict(_Route, none=_Route())
 
     def refused(self, error: KvferryError) -> None:
+        """Count a request that was refused before it became a transfer."""
         self._routes["none"].outcomes[error.reason.lower()] += 1
         self._log.debug("transfer refused: %s", error, extra={"outcome": error.reason.lower()})
 
     def record(
         self, stamp: int, route: str, error: KvferryError | None, nbytes: int, seconds: float
     ) -> None:
-        outcome, totals = error.reason.lower() if error else "ok", self._routes[route]
+        """Count a finished transfer, and log it. A failure is a warning, unless throttled."""
+        outcome = error.reason.lower() if error else "ok"
+        totals = self._routes[route]
         totals.outcomes[outcome] += 1
         totals.bytes += 0 if error else nbytes
         totals.seconds += seconds
         totals.buckets[bisect_left(_BOUNDS_US, seconds * 1e6)] += 1
-        notable = error is not None and not isinstance(error, Cancelled) and self._warnings.allow()
-        level = logging.WARNING if notable else logging.DEBUG
+        warn = error is not None and not isinstance(error, Cancelled) and self._warnings.allow()
+        level = logging.WARNING if warn else logging.DEBUG
         if self._log.isEnabledFor(level):
-            facts = {"transfer": transfer_id(stamp), "route": route, "outcome": outcome}
+            fields = {"transfer": transfer_id(stamp), "route": route, "outcome": outcome}
             self._log.log(
-                level, "transfer %s", f"failed: {error}" if error else "done", extra=facts
+                level, "transfer %s", f"failed: {error}" if error else "done", extra=fields
             )
 
     def describe_routes(self) -> Iterator[RouteTotals]:
+        """Yield each route's totals as a message, for the leader's GetState call."""
         for name, totals in self._routes.items():
             durations = {us: n for us, n in zip(_BOUNDS_US, totals.buckets, strict=False) if n}
             yield RouteTotals(
@@ -67,7 +77,7 @@ class TransferMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         count = CounterMetricFamily(
             f"{self._prefix}_transfers",
-            "Transfers that have ended. One that was refused or empty has the route none.",
+            "Finished transfers. Refused and empty transfers have the route none.",
             labels=["route", "outcome"],
         )
         moved = CounterMetricFamily(

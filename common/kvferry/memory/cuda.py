@@ -1,4 +1,4 @@
-"""CUDA's driver, through cuda-bindings, with its failures as errors. It is loaded on first use."""
+"""Calls the CUDA driver through cuda-bindings, and raises its failures as kvferry errors."""
 
 import ctypes
 import importlib
@@ -10,15 +10,17 @@ from typing import Any
 
 from kvferry.errors import InvalidLayout, IoError, Unsupported
 
+# The size of a CUDA IPC memory handle.
 HANDLE_BYTES = 64
 
 
 @cache
 def driver() -> Any:
+    """Return the driver's bindings, loading them on first use. Raise Unsupported with no GPU."""
     try:
         bindings = importlib.import_module("cuda.bindings.driver")
     except ImportError:
-        raise Unsupported("CUDA needs cuda-bindings: install kvferry's extra, cuda") from None
+        raise Unsupported("CUDA needs cuda-bindings: install kvferry[cuda]") from None
     try:
         (status,) = bindings.cuInit(0)
     except RuntimeError:
@@ -29,13 +31,17 @@ def driver() -> Any:
 
 
 def call(function: str, *arguments: object) -> Any:
-    """Returns what the function gives beside its status: nothing, a value, or a list of them."""
+    """Call a driver function by name, and raise IoError if it fails.
+
+    Return its one output, or a list if it has several outputs or none.
+    """
     status, *values = getattr(driver(), function)(*arguments)
     check(function, status)
     return values[0] if len(values) == 1 else values
 
 
 def check(function: str, status: int) -> None:
+    """Raise IoError if the status that `function` returned is not success."""
     if status:
         name = driver().CUresult(status).name
         raise IoError(f"{function} failed with {name}", cuda_error=name)
@@ -48,7 +54,7 @@ def _context(ordinal: int) -> Any:
 
 @contextmanager
 def using(ordinal: int) -> Iterator[None]:
-    """Calls within go to that GPU."""
+    """Make a GPU's primary context current on this thread, for the body of the `with`."""
     call("cuCtxPushCurrent", _context(ordinal))
     try:
         yield
@@ -57,13 +63,13 @@ def using(ordinal: int) -> Iterator[None]:
 
 
 def uuid_of(ordinal: int) -> bytes:
-    """Processes number their GPUs differently, but agree on this."""
+    """Return a GPU's UUID, which unlike its ordinal is the same in every process."""
     return bytes(call("cuDeviceGetUuid", call("cuDeviceGet", ordinal)).bytes)
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """Addresses `start` to `end` of a GPU, which another process can open by `handle`."""
+    """A GPU allocation from address `start` to `end`. Another process can open it by `handle`."""
 
     start: int
     end: int
@@ -72,13 +78,14 @@ class Allocation:
 
 
 def export(address: int) -> Allocation:
-    """The whole allocation that holds `address`."""
-    ask = driver().CUpointer_attribute
+    """Return the whole allocation that contains `address`, with its CUDA IPC handle."""
+    attributes = driver().CUpointer_attribute
     try:
-        ordinal = call("cuPointerGetAttribute", ask.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+        device_ordinal = attributes.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        ordinal = call("cuPointerGetAttribute", device_ordinal, address)
         with using(ordinal):
-            classic = ask.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
-            if not call("cuPointerGetAttribute", classic, address):
+            ipc_capable = attributes.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
+            if not call("cuPointerGetAttribute", ipc_capable, address):
                 raise InvalidLayout(
                     "the memory has no CUDA IPC handle, as it is managed, pooled or made with the"
                     " virtual-memory API: allocate it with cudaMalloc, so without PyTorch's"

@@ -1,6 +1,16 @@
-"""Where a block's bytes lie. One form covers contiguous, per-layer, per-head and padded caches.
+"""Describes where the bytes of a pool's blocks lie in memory.
 
-A layout that passes `check` stays inside its buffers, and no two of its pieces share a byte.
+A layout is a list of strided segments, and each block has one piece in each segment. That one form
+covers contiguous, per-layer, per-head and padded KV caches. For example, a buffer that holds the
+keys of three blocks and then their values, 100 bytes each, has two segments:
+
+    bytes    0    100  200  300  400  500
+    piece    K0   K1   K2   V0   V1   V2
+
+    Segment(buffer=0, offset=0, stride=100, length=100)
+    Segment(buffer=0, offset=300, stride=100, length=100)
+
+Block 1 is K1 followed by V1.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +27,10 @@ from kvferry.validation import limits
 
 
 class Segment(NamedTuple):
-    """Block i's piece is `length` bytes at `offset + i * stride` of a buffer."""
+    """One piece of every block: for block i, `length` bytes at `offset + i * stride`.
+
+    `buffer` is an index into the pool's list of shared-memory files or CUDA allocations.
+    """
 
     buffer: int
     offset: int
@@ -25,19 +38,23 @@ class Segment(NamedTuple):
     length: int
 
     def end(self, blocks: int) -> int:
+        """Return the offset just past the last piece, in a pool of `blocks` blocks."""
         return self.offset + (blocks - 1) * self.stride + self.length
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A block is its segments, joined in order."""
+    """The layout of a pool of `blocks` blocks. A block is its pieces, joined in segment order.
+
+    A layout that passes `check` stays inside its buffers, and no two of its pieces share a byte.
+    """
 
     blocks: int
     segments: tuple[Segment, ...]
 
     @classmethod
     def split(cls, blocks: int, block_bytes: int, segments: int = 1) -> Self:
-        """Blocks in one buffer as engines keep them: an array for each segment, back to back."""
+        """Return the layout that engines commonly use: one array per segment, in one buffer."""
         length, rest = divmod(block_bytes, segments)
         if rest:
             raise InvalidLayout(f"{block_bytes} bytes do not split into {segments} equal segments")
@@ -46,14 +63,16 @@ class Layout:
 
     @cached_property
     def block_bytes(self) -> int:
+        """The size of one block."""
         return sum(segment.length for segment in self.segments)
 
     @cached_property
     def table(self) -> NDArray[np.uint64]:
-        """The segments as rows."""
+        """The segments as an array, with one row of (buffer, offset, stride, length) each."""
         return np.array(self.segments, np.uint64)
 
     def check(self, buffer_sizes: Sequence[int]) -> None:
+        """Raise InvalidLayout if any piece lies outside its buffer or overlaps another."""
         limits.BLOCKS_PER_POOL.check(self.blocks)
         limits.SEGMENTS_PER_BLOCK.check(len(self.segments))
         if self.blocks < 1 or not self.segments:
@@ -68,29 +87,30 @@ class Layout:
                 raise InvalidLayout(
                     f"segment {index} reaches outside its buffer of {size} bytes: {segment}"
                 )
-        for segments in self._interleaved():
-            if not _apart_in_every_stride(segments) and self._pieces_overlap(segments):
+        for segments in self._interleaved_runs():
+            if not _disjoint_within_one_stride(segments) and self._pieces_overlap(segments):
                 first = segments[0]
                 raise InvalidLayout(
                     f"blocks overlap in buffer {first.buffer}, at or after byte {first.offset}"
                 )
 
-    def _interleaved(self) -> Iterator[list[Segment]]:
-        """The segments, in runs whose spans cross. Different runs cannot share a byte."""
+    def _interleaved_runs(self) -> Iterator[list[Segment]]:
+        """Yield runs of segments whose address ranges intersect. Runs cannot overlap each other."""
         run: list[Segment] = []
-        reach = (-1, 0)
+        run_end = (-1, 0)  # The buffer and the offset at which the current run ends.
         for segment in sorted(self.segments):
-            if run and (segment.buffer, segment.offset) >= reach:
+            if run and (segment.buffer, segment.offset) >= run_end:
                 yield run
                 run = []
             run.append(segment)
-            reach = max(reach, (segment.buffer, segment.end(self.blocks)))
+            run_end = max(run_end, (segment.buffer, segment.end(self.blocks)))
         yield run
 
     def _pieces_overlap(self, segments: list[Segment]) -> bool:
+        """Return whether any two pieces overlap, by listing and sorting all of them."""
         if self.blocks > 1 and any(s.length > s.stride for s in segments):
             return True
-        # The first two blocks show most mistakes, however many there are.
+        # Two blocks are tried first, which finds most overlaps even in a pool too large to list.
         for blocks in (min(self.blocks, 2), self.blocks):
             limits.INTERLEAVED_PIECES.check(blocks * len(segments))
             _, offsets, strides, lengths = np.array(segments, np.int64).T
@@ -100,8 +120,11 @@ class Layout:
         return False
 
 
-def _apart_in_every_stride(segments: list[Segment]) -> bool:
-    """The usual case, which needs no look at each block: one stride, with a slot for each."""
+def _disjoint_within_one_stride(segments: list[Segment]) -> bool:
+    """Return whether all segments have the same stride, and occupy disjoint ranges within it.
+
+    That is the usual case, and it rules out an overlap without listing every block's pieces.
+    """
     stride = segments[0].stride
     if stride == 0 or any(segment.stride != stride for segment in segments):
         return False

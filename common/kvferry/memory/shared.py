@@ -1,4 +1,4 @@
-"""Memory that another process can map: making it, and finding the file behind an address."""
+"""Allocates host memory that another process can map, and finds the file behind an address."""
 
 import contextlib
 import ctypes
@@ -17,12 +17,12 @@ from numpy.typing import DTypeLike, NDArray
 from kvferry.errors import InvalidLayout, InvalidRequest
 from kvferry.validation.arguments import check_whole
 
-# Linux's own numbers and call: a Python from conda is built without them.
+# Python from conda is built without os.memfd_create and these constants, so libc is called instead.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
 
 
 def memory_file(name: str, size: int) -> int:
-    """The descriptor of zeroed memory that has no name in any file system, and cannot shrink."""
+    """Create a zeroed, anonymous in-memory file that cannot shrink, and return its descriptor."""
     create = ctypes.CDLL(None, use_errno=True).memfd_create
     descriptor: int = create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
@@ -37,9 +37,10 @@ def memory_file(name: str, size: int) -> int:
 
 
 def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
-    """A zeroed array that can be attached; `torch.from_numpy` makes a tensor of it.
+    """Return a zeroed array in shared memory, which can be attached to a worker.
 
-    It has no name in any file system, so it is gone when its last user is, however that ends.
+    `torch.from_numpy` turns it into a tensor. The memory has no name in any file system, so it is
+    freed when the last process that uses it exits, even if that process is killed.
     """
     axes = [check_whole(n, "a length") for n in (shape if isinstance(shape, Sequence) else [shape])]
     count = math.prod(axes)
@@ -49,7 +50,7 @@ def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDA
         raise InvalidRequest(f"{dtype!r:.40} is not one of numpy's dtypes") from None
     descriptor = memory_file("kvferry", size)
     try:
-        memory = mmap.mmap(descriptor, size)  # keeps a descriptor of its own
+        memory = mmap.mmap(descriptor, size)  # The mapping keeps a duplicate descriptor.
     finally:
         os.close(descriptor)
     with contextlib.suppress(OSError):
@@ -59,31 +60,34 @@ def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDA
 
 @dataclass
 class SharedMapping:
-    """Addresses `start` to `end` of this process show a file, from `offset` on."""
+    """A file that this process has mapped at addresses `start` to `end`, from its `offset` on."""
 
     start: int
     end: int
     offset: int
-    file: tuple[int, int]  # device and inode
+    file: tuple[int, int]  # The file's device and inode numbers.
     path: str
 
     def open(self) -> int:
-        """A new descriptor of the file. Most have no name, but their maker still has them open."""
+        """Return a new descriptor of the mapped file.
+
+        Most such files have no path, so this also searches the process's open descriptors.
+        """
         for path in [self.path, *map(str, Path("/proc/self/fd").iterdir())]:
             with contextlib.suppress(OSError):
                 found = Path(path).stat()
                 # Overlay file systems report another device here than in the memory map.
-                named = found.st_ino == self.file[1] and os.path.realpath(path) == self.path
-                if named or (found.st_dev, found.st_ino) == self.file:
+                same_path = found.st_ino == self.file[1] and os.path.realpath(path) == self.path
+                if same_path or (found.st_dev, found.st_ino) == self.file:
                     return os.open(path, os.O_RDWR | os.O_CLOEXEC)
         raise InvalidLayout(
-            f"the memory at {self.path} cannot be passed on, as no descriptor of it is open;"
-            " allocate it with kvferry.shared_array"
+            f"the memory at {self.path} cannot be shared with a worker, because its file is no"
+            " longer open; allocate it with kvferry.shared_array"
         )
 
 
 def shared_mappings() -> list[SharedMapping]:
-    """This process's writable, shared mappings, with those joined that the kernel has split."""
+    """Return this process's writable shared mappings, rejoining any that the kernel has split."""
     mappings: list[SharedMapping] = []
     for mapping in _read_memory_map():
         last = mappings[-1] if mappings else None

@@ -1,4 +1,4 @@
-"""Works out a layout from numpy, torch or CuPy arrays, without importing the last two."""
+"""Derives a pool's layout from numpy, torch or CuPy arrays, without importing torch or CuPy."""
 
 import itertools
 import math
@@ -19,11 +19,11 @@ Buffer = SharedMapping | cuda.Allocation
 
 @dataclass(frozen=True)
 class _View:
-    """Either kind of tensor, measured in bytes."""
+    """A tensor's address and strides in bytes, whichever library it comes from."""
 
     address: int
     item_bytes: int
-    axes: list[tuple[int, int]]  # count and stride
+    axes: list[tuple[int, int]]  # The length and the stride of each axis.
     on_gpu: bool
 
     @property
@@ -32,15 +32,16 @@ class _View:
 
 
 def as_list(tensors: Any) -> list[Any]:
+    """Return a list of tensors, given one tensor, an iterable of them or a mapping to them."""
     if hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
         return [tensors]
     return list(tensors.values() if isinstance(tensors, Mapping) else tensors)
 
 
 def describe(tensors: Any, block_axis: int = 0) -> tuple[Layout, list[Buffer]]:
-    """The layout of one tensor or several, and each file or CUDA allocation that it refers to.
+    """Return the layout of one tensor or several, and the buffers that its segments refer to.
 
-    Block i is each tensor's slice i along `block_axis`, in row-major order, joined in turn.
+    Block i is slice i along `block_axis` of every tensor, each in row-major order, concatenated.
     """
     views = list(map(_view, as_list(tensors)))
     if not views or not all(-len(view.axes) <= block_axis < len(view.axes) for view in views):
@@ -51,9 +52,9 @@ def describe(tensors: Any, block_axis: int = 0) -> tuple[Layout, list[Buffer]]:
 
     buffers: dict[object, Buffer] = {}
     segments: list[Segment] = []
-    for view, (name, buffer, offset) in zip(views, _locate(views), strict=True):
-        buffers.setdefault(name, buffer)
-        for segment in _segments(view, block_axis, list(buffers).index(name), offset):
+    for view, (identity, buffer, offset) in zip(views, _locate(views), strict=True):
+        buffers.setdefault(identity, buffer)
+        for segment in _segments(view, block_axis, list(buffers).index(identity), offset):
             _append_or_join(segments, segment)
         limits.SEGMENTS_PER_BLOCK.check(len(segments))
     limits.BUFFERS_PER_POOL.check(len(buffers))
@@ -61,7 +62,7 @@ def describe(tensors: Any, block_axis: int = 0) -> tuple[Layout, list[Buffer]]:
 
 
 def _locate(views: list[_View]) -> Iterator[tuple[object, Buffer, int]]:
-    """For each view its buffer, after a name that tells it from others, and its offset there."""
+    """Yield, for each view, its buffer's identity, that buffer, and the view's offset in it."""
     if any(view.on_gpu for view in views):
         allocations = [cuda.export(view.address) for view in views if view.on_gpu]
         if len(allocations) < len(views) or len({a.gpu_uuid for a in allocations}) > 1:
@@ -90,21 +91,24 @@ def _view(tensor: Any) -> _View:
         address, item_bytes = tensor.data_ptr(), tensor.element_size()
         strides = tuple(stride * item_bytes for stride in tensor.stride())
         on_gpu = tensor.device.type == "cuda"
-    elif facts := getattr(tensor, "__cuda_array_interface__", None):
-        address, item_bytes, on_gpu = facts["data"][0], np.dtype(facts["typestr"]).itemsize, True
+    elif interface := getattr(tensor, "__cuda_array_interface__", None):
+        address, item_bytes = interface["data"][0], np.dtype(interface["typestr"]).itemsize
+        on_gpu = True
         dense = (item_bytes * math.prod(tensor.shape[n + 1 :]) for n in range(len(tensor.shape)))
-        strides = facts.get("strides") or tuple(dense)
+        strides = interface.get("strides") or tuple(dense)
     else:
         raise InvalidLayout(f"{type(tensor).__name__} is not a numpy, torch or CuPy array")
     if 0 in tensor.shape or any(stride < 0 for stride in strides):
-        raise InvalidLayout("a tensor that is empty or runs backwards cannot be attached")
+        raise InvalidLayout("a tensor that is empty or has a negative stride cannot be attached")
     return _View(address, item_bytes, list(zip(tensor.shape, strides, strict=True)), on_gpu)
 
 
 def _segments(view: _View, block_axis: int, buffer: int, offset: int) -> Iterator[Segment]:
+    """Yield one segment for each contiguous piece of a block of the tensor."""
     axes = list(view.axes)
     blocks, block_stride = axes.pop(block_axis)
     length = view.item_bytes
+    # Trailing axes that are contiguous in memory belong to a single piece.
     while axes and (axes[-1][0] == 1 or axes[-1][1] == length):
         length *= axes.pop()[0]
     limits.SEGMENTS_PER_BLOCK.check(math.prod(count for count, _ in axes))
@@ -114,6 +118,7 @@ def _segments(view: _View, block_axis: int, buffer: int, offset: int) -> Iterato
 
 
 def _append_or_join(segments: list[Segment], segment: Segment) -> None:
+    """Append `segment`, or extend the last segment if the two are adjacent in every block."""
     if segments:
         last = segments[-1]
         if (last.buffer, last.offset + last.length, last.stride) == segment[:3]:

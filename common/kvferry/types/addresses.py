@@ -1,4 +1,4 @@
-"""A host and a port, read as people type them."""
+"""Parses and classifies network addresses of the form HOST:PORT."""
 
 import re
 import socket
@@ -11,7 +11,7 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_][a-z0-9_.-]*)):(\d{1,5})"
 
 
 def parse_ip(host: str) -> IpAddress | None:
-    """Return the IP address that `host` spells, or None if it is a name. It looks nothing up.
+    """Return `host` as an IP address, or None if it is a name. No DNS lookup is made.
 
     Every spelling that a socket accepts is understood, so `127.1` and `::ffff:127.0.0.1` both
     give 127.0.0.1.
@@ -25,11 +25,14 @@ def parse_ip(host: str) -> IpAddress | None:
 
 
 class HostPort(NamedTuple):
+    """A host name or IP address, and a port. `host` has no brackets, even for IPv6."""
+
     host: str
     port: int
 
     @classmethod
     def parse(cls, address: str) -> "HostPort":
+        """Parse text such as "example.com:7420" or "[::1]:7420", or raise ValueError."""
         match = _ADDRESS.fullmatch(address.strip())
         if match is None or int(match[3]) > 65535 or (match[1] and parse_ip(match[1]) is None):
             raise ValueError("expected HOST:PORT, such as 127.0.0.1:7420 or [::1]:7420")
@@ -37,13 +40,15 @@ class HostPort(NamedTuple):
 
     @property
     def on_every_interface(self) -> bool:
+        """Whether the host is a wildcard, such as 0.0.0.0 or ::."""
         ip = parse_ip(self.host)
         return ip is not None and ip.is_unspecified
 
     @property
     def is_loopback(self) -> bool:
-        """Whether every machine takes this address to mean itself."""
-        if (ip := parse_ip(self.host)) is not None:
+        """Whether the host is a loopback address, or a name under "localhost"."""
+        ip = parse_ip(self.host)
+        if ip is not None:
             return ip.is_loopback
         return self.host.lower().rstrip(".").rpartition(".")[2] == "localhost"
 

@@ -1,4 +1,8 @@
-"""What labels hold beside their stamps. A note's meaning is the leader's alone."""
+"""Storage for block metadata: the 48 bytes that a block's label holds beside its stamp.
+
+The leader's prefix cache writes its keys there, and rebuilds its index from them after a restart.
+Workers treat the bytes as opaque. The protocol calls block metadata a "note".
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,30 +13,36 @@ BLOCK_METADATA = np.dtype("V48")
 
 
 class BlockMetadataArray:
-    """A note for each block of a pool. They take no memory while all are blank."""
+    """The metadata of every block of one pool.
+
+    While all entries are blank (all zeros) the array is never written, so it takes no physical
+    memory.
+    """
 
     def __init__(self, count: int) -> None:
         self.rows = np.zeros(count, BLOCK_METADATA)
         self._blank = True
 
-    def put(self, blocks: Ids | Index | slice, notes: bytes) -> None:
-        """No bytes stand for blank notes."""
-        if not self._blank or notes.strip(b"\0"):
+    def put(self, blocks: Ids | Index | slice, metadata: bytes) -> None:
+        """Set the entries of `blocks`. Empty `metadata` makes them all blank."""
+        if not self._blank or metadata.strip(b"\0"):
             self.rows[blocks] = np.frombuffer(
-                notes or bytes(BLOCK_METADATA.itemsize), BLOCK_METADATA
+                metadata or bytes(BLOCK_METADATA.itemsize), BLOCK_METADATA
             )
             self._blank = False
 
     def copy_from(self, other: "BlockMetadataArray", where: NDArray[np.bool_]) -> None:
-        """Take the notes of the marked blocks from `other`, which may have fewer blocks."""
+        """Copy the entries selected by `where` from `other`, which may have fewer blocks."""
         count = len(other.rows)
         np.copyto(self.rows[:count], other.rows, where=where[:count])
         self._blank &= other._blank
 
     def encode(self, blocks: slice) -> bytes:
+        """Return the entries of `blocks` joined, or no bytes if the whole array is blank."""
         return b"" if self._blank else self.rows[blocks].tobytes()
 
     def grow(self, count: int) -> None:
+        """Add blank entries until there are at least `count`."""
         if count > len(self.rows):
             before, self.rows = self.rows, np.zeros(count, BLOCK_METADATA)
             if not self._blank:

@@ -1,4 +1,4 @@
-"""What a block's bytes mean. Blocks never cross between formats that disagree."""
+"""`Format`, which says what a block's bytes mean, and the rules for comparing formats."""
 
 from dataclasses import asdict, dataclass, fields, replace
 
@@ -10,28 +10,34 @@ from kvferry.validation.arguments import MAX_UINT32, check_kind, check_whole, ke
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    """A field left at its default is not stated, and agrees with any value."""
+    """Describes the KV in a group's blocks, so that it never reaches an engine that misreads it.
 
-    model_id: str = ""  # names the weights: fine-tunes share everything else
+    A field left at its default is unstated. Within a group, an unstated field agrees with any
+    value. Between groups, the formats must be identical.
+    """
+
+    model_id: str = ""  # This names the weights, since fine-tunes share all other fields.
     dtype: str = ""
     block_tokens: int = 0
-    shape: str = ""  # what the model keeps for a token
-    order: str = ""  # the order of values within a block, in the engine's own words
-    split: str = ""  # how the ranks split the model
+    shape: str = ""  # The KV of one token, such as "32 layers, 8 KV heads of 128".
+    order: str = ""  # The order of values within a block, in the engine's own terms.
+    split: str = ""  # How the ranks split the model, such as "tensor 2".
 
     def __post_init__(self) -> None:
-        keep_checked(
-            self, block_tokens=check_whole(self.block_tokens, "block_tokens", 0, MAX_UINT32)
-        )
+        block_tokens = check_whole(self.block_tokens, "block_tokens", 0, MAX_UINT32)
+        keep_checked(self, block_tokens=block_tokens)
         for name in (field.name for field in fields(self) if field.type is str):
             value = check_kind(getattr(self, name), str, f"a format's {name} is text")
             limits.FORMAT_FIELD_BYTES.check(len(value.encode(errors="replace")))
             if not value.isprintable():
-                raise InvalidRequest(f"a format's fields are printable text, not {value!r}")
+                raise InvalidRequest(f"a format's {name} must be printable text, not {value!r}")
 
 
 def merge_formats(ours: Format, theirs: Format) -> Format:
-    """All that either states. Raises FormatMismatch where both do, differently."""
+    """Return a format with every field that either one states.
+
+    Raise FormatMismatch if both state a field and their values differ.
+    """
     stated = {name: value for name, value in asdict(theirs).items() if value}
     for name, value in stated.items():
         if getattr(ours, name) and getattr(ours, name) != value:
@@ -40,20 +46,23 @@ def merge_formats(ours: Format, theirs: Format) -> Format:
 
 
 def check_same_format(ours: Format, theirs: Format) -> None:
-    """Stricter than merging: a field that only one of them states is a difference too."""
+    """Raise FormatMismatch if any field differs, even if only one of the formats states it."""
     for name, value in asdict(theirs).items():
         if getattr(ours, name) != value:
             raise mismatch(name, getattr(ours, name), value)
 
 
 def encode_format(format: Format) -> types_pb2.Format:
+    """Return the protobuf form of a format."""
     return types_pb2.Format(**asdict(format))
 
 
 def decode_format(message: types_pb2.Format) -> Format:
+    """Return the validated format that a message describes."""
     return Format(**{field.name: getattr(message, field.name) for field in fields(Format)})
 
 
 def mismatch(field: str, ours: object, theirs: object) -> FormatMismatch:
+    """Return the error for a field whose value is `ours` here, but `theirs` in what arrived."""
     values = ", not ".join(repr(value) if value else "unstated" for value in (ours, theirs))
     return FormatMismatch(f"the formats differ in {field}: it is {values}", field=field)

@@ -1,4 +1,4 @@
-"""What an engine tells a cache of its layers, and of which blocks matter."""
+"""The layer groups, retention priorities and eviction policies of a prefix cache."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,18 +14,18 @@ from kvferry.validation.arguments import (
     keep_checked,
 )
 
-_MOST_TOKENS = 1 << 63
+_MAX_TOKENS = 1 << 63
 POLICIES = {"learned": pb.EVICTION_POLICY_LEARNED, "lru": pb.EVICTION_POLICY_LRU}
 
 
 @dataclass(frozen=True)
 class FullAttention:
-    """Layers that need every block of a prefix."""
+    """A layer group with full attention. A hit needs every block of the prefix."""
 
 
 @dataclass(frozen=True)
 class SlidingWindow:
-    """Layers in which a token attends to itself and the `tokens` - 1 before it."""
+    """A layer group in which a token attends to itself and the `tokens` - 1 tokens before it."""
 
     tokens: int
 
@@ -35,13 +35,14 @@ class SlidingWindow:
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """Layers whose block at a position is a snapshot of their state at its end."""
+    """A layer group, such as Mamba, whose block is a snapshot of its state at the block's end."""
 
 
 LayerGroup = FullAttention | SlidingWindow | RecurrentState
 
 
 def encode_layer_group(group: LayerGroup) -> pb.LayerGroup:
+    """Return the protobuf form of a layer group."""
     match group:
         case FullAttention():
             return pb.LayerGroup(attention=pb.ATTENTION_FULL)
@@ -49,14 +50,18 @@ def encode_layer_group(group: LayerGroup) -> pb.LayerGroup:
             return pb.LayerGroup(attention=pb.ATTENTION_SLIDING_WINDOW, window_tokens=tokens)
         case RecurrentState():
             return pb.LayerGroup(attention=pb.ATTENTION_RECURRENT)
-    raise InvalidRequest("layer groups are FullAttention(), SlidingWindow(n) and the like")
+    raise InvalidRequest(
+        "a layer group is FullAttention(), SlidingWindow(tokens) or RecurrentState(),"
+        f" not {group!r:.40}"
+    )
 
 
 @dataclass(frozen=True)
 class Retention:
-    """How much to keep the blocks whose first token lies from `start` to before `end`.
+    """The eviction priority of the blocks whose first token is in the range [`start`, `end`).
 
-    The lowest priority is evicted first. After `duration` seconds without use, it is 35 again.
+    Priorities run from 0 to 100, and the lowest is evicted first. After `duration` seconds without
+    use, a block's priority returns to the default of 35.
     """
 
     priority: int
@@ -66,26 +71,34 @@ class Retention:
 
     def __post_init__(self) -> None:
         priority = check_whole(self.priority, "a retention's priority", most=limits.MAX_RETENTION)
-        start = check_whole(self.start, "a retention's start", most=_MOST_TOKENS - 1)
-        if (end := self.end) is not None:
-            end = check_whole(end, "a retention's end", start + 1, _MOST_TOKENS)
-        if (duration := self.duration) is not None:
-            limits.RETENTION_S.check(duration := check_seconds(duration, "a duration"))
+        start = check_whole(self.start, "a retention's start", most=_MAX_TOKENS - 1)
+        end, duration = self.end, self.duration
+        if end is not None:
+            end = check_whole(end, "a retention's end", start + 1, _MAX_TOKENS)
+        if duration is not None:
+            duration = check_seconds(duration, "a duration")
+            limits.RETENTION_S.check(duration)
         keep_checked(self, priority=priority, start=start, end=end, duration=duration)
 
 
-Retentions = int | Retention | Iterable[Retention]  # a number is a priority for all
+# The forms of a `retention` argument. A plain number is the priority of all blocks.
+Retentions = int | Retention | Iterable[Retention]
 
 
 def as_retentions(retention: Retentions) -> list[Retention]:
-    if isinstance(retention, Retention) or not isinstance(retention, Iterable):
-        retention = [retention if isinstance(retention, Retention) else Retention(retention)]
+    """Return any form of a `retention` argument as a checked list of ranges."""
+    if isinstance(retention, Retention):
+        retention = [retention]
+    elif not isinstance(retention, Iterable):
+        retention = [Retention(retention)]
     rule = "a retention is a number, a Retention or a list of those objects"
-    limits.RETENTION_RANGES.check(len(ranges := check_each(retention, Retention, rule)))
+    ranges = check_each(retention, Retention, rule)
+    limits.RETENTION_RANGES.check(len(ranges))
     return ranges
 
 
 def encode_retention(retention: Retentions) -> list[pb.Retention]:
+    """Return the protobuf form of a `retention` argument, in which 0 stands for None."""
     return [
         pb.Retention(
             first_token=span.start,

@@ -1,7 +1,13 @@
-"""Keys for the blocks of a prompt. Each is a digest of its block and of everything before it.
+"""Computes the prefix cache's keys for the blocks of a prompt.
 
-They are the same in every process and release. Every field is tagged and has its length before it,
-so no two different prompts are spelt alike. docs/cache.md has the details.
+Keys form a hash chain, so a key identifies its block and everything before it:
+
+    root   = hash(block size, salt, adapter)
+    key[0] = hash(root, tokens of block 0, media that overlap block 0)
+    key[1] = hash(key[0], tokens of block 1, media that overlap block 1)
+
+Keys are the same in every process and release. Each hashed field starts with a tag and its length,
+so two different prompts never encode to the same bytes. docs/cache.md specifies the encoding.
 """
 
 import contextlib
@@ -23,22 +29,25 @@ KEY_BYTES = 16
 
 @dataclass(frozen=True)
 class Media:
-    """An image, a sound or the like, which `length` tokens from `start` on stand for."""
+    """A multimodal input, such as an image, that fills `length` tokens starting at `start`."""
 
     start: int
     length: int
-    digest: str | bytes  # names its content, and how it was processed
+    digest: str | bytes  # This must identify both the content and its preprocessing.
 
     def __post_init__(self) -> None:
-        start = check_whole(self.start, "a medium's start", 0, MAX_UINT32)
-        length = check_whole(self.length, "a medium's length", 1, MAX_UINT32)
+        start = check_whole(self.start, "a media item's start", 0, MAX_UINT32)
+        length = check_whole(self.length, "a media item's length", 1, MAX_UINT32)
         keep_checked(self, start=start, length=length)
         if not _bytes(self.digest):
-            raise InvalidRequest("a medium needs a digest")
+            raise InvalidRequest("a media item needs a digest that is not empty")
 
 
 class Prompt:
-    """Tokens, with the keys of their full blocks. Only keys ever leave the process."""
+    """A sequence of tokens, with one cache key in `keys` for each of its full blocks.
+
+    Only keys are sent to the leader. The tokens never leave this process.
+    """
 
     def __init__(
         self,
@@ -49,8 +58,13 @@ class Prompt:
         adapter: str | bytes | None = None,
         media: Iterable[Media] = (),
     ) -> None:
-        """`salt` keeps tenants apart, and `adapter` names the weights of a LoRA."""
-        limits.BLOCK_TOKENS.check(block_tokens := check_whole(block_tokens, "block_tokens", 1))
+        """Hash `tokens` in blocks of `block_tokens`.
+
+        Prompts share keys only if they have the same `salt`, which isolates tenants, and the same
+        `adapter`, which names a LoRA's weights.
+        """
+        block_tokens = check_whole(block_tokens, "block_tokens", 1)
+        limits.BLOCK_TOKENS.check(block_tokens)
         self.block_tokens = block_tokens
         size = _field(b"B", struct.pack("<I", block_tokens))
         salt, adapter = ("" if name is None else name for name in (salt, adapter))
@@ -72,17 +86,19 @@ class Prompt:
         return f"<Prompt of {len(self)} tokens>"
 
     def extend(self, tokens: Iterable[int]) -> None:
+        """Append tokens, and add a key for each block that they complete."""
         self._tokens += as_tokens(tokens).tobytes()
         for position in range(len(self.keys), len(self) // self.block_tokens):
             self.keys.append(self._hash_block(position, self.block_tokens))
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin.keys, twin._tokens = self.keys.copy(), self._tokens.copy()
-        return twin
+        """Return a copy that can be extended independently, without hashing anything again."""
+        clone = copy.copy(self)
+        clone.keys, clone._tokens = self.keys.copy(), self._tokens.copy()
+        return clone
 
     def key(self, tokens: int) -> bytes:
-        """The key that names its first `tokens`, whether or not they end a block."""
+        """Return the key of the first `tokens` tokens, which may end in a partial block."""
         tokens = check_whole(tokens, f"a prefix of a prompt of {len(self)} tokens", most=len(self))
         full, rest = divmod(tokens, self.block_tokens)
         return self._hash_block(full, rest) if rest else self._key_before(full)
@@ -91,6 +107,7 @@ class Prompt:
         return self.keys[position - 1] if position else self._root
 
     def _hash_block(self, position: int, tokens: int) -> bytes:
+        """Return the key of the first `tokens` tokens of the block at `position`."""
         start = position * self.block_tokens
         content = self._tokens[start * ID.itemsize : (start + tokens) * ID.itemsize]
         media = (
@@ -101,7 +118,7 @@ class Prompt:
         return _digest(_field(b"P", self._key_before(position)), _field(b"T", content), *media)
 
     def _media_in_block(self, position: int) -> list[Media]:
-        """The media that overlap a block, in order. The block before it must have been hashed."""
+        """Return the media that overlap a block, in order. The previous block must be hashed."""
         if not self._media:
             return []
         if position not in self._media_by_block:
@@ -115,6 +132,7 @@ class Prompt:
 
 
 def as_tokens(tokens: Iterable[int]) -> Ids:
+    """Return token ids as a read-only array of unsigned 32-bit integers."""
     try:
         return as_ids(tokens)
     except KvferryError:
@@ -122,7 +140,11 @@ def as_tokens(tokens: Iterable[int]) -> Ids:
 
 
 def join_keys(keys: Sequence[bytes]) -> bytes:
-    """An engine's own digests serve as keys; a longer one is hashed, so that all of it counts."""
+    """Return keys joined end to end, as requests carry them.
+
+    The keys may be an engine's own block hashes. A hash that is longer than a key is hashed again
+    rather than truncated, so that all of its bytes count.
+    """
     with contextlib.suppress(TypeError):
         lengths = set(map(len, keys))
         if lengths <= {KEY_BYTES}:
@@ -141,6 +163,7 @@ def _bytes(value: str | bytes | bytearray) -> bytes:
 
 
 def _field(tag: bytes, value: str | bytes | bytearray) -> bytes:
+    """Encode one input of a hash as its tag, its length and its content."""
     content = _bytes(value)
     return tag + struct.pack("<Q", len(content)) + content
 

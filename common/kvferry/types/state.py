@@ -1,4 +1,7 @@
-"""What the leader says of the cluster; proto/kvferry/v1/transfer.proto describes each field."""
+"""A snapshot of the cluster, as `Client.state` returns it.
+
+The classes mirror the messages of the same names in proto/kvferry/v1, which document every field.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -12,18 +15,24 @@ T = TypeVar("T")
 
 
 def kind_name(kind: types_pb2.PoolKind.ValueType) -> str:
+    """Return the name of a pool kind, such as "host"."""
     return types_pb2.PoolKind.Name(kind).removeprefix("POOL_KIND_").lower()
 
 
 @functools.cache
 def route_name(source_kind: str | None, target_kind: str | None, crossing: bool = False) -> str:
-    """As in metrics and logs. An end with no pool is the caller, or else another group."""
+    """Return a route's name for metrics and logs, such as "device_to_host".
+
+    A kind of None means the caller, or a peer if the transfer is `crossing` between groups.
+    """
     other = "peer" if crossing else "caller"
     return f"{source_kind or other}_to_{target_kind or other}"
 
 
 @dataclass(frozen=True)
 class WorkerState:
+    """One connected worker. `silent_seconds` is the time since the leader last heard from it."""
+
     rank: int
     hostname: str
     pid: int
@@ -41,6 +50,8 @@ class WorkerState:
 
 @dataclass(frozen=True)
 class PoolState:
+    """One pool, over all ranks of its group. `capacity` and `used` count blocks."""
+
     name: str
     kind: str
     attached: bool
@@ -51,6 +62,8 @@ class PoolState:
 
 @dataclass(frozen=True)
 class TierState:
+    """One tier of a prefix cache. Every field counts blocks."""
+
     capacity: int
     used: int
     pinned: int
@@ -59,6 +72,13 @@ class TierState:
 
 @dataclass(frozen=True)
 class CacheState:
+    """A group's prefix cache.
+
+    `restoring` counts the blocks whose labels the leader has yet to read, and `backlog` those that
+    wait to be offloaded or onboarded. Lookups requested `asked_blocks` and found `hit_blocks`, of
+    which `borrowed_blocks` were remote hits. Stores found no room for `declined_blocks`.
+    """
+
     tiers: dict[str, TierState]
     leases: int
     restoring: int
@@ -73,6 +93,12 @@ class CacheState:
 
 @dataclass(frozen=True)
 class GroupState:
+    """One group, which is the workers of one model replica.
+
+    `waiting`, `running` and `unsettled` count transfers. `offers` counts the handoffs that wait
+    for a receiver, and `handoffs` counts the finished ones by outcome.
+    """
+
     name: str
     ready: bool
     ranks: int
@@ -90,6 +116,11 @@ class GroupState:
 
 @dataclass(frozen=True)
 class RouteTotals:
+    """The finished transfers of one route, such as "device_to_host", since the leader started.
+
+    `durations_us` is a histogram that maps each bucket's upper bound to its own count.
+    """
+
     outcomes: dict[str, int]
     bytes: int
     durations_us: dict[int, int]
@@ -97,12 +128,15 @@ class RouteTotals:
 
 @dataclass(frozen=True)
 class ClusterState:
+    """The groups and routes that a leader knows. `epoch` changes when the leader restarts."""
+
     epoch: int
     groups: dict[str, GroupState]
     routes: dict[str, RouteTotals]
 
 
 def decode_state(state: transfer_pb2.GetStateResponse) -> ClusterState:
+    """Return the snapshot that a GetState response describes."""
     groups = {group.name: _decode_group(group) for group in state.groups}
     routes = {
         r.name: RouteTotals(dict(r.outcomes), r.bytes, dict(r.durations_us)) for r in state.routes
@@ -124,5 +158,5 @@ def _decode_group(group: transfer_pb2.GroupState) -> GroupState:
 
 
 def _decode(kind: type[T], message: object, /, **converted: object) -> T:
-    """Each field from the message's of the same name, unless it is given."""
+    """Build a `kind` from the message's fields of the same names, except those in `converted`."""
     return kind(**{name: getattr(message, name) for name in get_annotations(kind)} | converted)

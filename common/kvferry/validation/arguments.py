@@ -1,7 +1,7 @@
-"""Checks of the plain values that a Python caller gives, made before anything is changed or sent.
+"""Checks on the plain values that a Python caller passes, made before anything is changed or sent.
 
-`what` names the argument in the error. Numbers come back as Python's own, since numpy's narrow ones
-would wrap around, or round a deadline.
+Each check raises InvalidRequest, in whose message `what` names the argument. Numbers are returned
+as Python's int or float, because numpy's narrow types would wrap around, or round a deadline.
 """
 
 import operator
@@ -16,12 +16,15 @@ from kvferry.errors import InvalidRequest
 T = TypeVar("T")
 
 MAX_UINT32, MAX_UINT64 = (1 << 32) - 1, (1 << 64) - 1
-_NUMBERS: Any = float, int, Real  # the first two only for speed
+# Real includes float and int, but testing for those two first is much faster.
+_NUMBERS: Any = float, int, Real
 
 
 def check_whole(value: Any, what: str, least: int = 0, most: int = MAX_UINT64) -> int:
+    """Return `value` as an int, if it is an integer from `least` to `most` and not a bool."""
     try:
-        if not isinstance(value, bool) and least <= (number := operator.index(value)) <= most:
+        number = operator.index(value)
+        if least <= number <= most and not isinstance(value, bool):
             return number
     except TypeError:
         pass
@@ -30,14 +33,17 @@ def check_whole(value: Any, what: str, least: int = 0, most: int = MAX_UINT64) -
 
 
 def check_seconds(value: Any, what: str) -> float:
-    """Above zero. The most is for the caller to say."""
+    """Return `value`, if it is a positive number of seconds. The caller checks any maximum."""
     if isinstance(value, _NUMBERS) and value > 0:
         return value if isinstance(value, int) else float(value)
     raise InvalidRequest(f"{what} must be a number of seconds above zero, not {value!r:.40}")
 
 
 def check_wait(timeout_s: Any) -> float:
-    """A wait may be endless, as for None, and one whose time has run out still looks once."""
+    """Return the timeout of a wait as a number that `threading` accepts.
+
+    None means no limit. Zero or less means to check once without waiting.
+    """
     if timeout_s is None:
         return threading.TIMEOUT_MAX
     if isinstance(timeout_s, _NUMBERS) and timeout_s <= 0:
@@ -46,27 +52,28 @@ def check_wait(timeout_s: Any) -> float:
 
 
 def check_kind(value: T, kind: type | UnionType, rule: str) -> T:
-    """`rule` says what is wanted, such as "a prompt is a Prompt"."""
+    """Return `value`, if it has the type `kind`. `rule` starts the error: "a name is text"."""
     if not isinstance(value, kind):
         raise InvalidRequest(f"{rule}, not {value!r:.40}")
     return value
 
 
 def check_each(values: Iterable[T], kind: type, rule: str) -> list[T]:
+    """Return `values` as a list, if it is iterable and every item has the type `kind`."""
     try:
-        each = iter(values)
+        items = iter(values)
     except TypeError:
         raise InvalidRequest(f"{rule}, not {values!r:.40}") from None
-    return [check_kind(value, kind, rule) for value in each]
+    return [check_kind(value, kind, rule) for value in items]
 
 
 def keep_checked(frozen: object, **fields: object) -> None:
-    """For a frozen dataclass, which must hold what the checks returned, not what it was given."""
+    """Replace fields of a frozen dataclass with the normalized values that the checks returned."""
     vars(frozen).update(fields)
 
 
 def is_list(value: Any) -> bool:
-    """Whatever can be sliced, such as an array or a tensor that has an axis."""
+    """Return whether `value` can be sliced, like a list, or a tensor with at least one axis."""
     try:
         value[:0]
     except (TypeError, LookupError):

@@ -1,4 +1,4 @@
-"""Arrays of block ids: making them, and asking about them quickly at any length."""
+"""Builds and inspects arrays of block ids, quickly for both a few ids and millions."""
 
 import array
 import contextlib
@@ -11,26 +11,30 @@ from numpy.typing import NDArray
 from kvferry.errors import BlockOutOfRange, InvalidRequest
 from kvferry.validation import limits
 
+# Block ids in the type that the protocol uses.
 Ids = NDArray[np.uint32]
-Index = NDArray[np.intp]  # ids as numpy wants them: indexing with any other type is far slower
+# Block ids in numpy's index type. Indexing an array with any other type is far slower.
+Index = NDArray[np.intp]
+# A stamp is the number of the write that last filled a block.
 Stamps = NDArray[np.uint64]
+# These are the encodings of an id and a stamp in messages.
 ID = np.dtype("<u4")
 STAMP = np.dtype("<u8")
 _Integer = TypeVar("_Integer", np.uint32, np.intp)
 
-# Up to this many, plain Python is done before a numpy reduction has started.
+# For up to this many ids, plain Python is faster than the fixed cost of a numpy call.
 _FEW = 32
 
 
 def transfer_id(stamp: int) -> str:
-    """A transfer's name in results and logs."""
+    """Return the name of the transfer with this stamp, as shown in results and logs."""
     return f"{stamp:016x}"
 
 
 def as_ids(values: Iterable[int]) -> Ids:
-    """A private, read-only copy of `values`, which must be whole numbers that fit an id."""
+    """Return a read-only copy of `values`, which must be integers that fit in 32 unsigned bits."""
     if type(values) is list and len(values) <= _FEW and {*map(type, values)} == {int}:
-        with contextlib.suppress(OverflowError):
+        with contextlib.suppress(OverflowError):  # The general path below reports a bad id.
             return np.frombuffer(array.array("I", values).tobytes(), ID)
     if isinstance(values, range):
         limits.IDS_PER_TRANSFER.check(len(values))
@@ -54,6 +58,7 @@ def as_ids(values: Iterable[int]) -> Ids:
 
 
 def highest(ids: Ids | Index) -> int:
+    """Return the largest id. There must be at least one."""
     return max(ids.tolist()) if len(ids) <= _FEW else int(ids.max())
 
 
@@ -64,7 +69,7 @@ def distinct(ids: NDArray[_Integer]) -> NDArray[_Integer]:
 
 
 def find_repeat(ids: Ids | Index) -> int | None:
-    """An id that occurs twice, if any does."""
+    """Return an id that occurs more than once, or None if all are distinct."""
     if len(ids) <= _FEW and len(set(ids.tolist())) == len(ids):
         return None
     ordered = np.sort(ids)
@@ -73,9 +78,10 @@ def find_repeat(ids: Ids | Index) -> int | None:
 
 
 def find_common(left: Ids | Index, right: Ids | Index) -> int | None:
-    """An id that occurs in both, if any does."""
+    """Return an id that occurs in both arrays, or None if they are disjoint."""
     if len(left) <= _FEW and set(left.tolist()).isdisjoint(right.tolist()):
         return None
-    ours, theirs = np.sort(left), np.sort(right)
-    common = ours[theirs.take(theirs.searchsorted(ours), mode="clip") == ours]
+    left_sorted, right_sorted = np.sort(left), np.sort(right)
+    nearest = right_sorted.take(right_sorted.searchsorted(left_sorted), mode="clip")
+    common = left_sorted[nearest == left_sorted]
     return int(common[0]) if len(common) else None

@@ -1,4 +1,4 @@
-"""The checks that need no knowledge of the cluster. Client, leader and worker all use these."""
+"""The checks on a request that need no cluster state. Client, leader and worker share them."""
 
 import logging
 import math
@@ -28,7 +28,10 @@ _next_warning_at = -math.inf
 
 
 def has_work(source_count: int, target_count: int) -> bool:
-    """Whether a transfer has anything to copy. An empty one is allowed, but probably a mistake."""
+    """Check a transfer's block counts, and return whether it has anything to copy.
+
+    An empty transfer is allowed, but it is logged because it is probably a mistake.
+    """
     if source_count != target_count:
         raise CountMismatch(
             f"{source_count} source blocks but {target_count} target blocks",
@@ -51,17 +54,21 @@ def _warn_of_empty_transfer() -> None:
 
 
 def check_targets(targets: Ids | Index, sources_in_same_pool: Ids | Index | None = None) -> None:
-    """Refuse ids whose outcome would depend on the order of the copies."""
-    if (block := find_repeat(targets)) is not None:
+    """Refuse targets that repeat or are also sources, since the copies have no fixed order."""
+    block = find_repeat(targets)
+    if block is not None:
         raise DuplicateTarget(f"block {block} is a target twice", id=block)
     if sources_in_same_pool is None:
         return
-    if (block := find_common(sources_in_same_pool, targets)) is not None:
+    block = find_common(sources_in_same_pool, targets)
+    if block is not None:
         raise OverlappingBlocks(f"block {block} is both a source and a target", id=block)
 
 
 def check_range(ids: Ids | Index, pool: str, capacity: int) -> None:
-    if (block := highest(ids)) >= capacity:
+    """Raise BlockOutOfRange unless every id is below the pool's capacity."""
+    block = highest(ids)
+    if block >= capacity:
         raise BlockOutOfRange(
             f"pool {pool} has no block {block}: it has {capacity} blocks",
             pool=pool,
@@ -71,7 +78,10 @@ def check_range(ids: Ids | Index, pool: str, capacity: int) -> None:
 
 
 def reject_unknown_fields(message: Message) -> None:
-    """A field from a later version may change what the rest means, so none is passed over."""
+    """Raise Unsupported if `message` has a field that this version does not know.
+
+    Such a field may change the meaning of the others, so it is not safe to ignore.
+    """
     size = message.ByteSize()
     message.DiscardUnknownFields()
     if message.ByteSize() != size:
@@ -80,7 +90,10 @@ def reject_unknown_fields(message: Message) -> None:
 
 
 def check_name(name: str, what: str) -> str:
-    """Names are kept plain so that they stay text in paths, logs and metric labels."""
+    """Return `name`, if it is valid for a group, a pool or a sharing domain.
+
+    The alphabet is small so that a name needs no escaping in paths, logs and metric labels.
+    """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise InvalidRequest(
             f"{name!r:.60} is not a {what} name: use up to 48 letters, digits, '.', '_' and '-',"
@@ -90,7 +103,7 @@ def check_name(name: str, what: str) -> str:
 
 
 def check_id(name: str, what: str) -> str:
-    """Of a "request" or a "handoff"."""
+    """Return `name`, if it is a valid id. `what` is "request" or "handoff"."""
     if not isinstance(name, str) or not name or not name.isprintable():
         raise InvalidRequest(f"a {what} id is printable text, not {name!r:.60}")
     limits.REQUEST_ID_BYTES.check(len(name.encode()))
@@ -98,9 +111,12 @@ def check_id(name: str, what: str) -> str:
 
 
 def check_timeout(timeout_s: float) -> float:
-    limits.TIMEOUT_S.check(timeout_s := check_seconds(timeout_s, "a timeout"))
+    """Return a transfer's timeout, if it is positive and within the limit."""
+    timeout_s = check_seconds(timeout_s, "a timeout")
+    limits.TIMEOUT_S.check(timeout_s)
     return timeout_s
 
 
 def check_priority(priority: int) -> int:
+    """Return a transfer's priority, if it is within the allowed range."""
     return check_whole(priority, "a priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)

@@ -1,7 +1,7 @@
-"""Finds the keys of a Hugging Face config that show a cache whose size cannot be worked out.
+"""Finds the features in a Hugging Face config whose KV cache size kvferry cannot compute.
 
 Configs carry many keys for features that are switched off, and they nest features in sections of
-their own. So a key is judged by its value, at any depth. Vision and audio towers are passed over,
+their own. So a key is judged by its value, at any depth. Vision and audio towers are skipped,
 because they keep nothing in the language model's cache.
 """
 
@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+# These describe the unsupported features in error messages.
 RECURRENT = "recurrent layers"
 CONVOLUTIONS = "convolutions with a state of their own"
 CROSS_ATTENTION = "cross-attention"
@@ -43,6 +44,7 @@ _ATTENTION_KIND = r"1|\*|attention|(full|global|local|(reference_)?sliding|chunk
 # These prefixes and suffixes restate a size for some of the layers, as in swa_head_dim.
 _SOME_LAYERS = r"(?<![a-z])(global|local|sliding|swa)_|_per_layer$"
 
+# These keys describe something other than the language model, such as a vision tower.
 _OTHER_MODELS = (
     r"(^|_)(vision|visual|vit|image|img|video|audio|speech|sound|codec|vq|talker|tts|token2wav"
     r"|code2wav|qformer|perceiver|resampler|projector|aligner|adapter|mtp|draft|eagle)(_|$)"
@@ -63,6 +65,7 @@ class Entry(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The key's dotted path, such as "text_config.head_dim"."""
         return ".".join((*self.sections, self.key))
 
 
@@ -93,7 +96,7 @@ def active_entries(
 def unsupported_features(
     entries: list[Entry], family: str, layers: int
 ) -> Iterator[tuple[str, str]]:
-    """Yield the name of each key that turns such a feature on, and what the feature is."""
+    """Yield the name of each key that enables an unsupported feature, with that feature."""
     layer_kinds = {
         entry.name: entry.value
         for entry in entries
@@ -122,7 +125,7 @@ def unsupported_features(
 def unequal_layers(
     entries: list[Entry], text_path: tuple[str, ...], sizes: Mapping[str, int]
 ) -> Iterator[tuple[str, str]]:
-    """Yield each key that gives some layers another size than the model's own, in `sizes`."""
+    """Yield each key that makes some layers differ from the model's `sizes`, with the feature."""
     for entry in entries:
         if entry.sections[: len(text_path)] != text_path:
             continue  # The sizes that a multimodal wrapper states are not the language model's.
@@ -149,7 +152,7 @@ def _switched_off(section: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _is_inactive(key: str, value: Any) -> bool:
-    """Say whether a key describes another model, or is a section that switches itself off."""
+    """Return whether a key describes another model, or is a section that switches itself off."""
     if re.search(_OTHER_MODELS, key):
         return True
     return isinstance(value, dict) and (
@@ -160,13 +163,13 @@ def _is_inactive(key: str, value: Any) -> bool:
 
 
 def is_set(entry: Entry) -> bool:
-    """Say whether the value turns its feature on. A list or a section does if any part does."""
+    """Return whether a value turns its feature on. A list or a section does if any part does."""
     values = entry.value.values() if isinstance(entry.value, dict) else entry.value
     if not isinstance(entry.value, dict | list):
         values = [values]
-    # Zero usually means off, but not where it is the number of a layer.
-    numbers_layers = isinstance(entry.value, list) and re.search(r"_(layers|ids)$", entry.key)
-    if numbers_layers or entry.key.endswith("_idx"):
+    # Zero usually means off, but not where it is a layer's index.
+    lists_layer_indices = isinstance(entry.value, list) and re.search(r"_(layers|ids)$", entry.key)
+    if lists_layer_indices or entry.key.endswith("_idx"):
         return any(value is not None for value in values)
     return any(value and str(value).lower() != "none" for value in values)
 

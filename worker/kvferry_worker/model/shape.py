@@ -1,4 +1,4 @@
-"""Works out the shape of a model's KV cache from its Hugging Face config.json.
+"""Computes the shape of a model's KV cache from its Hugging Face config.json.
 
 A config leaves out what equals its family's default, and the defaults differ between families. So
 a missing key is derived only for families known to derive it; otherwise it is refused by name.
@@ -30,6 +30,7 @@ _DTYPE_ALIASES = {
     "float8_e5m2": "fp8_e5m2",
 }
 
+# Each tuple lists the names that different model families use for the same key.
 _NESTED = "text_config", "llm_config", "language_config", "thinker_config"
 _LAYERS = "num_hidden_layers", "n_layer", "n_layers", "num_layers"
 _HEADS = "num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"
@@ -57,13 +58,13 @@ _DIVIDED_HEADS_FAMILIES = _ALL_HEADS_FAMILIES | {
     *("granitemoeshared", "lfm2", "nanochat"),
 }
 
-# These families have such a cache whatever their keys say.
+# These families have an unsupported feature, whatever their keys say.
 _UNSUPPORTED_FAMILIES = {
     r"falcon_h1|hymba|zamba2?|zaya": config_keys.RECURRENT,
     r"inkling.*": config_keys.CONVOLUTIONS,
     r"deepseek_v(32|4\d*)|glm_moe_dsa|step5": config_keys.INDEXER,
 }
-# These families have such a cache by default, so one of these keys must be there to say otherwise.
+# These families have an unsupported feature by default, so one of these keys must rule it out.
 _DECIDING_KEYS = {
     r"gemma4(_unified)?(_text)?|diffusion_gemma(_text)?": ("global_head_dim", "per_layer_config"),
     r"gemma3n(_text)?": ("num_kv_shared_layers",),
@@ -79,7 +80,11 @@ _CURE = "give --block-bytes instead, or let the first engine to attach set the f
 
 @dataclass(frozen=True)
 class BlockShape:
-    """One rank's share of one block, over all layers."""
+    """The shape of one rank's share of one block, over all layers.
+
+    `kv_heads` counts this rank's heads. `segments` is the number of equal pieces that a block has
+    in device memory: usually a key and a value for each layer.
+    """
 
     layers: int
     kv_heads: int
@@ -90,8 +95,12 @@ class BlockShape:
 
 
 def read_model(path: Path, ranks: int, block_tokens: int, dtype: str) -> BlockShape:
-    """`path` is a config.json or its folder. The ranks split the KV heads between them."""
-    file = path / "config.json" if os.path.isdir(path) else path  # noqa: PTH112 (it never raises)
+    """Return the block shape for a config.json, or for the folder that holds one.
+
+    The ranks split the KV heads between them. Raise StartupError if the size cannot be computed.
+    """
+    # Unlike Path.is_dir, os.path.isdir never raises, so `read_text` reports any bad path.
+    file = path / "config.json" if os.path.isdir(path) else path  # noqa: PTH112
     try:
         return _block_shape(_Config(json.loads(read_text(file))), ranks, block_tokens, dtype)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -101,14 +110,20 @@ def read_model(path: Path, ranks: int, block_tokens: int, dtype: str) -> BlockSh
 
 
 def parse_dtype(name: str) -> str:
-    plain = name.strip().lower().removeprefix("torch.")
-    if (plain := _DTYPE_ALIASES.get(plain, plain)) not in _DTYPE_BYTES:
-        raise ValueError(f"the dtype {name!r} is none of {', '.join(_DTYPE_BYTES)}")
-    return plain
+    """Return the canonical name of a dtype, such as "float16" for "half" or "torch.float16"."""
+    dtype = name.strip().lower().removeprefix("torch.")
+    dtype = _DTYPE_ALIASES.get(dtype, dtype)
+    if dtype not in _DTYPE_BYTES:
+        raise ValueError(f"the dtype {name!r} is unknown; use one of {', '.join(_DTYPE_BYTES)}")
+    return dtype
 
 
 class _Config:
-    """The language model's part of a config."""
+    """The language model's part of a config, which a multimodal model nests in a section.
+
+    `keys` holds that part, `text_path` names the sections that lead to it, and `family` is its
+    model_type. `entries` lists the active keys of the whole document, at any depth.
+    """
 
     def __init__(self, document: Any) -> None:
         if not isinstance(document, dict):
@@ -131,21 +146,26 @@ class _Config:
         self.entries = list(config_keys.active_entries(self.whole, self.text_path))
 
     def number(self, *names: str) -> int | None:
+        """Return the value of the first of `names` that is set, or None."""
         for name in names:
             if (value := self.keys.get(name)) is not None:
                 return _whole_number(name, value)
         return None
 
     def required(self, *names: str) -> int:
-        if (value := self.number(*names)) is None:
+        """Return the value of the first of `names` that is set, or raise ValueError."""
+        value = self.number(*names)
+        if value is None:
             raise self.missing(names[0])
         return value
 
-    def may_derive(self, name: str, families: set[str]) -> None:
-        if self.family not in families and name not in self.keys:  # null asks for it
+    def check_derivable(self, name: str, families: set[str]) -> None:
+        """Raise ValueError unless `name` is an explicit null, or the family derives it."""
+        if self.family not in families and name not in self.keys:
             raise self.missing(name)
 
     def missing(self, name: str) -> ValueError:
+        """Return the error for a key that is needed and absent."""
         return ValueError(
             f"{name} is left to a default that kvferry will not guess; add it to the file, {_CURE}"
         )
@@ -153,19 +173,18 @@ class _Config:
 
 def _whole_number(name: str, value: Any) -> int:
     if isinstance(value, list) and value and value.count(value[0]) == len(value):
-        value = value[0]  # It is stated for each layer, and all layers agree.
+        value = value[0]  # The value is listed for each layer, and all layers agree.
     if type(value) not in (int, float) or not 0 < value < 1 << 31 or value % 1:
         raise ValueError(f"{name} must be one positive whole number, not {value!r:.60}")
     return int(value)
 
 
 def _block_shape(config: _Config, ranks: int, block_tokens: int, dtype: str) -> BlockShape:
-    if found := next(_unsupported_features(config), None):
-        raise _unsupported(*found)
-    for families, names in _DECIDING_KEYS.items():
-        if re.fullmatch(families, config.family) and all(config.keys.get(n) is None for n in names):
-            raise config.missing(names[0])
+    """Compute the block shape, or raise ValueError naming the key that prevents it."""
+    _check_supported(config)
     layers = _layers(config)
+    # A layer caches `arrays` tensors: a latent, or else keys and values. `sizes` maps config keys
+    # to the values that every layer must have.
     if _uses_latent(config):
         sizes = {name: config.required(name) for name in ("kv_lora_rank", "qk_rope_head_dim")}
         arrays, heads, head_size = 1, 1, sum(sizes.values())
@@ -182,32 +201,43 @@ def _block_shape(config: _Config, ranks: int, block_tokens: int, dtype: str) -> 
         raise _unsupported(*found)
     if max(heads, ranks) % min(heads, ranks):
         raise ValueError(f"{heads} KV heads cannot be split evenly over {ranks} ranks")
-    dtype = parse_dtype(_own_dtype(config) if dtype == "auto" else dtype)
-    own_heads = max(heads // ranks, 1)  # with more ranks than heads, each has a copy of one
-    if (index_values := _index_values(config, layers)) and _DTYPE_BYTES[dtype] != 2:
+    dtype = parse_dtype(_default_dtype(config) if dtype == "auto" else dtype)
+    rank_heads = max(heads // ranks, 1)  # With more ranks than heads, heads are replicated.
+    index_values = _index_values(config, layers)
+    if index_values and _DTYPE_BYTES[dtype] != 2:
         raise ValueError(f"an engine gives the indexer's cache its own dtype, not {dtype}; {_CURE}")
-    values = layers * arrays * own_heads * head_size + index_values
-    block_bytes = values * block_tokens * _DTYPE_BYTES[dtype]
+    values_per_token = layers * arrays * rank_heads * head_size + index_values
+    block_bytes = values_per_token * block_tokens * _DTYPE_BYTES[dtype]
     segments = 1 if index_values else layers * arrays  # The segments of a block must be equal.
     format = Format(dtype=dtype, block_tokens=block_tokens, shape=shape, split=f"tensor {ranks}")
-    return BlockShape(layers, own_heads, head_size, segments, block_bytes, format)
+    return BlockShape(layers, rank_heads, head_size, segments, block_bytes, format)
+
+
+def _check_supported(config: _Config) -> None:
+    """Raise ValueError if the config has an unsupported feature, or may have one by default."""
+    if found := next(_unsupported_features(config), None):
+        raise _unsupported(*found)
+    for families, names in _DECIDING_KEYS.items():
+        if re.fullmatch(families, config.family) and all(config.keys.get(n) is None for n in names):
+            raise config.missing(names[0])
 
 
 def _unsupported(name: str, feature: str) -> ValueError:
     return ValueError(
-        f"{printable(name):.200} shows {feature}, whose size cannot be worked out from a config;"
+        f"{printable(name):.200} shows {feature}, whose size cannot be computed from a config;"
         f" {_CURE}"
     )
 
 
 def _unsupported_features(config: _Config) -> Iterator[tuple[str, str]]:
+    """Yield the name of each key that enables an unsupported feature, with that feature."""
     entries = config.entries
-    if _is_minimax_m3(config):  # `_index_values` works out the size of its indexer.
+    if _is_minimax_m3(config):  # `_index_values` computes the size of its indexer.
         entries = [e for e in entries if not re.search(r"index|sparse|layer_types", e.name)]
     yield from config_keys.unsupported_features(
         entries, config.family, config.number(*_LAYERS) or 1
     )
-    if config.keys.get("conv_kernel_size"):  # Elsewhere in a config it belongs to a projector.
+    if config.keys.get("conv_kernel_size"):  # In other sections, this key belongs to a projector.
         yield "conv_kernel_size", config_keys.CONVOLUTIONS
     for families, feature in _UNSUPPORTED_FAMILIES.items():
         if re.fullmatch(families, config.family):
@@ -223,6 +253,7 @@ def _layers(config: _Config) -> int:
 
 
 def _uses_latent(config: _Config) -> bool:
+    """Return whether the model uses multi-head latent attention (MLA)."""
     if config.keys.get("use_mla") is False:
         return False
     if config.family.startswith("deepseek_v") and "kv_lora_rank" not in config.keys:
@@ -230,8 +261,8 @@ def _uses_latent(config: _Config) -> bool:
     return bool(config.keys.get("kv_lora_rank"))
 
 
-def _own_dtype(config: _Config) -> str:
-    """Return the dtype that an engine gives the cache when it is told none."""
+def _default_dtype(config: _Config) -> str:
+    """Return the dtype that an engine gives the cache unless it is told otherwise."""
     names = "quantization_config", "compression_config"
     quantization = [section.get(name) for section in (config.whole, config.keys) for name in names]
     for entry in config_keys.active_entries(quantization, ()):
@@ -240,7 +271,7 @@ def _own_dtype(config: _Config) -> str:
                 f"{entry.key} lets an engine quantize the cache; give the cache's dtype as --dtype"
             )
     if config.dtype is None:
-        raise ValueError("it has no dtype or torch_dtype; give --dtype")
+        raise ValueError("the config has no dtype or torch_dtype; give --dtype")
     return str(config.dtype)
 
 
@@ -265,7 +296,8 @@ def _index_values(config: _Config, layers: int) -> int:
             raise _unsupported("layer_types", "unknown layers")
     if not isinstance(sparse, list):
         raise config.missing("sparse_attention_config.sparse_attention_freq")
-    if not (sparse_layers := [layer for layer, is_on in enumerate(sparse[:layers]) if is_on]):
+    sparse_layers = [layer for layer, is_on in enumerate(sparse[:layers]) if is_on]
+    if not sparse_layers:
         return 0
     # vLLM and transformers ignore these two switches, but another engine may obey them.
     keys_only = section.get("sparse_disable_index_value", sparse)
@@ -273,12 +305,14 @@ def _index_values(config: _Config, layers: int) -> int:
         isinstance(keys_only, list) and all(any(keys_only[n : n + 1]) for n in sparse_layers)
     ):
         raise _unsupported("sparse_attention_config", config_keys.INDEXER)
-    if (size := section.get("sparse_index_dim")) is None:
+    size = section.get("sparse_index_dim")
+    if size is None:
         return len(sparse_layers) * config.required("index_head_dim")
     return len(sparse_layers) * _whole_number("sparse_index_dim", size)
 
 
 def _kv_heads(config: _Config) -> int:
+    """Return the number of KV heads in a layer, over all ranks."""
     keys = config.keys
     if keys.get("multi_query_attention"):
         return config.required("multi_query_group_num")
@@ -291,13 +325,15 @@ def _kv_heads(config: _Config) -> int:
             return 1
     if heads := config.number(*_KV_HEADS):
         return heads
-    config.may_derive(_KV_HEADS[0], _ALL_HEADS_FAMILIES)
+    config.check_derivable(_KV_HEADS[0], _ALL_HEADS_FAMILIES)
     return config.required(*_HEADS)
 
 
 def _head_size(config: _Config) -> int:
-    if (size := config.number(*_HEAD_SIZE)) is None:
-        config.may_derive(_HEAD_SIZE[0], _DIVIDED_HEADS_FAMILIES)
+    """Return the number of values in one head's key, which must equal that in its value."""
+    size = config.number(*_HEAD_SIZE)
+    if size is None:
+        config.check_derivable(_HEAD_SIZE[0], _DIVIDED_HEADS_FAMILIES)
         size, rest = divmod(config.required(*_HIDDEN), config.required(*_HEADS))
         if rest:
             raise config.missing(_HEAD_SIZE[0])
