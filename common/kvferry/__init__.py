@@ -56,7 +56,7 @@ from kvferry.errors import (
     WorkerLost,
 )
 from kvferry.memory.shared import shared_array
-from kvferry.protocol.channels import Tls
+from kvferry.protocol.tls import Tls
 from kvferry.results import Freed, RankResult, Taken, TransferResult
 from kvferry.types.blocks import Blocks
 from kvferry.types.format import Format

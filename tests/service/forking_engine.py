@@ -25,7 +25,7 @@ def blocks(pool, block):
 
 
 def in_a_child(function, leave=os._exit):
-    """The child's exit status. One that hangs is ended by an alarm."""
+    """Run `function` in a forked child and return its exit status. An alarm ends a hung child."""
     if (child := os.fork()) == 0:
         signal.alarm(30)
         function()
@@ -63,14 +63,14 @@ def reason(call):
 
 
 class Engine:
-    """Has one of everything open."""
+    """Holds an open instance of every kind of client object."""
 
     def __init__(self, address):
         self.address = address
-        self.client, self.waiting = Client(address), AsyncClient(address)
+        self.client, self.async_client = Client(address), AsyncClient(address)
         self.unused = Client(address)
         client = self.client
-        asyncio.run(self.waiting.state())
+        asyncio.run(self.async_client.state())
         client.write(blocks("device", 0), DATA)
         self.cache = client.open_cache(GROUP, block_tokens=4, reset=True).result()
         self.prompt = self.cache.prompt(range(4))
@@ -80,23 +80,23 @@ class Engine:
         self.memory = kvferry.shared_array((1, 4096))
         self.attachment = client.attach("engine", self.memory, group=GROUP)
         self.handoff = f"offer-{os.getpid()}"
-        self.open = client.offer(self.handoff, blocks("device", 0))
+        self.pending = client.offer(self.handoff, blocks("device", 0))
         self.called_in = []
-        self.open.add_done_callback(lambda _: self.called_in.append(os.getpid()))
+        self.pending.add_done_callback(lambda _: self.called_in.append(os.getpid()))
 
     def locks(self):
-        caller = self.client._caller
+        core = self.client._caller
         return (
-            *(caller.session._lock, self.unused._caller.session._lock, caller._attaching),
-            *(caller._holder._lock, self.attachment._changed),
-            *(self.open._condition, self.ended._condition),
+            *(core.session._lock, self.unused._caller.session._lock, core._attachments_lock),
+            *(core._gate._lock, self.attachment._state_changed),
+            *(self.pending._condition, self.ended._condition),
         )
 
     def use_everything(self):
-        client, waiting, here = self.client, self.waiting, blocks("device", 0)
+        client, async_client, here = self.client, self.async_client, blocks("device", 0)
 
         async def await_it():
-            await self.open
+            await self.pending
 
         for call in (
             lambda: client.transfer(here, blocks("device", 1)),
@@ -115,24 +115,24 @@ class Engine:
             lambda: self.cache.sequence(self.prompt).step(4, [0]),
             self.cache.reset,
             lambda: self.lease.load([1]),
-            self.open.result,
+            self.pending.result,
             lambda: asyncio.run(await_it()),
-            lambda: asyncio.run(waiting.state()),
-            lambda: asyncio.run(waiting.read(here)),
+            lambda: asyncio.run(async_client.state()),
+            lambda: asyncio.run(async_client.read(here)),
         ):
             assert reason(call) == "INVALID_REQUEST"
-        assert len(concurrent.futures.wait([self.open, self.ended]).done) == 2
+        assert len(concurrent.futures.wait([self.pending, self.ended]).done) == 2
         assert self.ended.result().stored == 1
-        assert not (error := self.open.exception()).settled
-        assert (self.open.cancel(), self.called_in) == (False, [])
-        assert (self.open.wait_settled(None), client.wait_settled(error, None)) == (False, False)
+        assert not (error := self.pending.exception()).settled
+        assert (self.pending.cancel(), self.called_in) == (False, [])
+        assert (self.pending.wait_settled(None), client.wait_settled(error, None)) == (False, False)
         attachment = self.attachment
         assert (attachment.attached, attachment.wait_attached(None)) == (False, False)
         assert (attachment.fence(None), attachment.close(None)) == (False, False)
         self.lease.release().result()
         self.unused.close()
         with client, self.lease, attachment:
-            asyncio.run(waiting.close(cancel=True))
+            asyncio.run(async_client.close(cancel=True))
 
     def drop_everything(self):
         vars(self).clear()
@@ -140,10 +140,10 @@ class Engine:
 
     def check_unharmed(self):
         assert self.attachment.attached
-        assert not self.open.done()
+        assert not self.pending.done()
         assert self.lease.load([1]).result().good_tokens == 4
         self.client.take(self.handoff, blocks("engine", 0)).result()
-        assert (self.open.result().taken, [self.memory.tobytes()]) == (True, DATA)
+        assert (self.pending.result().taken, [self.memory.tobytes()]) == (True, DATA)
         assert self.unused.read(blocks("device", 1)) == DATA
 
 

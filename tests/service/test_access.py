@@ -1,4 +1,4 @@
-"""Who is let in."""
+"""Authentication by token and by TLS, and the checks that keep a daemon from being exposed."""
 
 import json
 import os
@@ -25,7 +25,7 @@ SERVICES = [
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    """An authority and a certificate of ours, and the same of a stranger's."""
+    """A folder with a trusted CA and certificate ("our"), and an untrusted pair ("strange")."""
     folder = tmp_path_factory.mktemp("certificates")
     for owner in ("our", "strange"):
         authority = trustme.CA()
@@ -42,7 +42,7 @@ def identity(files, owner="our", prefix=""):
 
 @pytest.fixture(scope="module")
 def locked(files):
-    """A leader with a token and mutual TLS, and the log that it and its workers write."""
+    """A cluster that requires a token and mutual TLS. Its daemons log to `files / "log"`."""
     own = {"token": TOKEN, "log_level": "debug", **identity(files, prefix="tls_")}
     with (files / "log").open("ab") as log:
         with LocalCluster(stderr=log, tls_client_ca=files / "our-ca", **own) as cluster:
@@ -56,7 +56,7 @@ def right(files):
 
 
 def code_of(endpoint, method):
-    with endpoint.dial() as channel:
+    with endpoint.connect() as channel:
         try:
             list(channel.stream_stream(method)(iter([b""]), metadata=endpoint.metadata, timeout=30))
         except grpc.RpcError as error:
@@ -80,7 +80,7 @@ def test_each_service_needs_the_right_certificate(locked, files, method):
         assert code_of(Endpoint(locked.address, TOKEN, tls), method).name == "UNAVAILABLE"
 
 
-def test_a_caller_checks_the_leader_too(locked, files):
+def test_a_caller_verifies_the_leaders_certificate(locked, files):
     def code(**tls):
         endpoint = Endpoint(locked.address, TOKEN, Tls(**tls, **identity(files)))
         return code_of(endpoint, SERVICES[0]).name
@@ -91,7 +91,7 @@ def test_a_caller_checks_the_leader_too(locked, files):
 
 
 def test_health_needs_no_token(locked, right):
-    with Endpoint(locked.address, tls=right).dial() as channel:
+    with Endpoint(locked.address, tls=right).connect() as channel:
         answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert answer.status == health_pb2.HealthCheckResponse.SERVING
 
@@ -124,7 +124,7 @@ def test_transfers_work_and_are_logged_by_id_on_both_sides_with_no_secret(locked
     assert TOKEN not in repr(Endpoint("", TOKEN))
 
 
-def test_up_and_the_commands_take_a_token_file_as_people_save_it(files, tmp_path):
+def test_up_and_the_commands_take_a_token_file_with_a_bom_and_crlf(files, tmp_path):
     (file := tmp_path / "token").write_text(f"{TOKEN}\n\n", "utf-8-sig", newline="\r\n")
     tls = [f"--tls-{part}={files}/our-{part}" for part in ("ca", "cert", "key")]
     with up(f"--token-file={file}", *tls) as (_, line):
@@ -156,7 +156,7 @@ def test_a_daemon_that_would_be_exposed_does_not_start(cluster, files, arguments
     assert cause in line
 
 
-def test_callers_cannot_make_the_series_grow(cluster, group):
+def test_names_chosen_by_callers_never_become_metric_labels(cluster, group):
     def provoke(name):
         Group(group.client, [], name).copy(name, [0], "host", [0]).exception()
         group.copy(name, [0], "host", [0], request_id=name).exception()

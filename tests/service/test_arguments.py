@@ -1,4 +1,4 @@
-"""Each argument of the Python client in turn is given what it cannot mean."""
+"""Every argument of the Python client is given invalid values, one argument at a time."""
 
 import contextlib
 import inspect
@@ -15,14 +15,14 @@ import kvferry
 from kvferry import PLACEHOLDER, Blocks, Client, InvalidRequest, KvferryError, Prompt, shared_array
 from kvferry_engine.local_cluster import LocalCluster
 
-SENSELESS = [object(), math.nan]  # no argument takes these
-DOUBTFUL = [None, "1", "\ud800", b"1", 1.5, 2.0, -1, 1 << 70, math.inf, [None], {1: 1}]
-DOUBTFUL += [np.array([1, 2]), np.array(1), deque([0, 1])]
-FLAGS = {"reset", "partial_block", "resumed"}  # anything is true or false
+NEVER_VALID = [object(), math.nan]  # No argument accepts these.
+SOMETIMES_VALID = [None, "1", "\ud800", b"1", 1.5, 2.0, -1, 1 << 70, math.inf, [None], {1: 1}]
+SOMETIMES_VALID += [np.array([1, 2]), np.array(1), deque([0, 1])]
+FLAGS = {"reset", "partial_block", "resumed"}  # These accept any value as true or false.
 PROMPT, TABLE = Prompt(range(8), 4), [0, 1]
 DEVICE, HOST, NOTHING = Blocks("device", [0]), Blocks("host", [0]), Blocks("device", [])
 
-# Each function, with arguments that are right.
+# Each public function, with valid arguments.
 CALLS = {
     "kvferry.Blocks": ("host", [0]),
     "kvferry.Client": (),
@@ -72,7 +72,7 @@ def address():
 
 @pytest.fixture
 def made(address):
-    """One of each thing that has methods."""
+    """An instance of each public class that has methods."""
     with Client(address) as client:
         client.write(Blocks("device", TABLE), [bytes(128)])
         cache = client.open_cache(block_tokens=4, reserved_host_blocks=1).result()
@@ -90,7 +90,7 @@ def made(address):
 
 
 def call(function, right, **wrong):
-    """With little patience, since some wait for a group or a peer that will never come."""
+    """Call `function` with a short timeout, since some calls wait for what will never come."""
     signature = inspect.signature(function)
     arguments = signature.bind(*right).arguments
     if "timeout" in signature.parameters:
@@ -108,11 +108,11 @@ def test_a_wrong_argument_gets_one_of_our_errors_and_breaks_nothing(made, name):
     parameters = [p for p in inspect.signature(function).parameters if p not in FLAGS]
     for parameter in parameters:
         of_memory = parameter == "tensors"
-        for value in SENSELESS:
+        for value in NEVER_VALID:
             with pytest.raises(kvferry.InvalidLayout if of_memory else InvalidRequest):
                 call(function, CALLS[name], **{parameter: value})
     for parameter in parameters:
-        for value in DOUBTFUL:
+        for value in SOMETIMES_VALID:
             with contextlib.suppress(KvferryError):
                 call(function, CALLS[name], **{parameter: value})
     made.client.write(DEVICE, data := [b"x" * 64])
@@ -128,7 +128,7 @@ def test_a_call_that_is_refused_changes_nothing(made):
     assert (made.attachment.attached, made.attachment.closed) == (True, False)
 
 
-def test_a_wait_may_be_endless_or_over(made):
+def test_a_wait_may_be_unlimited_zero_or_negative(made):
     made.future.result()
     for timeout in (None, math.inf, 0, -1):
         assert made.client.wait_ready(timeout=timeout).ready
@@ -137,7 +137,7 @@ def test_a_wait_may_be_endless_or_over(made):
     assert made.attachment.wait_attached(None)
 
 
-def test_the_numbers_of_numpy_count_as_they_read(made):
+def test_narrow_numpy_numbers_work_like_python_numbers(made):
     timeout, prompt = np.float16(30), Prompt(range(512), np.int8(64))
     assert prompt.keys == Prompt(range(512), 64).keys
     made.client.write(DEVICE, [bytes(64)], timeout=timeout, priority=np.int8(1))
@@ -182,7 +182,7 @@ def test_media_placed_by_narrow_numbers_get_the_same_keys(number):
     assert keys(number(32_000), number(1000)) == keys(32_000, 1000)
 
 
-def test_no_value_keeps_a_narrow_number():
+def test_value_classes_convert_numpy_numbers_to_python_numbers():
     one, two = np.uint8(1), np.uint8(2)
     values = kvferry.SlidingWindow(one), kvferry.Retention(one, one, two, two)
     for value in (*values, kvferry.Format(block_tokens=one), kvferry.Media(one, one, "image")):

@@ -1,4 +1,4 @@
-"""Engines lend their memory to real workers."""
+"""Engines attach their memory to real workers."""
 
 import asyncio
 import contextlib
@@ -45,7 +45,7 @@ def random_cache(engine_array):
 
 
 def test_blocks_go_between_engines_of_different_layouts(group, random_cache, engine_array):
-    # Layers, keys and values, blocks, bytes; and blocks, heads, padded bytes.
+    # The axes are (layers, keys and values, blocks, bytes) and (blocks, heads, padded bytes).
     per_layer = [random_cache(3, 2, 8, BLOCK_BYTES // 6) for _ in range(2)]
     padded = [engine_array((8, 4, BLOCK_BYTES // 4 + 5)) for _ in range(2)]
     for rank in range(2):
@@ -101,7 +101,7 @@ def test_ranks_cannot_take_formats_that_disagree(new_group):
 def test_a_name_in_use_or_a_rank_that_cannot_exist_is_refused(group):
     with pytest.raises(kvferry.PoolExists):
         group.client.attach("host", shared_array((1, BLOCK_BYTES)))
-    with pytest.raises(kvferry.InvalidRequest, match="no rank 2"):
+    with pytest.raises(kvferry.InvalidRequest, match="there is no rank 2"):
         group.client.attach("engine", shared_array((1, BLOCK_BYTES)), rank=2)
 
 
@@ -135,7 +135,7 @@ def test_the_worker_checks_a_layout_itself(group, tmp_path, segment, copies, cau
     assert cause in str(error)
 
 
-def test_nothing_lands_after_a_cancelled_load_has_settled(new_group, engine_array):
+def test_nothing_is_written_after_a_cancelled_load_has_settled(new_group, engine_array):
     group = new_group(copy_threads=1, block_bytes="4m", host_size="4m")
     group.fill("host", [0])
     cache = engine_array((100, 4 << 20))
@@ -143,16 +143,16 @@ def test_nothing_lands_after_a_cancelled_load_has_settled(new_group, engine_arra
         with frozen(group.workers[0]):
             future = group.copy("host", [0] * 100, "engine", range(100))
             future.cancel()
-            group.copy("nowhere", [0], "host", [0]).exception()  # so the cancel has arrived
+            group.copy("nowhere", [0], "host", [0]).exception()  # The cancel has arrived by now.
             assert not future.done()
         error = future.exception()
         cache[:] = 7
-        group.copy("host", [0], "engine", [0], priority=-1).result()  # behind any that remain
+        group.copy("host", [0], "engine", [0], priority=-1).result()  # It runs after any leftovers.
     assert (error.reason, error.settled) == ("CANCELLED", True)
     assert (np.asarray(cache)[1:] == 7).all()
 
 
-def test_detaching_fails_what_was_bound_to_the_pool_and_lets_go_of_the_memory(group, engine_array):
+def test_detaching_fails_what_was_bound_to_the_pool_and_releases_the_memory(group, engine_array):
     group.fill("device", [0])
     caches = [engine_array((4, BLOCK_BYTES)) for _ in range(2)]
     first, _ = (group.client.attach("engine", caches[rank], rank=rank) for rank in range(2))
@@ -167,7 +167,7 @@ def test_detaching_fails_what_was_bound_to_the_pool_and_lets_go_of_the_memory(gr
 
 
 @pytest.mark.parametrize("successor", ["the same memory", "another engine"])
-def test_what_was_submitted_before_a_fence_never_lands_after_it(
+def test_what_was_submitted_before_a_fence_is_never_written_after_it(
     cluster, new_group, engine_array, successor
 ):
     group, cache = new_group(block_bytes=8, host_size=8), engine_array((5000, 8))
@@ -192,7 +192,7 @@ def test_blocks_made_under_no_stated_format_are_not_given_one_later(new_group):
         )
 
 
-def test_a_dead_engine_is_let_go_even_if_its_forked_child_lives(cluster, new_group):
+def test_a_dead_engine_is_detached_even_if_its_forked_child_lives(cluster, new_group):
     group = new_group(host_size="1m")
     script = f"""
 import os, sys, kvferry
@@ -224,7 +224,7 @@ def test_an_engine_attaches_again_after_its_worker_restarts(new_group, random_ca
         assert group.read("host", [0]) == [np.asarray(cache[0]).tobytes()]
 
 
-def test_an_engine_gets_proof_without_the_leader(fragile, engine_array):
+def test_an_engine_can_fence_its_worker_without_the_leader(fragile, engine_array):
     cluster, group = fragile
     attachment = group.client.attach("engine", engine_array((4, BLOCK_BYTES)))
     cluster.leader.kill()
@@ -264,7 +264,7 @@ def test_the_asyncio_client_attaches_too(cluster, new_group, random_cache):
     assert np.array_equal(cache[0], cache[1])
 
 
-def test_the_socket_is_its_owners_alone_and_none_pile_up(new_group, tmp_path):
+def test_the_socket_is_private_to_its_owner_and_stale_ones_are_removed(new_group, tmp_path):
     folder = tmp_path / ("deep " * 30)
     group = new_group(host_size="1m", socket_dir=folder)
     restart(group.workers[0])
@@ -282,14 +282,14 @@ def connect(worker):
     return connection
 
 
-def test_silent_connections_hold_up_neither_an_attach_nor_a_detach(group, engine_array):
+def test_silent_connections_block_neither_an_attach_nor_a_detach(group, engine_array):
     first = group.client.attach("first", engine_array((1, BLOCK_BYTES)))
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(connect(group.workers[0])) for _ in range(100)]
         done = threading.Event()
 
         def drip():
-            """A byte now and then keeps a connection from timing out."""
+            """Send a byte every second, so that the connections do not time out."""
             for connection in silent:
                 with contextlib.suppress(OSError):
                     connection.send(struct.pack("<II", 1000, 0))
@@ -305,7 +305,7 @@ def test_silent_connections_hold_up_neither_an_attach_nor_a_detach(group, engine
         assert group.client.attach("second", engine_array((1, BLOCK_BYTES)), timeout=20).close(20)
 
 
-def test_an_engine_that_leaves_while_it_waits_its_turn_is_let_go(cluster, group):
+def test_an_engine_that_disconnects_while_its_attach_is_queued_is_detached(cluster, group):
     worker, segment = group.workers[0], Segment(stride=BLOCK_BYTES, length=BLOCK_BYTES)
 
     def offer(connection, pool):
@@ -316,7 +316,7 @@ def test_an_engine_that_leaves_while_it_waits_its_turn_is_let_go(cluster, group)
         send_frame(connection, request.SerializeToString(), [file])
         os.close(file)
 
-    # With the leader frozen, one attach waits for its answer and the other for its turn.
+    # With the leader frozen, one attach waits for its answer and the other is queued behind it.
     with connect(worker) as first, connect(worker) as second, frozen(cluster.leader):
         offer(first, "first")
         offer(second, "second")
@@ -331,7 +331,7 @@ def test_a_worker_answers_while_it_maps_an_engines_untouched_memory(new_group):
     group, size = new_group(block_bytes="1m", host_size="1m"), 128 << 20
 
     def resident_bytes():
-        """The worker measures this on its event loop."""
+        """Return the worker's resident memory, which it measures on its event loop."""
         return metric(group.workers[0], "kvferry_process_resident_memory_bytes")
 
     def answered_halfway():
@@ -344,11 +344,11 @@ def test_a_worker_answers_while_it_maps_an_engines_untouched_memory(new_group):
             assert resident_bytes() - before > 0.9 * size
         return any(0.1 * size < grown < 0.9 * size for grown in growth)
 
-    # On a busy machine, this process may be given no turn during one attach.
+    # On a busy machine, this process may not be scheduled at all during one attach.
     assert any(answered_halfway() for _ in range(10))
 
 
-def test_a_socket_that_is_removed_or_replaced_is_made_anew(new_group, tmp_path):
+def test_a_socket_that_is_removed_or_replaced_is_recreated(new_group, tmp_path):
     group = new_group(host_size="1m", socket_dir=(folder := tmp_path / "sockets"))
     worker, path = group.workers[0], Path(group.workers[0].address)
 

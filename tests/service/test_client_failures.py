@@ -1,4 +1,4 @@
-"""Whatever fails inside a client ends the calls that depend on it, and the client recovers."""
+"""A failure inside a client ends the calls that depend on it, and the client recovers."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ import trustme
 
 import kvferry
 from kvferry import AsyncClient, Blocks, Client, Tls
-from kvferry.client import blocking, payload, session
+from kvferry.client import blocking, read_write, session
 from kvferry.protocol.channels import Endpoint
 from kvferry.protocol.chunks import encode_chunk
 from kvferry.protocol.status import to_status
@@ -27,7 +27,7 @@ from kvferry.v1.transfer_pb2_grpc import (
 )
 from kvferry.v1.types_pb2 import Welcome
 from kvferry_engine.local_cluster import LocalCluster
-from tests.service.test_holding import Event
+from tests.service.test_stream_gate import Event
 from tests.support import BLOCK_BYTES, frozen, restart, wait_until
 
 ENDS = Blocks("device", [0]), Blocks("host", [0])
@@ -65,7 +65,7 @@ def test_futures_end_while_a_tls_file_is_unreadable_and_work_when_it_is_back(tmp
         client.state()
         ca.unlink()
         restart(cluster.leader)
-        # The longer wait outlasts the silence limit of the connection that was lost.
+        # The longer wait outlasts the heartbeat timeout of the connection that was lost.
         for timeout in (1.2, 0.1):
             error = client.transfer(*ENDS, timeout=timeout).exception(30)
         assert (error.reason, error.settled) == ("LEADER_LOST", True)
@@ -78,7 +78,7 @@ def test_futures_end_while_a_tls_file_is_unreadable_and_work_when_it_is_back(tmp
 @pytest.mark.parametrize(
     "where",
     [(session, "encode_item"), (HeartbeatTimer, "reset"), (HeartbeatTimer, "expired")],
-    ids=["sending", "receiving", "keeping time"],
+    ids=["sending", "receiving", "timer"],
 )
 def test_an_exception_in_a_session_thread_ends_the_open_futures(group, monkeypatch, where):
     group.fill("device", [0])
@@ -96,18 +96,18 @@ def test_an_exception_in_a_session_thread_ends_the_open_futures(group, monkeypat
     wait_until(lambda: copy_works(group.client))
 
 
-def test_an_exception_in_dialling_ends_futures(cluster, group, monkeypatch):
+def test_an_exception_while_connecting_ends_futures(cluster, group, monkeypatch):
     group.fill("device", [0])
     with Client(cluster.address) as client:
         with monkeypatch.context() as patch:
-            patch.setattr(Endpoint, "dial", out_of_memory)
+            patch.setattr(Endpoint, "connect", out_of_memory)
             wait_until(
                 lambda: "MemoryError" in str(client.transfer(*ENDS, timeout=0.1).exception())
             )
         assert copy_works(client)
 
 
-def test_an_exception_in_making_a_result_ends_that_future_alone(group, monkeypatch):
+def test_an_exception_while_decoding_a_result_ends_that_future_alone(group, monkeypatch):
     group.fill("device", [0])
     held = group.copy("device", [0], "host", [1], after=(gate := Event()))
     with monkeypatch.context() as patch:
@@ -130,8 +130,12 @@ def test_an_event_that_exits_its_thread_cancels_its_transfer(group):
 def test_a_call_that_cannot_get_a_thread_is_refused_and_changes_nothing(cluster, group):
     group.fill("device", [0])
     data, memory = group.fill("host", [0]), kvferry.shared_array((1, BLOCK_BYTES))
-    client, unused, waiting = group.client, Client(cluster.address), AsyncClient(cluster.address)
-    asyncio.run(waiting.state())
+    client, unused, async_client = (
+        group.client,
+        Client(cluster.address),
+        AsyncClient(cluster.address),
+    )
+    asyncio.run(async_client.state())
     held = group.copy("device", [0], "host", [1], after=(gate := Event()))
     with no_threads():
         for call in (
@@ -140,16 +144,16 @@ def test_a_call_that_cannot_get_a_thread_is_refused_and_changes_nothing(cluster,
             lambda: client.write(Blocks("host", [0]), [bytes(BLOCK_BYTES)] * 2),
             lambda: client.attach("no-thread", memory),
             lambda: held.add_done_callback(print),
-            lambda: asyncio.run(waiting.read(Blocks("host", [0]))),
-            lambda: asyncio.run(waiting.state()),
+            lambda: asyncio.run(async_client.read(Blocks("host", [0]))),
+            lambda: asyncio.run(async_client.state()),
         ):
             with pytest.raises(kvferry.LimitExceeded, match="cannot start a thread"):
                 call()
     gate.set()
-    assert asyncio.run(waiting.read(Blocks("host", [0]))) == data
+    assert asyncio.run(async_client.read(Blocks("host", [0]))) == data
     assert copy_works(unused)
     unused.close()
-    asyncio.run(waiting.close())
+    asyncio.run(async_client.close())
 
 
 def test_a_client_that_has_opened_a_cache_needs_no_thread_for_a_callback(new_group):
@@ -168,7 +172,7 @@ def test_a_client_recovers_after_grpc_could_not_start_its_threads(cluster, group
         assert copy_works(client)
 
 
-def test_an_attachment_comes_back_after_descriptors_had_run_out(group, monkeypatch, caplog):
+def test_an_attachment_is_restored_after_descriptors_had_run_out(group, monkeypatch, caplog):
     def no_socket(*_):
         raise OSError(errno.EMFILE, "Too many open files")
 
@@ -191,10 +195,10 @@ def copy(timeout):
     print(error and error.reason)
 
 client, usual = Client({cluster.address!r}), resource.getrlimit(resource.RLIMIT_NOFILE)
-for _ in ("at the first dial", "at a later one"):
+for _ in ("at the first connection", "at a later one"):
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, usual[1]))
     session = client._caller.session
-    session._lose(session._connection, LeaderLost("the connection broke"))
+    session._disconnect(session._connection, LeaderLost("the connection broke"))
     copy(0.2)
     resource.setrlimit(resource.RLIMIT_NOFILE, usual)
     copy(30)
@@ -204,14 +208,14 @@ for _ in ("at the first dial", "at a later one"):
 
 
 def test_a_write_whose_bytes_cannot_be_sent_says_why(group, monkeypatch):
-    monkeypatch.setattr(payload, "encode_chunk", out_of_memory)
+    monkeypatch.setattr(read_write, "encode_chunk", out_of_memory)
     with pytest.raises(kvferry.IoError, match="MemoryError") as raised:
         group.fill("host", [0])
     assert raised.value.settled
 
 
 class ScriptedLeader(TransferServiceServicer):
-    """Answers every call at once, after being too busy so many times."""
+    """A fake leader that refuses the first `busy` RPCs of each kind, then answers every call."""
 
     def __init__(self, read=None, busy=0):
         self._read, self._busy = read, {"Session": busy, "GetState": busy}
@@ -249,7 +253,7 @@ def client_of(leader):
             server.stop(None).wait()
 
 
-def test_a_leader_that_is_too_busy_is_tried_again():
+def test_a_leader_that_is_too_busy_is_retried():
     with client_of(ScriptedLeader(busy=2)) as client:
         assert client.wait_ready(timeout=60).ready
 
@@ -285,13 +289,13 @@ def test_a_failed_read_is_settled_only_if_the_leader_says_so(read, reason, settl
 
 
 def test_a_read_keeps_its_reason_though_the_connection_is_lost_just_after(cluster, monkeypatch):
-    finish, other = payload.Read._finish, Client(cluster.address)
+    finish, other = read_write.Read._finish, Client(cluster.address)
 
     def finish_after_the_loss(read):
-        read._call.code()
+        read._rpc.code()
         other.close()
         return finish(read)
 
-    monkeypatch.setattr(payload.Read, "_finish", finish_after_the_loss)
+    monkeypatch.setattr(read_write.Read, "_finish", finish_after_the_loss)
     with pytest.raises(kvferry.UnknownPool):
         other.read(Blocks("absent", [0]))

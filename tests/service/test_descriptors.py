@@ -1,4 +1,4 @@
-"""Daemons that run out of file descriptors say so once, and recover."""
+"""Daemons that run out of file descriptors log it once, and recover."""
 
 import contextlib
 import resource
@@ -16,7 +16,7 @@ NOFILE = resource.RLIMIT_NOFILE
 
 @contextlib.contextmanager
 def leaving_free(daemon, count):
-    """Lower a daemon's limit until only so many descriptors are free."""
+    """Lower a daemon's limit until only `count` descriptors are free."""
     used = {int(path.name) for path in Path(f"/proc/{daemon.pid}/fd").iterdir()}
     free = [number for number in range(len(used) + count + 1) if number not in used]
     before = resource.prlimit(daemon.pid, NOFILE)
@@ -68,7 +68,7 @@ def test_an_engine_is_told_when_the_worker_has_too_few_descriptors(logged, free)
 
 
 @pytest.mark.slow
-def test_a_worker_that_redials_without_descriptors_joins_once_it_has_some(logged):
+def test_a_worker_that_reconnects_without_descriptors_joins_once_it_has_some(logged):
     cluster, group, log = logged
     data = group.fill("host", [0])
     with leaving_free(group.workers[0], 0):

@@ -47,7 +47,7 @@ def test_a_worker_may_come_back_with_smaller_pools(new_group):
     assert group.fill("host", [31]) == group.read("host", [31])
 
 
-def test_a_worker_that_wakes_too_late_does_not_obey_old_orders(fragile):
+def test_a_worker_that_wakes_too_late_does_not_run_old_commands(fragile):
     _, group = fragile
     caches = [kvferry.shared_array((1, POOLS["block_bytes"])) for _ in range(2)]
     for rank, cache in enumerate(caches):
@@ -95,9 +95,9 @@ def test_a_killed_leader_ends_futures_and_the_next_learns_the_blocks(fragile):
 
 @pytest.fixture
 def lost_with_the_leader():
-    """A transfer into an attached pool that was with a frozen worker when the leader was killed.
+    """Two transfers into an attached pool that a frozen worker had when the leader was killed.
 
-    It comes from the engine's own client, and from one that attached nothing.
+    One comes from the engine's own client, and the other from a client that attached nothing.
     """
     with LocalCluster(silence_limit=60) as cluster:
         with Client(cluster.address) as engine, Client(cluster.address) as scheduler:
@@ -130,20 +130,20 @@ def test_a_transfer_whose_pool_was_detached_settles_when_its_worker_joins_the_ne
 def test_a_transfer_whose_pool_was_detached_does_not_settle_while_a_replaced_worker_lives(
     lost_with_the_leader, monkeypatch
 ):
-    cluster, worker, (of_the_engine, of_the_scheduler) = lost_with_the_leader
+    cluster, worker, (engine_future, scheduler_future) = lost_with_the_leader
     cluster.add_group(**POOLS)
-    assert not of_the_engine.wait_settled(0.2)
+    assert not engine_future.wait_settled(0.2)
     with Client(cluster.address) as other, monkeypatch.context() as patch:
         other.attach("engine", kvferry.shared_array((2, POOLS["block_bytes"])))
         patch.setattr(limits, "ABSENCE_LIMIT_S", 0)
-        assert not of_the_engine.wait_settled(0.2)  # Neither a namesake nor time proves anything.
+        assert not engine_future.wait_settled(0.2)  # Neither a same-named pool nor time is proof.
     worker.kill()
-    assert of_the_engine.wait_settled(30)
+    assert engine_future.wait_settled(30)
     with Client(cluster.address) as client:
         wait_until(lambda: "engine" not in client.wait_ready().pools)
-    assert not of_the_scheduler.wait_settled(0.2)  # It cannot know that the worker is dead.
+    assert not scheduler_future.wait_settled(0.2)  # Its client cannot know that the worker died.
     monkeypatch.setattr(limits, "ABSENCE_LIMIT_S", 0)
-    assert of_the_scheduler.wait_settled(30)
+    assert scheduler_future.wait_settled(30)
 
 
 def test_losing_a_worker_with_a_million_blocks_harms_no_other(fragile):
@@ -233,7 +233,7 @@ def test_sigterm_drains_and_exits_with_zero(who):
         assert daemon.wait() == 0
 
 
-def test_draining_does_not_wait_for_ever():
+def test_draining_does_not_wait_forever():
     with LocalCluster(silence_limit=60, drain_timeout=0.1) as cluster:
         with Client(cluster.address) as client:
             group = Group(client, cluster.add_group(**POOLS))
@@ -263,7 +263,7 @@ def test_descriptors_stay_flat_when_futures_are_dropped(fragile):
     assert descriptors() <= before
 
 
-def test_a_worker_that_joins_again_leaves_no_connection_behind(fragile):
+def test_a_worker_that_reconnects_leaves_no_connection_behind(fragile):
     cluster, group = fragile
     group.fill("host", [0])
     before = footprint_of(cluster.leader.pid).descriptors
@@ -274,7 +274,7 @@ def test_a_worker_that_joins_again_leaves_no_connection_behind(fragile):
     wait_until(lambda: footprint_of(cluster.leader.pid).descriptors <= before)
 
 
-def test_a_peer_that_accepts_and_says_nothing_is_not_waited_for():
+def test_a_server_that_accepts_and_never_answers_is_not_waited_for():
     with socket.create_server(("127.0.0.1", 0)) as mute:
         with Client(f"127.0.0.1:{mute.getsockname()[1]}") as client:
             future = client.transfer(Blocks("a", [0]), Blocks("b", [0]), timeout=0.2)

@@ -25,7 +25,7 @@ from tests.support import BLOCK_BYTES, LATER_FIELD, frozen
 
 @pytest.fixture
 def channel(cluster):
-    with Endpoint(cluster.address).dial() as channel:
+    with Endpoint(cluster.address).connect() as channel:
         yield channel
 
 
@@ -222,7 +222,7 @@ def hello(**fields):
         [hello(), hello()],
     ],
 )
-def test_a_worker_that_breaks_the_protocol_is_turned_away(group, channel, notices):
+def test_a_worker_that_breaks_the_protocol_is_refused(group, channel, notices):
     link = channel.stream_stream("/kvferry.v1.WorkerService/Link")
     message = worker_pb2.LinkRequest(notices=notices).SerializeToString()
     assert failure(list, link(iter([message]))).reason == "INVALID_REQUEST"
@@ -246,8 +246,8 @@ def test_a_request_with_a_field_from_a_later_version_is_refused(stub, group):
     assert group.read("host", [0]) == before
 
 
-def test_a_worker_does_not_carry_out_an_order_that_it_only_partly_understands():
-    order = worker_pb2.Order(copy=worker_pb2.Copy.FromString(LATER_FIELD))
+def test_a_worker_does_not_run_a_command_that_it_only_partly_understands():
+    command = worker_pb2.Order(copy=worker_pb2.Copy.FromString(LATER_FIELD))
     welcome = worker_pb2.Order(welcome={"silence_limit_s": 60})
     welcome.welcome.MergeFromString(LATER_FIELD)
     joined = threading.Event()
@@ -255,7 +255,7 @@ def test_a_worker_does_not_carry_out_an_order_that_it_only_partly_understands():
     def link(requests, _):
         yield worker_pb2.LinkResponse(orders=[welcome]).SerializeToString()
         joined.wait(60)
-        yield worker_pb2.LinkResponse(orders=[order]).SerializeToString()
+        yield worker_pb2.LinkResponse(orders=[command]).SerializeToString()
         list(requests)
 
     methods = {"Link": grpc.stream_stream_rpc_method_handler(link)}

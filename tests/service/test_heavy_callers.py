@@ -1,4 +1,4 @@
-"""One caller's odd or heavy use of the protocol costs that caller alone."""
+"""One caller's unusual or heavy use of the protocol affects only that caller."""
 
 import threading
 
@@ -22,7 +22,7 @@ MANY = 100_000
 
 @pytest.fixture
 def stub(cluster):
-    with Endpoint(cluster.address).dial() as channel:
+    with Endpoint(cluster.address).connect() as channel:
         yield TransferServiceStub(channel)
 
 
@@ -54,7 +54,7 @@ def test_a_huge_repeated_field_is_refused_by_the_name_of_its_limit(group, stub):
     assert group.read("host", [0]) == before
 
 
-def test_a_burst_of_heavy_calls_is_spread_over_many_turns_of_the_loop(new_group, stub):
+def test_a_burst_of_heavy_calls_is_spread_over_many_iterations_of_the_event_loop(new_group, stub):
     group = new_group()
     group.open_cache()
     keys = b"".join(n.to_bytes(16) for n in range(8000))
@@ -62,7 +62,7 @@ def test_a_burst_of_heavy_calls_is_spread_over_many_turns_of_the_loop(new_group,
     burst = pb.SessionRequest(calls=[pb.Call(tag=n, cache=lookup) for n in range(250)])
     answers = stub.Session(iter([burst]))
     sizes = [len(response.answers) for response in answers if response.answers]
-    # The leader sends what has queued whenever its loop turns, so the batches show its turns.
+    # The leader sends what has queued in each iteration of its loop, so each batch shows one.
     assert (sum(sizes), len(sizes) > 1) == (250, True)
 
 
@@ -99,11 +99,11 @@ def test_a_caller_may_send_keepalive_pings(group, cluster):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_workers_and_clients_get_in_while_the_most_calls_are_waiting():
+def test_workers_and_clients_can_connect_while_the_limit_of_waiting_calls_is_reached():
     with (
         LocalCluster(silence_limit=60) as cluster,
         Client(cluster.address) as client,
-        Endpoint(cluster.address).dial() as channel,
+        Endpoint(cluster.address).connect() as channel,
     ):
         Group(client, cluster.add_group(**POOLS)).fill("device", [0])
         other = cluster.add_group(group="other", **POOLS)

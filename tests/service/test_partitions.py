@@ -1,4 +1,4 @@
-"""The network fails, and every process lives on."""
+"""Network partitions, during which every process keeps running."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from tests.support import POOLS, Group, disk, wait_until
 
 
 @in_own_network
-def test_a_worker_that_is_cut_off_fails_its_group_alone_and_returns_unaided(tmp_path):
+def test_a_worker_that_is_cut_off_fails_its_group_alone_and_reconnects_by_itself(tmp_path):
     far, settings = Machine(), POOLS | disk(tmp_path)
     with (
         LocalCluster(listen=f"{HERE}:0", insecure=True, silence_limit=2) as cluster,

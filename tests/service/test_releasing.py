@@ -1,4 +1,4 @@
-"""Whatever fails, a worker gives memory and sockets back without the cycle collector's help."""
+"""After any failure, a worker frees memory and sockets without the cycle collector."""
 
 import threading
 from pathlib import Path
@@ -45,7 +45,7 @@ def stub(uncollected):
 
 
 def start_read(stub, pool, timeout_s=60):
-    """Start a read that is too long for the buffers on its way, and take none of it."""
+    """Start a read that is too long for the buffers in between, and consume none of it."""
     source = types_pb2.Blocks(pool=pool, ids=[0] * 1000)
     return stub.Read(ReadRequest(source=source, timeout_s=timeout_s))
 
@@ -62,7 +62,7 @@ def let_a_read_time_out(stub, pool, worker):
     call.cancel()
 
 
-def break_off_a_write(stub, pool, worker):
+def truncate_a_write(stub, pool, worker):
     started = threading.Event()
 
     def requests():
@@ -103,7 +103,7 @@ def test_an_engines_memory_is_unmapped_after_a_failed_copy(
             case "late read":
                 let_a_read_time_out(stub, "engine", worker)
             case "broken write":
-                break_off_a_write(stub, "engine", worker)
+                truncate_a_write(stub, "engine", worker)
             case "late pull":
                 other.fill("host", [0])
                 with frozen(other.workers[0]):
@@ -122,7 +122,7 @@ def test_an_engines_memory_is_unmapped_after_a_failed_copy(
 
 
 @pytest.mark.parametrize("refuser", ["worker", "leader"])
-def test_a_refused_engines_memory_is_unmapped_before_it_is_told(
+def test_a_refused_engines_memory_is_unmapped_before_the_engine_gets_the_error(
     uncollected, group, engine_array, refuser
 ):
     cluster, options = uncollected[0], {"pool": "host"}
@@ -146,7 +146,7 @@ def test_failed_reads_and_writes_of_a_disk_leave_no_buffer_behind(group, stub):
     for _ in range(3):
         abandon_a_read(stub, "disk")
         group.assert_drained()
-        break_off_a_write(stub, "disk", worker)
+        truncate_a_write(stub, "disk", worker)
         group.assert_drained()
     wait_until(lambda: buffer_bytes(worker) <= before)
 

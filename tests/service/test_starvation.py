@@ -1,4 +1,4 @@
-"""Slow calls of a client hold up none of its other calls."""
+"""A client's slow calls do not block its other calls."""
 
 import asyncio
 import concurrent.futures
@@ -11,7 +11,7 @@ import pytest
 import kvferry
 from kvferry import AsyncClient, Blocks, Client
 from kvferry.validation import limits
-from tests.service.test_holding import Event
+from tests.service.test_stream_gate import Event
 from tests.support import BLOCK_BYTES, frozen, wait_until
 
 
@@ -19,7 +19,7 @@ def lower(monkeypatch, name, maximum):
     monkeypatch.setattr(limits, name, dataclasses.replace(getattr(limits, name), maximum=maximum))
 
 
-def test_slow_reads_hold_up_nothing_and_those_past_the_limit_are_refused(cluster, group):
+def test_slow_reads_block_nothing_and_those_past_the_limit_are_refused(cluster, group):
     most, gate, data = limits.READS_AND_WRITES_IN_FLIGHT.maximum, Event(), group.fill("host", [0])
 
     async def main(client):
@@ -41,7 +41,7 @@ def test_slow_reads_hold_up_nothing_and_those_past_the_limit_are_refused(cluster
 
 def test_a_call_that_expires_behind_a_read_fails_alone(client, group):
     data, before = group.fill("host", [0]), group.fill("host", [1])
-    read = client._begin_read(Blocks("host", [0]), 60, 0)  # Its turn lasts until it is run.
+    read = client._begin_read(Blocks("host", [0]), 60, 0)  # Its barrier stays until it is run.
     late = group.copy("host", [0], "host", [1], timeout=0.01)
     patient = group.copy("host", [0], "host", [2])
     error = late.exception(30)
@@ -50,9 +50,7 @@ def test_a_call_that_expires_behind_a_read_fails_alone(client, group):
     assert group.read("host", [1]) == before
 
 
-def test_slow_waits_hold_up_nothing_and_those_past_the_limit_are_refused(
-    cluster, group, monkeypatch
-):
+def test_slow_waits_block_nothing_and_those_past_the_limit_are_refused(cluster, group, monkeypatch):
     lower(monkeypatch, "ASYNC_WAITS", 100)
     memory = kvferry.shared_array((1, BLOCK_BYTES))
 
@@ -81,7 +79,7 @@ def test_slow_waits_hold_up_nothing_and_those_past_the_limit_are_refused(
     asyncio.run(main(AsyncClient(cluster.address)))
 
 
-def test_events_that_hang_hold_up_no_other(group):
+def test_events_that_hang_block_no_other(group):
     group.fill("device", [0])
     hung, ready = [Event() for _ in range(100)], Event()
     try:
@@ -106,7 +104,7 @@ def test_one_event_too_many_is_refused_and_changes_nothing(group, monkeypatch):
     assert group.read("host", [1]) == data
 
 
-def test_a_callback_that_blocks_holds_up_nothing_of_the_clients_own(group):
+def test_a_callback_that_blocks_does_not_stall_the_client(group):
     group.fill("device", [0])
     gate, blocked, hung = Event(), threading.Event(), Event()
     group.copy("device", [0], "host", [0], after=gate).add_done_callback(lambda _: blocked.wait(60))
@@ -123,7 +121,7 @@ def test_a_callback_that_blocks_holds_up_nothing_of_the_clients_own(group):
         hung.set()
 
 
-def test_a_read_that_is_interrupted_before_its_turn_holds_up_no_later_call(
+def test_a_read_that_is_interrupted_before_its_barrier_blocks_no_later_call(
     cluster, group, monkeypatch
 ):
     def interrupt(*_):

@@ -1,4 +1,4 @@
-"""A client, a leader and workers, as real processes."""
+"""Transfers, reads and writes from end to end, with a real leader and real workers."""
 
 import asyncio
 import concurrent.futures
@@ -98,7 +98,7 @@ def test_any_interleaving_equals_running_them_one_by_one(group, seed):
             assert error.reason in {"DEPENDENCY_FAILED", "BLOCK_EMPTY", "CANCELLED"}
         else:
             assert error is None or (seed % 2 and future.cancelled())
-        if not isinstance(error, kvferry.BlockEmpty):  # refused, so it changed nothing
+        if not isinstance(error, kvferry.BlockEmpty):  # A refused transfer changes nothing.
             model |= zip(targets, [None] * len(targets) if error else inputs, strict=True)
     for (pool, block), expected in model.items():
         if expected is None:

@@ -1,4 +1,4 @@
-"""What all of the client's futures add to `concurrent.futures.Future`."""
+"""The base class of all the client's futures."""
 
 import asyncio
 import contextlib
@@ -9,18 +9,18 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from kvferry.client.forking import inherited, reset_after_fork
+from kvferry.client.fork_safety import inherited_client_error, reset_after_fork
 from kvferry.errors import KvferryError
 
 T = TypeVar("T")
 
 
 class BaseFuture(Future[T]):
-    """A future that can be awaited, ends in a forked child, and is in no reference cycle.
+    """A future that can be awaited, fails in a forked child, and forms no reference cycle.
 
-    A raised error's traceback holds the caller's frames, with their buffers and usually with the
-    future. So the future keeps an error that is never raised, and hands out a copy of it. The copy
-    is the same object for as long as anyone holds it.
+    A raised error's traceback refers to the caller's frames, which hold the caller's buffers and
+    usually this future. To avoid that cycle, the future keeps an error that is never raised and
+    hands out a copy. The copy stays the same object for as long as anyone refers to it.
     """
 
     def __init__(self) -> None:
@@ -29,25 +29,36 @@ class BaseFuture(Future[T]):
         reset_after_fork(self)
 
     def result(self, timeout: float | None = None) -> T:
+        """Wait for the call to end, and return its result or raise its error.
+
+        TimeoutError means only that this wait took more than `timeout` seconds. The call goes on.
+        """
         if super().exception(timeout) is None:
             return super().result()
-        # A variable would tie the error to this frame, and so to its own traceback.
+        # A local variable would form a cycle: the error, its traceback, this frame, the error.
         raise self.exception()  # type: ignore[misc]
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not isinstance(error := super().exception(timeout), KvferryError):
+        """Wait for the call to end, and return its error, or None if it succeeded.
+
+        TimeoutError is raised if this wait takes more than `timeout` seconds. The call goes on.
+        """
+        error = super().exception(timeout)
+        if not isinstance(error, KvferryError):
             return error
         with self._condition:
-            if (given := self._error_copy() if self._error_copy else None) is None:
-                self._error_copy = weakref.ref(given := copy.copy(error))
-            return given
+            error_copy = self._error_copy() if self._error_copy else None
+            if error_copy is None:
+                error_copy = copy.copy(error)
+                self._error_copy = weakref.ref(error_copy)
+            return error_copy
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
             loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
             def wake() -> None:
-                with contextlib.suppress(RuntimeError):  # the loop has closed
+                with contextlib.suppress(RuntimeError):  # The event loop may have closed.
                     loop.call_soon_threadsafe(ended.set)
 
             self._when_done(wake)
@@ -55,12 +66,14 @@ class BaseFuture(Future[T]):
         return self.result()
 
     def _when_done(self, callback: Callable[[], object]) -> None:
-        """Call `callback` on the thread that ends the future. It must not block."""
-        once = [callback]  # A future keeps its callbacks for ever, and they often refer to it.
-        super().add_done_callback(lambda _: once.pop()())
+        """Call `callback` on the thread that completes the future. It must not block."""
+        # A Future keeps its callbacks forever, and they often refer to it. Popping the callback
+        # from a list drops that reference once it has run.
+        holder = [callback]
+        super().add_done_callback(lambda _: holder.pop()())
 
-    def _end_with(self, function: Callable[[], T]) -> None:
-        """Call `function`, and end with what it returns or raises."""
+    def _complete_with(self, function: Callable[[], T]) -> None:
+        """Call `function`, and complete the future with what it returns or raises."""
         try:
             self.set_result(function())
         except KvferryError as error:
@@ -71,7 +84,7 @@ class BaseFuture(Future[T]):
     def _after_fork(self) -> None:
         self._condition = threading.Condition()
         if not self.done():
-            super().__init__()  # This drops the callbacks, which are the parent's to run.
-            error = inherited()
+            super().__init__()  # This drops the callbacks, which only the parent should run.
+            error = inherited_client_error()
             error.settled = False
             self.set_exception(error)

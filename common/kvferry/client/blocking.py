@@ -1,15 +1,15 @@
-"""The client."""
+"""`Client`, the entry point of the Python API. `asynchronous` wraps it for asyncio."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from kvferry.client.attachment import Attachment
-from kvferry.client.cache import LOAD_PRIORITY, Cache, Keys
-from kvferry.client.caller import Caller
+from kvferry.client.cache import LOAD_PRIORITY, Cache, PromptOrKeys
+from kvferry.client.core import ClientCore
 from kvferry.client.future import TransferFuture
-from kvferry.client.holding import Synchronizes
-from kvferry.client.payload import Read, Write
-from kvferry.client.pending import Reader
+from kvferry.client.pending_call import ResultDecoder
+from kvferry.client.read_write import Read, Write
+from kvferry.client.stream_gate import Synchronizes
 from kvferry.errors import (
     GroupNotReady,
     InvalidRequest,
@@ -19,9 +19,10 @@ from kvferry.errors import (
     UnknownGroup,
     clone_error,
 )
-from kvferry.protocol.channels import DEFAULT_LEADER, Endpoint, Tls
+from kvferry.protocol.channels import DEFAULT_LEADER, Endpoint
 from kvferry.protocol.encoding import write_blocks
 from kvferry.protocol.retry import POLL_DELAYS_S, Retry
+from kvferry.protocol.tls import Tls
 from kvferry.types.addresses import HostPort
 from kvferry.types.blocks import Blocks, check_blocks
 from kvferry.types.format import Format, encode_format
@@ -59,13 +60,24 @@ from kvferry.validation.requests import (
 )
 
 T = TypeVar("T")
-_MOST_AXES = 64  # numpy's
+_MAX_AXES = 64  # This is numpy's limit.
 
 
 class Client:
-    """A thread-safe connection to a leader, opened on first use and made again when it breaks.
+    """A connection to a leader, for moving KV-cache blocks and using the prefix cache.
 
-    Timeouts are in seconds. Priorities run from -100 to 100, and higher goes first.
+    It is thread-safe. It connects on first use, and reconnects by itself. Its calls take effect in
+    the order in which they were submitted. Leaving a `with` block closes it, and after an exception
+    cancels its pending transfers first.
+
+    Methods that return a `TransferFuture` do not block. They raise at once what the client can
+    detect alone, such as a malformed argument, and all other errors come through the future. Every
+    error is a `KvferryError`. Timeouts are in seconds.
+
+    Args:
+        leader: The leader's address, as "host:port".
+        token: The leader's token, if it requires one.
+        tls: The TLS settings, if the leader uses TLS.
     """
 
     def __init__(
@@ -74,8 +86,8 @@ class Client:
         try:
             address = HostPort.parse(str(leader))
         except ValueError as error:
-            raise InvalidRequest(f"{leader!r:.60} is not a leader's address: {error}") from None
-        self._caller = Caller(Endpoint(str(address), token, tls))
+            raise InvalidRequest(f"{leader!r:.60} is not a valid leader address: {error}") from None
+        self._caller = ClientCore(Endpoint(str(address), token, tls))
 
     def transfer(
         self,
@@ -88,18 +100,36 @@ class Client:
         epoch: int = 0,
         after: Synchronizes | None = None,
     ) -> TransferFuture[TransferResult]:
-        """Copy `source.ids[i]` to `target.ids[i]`, for all i, on every rank.
+        """Copy block `source.ids[i]` to block `target.ids[i]`, for every i, on every rank.
 
-        Raises at once what it can see alone; the rest comes through the future. A `request_id`
-        makes a retry safe, and `epoch` (from `state`) keeps it from running on a later leader.
-        `after` is a CUDA event or stream that must be done before a worker touches the blocks.
+        Once the leader accepts the transfer, the targets' old content is gone, even if it fails.
+
+        Args:
+            source: The blocks to read. An id may repeat.
+            target: The blocks to write, in any pool of the same group or of another.
+            timeout: The deadline, in seconds from now.
+            priority: From -100 to 100. Higher goes first.
+            request_id: A name that makes a retry safe. Until 60 s after the transfer has settled,
+                the leader answers a repeat with the first outcome, and does not run it again.
+            epoch: The `epoch` from `state`. A restarted leader, which has forgotten the request
+                id, then refuses a retry with LeaderLost.
+            after: A CUDA event or stream to wait for before a worker touches the blocks.
+
+        Returns:
+            A future of the `TransferResult`.
+
+        Raises:
+            CountMismatch: The source and the target differ in length.
+            DuplicateTarget: A target id is repeated.
+            OverlappingBlocks: A block is both a source and a target.
+            LimitExceeded: There are too many ids, or too many calls in flight.
         """
         check_blocks(source, target)
-        check_kind(request_id, str | None, "a request id is text")
+        check_kind(request_id, str | None, "request_id must be a string")
         if request_id:
             check_id(request_id, "request")
         if not has_work(len(source.ids), len(target.ids)):
-            return self._caller.ended_future(TransferResult(), request_id)
+            return self._caller.completed_future(TransferResult(), request_id)
         future: TransferFuture[TransferResult] = self._caller.new_future(request_id)
         same_pool = (source.group, source.pool) == (target.group, target.pool)
         check_targets(target.ids, source.ids if same_pool else None)
@@ -114,10 +144,13 @@ class Client:
         if source.group == target.group:
             pools: tuple[str, ...] = source.pool, target.pool
         else:
+            # Between groups, settling depends only on the receivers, since the senders only read.
             pools = (target.pool,)
-            self._caller.bind(request, source.group, source.pool)
-        self._caller.bind(request, target.group, *pools)
-        return self._caller.send(call, future, timeout, target.group, pools, decode_result, after)
+            self._caller.bind_attachments(request, source.group, source.pool)
+        self._caller.bind_attachments(request, target.group, *pools)
+        return self._caller.send_call(
+            call, future, timeout, target.group, pools, decode_result, after
+        )
 
     def write(
         self,
@@ -127,13 +160,39 @@ class Client:
         timeout: float = DEFAULT_TIMEOUT_S,
         priority: int = 0,
     ) -> TransferResult:
-        """Fill blocks from `buffers`: for each rank, its blocks' bytes joined in order."""
+        """Fill blocks with the caller's bytes, and wait until every rank has them.
+
+        The bytes pass through the leader, so `attach` is much faster for large amounts.
+
+        Args:
+            target: The blocks to write.
+            buffers: For each rank, bytes or an array with its blocks concatenated in order.
+            timeout: The deadline, in seconds from now.
+            priority: From -100 to 100. Higher goes first.
+
+        Raises:
+            SizeMismatch: The buffers do not fill the blocks exactly.
+            KvferryError: The write was refused or failed for another reason.
+        """
         return self._begin_write(target, buffers, timeout, priority).run()
 
     def read(
         self, source: Blocks, *, timeout: float = DEFAULT_TIMEOUT_S, priority: int = 0
     ) -> list[bytes]:
-        """For each rank, the bytes of its blocks joined in order."""
+        """Wait for the content of blocks, and return it. The bytes pass through the leader.
+
+        Args:
+            source: The blocks to read.
+            timeout: The deadline, in seconds from now.
+            priority: From -100 to 100. Higher goes first.
+
+        Returns:
+            For each rank, the bytes of its blocks concatenated in order.
+
+        Raises:
+            BlockEmpty: A block holds nothing.
+            KvferryError: The read was refused or failed for another reason.
+        """
         return self._begin_read(source, timeout, priority).run()
 
     def attach(
@@ -147,14 +206,32 @@ class Client:
         format: Format | None = None,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> Attachment:
-        """Lend shared or CUDA memory to this machine's worker of `rank`, as the device pool `pool`.
+        """Give a worker on this machine direct access to an engine's memory, as a device pool.
 
-        `tensors` is a numpy, torch or CuPy array, or a list or dict of them. Block i is each
-        one's slice i along `block_axis`. Waits up to `timeout` for the worker to have joined.
+        The pool is usable once every rank has attached memory under the same name.
+
+        Args:
+            pool: The name for the pool.
+            tensors: A numpy, torch or CuPy array, or a list or dict of them, in CUDA memory or in
+                shared memory (see `shared_array`).
+            group: The worker's group.
+            rank: The worker's rank.
+            block_axis: Block i is made of each tensor's slice i along this axis.
+            format: What the bytes mean. A worker that has no format yet adopts it.
+            timeout: How many seconds to wait for the worker to join and to map the memory.
+
+        Returns:
+            The `Attachment`. Closing it, or this client, detaches the memory.
+
+        Raises:
+            InvalidLayout: The tensors cannot be shared, or their blocks overlap.
+            FormatMismatch: The format or the block size differs from the worker's.
+            PoolExists: The worker already has a pool of that name.
+            LeaderLost, UnknownGroup, GroupNotReady, WorkerLost: The worker was not reached in time.
         """
         rank = check_whole(rank, "a rank", most=limits.RANKS.maximum - 1)
-        block_axis = check_whole(block_axis, "block_axis", -_MOST_AXES, _MOST_AXES)
-        check_kind(format, Format | None, "a format is a Format")
+        block_axis = check_whole(block_axis, "block_axis", -_MAX_AXES, _MAX_AXES)
+        check_kind(format, Format | None, "format must be a Format")
         request = AttachRequest(
             group=check_name(group, "group"),
             rank=rank,
@@ -163,17 +240,24 @@ class Client:
         )
 
         def find_socket(timeout_s: float) -> str:
-            state = self._group(group, timeout_s)
+            state = self._group_state(group, timeout_s)
             if rank >= state.ranks:
-                raise InvalidRequest(f"group {group} has {state.ranks} ranks, so no rank {rank}")
+                raise InvalidRequest(
+                    f"group {group} has {state.ranks} ranks, so there is no rank {rank}"
+                )
             if rank not in state.workers:
                 raise GroupNotReady(f"rank {rank} of group {group} has not joined")
             return state.workers[rank].socket_path
 
         attachment = Attachment(
-            request, tensors, block_axis, find_socket, self._caller.released, check_timeout(timeout)
+            request,
+            tensors,
+            block_axis,
+            find_socket,
+            self._caller.attachment_history,
+            check_timeout(timeout),
         )
-        self._caller.keep(attachment)
+        self._caller.add_attachment(attachment)
         return attachment
 
     def open_cache(
@@ -190,29 +274,46 @@ class Client:
         reset: bool = False,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> TransferFuture[Cache]:
-        """Hand the group's host and disk pools to a prefix cache, or join the one that it has.
+        """Create a prefix cache in the group's host and disk pools, or join the existing one.
 
-        `pool` is the engine's, which loads fill and stores read. The first `reserved_*` blocks of
-        each pool are left for transfers by id. `spare_disk` writes to disk only what has been hit.
-        What is None stays as the cache has it. `reset` starts afresh, empty and from the defaults:
-        only so can its block size, layer groups or reserved blocks be changed.
+        Creating it discards what was written to those pools by id, except in reserved blocks. A
+        setting that is None keeps the value that the cache has.
+
+        Args:
+            group: The group whose cache to open.
+            pool: The engine's pool, which loads write to and stores read from.
+            block_tokens: The number of tokens in a block. By default, that of the group's format.
+            layer_groups: The model's kinds of attention. Each has its own block table.
+            reserved_host_blocks: How many leading host blocks are left for transfers by id.
+            reserved_disk_blocks: How many leading disk blocks are left for transfers by id.
+            policy: The eviction policy. A new cache uses "learned".
+            spare_disk: Offload a block to disk only after it has been hit.
+            reset: Empty the cache and start from the default settings. This is the only way to
+                change its block size, layer groups or reserved blocks.
+            timeout: The deadline, in seconds from now.
+
+        Returns:
+            A future of the `Cache`. It fails with FormatMismatch if the existing cache has another
+            block size, other layer groups or other reserved blocks.
         """
         if policy is not None and str(policy) not in POLICIES:
-            raise InvalidRequest(f"the policy is one of {', '.join(POLICIES)}, not {policy!r:.40}")
+            raise InvalidRequest(f"policy must be one of {', '.join(POLICIES)}, not {policy!r:.40}")
         if not (isinstance(layer_groups, Sequence) and layer_groups):
-            raise InvalidRequest("give a list of layer groups, such as [FullAttention()]")
-        group, pool, layers = check_name(group, "group"), check_name(pool, "pool"), (*layer_groups,)
+            raise InvalidRequest("layer_groups must be a non-empty list, such as [FullAttention()]")
+        group, pool = check_name(group, "group"), check_name(pool, "pool")
+        layers = tuple(layer_groups)
         spec = CacheSpec(
-            block_tokens=_count(block_tokens, "block_tokens") or 0,
-            layer_groups=[encode_layer_group(kind) for kind in layers],
-            reserved_host_blocks=_count(reserved_host_blocks, "reserved_host_blocks"),
-            reserved_disk_blocks=_count(reserved_disk_blocks, "reserved_disk_blocks"),
+            block_tokens=_optional_count(block_tokens, "block_tokens") or 0,
+            layer_groups=[encode_layer_group(layer_group) for layer_group in layers],
+            reserved_host_blocks=_optional_count(reserved_host_blocks, "reserved_host_blocks"),
+            reserved_disk_blocks=_optional_count(reserved_disk_blocks, "reserved_disk_blocks"),
             policy=POLICIES[policy] if policy else EVICTION_POLICY_UNSPECIFIED,
-            spare_disk=check_kind(spare_disk, bool | None, "spare_disk is True or False"),
+            spare_disk=check_kind(spare_disk, bool | None, "spare_disk must be True or False"),
         )
-        # Engines follow a cache's calls by callbacks, and adding one must not fail in mid-step.
+        # Engines add callbacks to a cache's futures in the middle of a step, which must not fail
+        # for lack of a thread.
         self._caller.callbacks.start()
-        return self._caller.call(
+        return self._caller.send_request(
             CacheRequest(group=group, spec=spec, open=Open(reset=reset)),
             lambda result: Cache(self._caller, group, pool, layers, result.cache.spec),
             timeout,
@@ -221,14 +322,23 @@ class Client:
     def offer(
         self, handoff_id: str, source: Blocks, *, timeout: float = DEFAULT_TIMEOUT_S
     ) -> TransferFuture[Freed]:
-        """Offer blocks to whoever knows `handoff_id`, for `timeout` seconds.
+        """Offer blocks to another engine: the sender's half of a prefill/decode handoff.
 
-        They are free again when the future has settled, however it ends.
+        The two halves may be called in either order. The blocks must stay unchanged until the
+        future has settled, however it ends.
+
+        Args:
+            handoff_id: The name that both sides use for the handoff. It can be used only once.
+            source: The blocks to offer.
+            timeout: After this many seconds the offer fails with DeadlineExceeded.
+
+        Returns:
+            A future that ends when the receiver has taken or declined the blocks.
         """
         check_blocks(source)
         request = HandoffRequest()
         write_blocks(request.offer, source)
-        return self._hand_off(handoff_id, request, source, decode_freed, timeout)
+        return self._send_handoff(handoff_id, request, source, decode_freed, timeout)
 
     def take(
         self,
@@ -239,70 +349,117 @@ class Client:
         timeout: float = DEFAULT_TIMEOUT_S,
         priority: int = LOAD_PRIORITY,
     ) -> TransferFuture[Taken]:
-        """Copy what is offered under `handoff_id`, all or none, and so free the sender.
+        """Copy offered blocks and end the offer: the receiver's half of a prefill/decode handoff.
 
-        `places` picks some of the offered blocks, counted from zero: one for each target.
+        Args:
+            handoff_id: The name that the sender gave to `offer`.
+            target: The blocks to write. With none, the offer is only ended.
+            places: For each target, the index of the offered block that it gets. By default, all
+                the offered blocks are copied in order.
+            timeout: The deadline, in seconds from now.
+            priority: From -100 to 100. Higher goes first.
+
+        Returns:
+            A future whose result says `prefilled` only if all the requested blocks have arrived.
+            It fails with UnknownHandoff if no offer comes within the heartbeat timeout.
         """
         check_blocks(target)
         request = HandoffRequest()
         write_blocks(request.take.target, target)
-        if places is not None and (len(picked := as_ids(places)) or len(target)):
-            has_work(len(picked), len(target))
-            request.take.places.extend(picked.tolist())
+        if places is not None:
+            indices = as_ids(places)
+            if len(indices) or len(target):
+                has_work(len(indices), len(target))  # This raises if the counts differ.
+                request.take.places.extend(indices.tolist())
         check_targets(target.ids)
-        return self._hand_off(handoff_id, request, target, decode_taken, timeout, priority)
+        return self._send_handoff(handoff_id, request, target, decode_taken, timeout, priority)
 
     def decline(self, handoff_id: str) -> TransferFuture[TransferResult]:
-        """Free the sender, even if its offer has yet to arrive."""
+        """End a handoff without copying, to free the sender's blocks. The offer may come later."""
         request = HandoffRequest(handoff_id=check_id(handoff_id, "handoff"), decline=Decline())
-        return self._caller.call(request, decode_result, DEFAULT_TIMEOUT_S)
+        return self._caller.send_request(request, decode_result, DEFAULT_TIMEOUT_S)
 
     def locate(
-        self, prompt: Keys, *, group: str = DEFAULT_GROUP, timeout: float = DEFAULT_TIMEOUT_S
+        self,
+        prompt: PromptOrKeys,
+        *,
+        group: str = DEFAULT_GROUP,
+        timeout: float = DEFAULT_TIMEOUT_S,
     ) -> TransferFuture[dict[str, int]]:
-        """For a router: how many of the prompt's tokens each group with the format of `group`
-        has in its own cache. It changes nothing, and looks only at what fits in one call."""
+        """Ask how much of a prompt each group has in its own cache, for cache-aware routing.
+
+        It pins and changes nothing. Of a prompt that is too long for one call, only the part that
+        fits is considered.
+
+        Args:
+            prompt: The prompt, or its blocks' digests.
+            group: Only ready groups with this group's format and sharing domain are considered.
+            timeout: The deadline, in seconds from now.
+
+        Returns:
+            A future of the number of cached tokens, by group name.
+        """
         keys = prompt.keys if isinstance(prompt, Prompt) else prompt
-        fitting = keys[: limits.BLOCKS_PER_CACHE_CALL.maximum] if is_list(keys) else keys
-        locate = Locate(keys=join_keys(fitting))
+        if is_list(keys):  # `join_keys` refuses anything else.
+            keys = keys[: limits.BLOCKS_PER_CACHE_CALL.maximum]
+        locate = Locate(keys=join_keys(keys))
         request = CacheRequest(group=check_name(group, "group"), locate=locate)
-        return self._caller.call(
+        return self._caller.send_request(
             request, lambda result: dict(result.cache.tokens_by_group), timeout
         )
 
     def state(self, *, timeout: float = DEFAULT_HEARTBEAT_TIMEOUT_S) -> ClusterState:
-        """The groups, their workers and their pools."""
-        return self._state("", check_timeout(timeout))
+        """Return the leader's epoch and its groups, with their workers and pools.
+
+        Raises:
+            LeaderLost: The leader did not answer within `timeout` seconds.
+        """
+        timeout_s = check_timeout(timeout)
+        connection = self._caller.session.connection(timeout_s)
+        return decode_state(connection.get_state("", timeout_s))
 
     def wait_ready(
         self, group: str = DEFAULT_GROUP, timeout: float = DEFAULT_TIMEOUT_S
     ) -> GroupState:
-        """Wait for the leader, and for every rank of `group`. Raises what was missing last."""
+        """Wait until the leader is up and every rank of `group` has joined. Return its state.
+
+        Raises:
+            LeaderLost, UnknownGroup, GroupNotReady: What was still missing after `timeout` seconds.
+            Unauthenticated: The leader rejected the token.
+        """
         check_name(group, "group")
         error: KvferryError = LeaderLost("no answer from the leader")
         timeout = check_wait(timeout)
-        for left_s in Retry(POLL_DELAYS_S, timeout_s=timeout):
+        for time_left_s in Retry(POLL_DELAYS_S, timeout_s=timeout):
             try:
-                state = self._group(group, left_s)
-            except (LeaderLost, UnknownGroup) as missing:
-                error = clone_error(missing)
+                state = self._group_state(group, time_left_s)
+            except (LeaderLost, UnknownGroup) as failure:
+                error = clone_error(failure)
                 continue
             if state.ready:
                 return state
             absent = sorted(set(range(state.ranks)) - set(state.workers))
             why = f"lacks ranks {absent}" if absent else "is shutting down, or restoring its cache"
             error = GroupNotReady(f"after {timeout:g} s, group {group} {why}")
-        raise clone_error(error)  # Raised itself, `error` would hold this frame, which holds it.
+        # Raising `error` itself would form a cycle through its traceback and this frame.
+        raise clone_error(error)
 
     def wait_settled(self, error: KvferryError, timeout: float) -> bool:
-        """Wait until the transfer that raised `error` can no longer touch its blocks.
+        """Wait until no worker can touch the blocks of the transfer that raised `error`.
 
-        If it is still running somewhere, it is cancelled. False if the time runs out.
+        Call it before reusing the blocks if `error.settled` is false, which happens when a process
+        is lost or its I/O is stuck. If the transfer is still running, it is cancelled.
+
+        Returns:
+            True once the transfer has settled, or False after `timeout` seconds.
         """
         return self._caller.wait_settled(error, timeout)
 
     def close(self, *, cancel: bool = False) -> None:
-        """Wait for open transfers to end, after cancelling them if asked; detach; disconnect."""
+        """Wait for pending transfers to end, close all attachments, and disconnect.
+
+        With `cancel`, the pending transfers are cancelled first. Later calls raise InvalidRequest.
+        """
         self._caller.close(cancel)
 
     def __enter__(self) -> Self:
@@ -311,16 +468,16 @@ class Client:
     def __exit__(self, error_type: object, *_: object) -> None:
         self.close(cancel=error_type is not None)
 
-    def _state(self, group: str, timeout_s: float) -> ClusterState:
-        return decode_state(self._caller.session.connection(timeout_s).get_state(group, timeout_s))
-
-    def _group(self, name: str, timeout_s: float) -> GroupState:
+    def _group_state(self, name: str, timeout_s: float) -> GroupState:
+        """Return the state of one group, or raise UnknownGroup."""
         connection = self._caller.session.connection(timeout_s)
         try:
             state = decode_state(connection.get_state(name, timeout_s))
-        except LimitExceeded as error:  # Those who wait for a group wait for this to pass too.
+        except LimitExceeded as error:
+            # The callers retry after LeaderLost, and should also retry while the leader is busy.
             raise LeaderLost(f"the leader is too busy to answer: {error}") from None
-        if (group := state.groups.get(name)) is None:
+        group = state.groups.get(name)
+        if group is None:
             raise UnknownGroup(f"no worker of group {name} has joined")
         return group
 
@@ -331,7 +488,7 @@ class Client:
         header = WriteRequest(
             request_id=self._caller.new_request_id(), priority=check_priority(priority)
         )
-        self._caller.bind(header, target.group, target.pool)
+        self._caller.bind_attachments(header, target.group, target.pool)
         return Write(self._caller.session, header, target, buffers, timeout_s)
 
     def _begin_read(self, source: Blocks, timeout_s: float, priority: int) -> Read:
@@ -339,22 +496,22 @@ class Client:
         request = ReadRequest(
             request_id=self._caller.new_request_id(), priority=check_priority(priority)
         )
-        self._caller.bind(request, source.group, source.pool)
+        self._caller.bind_attachments(request, source.group, source.pool)
         return Read(self._caller.session, request, source, timeout_s)
 
-    def _hand_off(
+    def _send_handoff(
         self,
         handoff_id: str,
         request: HandoffRequest,
         blocks: Blocks,
-        read: Reader[T],
+        decode: ResultDecoder[T],
         timeout_s: float,
         priority: int = 0,
     ) -> TransferFuture[T]:
         request.handoff_id = check_id(handoff_id, "handoff")
         pools = (blocks.pool,) if len(blocks) else ()
-        return self._caller.call(request, read, timeout_s, priority, blocks.group, pools)
+        return self._caller.send_request(request, decode, timeout_s, priority, blocks.group, pools)
 
 
-def _count(value: int | None, what: str) -> int | None:
+def _optional_count(value: int | None, what: str) -> int | None:
     return None if value is None else check_whole(value, what, most=MAX_UINT32)

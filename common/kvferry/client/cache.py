@@ -1,18 +1,25 @@
-"""A group's prefix cache, as an engine uses it. No call waits: each returns a future."""
+"""The client's side of a group's prefix cache: lookup, load and store.
+
+The cache's index lives in the leader. The classes here turn prompts and block tables into its
+requests. No call blocks: each returns a future.
+
+The protocol calls a partial block, which is a prompt's partly filled last block, a "tail".
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Self, TypeVar
 
-from kvferry.client.block_tables import Table, as_tables, count_blocks, encode
-from kvferry.client.caller import Caller
+from kvferry.client.block_tables import Table, as_tables, count_blocks, encode_tables
+from kvferry.client.core import ClientCore
 from kvferry.client.future import TransferFuture
-from kvferry.client.holding import Synchronizes
+from kvferry.client.pending_call import ResultDecoder
 from kvferry.client.sequence import TrackedSequence
+from kvferry.client.stream_gate import Synchronizes
 from kvferry.errors import InvalidRequest, KvferryError
 from kvferry.types.layers import LayerGroup, Retentions, encode_retention
 from kvferry.types.prompt import Media, Prompt, join_keys
@@ -25,22 +32,34 @@ from kvferry.validation.limits import DEFAULT_LEASE_S, DEFAULT_TIMEOUT_S
 from kvferry.validation.requests import check_timeout
 
 T = TypeVar("T")
-Keys = Prompt | Sequence[bytes]
-LOAD_PRIORITY = 10  # someone waits for a load, and nobody for a store
+PromptOrKeys = Prompt | Sequence[bytes]
+# Loads go before stores, because a request is waiting for each load.
+LOAD_PRIORITY = 10
 
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
-    good_tokens: int  # the length of the prefix that the engine can now use
+    """The result of `Lease.load`.
+
+    Attributes:
+        good_tokens: The length in tokens of the prefix that the engine can now use.
+        transfer: The bytes and times of the copy.
+    """
+
+    good_tokens: int
     transfer: TransferResult
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """Counts of blocks.
+    """The result of `Cache.store`.
 
-    Those that were declined found every other block pinned, or lie further into the prompt than a
-    lookup reaches.
+    Attributes:
+        stored: The number of blocks that were copied into the cache.
+        skipped: The number that the cache already had, or was already storing.
+        declined: The number that were not stored, because every block of the cache was pinned or
+            because they lie further into the prompt than a lookup reaches.
+        transfer: The bytes and times of the copy.
     """
 
     stored: int
@@ -50,25 +69,47 @@ class Stored:
 
 
 class Cache:
-    """Made by `Client.open_cache`. It is thread-safe, and outlives any restart."""
+    """Made by `Client.open_cache`: a group's prefix cache, for use with one of an engine's pools.
+
+    An engine looks up a prompt, loads the hit, computes the rest, and stores what is new::
+
+        prompt = cache.prompt(token_ids)
+        with cache.lookup(prompt).result() as lease:
+            reused_tokens = lease.load(block_table).result().good_tokens
+        ...
+        cache.store(prompt, block_table)
+
+    No method blocks. A malformed argument raises InvalidRequest at once, and other errors come
+    through the future. In `lookup`, `store` and `refresh`, a list of the engine's own digests, one
+    for each full block, may stand for the prompt.
+
+    It is thread-safe, and stays usable across restarts of the leader and the workers.
+
+    Attributes:
+        group: The group whose cache this is.
+        pool: The engine's pool, which loads write to and stores read from.
+        layer_groups: The model's layer groups. Each has its own block table.
+    """
 
     def __init__(
         self,
-        caller: Caller,
+        core: ClientCore,
         group: str,
         pool: str,
         layer_groups: tuple[LayerGroup, ...],
         spec: pb.CacheSpec,
     ) -> None:
         self.group, self.pool, self.layer_groups = group, pool, layer_groups
-        self._caller = caller
-        # A lookup names a prompt from its start in one call, so no later block can be a hit.
-        self._max_blocks = limits.BLOCKS_PER_CACHE_CALL.maximum // len(layer_groups)
+        self._core = core
+        # A lookup sends a prompt's keys from its start in one call, so no later block can be a hit.
+        self._max_lookup_blocks = limits.BLOCKS_PER_CACHE_CALL.maximum // len(layer_groups)
+        # The spec is copied, because a reference would keep its whole batch of answers alive.
         self._spec = pb.CacheSpec()
-        self._spec.CopyFrom(spec)  # or it would keep the whole message that brought it
+        self._spec.CopyFrom(spec)
 
     @property
     def block_tokens(self) -> int:
+        """The number of tokens in a block."""
         return self._spec.block_tokens
 
     def prompt(
@@ -79,34 +120,52 @@ class Cache:
         adapter: str | bytes | None = None,
         media: Iterable[Media] = (),
     ) -> Prompt:
+        """Return a `Prompt` of these token ids, with this cache's block size. Nothing is sent.
+
+        Args:
+            tokens: The token ids.
+            salt: Prompts with different salts share no blocks, which keeps tenants apart.
+            adapter: The identity of the LoRA adapter, if one is used.
+            media: The images and other inputs that ranges of the tokens stand for.
+        """
         return Prompt(tokens, self.block_tokens, salt=salt, adapter=adapter, media=media)
 
     def lookup(
         self,
-        prompt: Keys,
+        prompt: PromptOrKeys,
         *,
         max_tokens: int | None = None,
         retention: Retentions = (),
         lease_timeout: float = DEFAULT_LEASE_S,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> TransferFuture[Lease]:
-        """Find the longest prefix that can be reused, and pin it for `lease_timeout` seconds.
+        """Find the longest cached prefix of a prompt, and pin its blocks under a lease.
 
-        Of a prompt that is too long for one call, it looks up the part that fits.
+        If the prompt is too long for one call, only the part that fits is looked up.
+
+        Args:
+            prompt: The prompt, or its blocks' digests.
+            max_tokens: Look up only this many leading tokens.
+            retention: Eviction priorities for the blocks that are hit; see `Retention`.
+            lease_timeout: The lease expires after this many seconds without a load.
+            timeout: The call's deadline, in seconds from now.
+
+        Returns:
+            A future of the `Lease`, whose `tokens` is zero for a miss.
         """
-        most = self._within_reach(self._most_tokens(prompt, max_tokens))
-        call = pb.Lookup(keys=self._keys(prompt, 0, most // self.block_tokens))
-        call.retention.extend(encode_retention(retention))
-        call.lease_s = check_timeout(lease_timeout)
+        tokens = self._within_reach(self._token_count(prompt, max_tokens))
+        lookup = pb.Lookup(keys=self._joined_keys(prompt, 0, tokens // self.block_tokens))
+        lookup.retention.extend(encode_retention(retention))
+        lookup.lease_s = check_timeout(lease_timeout)
         if isinstance(prompt, Prompt):
-            call.root = prompt.key(0)
-        future: TransferFuture[Lease] = self._caller.new_future()
-        read = partial(self._take_hit, prompt, most, call, timeout, future)
-        return self._send(pb.CacheRequest(lookup=call), read, timeout, future=future)
+            lookup.root = prompt.key(0)
+        future: TransferFuture[Lease] = self._core.new_future()
+        decode = partial(self._on_lookup_result, prompt, tokens, lookup, timeout, future)
+        return self._send(pb.CacheRequest(lookup=lookup), decode, timeout, future=future)
 
     def store(
         self,
-        prompt: Keys,
+        prompt: PromptOrKeys,
         tables: Sequence[Table] | Table,
         *,
         first_block: int = 0,
@@ -118,139 +177,205 @@ class Cache:
         priority: int = 0,
         after: Synchronizes | None = None,
     ) -> TransferFuture[Stored]:
-        """Keep the full blocks of the first `max_tokens`, and with `partial_block` the rest.
+        """Copy a prompt's blocks from the engine's pool into the cache, skipping those it has.
 
-        Those before `first_block` are left out, though `tables` start at position 0.
-        `replaces` is the length in tokens that it was last stored at, with a partial block.
-        Blocks further into the prompt than a lookup reaches are counted as declined.
-        The engine must leave its blocks as they are until the future has settled.
+        The engine must not change these blocks until the future has settled.
+
+        Args:
+            prompt: The prompt, or its blocks' digests.
+            tables: The engine's block table for each layer group, or just the table if there is
+                one layer group. Tables start at position 0, whatever `first_block` is.
+            first_block: Leave out the blocks before this position.
+            max_tokens: Store only this many leading tokens.
+            partial_block: Also store a last block that is only partly filled.
+            replaces: The length in tokens at which this prompt was last stored with a partial
+                block. That block is removed once this store has succeeded.
+            retention: Eviction priorities for the blocks; see `Retention`.
+            timeout: The call's deadline, in seconds from now.
+            priority: From -100 to 100. Higher goes first.
+            after: A CUDA event or stream to wait for before the blocks are read.
+
+        Returns:
+            A future of the counts of blocks. Blocks that lie further into the prompt than a lookup
+            reaches are counted as declined.
         """
-        tokens = self._most_tokens(prompt, max_tokens)
-        tokens -= 0 if partial_block else tokens % self.block_tokens
-        most = tokens // self.block_tokens
-        first = check_whole(first_block, f"for {tokens} tokens, first_block", most=most)
-        tables, too_far = as_tables(tables, len(self.layer_groups)), 0
-        if tokens > (reach := self._within_reach(tokens)):
-            positions = -(-tokens // self.block_tokens)
-            too_far = count_blocks(tables, max(first, self._max_blocks), positions)
-            tokens, first = reach, min(first, self._max_blocks)
-        full, rest = divmod(tokens, self.block_tokens)
-        tail = self._tail_key(prompt, tokens)
-        end = full + bool(tail)
+        block_tokens = self.block_tokens
+        tokens = self._token_count(prompt, max_tokens)
+        if not partial_block:
+            tokens -= tokens % block_tokens
+        first = check_whole(
+            first_block, f"for {tokens} tokens, first_block", most=tokens // block_tokens
+        )
+        tables = as_tables(tables, len(self.layer_groups))
+
+        unreachable_blocks = 0
+        reachable_tokens = self._within_reach(tokens)
+        if tokens > reachable_tokens:
+            positions = (tokens + block_tokens - 1) // block_tokens
+            first_unreachable = max(first, self._max_lookup_blocks)
+            unreachable_blocks = count_blocks(tables, first_unreachable, positions)
+            tokens, first = reachable_tokens, min(first, self._max_lookup_blocks)
+
+        full_blocks, partial_tokens = divmod(tokens, block_tokens)
+        partial_key = self._partial_block_key(prompt, tokens)
+        end = full_blocks + bool(partial_key)
         # The key before the first block tells the leader which prompt these blocks continue.
-        start = first - 1 if 0 < first < end else first
-        call = pb.Store(first_block=start, keys=self._keys(prompt, start, full), pool=self.pool)
-        if tail:
+        first_key = first - 1 if 0 < first < end else first
+        keys = self._joined_keys(prompt, first_key, full_blocks)
+        store = pb.Store(first_block=first_key, keys=keys, pool=self.pool)
+        if partial_key:
             assert isinstance(prompt, Prompt)
-            call.keys += tail
-            call.tail_tokens, call.tail_parent = rest, prompt.key(tokens - rest)
-        call.tables.extend(encode(tables, first, end))
-        call.retention.extend(encode_retention(retention))
-        call.replaces = self._tail_key(prompt, min(check_whole(replaces, "replaces"), tokens))
-        read = partial(_stored, too_far)
-        return self._send(pb.CacheRequest(store=call), read, timeout, priority, after=after)
+            store.keys += partial_key
+            store.tail_tokens = partial_tokens
+            store.tail_parent = prompt.key(tokens - partial_tokens)
+        store.tables.extend(encode_tables(tables, first, end))
+        store.retention.extend(encode_retention(retention))
+        replaced_tokens = min(check_whole(replaces, "replaces"), tokens)
+        store.replaces = self._partial_block_key(prompt, replaced_tokens)
+        decode = partial(_decode_stored, unreachable_blocks)
+        return self._send(pb.CacheRequest(store=store), decode, timeout, priority, after=after)
 
     def refresh(
-        self, prompt: Keys, *, max_tokens: int | None = None
+        self, prompt: PromptOrKeys, *, max_tokens: int | None = None
     ) -> TransferFuture[TransferResult]:
-        """Mark it as just used. One that was stored in pieces would else lose its head first."""
-        most = self._within_reach(self._most_tokens(prompt, max_tokens))
-        keys = self._keys(prompt, 0, most // self.block_tokens)
+        """Mark the cached blocks of a prompt, or of its first `max_tokens`, as just used.
+
+        Call it after storing a prompt in several pieces. Otherwise the first piece is the oldest,
+        and is evicted before the later pieces that depend on it.
+        """
+        tokens = self._within_reach(self._token_count(prompt, max_tokens))
+        keys = self._joined_keys(prompt, 0, tokens // self.block_tokens)
         request = pb.CacheRequest(lookup=pb.Lookup(keys=keys, refresh_only=True))
         return self._send(request, decode_result, DEFAULT_TIMEOUT_S)
 
     def sequence(
         self, prompt: Prompt, reused: int = 0, *, retention: Retentions = ()
     ) -> TrackedSequence:
-        """Follow a running sequence, and store its blocks as they fill. `reused` is the
-        `good_tokens` of its load."""
+        """Return a `TrackedSequence`, which stores a running sequence's blocks as they fill.
+
+        Args:
+            prompt: The sequence's tokens so far.
+            reused: How many of them came from the cache: the `good_tokens` of their load.
+            retention: Eviction priorities for the blocks; see `Retention`.
+        """
         return TrackedSequence(self, prompt, reused, retention)
 
     def reset(self, *, timeout: float = DEFAULT_TIMEOUT_S) -> TransferFuture[TransferResult]:
-        """Empty the group's cache for good, for everyone who uses it."""
+        """Permanently empty the group's cache, for all its users, and end its leases and stores."""
         return self._send(pb.CacheRequest(reset=pb.Reset()), decode_result, timeout)
 
-    def _take_hit(
+    def _on_lookup_result(
         self,
-        prompt: Keys,
-        most_tokens: int,
-        call: pb.Lookup,
+        prompt: PromptOrKeys,
+        max_tokens: int,
+        lookup: pb.Lookup,
         timeout_s: float,
         future: TransferFuture[Lease],
         result: transfer_pb2.TransferResult,
     ) -> Lease | None:
-        """Make the lease, or look again if a partly filled block might lengthen the hit.
+        """Return the lease, or None after sending a second lookup that will complete `future`.
 
-        Only the prompt's owner can tell whether such a block is its own.
+        The leader may have partial blocks that would lengthen the hit. It has no tokens, so it
+        sends only their positions and lengths as hints. The second lookup has the prompt's own keys
+        at those places, for the leader to compare.
         """
-        found = Lease(self, result.cache)
+        lease = Lease(self, result.cache)
         if not isinstance(prompt, Prompt):
-            return found
+            return lease
         for hint in result.cache.hints:
-            if (end := hint.position * self.block_tokens + hint.tokens) <= most_tokens:
-                call.tails.add(position=hint.position, tokens=hint.tokens, key=prompt.key(end))
-        if not call.tails:
-            return found
-        with found:
-            self._send(pb.CacheRequest(lookup=call), self._lease, timeout_s, future=future)
+            end = hint.position * self.block_tokens + hint.tokens
+            if end <= max_tokens:
+                lookup.tails.add(position=hint.position, tokens=hint.tokens, key=prompt.key(end))
+        if not lookup.tails:
+            return lease
+        # The first lease is released after the second lookup, so the hit stays pinned in between.
+        with lease:
+            self._send(pb.CacheRequest(lookup=lookup), self._decode_lease, timeout_s, future=future)
         return None
 
-    def _lease(self, result: transfer_pb2.TransferResult) -> Lease:
+    def _decode_lease(self, result: transfer_pb2.TransferResult) -> Lease:
         return Lease(self, result.cache)
 
-    def _within_reach(self, tokens: int) -> int:
-        """How many of a prompt's first `tokens` a lookup can ask for."""
-        return min(tokens, self._max_blocks * self.block_tokens)
+    def _decode_loaded(self, result: transfer_pb2.TransferResult) -> Loaded:
+        return Loaded(self._tokens_in(result.cache), decode_result(result))
 
-    def _tail_key(self, prompt: Keys, tokens: int) -> bytes:
-        partial = tokens > 0 and tokens % self.block_tokens
-        return prompt.key(tokens) if partial and isinstance(prompt, Prompt) else b""
-
-    def _loaded(self, result: transfer_pb2.TransferResult) -> Loaded:
-        return Loaded(self._tokens(result.cache), decode_result(result))
-
-    def _tokens(self, result: pb.CacheResult) -> int:
+    def _tokens_in(self, result: pb.CacheResult) -> int:
         return result.blocks * self.block_tokens + result.tail_tokens
 
-    def _most_tokens(self, prompt: Keys, most: int | None) -> int:
-        if not (isinstance(prompt, Prompt) or is_list(prompt)):
-            raise InvalidRequest(f"give a Prompt, or a list of digests, not {prompt!r:.40}")
-        whole = len(prompt) * (1 if isinstance(prompt, Prompt) else self.block_tokens)
-        return whole if most is None else min(check_whole(most, "max_tokens"), whole)
+    def _within_reach(self, tokens: int) -> int:
+        """Return how many of a prompt's first `tokens` fit in one lookup."""
+        return min(tokens, self._max_lookup_blocks * self.block_tokens)
 
-    def _keys(self, prompt: Keys, first: int, end: int) -> bytes:
+    def _token_count(self, prompt: PromptOrKeys, max_tokens: int | None) -> int:
+        """Check both arguments, and return the prompt's length in tokens, up to `max_tokens`."""
+        if isinstance(prompt, Prompt):
+            length = len(prompt)
+        elif is_list(prompt):
+            length = len(prompt) * self.block_tokens
+        else:
+            raise InvalidRequest(
+                f"prompt must be a Prompt or a list of digests, not {prompt!r:.40}"
+            )
+        return length if max_tokens is None else min(check_whole(max_tokens, "max_tokens"), length)
+
+    def _joined_keys(self, prompt: PromptOrKeys, first: int, end: int) -> bytes:
+        """Return the concatenated keys of the full blocks in `range(first, end)`."""
         if not isinstance(prompt, Prompt):
             return join_keys(prompt[first:end])
         if prompt.block_tokens != self.block_tokens:
-            raise InvalidRequest(f"the cache's blocks have {self.block_tokens} tokens")
+            raise InvalidRequest(
+                f"the cache's blocks have {self.block_tokens} tokens, and this prompt's have"
+                f" {prompt.block_tokens}. Create the prompt with cache.prompt()"
+            )
         return b"".join(prompt.keys[first:end])
+
+    def _partial_block_key(self, prompt: PromptOrKeys, tokens: int) -> bytes:
+        """Return the key of the partial block that ends the first `tokens`, or b"" for none.
+
+        A list of digests has keys only for full blocks.
+        """
+        if tokens % self.block_tokens and isinstance(prompt, Prompt):
+            return prompt.key(tokens)
+        return b""
 
     def _send(
         self,
         request: pb.CacheRequest,
-        read: Callable[[transfer_pb2.TransferResult], T | None],
+        decode: ResultDecoder[T],
         timeout_s: float,
         priority: int = 0,
         future: TransferFuture[T] | None = None,
         after: Synchronizes | None = None,
     ) -> TransferFuture[T]:
         request.group = self.group
+        # Every request has the spec, so that the leader can reopen a cache that a restart closed.
         request.spec.CopyFrom(self._spec)
-        pools = tuple(filter(None, (request.load.pool, request.store.pool)))
-        return self._caller.call(
-            request, read, timeout_s, priority, self.group, pools, future, after
+        # Only a load or a store touches the engine's blocks.
+        pool = request.load.pool or request.store.pool
+        pools = (pool,) if pool else ()
+        return self._core.send_request(
+            request, decode, timeout_s, priority, self.group, pools, future, after
         )
 
 
 class Lease:
-    """Made by `Cache.lookup`: a hit, pinned until it runs out or is released, as by `with`."""
+    """Made by `Cache.lookup`: a cache hit whose blocks are pinned, so that they can be loaded.
+
+    The blocks stay pinned until the lease is released or expires. Leaving a `with` block releases
+    it. A miss is a lease of zero tokens, which can be loaded and released like any other.
+
+    Attributes:
+        tokens: The length of the hit in tokens.
+        blocks: The length of the hit in blocks, including a partial last block.
+        needed: For each layer group, the range of positions that it needs and that can be loaded.
+    """
 
     def __init__(self, cache: Cache, hit: pb.CacheResult) -> None:
-        self.tokens = cache._tokens(hit)
-        self.blocks = hit.blocks + bool(hit.tail_tokens)  # a partly filled one too
-        # For each layer group, the positions that it needs, and that can be loaded.
+        self.tokens = cache._tokens_in(hit)
+        self.blocks = hit.blocks + bool(hit.tail_tokens)
         self.needed = tuple(range(first, self.blocks) for first in hit.needed_from)
-        self._cache, self._name = cache, hit.lease
+        self._cache = cache
+        self._lease_id = hit.lease  # The id is zero for a miss.
 
     def __repr__(self) -> str:
         return f"<Lease of {self.tokens} tokens>"
@@ -265,29 +390,53 @@ class Lease:
         priority: int = LOAD_PRIORITY,
         after: Synchronizes | None = None,
     ) -> TransferFuture[Loaded]:
-        """Fill the engine's blocks from `first_block` to before `end_block`, or the hit's end.
+        """Copy the hit, or a part of it, from the cache into the engine's blocks.
 
-        `tables` start at position 0. If it fails, the error's `good_tokens` says what is usable.
+        Args:
+            tables: The engine's block table for each layer group, or just the table if there is
+                one layer group. Tables start at position 0, whatever `first_block` is, and must
+                have PLACEHOLDER at the loaded positions that are outside `needed`.
+            first_block: The first position to load. The engine has the blocks before it.
+            end_block: The position to stop before. By default, the end of the hit.
+            timeout: The call's deadline, in seconds from now.
+            priority: From -100 to 100. Higher goes first.
+            after: A CUDA event or stream to wait for before the blocks are written.
+
+        Returns:
+            A future of the result. If the load fails, the error's `good_tokens` is the length of
+            the prefix that the engine can still use. The error is LeaseEnded if the lease was
+            released or has expired.
+
+        Raises:
+            InvalidRequest: The range is not within the hit, or a table is too short.
         """
-        cache, first = self._cache, check_whole(first_block, "first_block")
+        cache = self._cache
+        first = check_whole(first_block, "first_block")
         end = self.blocks if end_block is None else check_whole(end_block, "end_block")
         if not first <= end <= self.blocks:
-            raise InvalidRequest(f"a hit of {self.blocks} blocks has no part {first} to {end}")
-        encoded = encode(as_tables(tables, len(cache.layer_groups)), first, end)
-        if not self._name:
-            return cache._caller.ended_future(Loaded(0, TransferResult()))
-        call = pb.Load(lease=self._name, pool=cache.pool, tables=encoded, first_block=first)
+            raise InvalidRequest(
+                f"first_block={first} and end_block={end} are not a range within this hit of"
+                f" {self.blocks} blocks"
+            )
+        encoded = encode_tables(as_tables(tables, len(cache.layer_groups)), first, end)
+        if not self._lease_id:
+            return cache._core.completed_future(Loaded(0, TransferResult()))
+        load = pb.Load(lease=self._lease_id, pool=cache.pool, tables=encoded, first_block=first)
         return cache._send(
-            pb.CacheRequest(load=call), cache._loaded, timeout, priority, after=after
+            pb.CacheRequest(load=load), cache._decode_loaded, timeout, priority, after=after
         )
 
     def release(self) -> TransferFuture[TransferResult]:
-        """It may be repeated. Loads that were asked for go on."""
-        request = pb.CacheRequest(release=pb.Release(lease=self._name))
-        with contextlib.suppress(KvferryError):  # closed or too busy to say: it will run out
-            if self._name:
+        """Unpin the blocks. Loads that have been submitted go on, and releasing again is harmless.
+
+        It never raises, and the future need not be waited for.
+        """
+        if self._lease_id:
+            request = pb.CacheRequest(release=pb.Release(lease=self._lease_id))
+            # If the client is closed or cannot send, the lease expires by itself.
+            with contextlib.suppress(KvferryError):
                 return self._cache._send(request, decode_result, DEFAULT_TIMEOUT_S)
-        return self._cache._caller.ended_future(TransferResult())
+        return self._cache._core.completed_future(TransferResult())
 
     def __enter__(self) -> Self:
         return self
@@ -296,6 +445,7 @@ class Lease:
         self.release()
 
 
-def _stored(too_far: int, result: transfer_pb2.TransferResult) -> Stored:
+def _decode_stored(unreachable_blocks: int, result: transfer_pb2.TransferResult) -> Stored:
     counts = result.cache
-    return Stored(counts.stored, counts.skipped, counts.declined + too_far, decode_result(result))
+    declined = counts.declined + unreachable_blocks
+    return Stored(counts.stored, counts.skipped, declined, decode_result(result))

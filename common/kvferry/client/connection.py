@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from kvferry.client.resources import out_of_descriptors, start_thread
+from kvferry.client.os_resources import out_of_descriptors, start_thread
 from kvferry.errors import KvferryError, LeaderLost, LimitExceeded, clone_error
 from kvferry.protocol.channels import Endpoint
 from kvferry.protocol.retry import Retry
@@ -20,8 +20,8 @@ from kvferry.v1.transfer_pb2 import GetStateRequest, GetStateResponse, GroupStat
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 from kvferry.validation import limits
 
-_PATH = "/kvferry.v1.TransferService/Session"
-# What a leader gets, beyond the time it may take to notice a lost worker, to say so.
+_SESSION_METHOD = "/kvferry.v1.TransferService/Session"
+# The leader may need a heartbeat timeout to notice a lost worker, and gets this long to report it.
 _ANSWER_MARGIN_S = 1.0
 _DESCRIPTORS_TO_START_GRPC = 8
 
@@ -30,45 +30,57 @@ def keep_grpc_running(address: str) -> grpc.Channel:
     """Start gRPC, and keep it running until the returned channel, which never connects, is closed.
 
     gRPC shuts down with its last channel, and aborts the process if it finds no free descriptor
-    when it starts again. So it must not shut down between two tries at reaching the leader.
+    when it starts. So this checks for free descriptors first, and the channel prevents a shutdown
+    between two connection attempts.
     """
-    with ExitStack() as spare:
+    with ExitStack() as probes:
         try:
             for _ in range(_DESCRIPTORS_TO_START_GRPC):
-                spare.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+                probes.callback(os.close, os.open(os.devnull, os.O_RDONLY))
         except OSError as error:
             raise out_of_descriptors(error) from None
     return grpc.insecure_channel(address)
 
 
 class Connection:
-    """One try at reaching the leader. Its epoch is zero until the leader has welcomed it."""
+    """One attempt at connecting to the leader, and the connection that results.
+
+    It owns the channel, which carries the session's stream and all other RPCs. It is never
+    reconnected: `Session` replaces it. The session's lock guards changes to `epoch`, `heartbeat`
+    and `error`.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.channel = endpoint.dial()
+        self.channel = endpoint.connect()
         self.metadata = endpoint.metadata
         self._stub = TransferServiceStub(self.channel)
-        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # wakes the sending thread
+        # Putting an item here wakes the thread that sends the session's calls.
+        self.sender_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # The leader's epoch, which is zero until its welcome message has arrived.
         self.epoch = 0
-        self.dialled_at = time.monotonic()
-        self.silence = HeartbeatTimer(limits.DEFAULT_HEARTBEAT_TIMEOUT_S, self.dialled_at)
-        self.lost: KvferryError | None = None
-        self._workers: dict[str, frozenset[WorkerProcess]] = {}  # by group, as last seen whole
-        self._groups_to_ask_about: set[str] = set()
+        self.opened_at = time.monotonic()
+        self.heartbeat = HeartbeatTimer(limits.DEFAULT_HEARTBEAT_TIMEOUT_S, self.opened_at)
+        # Why the connection was lost, once it has been.
+        self.error: KvferryError | None = None
+        # The worker processes of each group that had all its ranks when it was last seen.
+        # `settlement` compares them with a later leader's, to find workers that were replaced.
+        self._workers_by_group: dict[str, frozenset[WorkerProcess]] = {}
+        self._groups_to_refresh: set[str] = set()
 
     @property
-    def patience_s(self) -> float:
-        """How long after a deadline the leader's answer may still come."""
-        return self.silence.timeout_s + _ANSWER_MARGIN_S
+    def answer_grace_s(self) -> float:
+        """How long after a call's deadline the leader's answer may still arrive."""
+        return self.heartbeat.timeout_s + _ANSWER_MARGIN_S
 
-    def open(self, requests: Iterator[bytes]) -> Iterator[SessionResponse]:
-        session = self.channel.stream_stream(_PATH, bytes, SessionResponse.FromString)
+    def open_stream(self, requests: Iterator[bytes]) -> Iterator[SessionResponse]:
+        """Start the Session RPC with requests that are already encoded. Return its responses."""
+        session = self.channel.stream_stream(_SESSION_METHOD, bytes, SessionResponse.FromString)
         return session(requests, metadata=self.metadata)
 
     def close_in_background(self) -> None:
         """Close a channel on which gRPC could not start a thread, once threads can be started.
 
-        Closing such a channel may wait for ever for that thread, and so may dropping it.
+        Closing such a channel may wait forever for the missing thread, and so may dropping it.
         """
         for _ in Retry():
             with suppress(LimitExceeded):
@@ -76,64 +88,75 @@ class Connection:
                 return
 
     @contextmanager
-    def calling(self, touches_blocks: bool = False) -> Iterator[TransferServiceStub]:
-        """For calls beside the stream. They end with it, so silence is noticed for them too."""
+    def rpc(self, touches_blocks: bool = False) -> Iterator[TransferServiceStub]:
+        """Yield the stub for making an RPC, and turn gRPC's errors into kvferry errors.
+
+        The RPC shares the session's channel, so a heartbeat timeout ends it too. With
+        `touches_blocks`, losing the connection gives an unsettled error.
+        """
         try:
             yield self._stub
         except grpc.RpcError as error:
-            # A failed call raises itself, so its traceback would keep it and every caller's frame.
+            # A failed call raises itself, so its traceback would form a cycle that keeps the frame
+            # of every caller alive.
             error.__traceback__ = None
-            raise self._explain(error, touches_blocks) from None
-        except ValueError:  # from a closed channel
-            if self.lost is None:
+            raise self._convert_error(error, touches_blocks) from None
+        except ValueError:  # gRPC raises this for an RPC on a closed channel.
+            if self.error is None:
                 raise
-            raise clone_error(self.lost) from None
+            raise clone_error(self.error) from None
 
     def get_state(self, group: str, timeout_s: float) -> GetStateResponse:
-        with self.calling() as stub:
+        """Ask the leader for the state of `group`, or of all groups if it is empty."""
+        with self.rpc() as stub:
             request = GetStateRequest(group=group)
             state = stub.GetState(request, timeout=timeout_s, metadata=self.metadata)
-        self._note_workers(state)
+        self._record_workers(state)
         return state
 
     def workers_of(self, group: str) -> frozenset[WorkerProcess]:
-        """The group's workers as last seen. If none are known, `ask_about_workers` finds out."""
-        workers = self._workers.get(group, frozenset())
-        if not workers and len(self._groups_to_ask_about) < limits.GROUPS.maximum:
-            self._groups_to_ask_about.add(group)
+        """Return a group's workers as last seen. If none are known, schedule a refresh."""
+        workers = self._workers_by_group.get(group, frozenset())
+        if not workers and len(self._groups_to_refresh) < limits.GROUPS.maximum:
+            self._groups_to_refresh.add(group)
         return workers
 
     def forget_workers(self, group: str) -> None:
-        self._workers.pop(group, None)
+        self._workers_by_group.pop(group, None)
 
-    def ask_about_workers(self) -> None:
-        """Ask for the workers of one group that is in use, without waiting for the answer."""
+    def refresh_workers(self) -> None:
+        """Ask for the workers of one group that needs a refresh, without waiting for the answer."""
 
-        def take(call: Any) -> None:
+        def on_done(call: Any) -> None:
             if call.code() is grpc.StatusCode.OK:
-                self._note_workers(call.result())
+                self._record_workers(call.result())
 
-        if self._groups_to_ask_about:
-            request = GetStateRequest(group=self._groups_to_ask_about.pop())
-            with self.calling() as stub:
-                options: dict[str, Any] = {"timeout": self.patience_s, "metadata": self.metadata}
-                stub.GetState.future(request, **options).add_done_callback(take)
+        if self._groups_to_refresh:
+            request = GetStateRequest(group=self._groups_to_refresh.pop())
+            options: dict[str, Any] = {"timeout": self.answer_grace_s, "metadata": self.metadata}
+            with self.rpc() as stub:
+                stub.GetState.future(request, **options).add_done_callback(on_done)
 
-    def _note_workers(self, state: GetStateResponse) -> None:
+    def _record_workers(self, state: GetStateResponse) -> None:
         for group in state.groups:
             if len(group.workers) == group.ranks:
-                self._workers[group.name] = worker_processes(group)
+                self._workers_by_group[group.name] = worker_processes(group)
             else:
                 self.forget_workers(group.name)
 
-    def _explain(self, call: grpc.RpcError, touches_blocks: bool) -> KvferryError:
-        """The leader's own reason if it gave one, even if the connection has broken since."""
-        if stated := leader_error(call):
-            return stated
-        error = clone_error(self.lost) if self.lost else from_status(call)
-        error.settled = not (touches_blocks and (self.lost or isinstance(error, LeaderLost)))
+    def _convert_error(self, call: grpc.RpcError, touches_blocks: bool) -> KvferryError:
+        """Return the leader's own error if it sent one, even if the connection has since broken."""
+        if error_from_leader := leader_error(call):
+            return error_from_leader
+        error = clone_error(self.error) if self.error else from_status(call)
+        connection_lost = self.error is not None or isinstance(error, LeaderLost)
+        error.settled = not (touches_blocks and connection_lost)
         return error
 
 
 def worker_processes(group: GroupState) -> frozenset[WorkerProcess]:
-    return frozenset(WorkerProcess(w.rank, w.hostname, w.pid, w.socket_path) for w in group.workers)
+    """Return the identities of the processes that are a group's workers."""
+    return frozenset(
+        WorkerProcess(worker.rank, worker.hostname, worker.pid, worker.socket_path)
+        for worker in group.workers
+    )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from kvferry.client.block_tables import PLACEHOLDER, Change, Entry, read_change
 from kvferry.client.future import TransferFuture
-from kvferry.client.holding import Synchronizes, as_event
+from kvferry.client.stream_gate import Synchronizes, as_event
 from kvferry.errors import InvalidRequest
 from kvferry.types.layers import FullAttention, Retentions, SlidingWindow, as_retentions
 from kvferry.types.prompt import Prompt, as_tokens

@@ -1,6 +1,11 @@
-"""The places where protobuf's encoding is handled directly, because its objects are slow.
+"""Fast paths that read and write protobuf's wire encoding directly.
 
-They rest on one rule of that encoding: messages, when joined, read as one with all their fields.
+Protobuf's Python objects convert a repeated field one element at a time, which is too slow for
+millions of block ids. The functions here rely on three facts of the encoding instead:
+
+- A packed list of fixed32 values is a little-endian array, so numpy can read it in place.
+- Fields are serialized in the order of their numbers.
+- Encoded messages that are concatenated parse as one message with the fields of them all.
 """
 
 from collections import deque
@@ -10,16 +15,18 @@ from typing import Protocol, TypeVar
 import numpy as np
 from google.protobuf.message import Message
 
+from kvferry.v1 import types_pb2
 from kvferry.v1.cache_pb2 import BlockTable
-from kvferry.v1.types_pb2 import Blocks
 from kvferry.validation.ids import ID, Ids, Index
 
 Item = TypeVar("Item")
 
-_FEW_IDS = 8
+# Up to this many ids, iterating over the field is faster than serializing the message.
+_MAX_IDS_TO_ITERATE = 8
 _BATCH_BYTES = 1 << 20
 # Small batches keep every process of the pipeline busy at once, and its event loop responsive.
 _BATCH_ITEMS = 256
+_WIRE_TYPE_LENGTH_DELIMITED = 2
 
 
 class _NamedBlocks(Protocol):
@@ -28,48 +35,66 @@ class _NamedBlocks(Protocol):
     ids: Ids
 
 
-def write_blocks(message: Blocks, blocks: _NamedBlocks) -> None:
-    """Fill a Blocks message from the caller's `kvferry.Blocks`."""
+def write_blocks(message: types_pb2.Blocks, blocks: _NamedBlocks) -> None:
+    """Fill an empty Blocks message from the caller's `kvferry.Blocks`."""
     message.group, message.pool = blocks.group, blocks.pool
     write_ids(message, blocks.ids)
 
 
-def read_ids(blocks: Blocks) -> Index:
-    """A message's ids as one array. They are its last field, so they end its encoding."""
-    if (count := len(ids := blocks.ids)) <= _FEW_IDS:
+def write_ids(message: types_pb2.Blocks, ids: Ids) -> None:
+    """Append `ids` to the ids of a Blocks message."""
+    message.MergeFromString(_encode_field(types_pb2.Blocks.IDS_FIELD_NUMBER, ids.tobytes()))
+
+
+def read_ids(message: types_pb2.Blocks) -> Index:
+    """Return the ids of a Blocks message as an array."""
+    ids = message.ids
+    count = len(ids)
+    if count <= _MAX_IDS_TO_ITERATE:
         return np.fromiter(ids, np.intp, count)
-    blocks.DiscardUnknownFields()
-    encoded = blocks.SerializeToString()
+    # The ids are the last field, so they end the encoding once unknown fields are discarded.
+    message.DiscardUnknownFields()
+    encoded = message.SerializeToString()
     return np.frombuffer(encoded, ID, count, len(encoded) - ID.itemsize * count).astype(np.intp)
 
 
-def write_ids(blocks: Blocks, ids: Ids) -> None:
-    blocks.MergeFromString(_field(Blocks.IDS_FIELD_NUMBER, ids.tobytes()))
-
-
-def read_table(table: BlockTable) -> tuple[Index, Index]:
-    """Its positions and its ids. They must be as many, so each ends one half of its encoding."""
-    table.DiscardUnknownFields()
-    encoded, count = table.SerializeToString(), len(table.ids)
-    starts = (end - ID.itemsize * count for end in (len(encoded) // 2, len(encoded)))
-    positions, ids = (np.frombuffer(encoded, ID, count, start).astype(np.intp) for start in starts)
-    return positions, ids
-
-
 def make_table(positions: Ids, ids: Ids) -> BlockTable:
+    """Return a BlockTable message in which `ids[i]` is at `positions[i]`."""
     return BlockTable.FromString(
-        _field(BlockTable.POSITIONS_FIELD_NUMBER, positions.tobytes())
-        + _field(BlockTable.IDS_FIELD_NUMBER, ids.tobytes())
+        _encode_field(BlockTable.POSITIONS_FIELD_NUMBER, positions.tobytes())
+        + _encode_field(BlockTable.IDS_FIELD_NUMBER, ids.tobytes())
     )
 
 
+def read_table(table: BlockTable) -> tuple[Index, Index]:
+    """Return a BlockTable's positions and ids as arrays.
+
+    The caller must have checked that the two lists are equally long. Each of them then ends one
+    half of the encoding.
+    """
+    table.DiscardUnknownFields()
+    encoded = table.SerializeToString()
+    count = len(table.ids)
+    list_bytes = ID.itemsize * count
+    positions = np.frombuffer(encoded, ID, count, len(encoded) // 2 - list_bytes)
+    ids = np.frombuffer(encoded, ID, count, len(encoded) - list_bytes)
+    return positions.astype(np.intp), ids.astype(np.intp)
+
+
 def encode_item(item: Message) -> bytes:
-    """A stream's message that holds just `item`. Each of ours has its list as field 1."""
-    return _field(1, item.SerializeToString())
+    """Return the encoding of a stream message whose list holds only `item`.
+
+    Every message on the long-lived streams has its list of items as field 1. Concatenating the
+    results therefore gives one message with all the items.
+    """
+    return _encode_field(1, item.SerializeToString())
 
 
 def take_batch(queue: deque[Item], encode: Callable[[Item], bytes]) -> bytes:
-    """One message of the items at the front. It passes a mebibyte by less than one of them."""
+    """Remove items from the front of `queue`, and return them as one encoded stream message.
+
+    A batch ends with the item that takes it past the limit on bytes or on items.
+    """
     parts: list[bytes] = []
     size = 0
     while queue and size < _BATCH_BYTES and len(parts) < _BATCH_ITEMS:
@@ -78,9 +103,11 @@ def take_batch(queue: deque[Item], encode: Callable[[Item], bytes]) -> bytes:
     return b"".join(parts)
 
 
-def _field(number: int, content: bytes) -> bytes:
-    head, length = [number << 3 | 2], len(content)
+def _encode_field(number: int, content: bytes) -> bytes:
+    """Return a field numbered below 16: its tag, its length as a varint, and its content."""
+    header = [number << 3 | _WIRE_TYPE_LENGTH_DELIMITED]
+    length = len(content)
     while length > 0x7F:
-        head.append(length & 0x7F | 0x80)
+        header.append(length & 0x7F | 0x80)
         length >>= 7
-    return bytes([*head, length]) + content
+    return bytes([*header, length]) + content

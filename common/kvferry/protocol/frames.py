@@ -1,4 +1,9 @@
-"""Messages with file descriptors over a Unix socket, as proto/kvferry/v1/attach.proto describes."""
+"""Sends and receives messages with file descriptors on a Unix socket.
+
+Engines attach their memory to a worker this way. A frame is a header with the message's length and
+the number of descriptors, then one byte for each descriptor to carry it, then the message. See
+proto/kvferry/v1/attach.proto.
+"""
 
 import errno
 import os
@@ -15,7 +20,10 @@ _HEADER = struct.Struct("<II")
 
 @contextmanager
 def socket_address(path: Path) -> Iterator[str]:
-    """An address for `path` however deep its folder lies: the kernel takes only 107 bytes."""
+    """Yield an address with which to bind or connect to `path`, however long the path is.
+
+    The kernel limits a socket's address to 107 bytes, so the folder is named by a descriptor.
+    """
     folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"
@@ -24,6 +32,7 @@ def socket_address(path: Path) -> Iterator[str]:
 
 
 def send_frame(connection: socket.socket, message: bytes, descriptors: Sequence[int] = ()) -> None:
+    """Send one message with its descriptors. The caller's descriptors stay open."""
     connection.sendall(_HEADER.pack(len(message), len(descriptors)), socket.MSG_NOSIGNAL)
     for descriptor in descriptors:
         socket.send_fds(connection, [b"\0"], [descriptor], socket.MSG_NOSIGNAL)
@@ -32,8 +41,8 @@ def send_frame(connection: socket.socket, message: bytes, descriptors: Sequence[
 
 @contextmanager
 def receive_frame(connection: socket.socket) -> Iterator[tuple[bytes, list[int]]]:
-    """The next message and its descriptors, which are closed on leaving."""
-    length, count = _HEADER.unpack(_receive(connection, _HEADER.size))
+    """Yield the next message and its descriptors, and close the descriptors afterwards."""
+    length, count = _HEADER.unpack(_receive_exactly(connection, _HEADER.size))
     limits.MESSAGE_BYTES.check(length)
     limits.BUFFERS_PER_POOL.check(count)
     descriptors: list[int] = []
@@ -42,11 +51,11 @@ def receive_frame(connection: socket.socket) -> Iterator[tuple[bytes, list[int]]
             _, received, flags, _ = socket.recv_fds(connection, 1, 1)
             descriptors += received
             # The kernel drops a descriptor that this process has no room for. The rest of the
-            # frame is read all the same, so that its sender gets as far as reading the answer.
+            # frame is still read, so that the sender finishes sending and can read the error.
             dropped = not received and flags & socket.MSG_CTRUNC
             if len(received) != 1 and not dropped:
-                raise ConnectionError("a file descriptor did not arrive")
-        message = _receive(connection, length)
+                raise ConnectionError(f"a frame announced {count} descriptors, but one is missing")
+        message = _receive_exactly(connection, length)
         if len(descriptors) < count:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         yield message, descriptors
@@ -55,10 +64,11 @@ def receive_frame(connection: socket.socket) -> Iterator[tuple[bytes, list[int]]
             os.close(descriptor)
 
 
-def _receive(connection: socket.socket, length: int) -> bytes:
+def _receive_exactly(connection: socket.socket, length: int) -> bytes:
     data = bytearray()
     while len(data) < length:
-        if not (part := connection.recv(min(length - len(data), 1 << 20))):
+        part = connection.recv(min(length - len(data), 1 << 20))
+        if not part:
             raise ConnectionError("the other side closed the socket")
         data += part
     return bytes(data)

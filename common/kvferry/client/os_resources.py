@@ -1,7 +1,7 @@
-"""Starts the client's threads, and says what to do when the system has run out of something.
+"""Starts the client's threads, and builds the errors for running out of threads or descriptors.
 
-Whatever may wait for long gets a thread of its own. In a pool of fixed size, a few slow waits
-would hold up all the others.
+Anything that may wait for a long time gets its own thread. In a thread pool of fixed size, a few
+slow waits would block all the others.
 """
 
 import threading
@@ -11,7 +11,7 @@ from kvferry.errors import LimitExceeded
 
 
 def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
-    """Run `target` on a daemon thread, or raise LimitExceeded if the system has none to give."""
+    """Run `target` on a new daemon thread. Raise LimitExceeded if the system refuses the thread."""
     thread = threading.Thread(target=target, name=name, daemon=True)
     try:
         thread.start()
@@ -21,7 +21,7 @@ def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
 
 
 def out_of_threads(error: RuntimeError) -> LimitExceeded:
-    """The error for a thread that could not be started."""
+    """Return the error for a thread that could not be started."""
     return LimitExceeded(
         f"the client cannot start a thread ({error}); raise this process's limit on threads"
         " (ulimit -u, or the container's pids limit)",
@@ -30,7 +30,7 @@ def out_of_threads(error: RuntimeError) -> LimitExceeded:
 
 
 def out_of_descriptors(error: OSError) -> LimitExceeded:
-    """The error for a file or a socket that could not be opened."""
+    """Return the error for a file or a socket that could not be opened."""
     return LimitExceeded(
         f"the client cannot open a descriptor ({error.strerror}); raise this process's limit on"
         " open files (ulimit -n)",

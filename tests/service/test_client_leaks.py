@@ -1,4 +1,4 @@
-"""A client lets go of what it was given without the cycle collector, whatever happened."""
+"""A client frees its caller's objects without the cycle collector, even after a failure."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ import pytest
 import kvferry
 from kvferry import AsyncClient, Blocks, Client
 from kvferry_bench.footprint import footprint_of
-from tests.service.test_holding import Event
+from tests.service.test_stream_gate import Event
 from tests.support import BLOCK_BYTES, frozen, wait_until
 
 NOWHERE = Blocks("absent", [0])
@@ -56,11 +56,11 @@ def attach_that_is_refused(client, address, array):
 
 def async_write_that_is_refused(client, address, array):
     async def main():
-        async with AsyncClient(address) as waiting:
+        async with AsyncClient(address) as async_client:
             with contextlib.suppress(kvferry.KvferryError):
-                await waiting.write(NOWHERE, [array, array])
+                await async_client.write(NOWHERE, [array, array])
             with contextlib.suppress(kvferry.KvferryError):
-                await waiting.attach("host", array)
+                await async_client.attach("host", array)
 
     asyncio.run(main())
 
@@ -77,7 +77,7 @@ def async_write_that_is_refused(client, address, array):
         async_write_that_is_refused,
     ],
 )
-def test_a_call_keeps_nothing_of_its_callers(cluster, group, use):
+def test_a_call_keeps_no_reference_to_its_callers_objects(cluster, group, use):
     group.fill("device", [0])
     array = kvferry.shared_array((1, BLOCK_BYTES))
     with contextlib.suppress(kvferry.KvferryError):
@@ -115,7 +115,7 @@ def test_a_lookup_does_not_keep_its_prompt(new_group):
     wait_until(lambda: alive() is None, 10)
 
 
-def test_a_closed_attachment_and_a_cancelled_attach_let_go_of_their_memory(cluster, group):
+def test_a_closed_attachment_and_a_cancelled_attach_release_their_memory(cluster, group):
     arrays = [kvferry.shared_array((1, BLOCK_BYTES)) for _ in range(2)]
     alive = list(map(weakref.ref, arrays))
 

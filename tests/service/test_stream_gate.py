@@ -1,4 +1,4 @@
-"""Transfers that wait for an engine's stream."""
+"""Transfers that are held until a CUDA event has fired."""
 
 import threading
 from types import SimpleNamespace
@@ -10,11 +10,13 @@ from tests.support import BLOCK_BYTES
 
 
 class Event(threading.Event):
+    """A fake CUDA event, which fires when it is set."""
+
     def synchronize(self):
         assert self.wait(60)
 
 
-def test_it_keeps_its_place_holds_up_nothing_else_and_copies_what_was_written_later(
+def test_a_held_transfer_keeps_its_place_blocks_nothing_else_and_copies_what_was_written_later(
     group, engine_array
 ):
     engines, stream = [engine_array((1, BLOCK_BYTES)) for _ in range(2)], Event()
@@ -31,7 +33,7 @@ def test_it_keeps_its_place_holds_up_nothing_else_and_copies_what_was_written_la
     assert group.read("host", [1]) == [b"\t" * BLOCK_BYTES] * 2
 
 
-def test_it_ends_by_cancel_or_deadline_though_the_stream_hangs_or_fails(group, caplog):
+def test_a_held_transfer_ends_by_cancel_or_deadline_though_the_stream_hangs_or_fails(group, caplog):
     class Broken:
         def synchronize(self):
             raise RuntimeError("an illegal memory access")
@@ -52,7 +54,7 @@ def test_it_ends_by_cancel_or_deadline_though_the_stream_hangs_or_fails(group, c
 
 
 @pytest.mark.parametrize("record", ["record_event", "record"], ids=["torch", "CuPy"])
-def test_a_stream_is_waited_for_as_it_is_now_and_a_hung_one_holds_up_no_other(group, record):
+def test_a_stream_is_waited_for_as_it_is_now_and_a_hung_one_blocks_no_other(group, record):
     hung, mark = Event(), Event()
     stream = SimpleNamespace(
         wait_event=None, synchronize=hung.synchronize, **{record: lambda: mark}
