@@ -1,5 +1,20 @@
-"""kvferry as vLLM's KV connector; see docs/vllm.md."""
+"""kvferry as a KV connector for vLLM. docs/vllm.md says how to use it.
 
+Start at `connector`, which implements vLLM's interface and passes each call to one of two sides:
+
+- `scheduler_side` runs in vLLM's scheduler. It makes every lookup, load and store, and through
+  `disaggregation` every handoff between a prefill engine and a decode engine.
+- `worker_side` runs in each of vLLM's worker processes. It attaches that process's KV cache to a
+  kvferry worker, which does the copying. The two sides talk through the classes in `metadata`.
+
+In this package, a *rank* is one of vLLM's worker processes, and a *worker* is kvferry's daemon.
+Whatever is not specific to vLLM, such as reconnecting and fencing, is in `kvferry_engine`.
+"""
+
+from kvferry_engine.logs import use_logger
 from kvferry_vllm.connector import KvferryConnector
+
+# vLLM sets up handlers only for the loggers below its own.
+use_logger("vllm.kvferry")
 
 __all__ = ["KvferryConnector"]

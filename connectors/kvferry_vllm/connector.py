@@ -1,4 +1,4 @@
-"""vLLM's interface. It makes one of these in its scheduler, and one in each rank."""
+"""Implements vLLM's KV connector interface."""
 
 from typing import Any
 
@@ -8,115 +8,133 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from kvferry_vllm import memory, model
-from kvferry_vllm.link import Link
-from kvferry_vllm.messages import Greeting, News, Orders
-from kvferry_vllm.prompts import Prompts
-from kvferry_vllm.rank import Rank
-from kvferry_vllm.scheduling import Scheduling
+from kvferry_vllm.compatibility import check_supported
+from kvferry_vllm.memory import SharedMemoryMode
+from kvferry_vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
+from kvferry_vllm.scheduler_side import SchedulerSideConnector
 from kvferry_vllm.settings import Settings
+from kvferry_vllm.worker_side import WorkerSideConnector
 
 
 class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """vLLM's KV connector. It passes each call on to `Scheduling`, or in a rank to `Rank`."""
+    """The KV connector that vLLM loads. vLLM makes one in its scheduler, and one in each rank.
+
+    Each instance owns either a `SchedulerSideConnector` or a `WorkerSideConnector`, and passes
+    vLLM's calls on to it.
+    """
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings.read(self._kv_transfer_config.kv_connector_extra_config)
-        model.check_servable(vllm_config, kv_cache_config, self._settings)
-        self._to_close: list[Link | Rank | Scheduling] = []
+        check_supported(vllm_config, kv_cache_config, self._settings)
+        self._to_close: list[SchedulerSideConnector | WorkerSideConnector] = []
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        """Its memory has no CUDA IPC handle."""
+        """Return False, because the memory of sleep mode has no CUDA IPC handle to attach."""
         return False
 
     def shutdown(self) -> None:
+        """Disconnect from kvferry, and stop any private daemons."""
         while self._to_close:
             self._to_close.pop().close()
 
-    # In each rank
+    # Worker-side methods, which vLLM calls in each rank.
 
-    def get_mem_pool_context(self) -> memory.SharedZeros | None:
+    def get_mem_pool_context(self) -> SharedMemoryMode | None:
+        """Return the context in which vLLM allocates its KV cache. Only a CPU needs one."""
         on_cpu = self._vllm_config.device_config.device_type == "cpu"
-        return memory.SharedZeros() if on_cpu else None
+        return SharedMemoryMode() if on_cpu else None
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._rank = Rank(self._vllm_config, self._kv_cache_config, self._settings, kv_caches)
-        self._to_close.append(self._rank)
+        """Attach this rank's KV cache to its worker."""
+        self._worker_side = WorkerSideConnector(
+            self._vllm_config, self._kv_cache_config, self._settings, kv_caches
+        )
+        self._to_close.append(self._worker_side)
 
-    def get_handshake_metadata(self) -> Greeting:
-        return self._rank.greeting
+    def get_handshake_metadata(self) -> HandshakeMetadata:
+        """Return what the scheduler side needs to reach the same leader and pools."""
+        return self._worker_side.handshake
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        """vLLM hears of loads only from its ranks, so they repeat what the scheduler has seen."""
-        loaded = self._get_connector_metadata().loaded
-        failed = {name for name, arrived in loaded.items() if not arrived}
-        return KVConnectorTransferResults(finished_recving=set(loaded), failed_recving=failed)
+        """Report the loads that have ended.
 
-    def build_connector_worker_meta(self) -> News | None:
-        return self._rank.obey(self._get_connector_metadata())
+        The scheduler side sees a load end, but vLLM takes that news only from its ranks. So the
+        ranks repeat what the connector metadata says.
+        """
+        ended_loads = self._get_connector_metadata().ended_loads
+        failed = {request_id for request_id, succeeded in ended_loads.items() if not succeeded}
+        return KVConnectorTransferResults(finished_recving=set(ended_loads), failed_recving=failed)
 
-    def _leave_it_to_the_workers(self, *_: object, **__: object) -> None:
-        """They copy whole blocks, between steps, on the scheduler's word."""
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
+        """Return what this rank has to tell the scheduler side after a step, if anything."""
+        return self._worker_side.finish_step(self._get_connector_metadata())
 
-    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _leave_it_to_the_workers
+    def _do_nothing(self, *_: object, **__: object) -> None:
+        """Ignore a hook of the forward pass, since workers copy whole blocks outside of it."""
 
-    # In the scheduler
+    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _do_nothing
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Greeting]) -> None:
-        if hasattr(self, "_scheduling"):  # vLLM greets again whenever it wakes up
+    # Scheduler-side methods.
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, HandshakeMetadata]) -> None:
+        """Start the scheduler side, now that every rank has registered its KV cache."""
+        # vLLM repeats the handshake whenever it wakes up.
+        if hasattr(self, "_scheduler_side"):
             return
-        greeting, settings, cache = metadata[0], self._settings, self._kv_cache_config
-        spec = {
-            "block_tokens": model.block_tokens(cache),
-            "layer_groups": model.layer_groups(cache),
-        }
-        link = Link(settings.connect(greeting.private), settings.group, greeting, **spec)
-        self._to_close.append(link)
-        self._scheduling = Scheduling(
-            link,
-            Prompts(
-                greeting.identity, model.block_tokens(cache), model.hashes_media(self._vllm_config)
-            ),
+        self._scheduler_side = SchedulerSideConnector(
+            self._vllm_config,
+            self._kv_cache_config,
             self._kv_cache_manager,
-            len(metadata),
-            self._kv_transfer_config,
-            settings.handoff_timeout,
+            self._settings,
+            handshake=metadata[0],
+            ranks=len(metadata),
         )
-        self._to_close.append(self._scheduling)
+        self._to_close.append(self._scheduler_side)
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduling.add(request)
+        """Start the request's lookup, so that the answer is there when vLLM schedules it."""
+        self._scheduler_side.on_new_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduling.match(request, num_computed_tokens)
+        """Return how many more tokens can be loaded, and that any load is asynchronous."""
+        tokens = self._scheduler_side.count_loadable_tokens(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduling.allocated(request, blocks.blocks, num_external_tokens)
+        """Start loading into the blocks that vLLM has allocated for the request."""
+        self._scheduler_side.on_blocks_allocated(request, blocks.blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return self._scheduling.plan(scheduler_output.num_scheduled_tokens)
+    def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
+        """Plan the stores of the step that is about to run, and return the ranks' metadata."""
+        return self._scheduler_side.plan_step(scheduler_output.num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if news := connector_output.kv_connector_worker_meta:
-            self._scheduling.hear(news)
+        """Act on what the ranks have reported after a step."""
+        if metadata := connector_output.kv_connector_worker_meta:
+            self._scheduler_side.on_worker_metadata(metadata)
 
     def request_finished_all_groups(
         self, request: Any, block_ids: Any
     ) -> tuple[bool, dict[str, Any] | None]:
-        """Its blocks may go at once, since jobs hold their own."""
-        return False, self._scheduling.finish(request)
+        """End the request, and return the `kv_transfer_params` of its response.
+
+        vLLM may free the request's blocks at once, since each transfer has pinned those it needs.
+        """
+        return False, self._scheduler_side.on_request_finished(request)
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduling.jobs.will_free_blocks()
+        """Return whether blocks will be free so soon that vLLM should wait and not preempt."""
+        return self._scheduler_side.will_free_blocks_soon()
 
     def has_pending_push_work(self) -> bool:
-        return len(self._scheduling.jobs) > 0
+        """Return whether vLLM must keep stepping, so that open transfers are seen to end."""
+        return self._scheduler_side.has_open_transfers()
 
     def reset_cache(self) -> bool:
-        self._scheduling.reset()
+        """Stop hitting the blocks that were stored so far. Other engines keep them."""
+        self._scheduler_side.reset()
         return True

@@ -1,4 +1,8 @@
-"""What a prefill engine tells a decode engine, in `kv_transfer_params`."""
+"""The transfer parameters that a prefill engine sends a decode engine, in `kv_transfer_params`.
+
+Engines of different releases exchange these parameters, so their names and order are fixed. This
+file does not import vLLM, or any module that does, so that the release tests can run it alone.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,43 +15,65 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from kvferry import Prompt
 
 
-def wants(request: Any, flag: str) -> bool:
-    return isinstance(params := request.kv_transfer_params, dict) and bool(params.get(flag))
+def has_flag(request: Any, flag: str) -> bool:
+    """Return whether `flag` is set in the request's `kv_transfer_params`."""
+    params = request.kv_transfer_params
+    return isinstance(params, dict) and bool(params.get(flag))
 
 
-def digest_of(prompt: Prompt) -> str:
-    """Of its every token, its salt and so its weights, its adapter and its media."""
+def prompt_digest(prompt: Prompt) -> str:
+    """Return a digest of the prompt's tokens, adapter, media and salt, which names the weights."""
     return prompt.key(len(prompt)).hex()
 
 
 class Handoff(BaseModel):
-    """For each layer group in turn, the blocks from its first position to the end are on offer."""
+    """Describes the blocks that a prefill engine has offered for one request.
 
+    The offer lists the layer groups one after another. For each it has the blocks from that group's
+    first position to the end of the prompt.
+    """
+
+    # A random value, which makes the handoff's id impossible to guess.
     secret: str = Field(pattern="^[0-9a-f]{32}$")
+    # The length of the prompt.
     tokens: NonNegativeInt
+    # Each layer group's first position. It is above zero where a sliding window has moved on.
     firsts: list[NonNegativeInt]
+    # The `prompt_digest`, with which the decode engine checks that it would compute the same KV.
     digest: str
-    was_reset: bool  # so its weights may have changed
+    # Whether the prefill engine's cache has been reset, so that its weights may have changed.
+    was_reset: bool
 
     @classmethod
-    def of(cls, request: Any) -> Self | None:
+    def from_request(cls, request: Any) -> Self | None:
+        """Return the handoff in a decode request's parameters, or None if there is no valid one."""
         with contextlib.suppress(ValidationError):
-            if wants(request, "do_remote_prefill"):
+            if has_flag(request, "do_remote_prefill"):
                 return cls.model_validate(request.kv_transfer_params.get("kvferry"))
         return None
 
     @property
     def id(self) -> str:
-        """Callers pass the parameters on. With any of them changed, nothing is found."""
+        """The name under which the leader knows the offer.
+
+        It is a digest of every field, so parameters that were altered on the way match no offer.
+        """
         return blake2b(self.model_dump_json().encode(), digest_size=24).hexdigest()
 
     def to_params(self) -> dict[str, Any]:
+        """Return the `kv_transfer_params` for the decode request."""
         return {"do_remote_prefill": True, "do_remote_decode": False, "kvferry": self.model_dump()}
 
-    def places(self, cells: Sequence[tuple[int, int]], block_tokens: int) -> list[int] | None:
-        """Of these layer groups and positions in the offer. None unless it has them all."""
-        end = -(-self.tokens // block_tokens)
-        if not all(g < len(self.firsts) and self.firsts[g] <= at < end for g, at in cells):
-            return None
-        starts = [0, *accumulate(end - first for first in self.firsts)]
-        return [starts[group] + at - self.firsts[group] for group, at in cells]
+    def indices_in_offer(
+        self, wanted: Sequence[tuple[int, int]], block_tokens: int
+    ) -> list[int] | None:
+        """Return the index in the offer of each wanted pair of a layer group and a position.
+
+        Return None if the offer lacks any of them.
+        """
+        end = -(-self.tokens // block_tokens)  # This rounds up.
+        for group, position in wanted:
+            if group >= len(self.firsts) or not self.firsts[group] <= position < end:
+                return None
+        group_starts = [0, *accumulate(end - first for first in self.firsts)]
+        return [group_starts[group] + position - self.firsts[group] for group, position in wanted]

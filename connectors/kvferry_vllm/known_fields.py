@@ -1,25 +1,26 @@
-"""Which fields of vLLM's configuration affect KV, as of vLLM 0.33.
+"""Lists which fields of vLLM's configuration affect KV, as of vLLM 0.33.
 
-A field that is not listed here counts, so a new one can cause misses but never a wrong hit. A
-choice of kernel or batch size that changes only rounding is harmless, since one engine's results
-already vary in that way from batch to batch.
+A field that is not listed here is treated as counted, so a new one can cause misses but never a
+wrong hit. A choice of kernel or batch size that changes only rounding is harmless, since one
+engine's results already vary in that way from batch to batch.
 """
 
 
 class Section:
-    """The fields of one config class. Each argument lists names, separated by white space."""
+    """Classifies the fields of one config class. Each argument is names separated by spaces."""
 
     def __init__(self, *, counted: str = "", covered: str = "", harmless: str = "") -> None:
-        # These can change KV, so they are part of the identity unless they have their default.
+        # Counted fields can change KV, so they are in the identity unless they have their default.
         self.counted = frozenset(counted.split())
-        # These can change KV too, but their effect is already in the digests of the model's files
-        # and config, in the format, or in the cache's layer groups.
+        # Covered fields can change KV too, but their effect is already in the digests of the
+        # model's files and config, in the format, or in the cache's layer groups.
         self.covered = frozenset(covered.split())
-        # These do not change the KV of any engine that is served.
+        # Harmless fields do not change the KV of any engine that the connector accepts.
         self.harmless = frozenset(harmless.split())
 
 
-# By path from VllmConfig. A nested config without an entry is classified whole, by its parent.
+# The keys are dotted paths from VllmConfig. A nested config without an entry of its own is
+# classified as a whole, as one field of its parent.
 SECTIONS = {
     # Mamba layers and weight transfer are refused at start, and pooling is not cached.
     # quant_config is built from the model's config and the settings of quantization.
@@ -120,7 +121,7 @@ SECTIONS = {
             safetensors_prefetch_block_size safetensors_prefetch_num_threads use_tqdm_on_load
         """,
     ),
-    # Some of these back ends quantize activations, and others do not.
+    # Some of these backends quantize activations, and others do not.
     "kernel_config": Section(
         counted="""
             linear_backend linear_backend_per_quant moe_backend monokernel
@@ -190,7 +191,7 @@ SECTIONS = {
             prefill_schedule_interval scheduler_reserve_full_isl stream_interval watermark
         """,
     ),
-    # Only methods without a draft model are served, and rejected tokens are never stored.
+    # Only methods without a draft model are accepted, and rejected tokens are never stored.
     "speculative_config": Section(
         harmless="""
             attention_backend code_revision disable_eagle_block_drop disable_lookahead_block_hashes

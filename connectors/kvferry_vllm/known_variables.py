@@ -1,10 +1,10 @@
-"""Which of the environment variables that vLLM 0.33 declares affect KV.
+"""Lists which of the environment variables that vLLM 0.33 declares affect KV.
 
-They are classified as `known_fields` classifies vLLM's configuration. One that vLLM declares and
-that is not listed here counts whenever it is set.
+Each is counted, covered or harmless, as `known_fields.Section` explains. A variable that vLLM
+declares and that is not listed here goes into the engine's identity whenever it is set.
 """
 
-# Each has its default beside it, because vLLM can only tell the value that a variable has now.
+# Each counted variable has its default beside it, because vLLM reports only the current value.
 COUNTED: dict[str, object] = {
     "VLLM_B12X_MOE_FP4_FORCE_A16": False,
     "VLLM_BATCH_INVARIANT": False,
@@ -67,7 +67,7 @@ COUNTED: dict[str, object] = {
     "VLLM_XPU_INC_WNA16_BACKEND": "auto",
 }
 
-# Their effect is in the format, or in the digests of the model's files.
+# The effect of these variables is already in the format, or in the digests of the model's files.
 COVERED = frozenset({"VLLM_KV_CACHE_LAYOUT", "VLLM_MLA_DISABLE", "VLLM_MODEL_REDIRECT_PATH"})
 
 _HARMLESS = """

@@ -1,8 +1,8 @@
-"""vLLM's KV cache as memory that can be attached. Its blocks are taken as opaque bytes."""
+"""Presents vLLM's KV cache as memory that a worker can attach, with each block as opaque bytes."""
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +10,11 @@ import torch
 from kvferry import Unsupported, shared_array
 
 
-class SharedZeros(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """While vLLM allocates its cache: zeroed bytes on the CPU come from shared memory."""
+class SharedMemoryMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Makes vLLM allocate a KV cache on the CPU in shared memory, which a worker can map.
+
+    vLLM allocates the cache as `torch.zeros` of int8, so that is the one call that is replaced.
+    """
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -23,32 +26,71 @@ class SharedZeros(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **kwargs)
 
 
-def as_blocks(layers: Iterable[Any], blocks: int) -> list[Any]:
-    """Views of blocks by bytes that cover every layer once, though layer groups overlay."""
+class _Span(NamedTuple):
+    """A contiguous range of block 0's bytes. Block n has the same range, n strides further on."""
+
+    block_stride: int
+    start: int
+    end: int
+
+
+def block_views(layers: Iterable[Any], num_blocks: int) -> list[Any]:
+    """Return byte tensors of shape (blocks, bytes) that cover the layers' KV exactly once.
+
+    The layers' own tensors cannot be attached, because those of different layer groups overlap.
+    """
     layers = list(layers)
-    if len({layer.untyped_storage().data_ptr() for layer in layers}) != 1:
-        raise Unsupported("kvferry needs all layers' KV in one allocation, as vLLM 0.33 has it")
-    joined: list[list[int]] = []
-    for stride, start, end in sorted({run for layer in layers for run in _runs(layer, blocks)}):
-        last = joined[-1] if joined else None
-        if last and last[0] == stride and start <= last[2] and end - last[1] <= stride:
-            last[2] = max(last[2], end)
-        else:
-            joined.append([stride, start, end])
-    whole = layers[0].new_empty(0, dtype=torch.uint8).set_(layers[0].untyped_storage())
-    return [whole.as_strided((blocks, end - at), (stride, 1), at) for stride, at, end in joined]
+    allocations = len({layer.untyped_storage().data_ptr() for layer in layers})
+    if allocations != 1:
+        raise Unsupported(
+            f"kvferry needs all layers' KV in one allocation, and this engine has {allocations}."
+            " Use vLLM 0.33, which makes one"
+        )
+    spans = _merge({span for layer in layers for span in _spans_of(layer, num_blocks)})
+    all_bytes = layers[0].new_empty(0, dtype=torch.uint8).set_(layers[0].untyped_storage())
+    return [
+        all_bytes.as_strided(
+            (num_blocks, span.end - span.start), (span.block_stride, 1), span.start
+        )
+        for span in spans
+    ]
 
 
-def _runs(layer: Any, blocks: int) -> Iterator[tuple[int, int, int]]:
-    """Of block 0: the stride between blocks, and where each run of its bytes starts and ends."""
-    size, parts = layer.element_size(), len(layer) // blocks  # a kernel may split a block
-    axes = zip((parts, *layer.shape[1:]), layer.stride(), strict=True)
-    length, steps = size, []
-    for stride, count in sorted((stride * size, count) for count, stride in axes if count > 1):
-        if stride == length:
-            length *= count
+def _merge(spans: Iterable[_Span]) -> list[_Span]:
+    """Join the spans that touch or overlap, as long as the result does not reach the next block."""
+    merged: list[_Span] = []
+    for span in sorted(spans):
+        if (
+            merged
+            and span.block_stride == merged[-1].block_stride
+            and span.start <= merged[-1].end
+            and span.end - merged[-1].start <= span.block_stride
+        ):
+            merged[-1] = merged[-1]._replace(end=max(merged[-1].end, span.end))
         else:
-            steps.append(range(0, count * stride, stride))
-    for position in itertools.product(*steps):
-        start = layer.storage_offset() * size + sum(position)
-        yield parts * layer.stride(0) * size, start, start + length
+            merged.append(span)
+    return merged
+
+
+def _spans_of(layer: Any, num_blocks: int) -> Iterator[_Span]:
+    """Yield the ranges of bytes that block 0 occupies in one layer's tensor."""
+    element_bytes = layer.element_size()
+    # An attention kernel may split each of vLLM's blocks into several rows of the first axis.
+    rows_per_block = len(layer) // num_blocks
+    block_shape = rows_per_block, *layer.shape[1:]
+    axes = sorted(
+        (stride * element_bytes, count)
+        for count, stride in zip(block_shape, layer.stride(), strict=True)
+        if count > 1
+    )
+    # From the innermost axis outwards, an axis either lengthens the span or repeats it after a gap.
+    span_bytes, offsets_by_axis = element_bytes, []
+    for stride, count in axes:
+        if stride == span_bytes:
+            span_bytes *= count
+        else:
+            offsets_by_axis.append(range(0, count * stride, stride))
+    block_stride = rows_per_block * layer.stride(0) * element_bytes
+    for offsets in itertools.product(*offsets_by_axis):
+        start = layer.storage_offset() * element_bytes + sum(offsets)
+        yield _Span(block_stride, start, start + span_bytes)

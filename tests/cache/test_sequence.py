@@ -1,4 +1,4 @@
-"""Following a sequence through decoding, pauses and resumptions."""
+"""How a TrackedSequence stores its blocks through decoding, pauses and preemptions."""
 
 from unittest import mock
 
@@ -10,7 +10,7 @@ from tests.support import BLOCKS
 
 
 def run_to(engine, sequence, tokens):
-    """Resume in fresh blocks, and compute up to so many tokens."""
+    """Resume the sequence in new blocks that hold its first `tokens`, and wait for any store."""
     tables = engine.compute(sequence.prompt, tokens)
     if future := sequence.step(tokens, tables, resumed=True):
         future.result()
@@ -45,7 +45,7 @@ def test_neither_a_refused_step_nor_another_sequence_changes_the_keys(engine):
 
 
 @pytest.mark.parametrize("refusals", [0, 1])
-def test_a_block_that_was_declined_goes_with_the_next(engine, refusals):
+def test_a_declined_block_is_stored_again_with_the_next_one(engine, refusals):
     engine = engine(2)
     engine.store(other := prompt_of(engine, 8, first=100))
     sequence = engine.cache.sequence(prompt := prompt_of(engine, 8))
@@ -58,7 +58,7 @@ def test_a_block_that_was_declined_goes_with_the_next(engine, refusals):
     assert (sequence.step(8).result().stored, engine.reuse(prompt)) == (2, 8)
 
 
-def test_a_plain_store_may_replace_a_partly_filled_block_too(engine):
+def test_a_plain_store_may_replace_a_partial_block_too(engine):
     engine = engine()
     for tokens in range(1, 5):
         engine.store(prompt := prompt_of(engine, tokens), partial_block=True, replaces=tokens - 1)
@@ -83,7 +83,7 @@ def test_decoding_sends_one_store_a_block_and_nothing_else(engine):
         assert lease.tokens == 1024
 
 
-def test_a_window_lets_go_of_old_blocks_after_storing_them(engine):
+def test_a_sliding_window_drops_old_blocks_after_storing_them(engine):
     engine = engine(layer_groups=[FullAttention(), SlidingWindow(12)])
     sequence = engine.cache.sequence(prompt := prompt_of(engine, 28))
     tables = engine.compute(prompt)
@@ -95,7 +95,7 @@ def test_a_window_lets_go_of_old_blocks_after_storing_them(engine):
     assert [engine.reuse(prompt_of(engine, tokens)) for tokens in (8, 28)] == [8, 28]
 
 
-def test_finishing_makes_a_head_outlive_its_tail(engine):
+def test_finishing_makes_the_first_blocks_outlive_the_last(engine):
     engine = engine(4)
     sequence = engine.cache.sequence(prompt := prompt_of(engine, 16))
     for tokens in (4, 8, 12, 16):
@@ -106,7 +106,7 @@ def test_finishing_makes_a_head_outlive_its_tail(engine):
 
 
 @pytest.mark.parametrize("pauses", [[1], [5], [6], [7], [8], [5, 7], [5, 5], [2, 11]])
-def test_a_partly_filled_block_is_reused_and_then_replaced(engine, pauses):
+def test_a_partial_block_is_reused_and_then_replaced(engine, pauses):
     engine = engine(BLOCKS)
     sequence = engine.cache.sequence(prompt := prompt_of(engine, 12))
     for tokens in pauses:

@@ -1,4 +1,4 @@
-"""The commands that a user of vLLM is given."""
+"""The commands that the manual gives to users of vLLM."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 from tests.support import ROOT, wait_until
-from tests.vllm.remote import MARKS, SMOL, running
+from tests.vllm.remote_engine import MARKS, SMOL, running
 
 pytestmark = MARKS
 ON_A_CPU = "--dtype float32 --enforce-eager --max-model-len 1024 --kv-cache-memory-bytes 256M"

@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 from kvferry import Client, Format, Prompt
 from kvferry_bench.vllm_engine import connector
 from kvferry_engine.local_cluster import LocalCluster
-from tests.vllm.remote import (
+from tests.vllm.remote_engine import (
     MARKS,
     B,
     Engine,
@@ -21,7 +21,7 @@ from tests.vllm.remote import (
     running,
     same,
     script,
-    settle,
+    wait_idle,
     write_model,
 )
 
@@ -29,7 +29,7 @@ pytestmark = MARKS
 PREFILL = json.dumps(connector(leader="127.0.0.1:1") | {"kv_role": "kv_producer"})
 DECODE = json.dumps(connector(leader="127.0.0.1:1", group="b") | {"kv_role": "kv_consumer"})
 ONLINE = "--dtype bfloat16 --quantization online --quantization-config "
-# Each is a command line, in which a leading NAME=value sets a variable. Folders are in MODELS.
+# Each case is a command line, in which a leading NAME=value sets a variable. Folders are in MODELS.
 SHARING = [
     "",
     "--model copy --served-model-name other --seed 5 --trust-remote-code",
@@ -112,7 +112,7 @@ def built(tiny):
         "touched": case("--model touched", touch="touched/model.safetensors"),
     }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with running(script("configs.py"), cwd=tiny.parent, **pipes) as process:
+    with running(script("build_configs.py"), cwd=tiny.parent, **pipes) as process:
         return json.loads(process.communicate(json.dumps(cases))[0])
 
 
@@ -129,6 +129,10 @@ def released(built):
 def test_every_setting_of_vllm_is_classified_exactly_once(built):
     assert built["survey"]["classified"] == built["survey"]["declared"]
     assert built["survey"]["listed defaults"] == built["survey"]["defaults"]
+
+
+def test_an_adapter_with_3d_weights_has_keys_of_its_own(built):
+    assert built["adapters"] == [[], ["3D"]]
 
 
 @pytest.mark.parametrize("line", SHARING)
@@ -149,7 +153,7 @@ def test_the_order_of_a_settings_keys_does_not_matter(identities):
     assert identities["reordered"] == identities["""--additional-config '{"a": 1, "b": [2]}'"""]
 
 
-def test_a_setting_that_nobody_has_classified_counts_unless_it_is_left_alone(identities, released):
+def test_a_setting_that_is_not_classified_counts_unless_it_has_its_default(identities, released):
     assert identities["later field"] == identities["later variable"] == released
     assert released not in (identities["later field, changed"], identities["later variable, set"])
 
@@ -162,7 +166,7 @@ def test_dummy_weights_share_nothing_with_the_real_ones_of_the_same_model_id(ide
     assert len({identities[name] for name in ("named", "named dummy", "named dummy, seeded")}) == 3
 
 
-def test_weights_that_change_while_the_engine_starts_are_not_believed(identities, released):
+def test_weights_that_change_while_the_engine_starts_are_not_shared(identities, released):
     assert identities["touched"] != released
 
 
@@ -188,7 +192,7 @@ def test_a_default_engine_stores_under_the_released_keys_and_format(
     name = json.dumps(["x", xxh3_128_hexdigest(digests.encode())])
     for lora, adapter in ((None, ""), (("x", 1, str(tiny / "a")), name)):
         run(engine, tokens, lora=lora)
-        settle(engine)
+        wait_idle(engine)
         found = client.locate(Prompt(tokens, B, salt=salt, adapter=adapter)).result()
         assert found == {"default": 4 * B}
     format = client.state().groups["default"].format

@@ -1,4 +1,4 @@
-"""SmolLM2 in a real vLLM, whose own prefix cache is off, against the same with no connector."""
+"""Compares SmolLM2 with and without the connector, in a real vLLM with its prefix cache off."""
 
 import itertools
 from collections import Counter
@@ -9,7 +9,7 @@ from kvferry import Client
 from kvferry_bench.vllm_engine import connector
 from kvferry_engine.local_cluster import Daemon, LocalCluster
 from tests.support import PORT, Group, frozen, metric, restart, wait_until
-from tests.vllm.remote import MARKS, B, Engine, prompt, same, settle
+from tests.vllm.remote_engine import MARKS, B, Engine, prompt, same, wait_idle
 
 pytestmark = MARKS
 LENGTHS = 1, B - 1, B, B + 1, 2 * B, 2 * B + 1
@@ -24,7 +24,7 @@ def plain():
 
 @pytest.fixture
 def case(plain):
-    """Makes a prompt that has never been seen, and gives its right output."""
+    """Make a prompt that no engine has seen, and return it with its correct output."""
 
     def make(length=150, **options):
         tokens = prompt(next(_seeds), length)
@@ -48,15 +48,15 @@ def started(service):
 
 @pytest.fixture
 def engine(started, service):
-    settle(started)
+    wait_idle(started)
     yield started
-    settle(started)
+    wait_idle(started)
     service[1].assert_drained()
 
 
 def store(engine, service, tokens):
     output = engine.generate(tokens)
-    settle(engine)
+    wait_idle(engine)
     service[1].assert_drained()
     return output
 
@@ -82,9 +82,7 @@ def test_prompts_around_the_block_size(engine, service, case, length):
     assert warm["cached"] == min(length // B * B, length - 1)
 
 
-def test_what_was_generated_is_hit_too_and_steps_between_blocks_send_nothing(
-    engine, service, plain
-):
+def test_generated_tokens_are_hit_too_and_steps_between_blocks_send_nothing(engine, service, plain):
     def calls():
         totals = service[1].state().cache
         return metric(
@@ -93,7 +91,7 @@ def test_what_was_generated_is_hit_too_and_steps_between_blocks_send_nothing(
 
     tokens, before = prompt("chat", B + 2), calls()
     turn = [*tokens, *engine.generate(tokens, new=2 * B)["tokens"], 7]
-    settle(engine)
+    wait_idle(engine)
     assert calls() == (before[0] + 3, before[1])
     answer = engine.generate(turn)
     assert (answer["cached"], same(answer, plain.generate(turn))) == (3 * B, True)
@@ -103,30 +101,31 @@ def test_salts_are_kept_apart(engine):
     tokens, hits = prompt("salted", B + 1), []
     for salt in ("a", "b", None, "a"):
         hits.append(engine.generate(tokens, salt=salt, new=1)["cached"])
-        settle(engine)
+        wait_idle(engine)
     assert hits == [0, 0, 0, B]
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["leader", "worker"])
-def test_a_kill_in_mid_run_costs_only_time_and_the_cache_is_picked_up_again(
+def test_killing_a_daemon_mid_run_costs_only_time_and_the_engine_reconnects(
     engine, service, case, victim
 ):
     (old, old_output), (new, new_output) = case(), case(new=B)
     store(engine, service, old)
     daemon = service[0].daemons[victim]
-    service[1].workers[0].freeze()  # so that a load and a store are under way
+    service[1].workers[0].freeze()  # This keeps a load and a store in flight.
     engine.add("loads", old)
     engine.add("stores", new, new=B)
-    wait_until(lambda: engine.facts()["loading"] and service[1].state().running == 2)
+    wait_until(lambda: engine.status()["loading"] and service[1].state().running == 2)
     daemon.kill()
     service[1].workers[0].thaw()
     outputs = engine.finish()
     assert same(outputs["loads"], old_output)
     assert same(outputs["stores"], new_output)
     assert same(engine.generate(old), old_output)
-    wait_until(lambda: engine.facts()["held"] == 0)  # with no leader, the worker's word is enough
+    # A fence needs no leader, so the blocks come back even if the leader is the victim.
+    wait_until(lambda: engine.status()["held"] == 0)
     restart(daemon)
-    wait_until(lambda: settle(engine) or engine.generate(old, new=1)["cached"])
+    wait_until(lambda: wait_idle(engine) or engine.generate(old, new=1)["cached"])
     again = engine.generate(old)
     assert (again["cached"], same(again, old_output)) == (4 * B, True)
 
@@ -139,18 +138,18 @@ def test_blocks_that_a_frozen_worker_may_touch_wait_for_it_and_the_rest_go_on(
     with frozen(service[1].workers[0]):
         engine.add("waits", old)
         engine.add("is aborted", old)
-        wait_until(lambda: engine.facts()["loading"] == 2)
+        wait_until(lambda: engine.status()["loading"] == 2)
         engine.abort("is aborted")
-        wait_until(lambda: not engine.facts()["linked"])
+        wait_until(lambda: not engine.status()["connected"])
         engine.add("goes on", new)
         wait_until(lambda: engine.step() == ["waits"])
-        assert engine.facts()["held"] == 2 * 4
+        assert engine.status()["held"] == 2 * 4
     outputs = engine.finish()
     assert same(outputs["waits"], old_output)
     assert same(outputs["goes on"], new_output)
 
 
-def test_a_frozen_leader_holds_up_no_request_for_long(engine, service, case):
+def test_a_frozen_leader_delays_no_request_for_long(engine, service, case):
     tokens, expected = case(B + 1)
     with frozen(service[0].leader):
         assert same(engine.generate(tokens), expected)
@@ -166,17 +165,19 @@ def test_a_damaged_disk_block_is_computed_again(engine, service, case):
     worker.kill()
     [data] = [f for f in worker.settings["disk_dir"].iterdir() if f.stat().st_size > 4 * size]
     with data.open("r+b") as file:
-        file.seek(3 * size + 5)  # the header takes the first slot's room
+        file.seek(3 * size + 5)  # The header occupies the first slot.
         file.write(b"damage")
-    wait_until(lambda: engine.generate(prompt("probe", B), new=1) and not engine.facts()["linked"])
+    wait_until(
+        lambda: engine.generate(prompt("probe", B), new=1) and not engine.status()["connected"]
+    )
     restart(worker)
-    settle(engine)
+    wait_idle(engine)
     output = engine.generate(tokens)
     assert metric(worker, "kvferry_worker_disk_blocks_lost_total") == 1
     assert (same(output, expected), output["cached"]) == (True, 2 * B)
 
 
-def test_hits_outlive_the_engine_and_everything_else_and_are_shared(engine, service, case):
+def test_hits_are_shared_and_survive_restarts_of_the_engine_and_the_daemons(engine, service, case):
     (tokens, expected), config = case(), connector(leader=service[0].address)
     with Engine(config) as second:
         store(second, service, tokens)
@@ -206,9 +207,9 @@ def test_preempted_requests_resume_with_their_kv(service, case):
         before = service[1].state().cache.hit_blocks
         for name, (tokens, _) in cases.items():
             engine.add(name, tokens, new=2 * B)
-        wait_until(lambda: engine.facts()["preempted"], 120)
+        wait_until(lambda: engine.status()["preempted"], 120)
         outputs = engine.finish()
-        settle(engine)
+        wait_idle(engine)
     assert all(same(outputs[name], expected) for name, (_, expected) in cases.items())
     assert service[1].state().cache.hit_blocks >= before + 3
     service[1].assert_drained()
@@ -224,14 +225,14 @@ def test_prefill_and_decode_on_two_engines(engine, service, case):
             tokens, expected = case(length)
             output = decoder.generate(tokens, params=engine.prefill(tokens))
             assert (output["cached"], same(output, expected)) == (length - 1, True)
-            settle(decoder)
+            wait_idle(decoder)
         (tokens, expected), other = case(), engine.prefill(prompt("another"))
         wanted_no_more = engine.prefill(tokens)
         decoder.add("is aborted", tokens, params=wanted_no_more)
         decoder.abort("is aborted")
         for params in (other, {"do_remote_prefill": True, "kvferry": 7, "retention": "much"}):
             assert same(decoder.generate(tokens, params=params), expected)
-        settle(decoder)
-        settle(engine)
+        wait_idle(decoder)
+        wait_idle(engine)
         far.assert_drained()
     assert Counter(group.state().handoffs) - before == {"taken": len(LENGTHS), "declined": 3}

@@ -1,38 +1,81 @@
 """Follows one of an engine's sequences from step to step, and stores its blocks as they fill."""
 
-from __future__ import annotations
-
 from collections import deque
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from kvferry.client.block_tables import PLACEHOLDER, Change, Entry, read_change
+from kvferry.client.block_tables import PLACEHOLDER, Change, Entry, Table, read_change
 from kvferry.client.future import TransferFuture
 from kvferry.client.stream_gate import Synchronizes, as_event
+from kvferry.client.store_progress import StoreProgress
 from kvferry.errors import InvalidRequest
-from kvferry.types.layers import FullAttention, Retentions, SlidingWindow, as_retentions
+from kvferry.types.layers import (
+    FullAttention,
+    LayerGroup,
+    Retentions,
+    SlidingWindow,
+    as_retentions,
+)
 from kvferry.types.prompt import Prompt, as_tokens
 from kvferry.validation.arguments import check_kind, check_whole
 
-if TYPE_CHECKING:
-    from kvferry.client.cache import Cache, Stored
+# The result of a store is `kvferry.Stored`, which is defined in a module that imports this one.
+Stored = Any
+
+
+class _Cache(Protocol):
+    """The part of `Cache` that a sequence uses."""
+
+    @property
+    def layer_groups(self) -> Sequence[LayerGroup]: ...
+
+    def store(
+        self,
+        prompt: Prompt,
+        tables: Sequence[Table],
+        *,
+        first_block: int,
+        max_tokens: int,
+        partial_block: bool,
+        replaces: int,
+        retention: Retentions,
+        after: Synchronizes | None,
+    ) -> TransferFuture[Stored]: ...
+
+    def refresh(self, prompt: Prompt, *, max_tokens: int) -> object: ...
+
+    def _within_reach(self, tokens: int) -> int: ...
+
+
+class _PendingStore(NamedTuple):
+    """A store whose outcome the sequence has not yet recorded."""
+
+    first_block: int
+    tokens: int
+    future: TransferFuture[Stored]
 
 
 class TrackedSequence:
-    """Made by `Cache.sequence`. A store's blocks must stay as they are until it has settled."""
+    """Made by `Cache.sequence`, to follow one running sequence and store its blocks as they fill.
 
-    def __init__(self, cache: Cache, prompt: Prompt, reused: int, retention: Retentions) -> None:
+    It owns a copy of the sequence's prompt and of its block tables, which `step` updates. The
+    engine must leave the blocks of a store unchanged until that store has settled. It is not
+    thread-safe.
+    """
+
+    def __init__(self, cache: _Cache, prompt: Prompt, reused: int, retention: Retentions) -> None:
         check_kind(prompt, Prompt, "a sequence starts from a Prompt")
         reused = check_whole(reused, "the count of reused tokens", most=len(prompt))
         self.prompt = prompt.copy()
-        self.computed = reused  # the tokens whose KV is in the tables
+        # The number of tokens whose KV is in the blocks that the tables name.
+        self.computed = reused
         self.tables: list[list[Entry]] = [[] for _ in cache.layer_groups]
-        self._cache, self._retention = cache, as_retentions(retention)
-        self._kept = reused  # the tokens that the cache has been given, or gave
-        self._stores: deque[tuple[int, TransferFuture[Stored]]] = deque()  # each with its start
-        self._retry_from: int | None = None  # the first block of a store that must go again
-        self._let_go = [0] * len(self.tables)
-        self._in_pieces = False
+        self._cache = cache
+        self._retention = as_retentions(retention)
+        self._progress = StoreProgress(prompt.block_tokens, reused)
+        self._pending_stores: deque[_PendingStore] = deque()
+        # For each layer group, how many leading entries have been replaced by placeholders.
+        self._dropped_entries = [0] * len(self.tables)
 
     def step(
         self,
@@ -43,77 +86,87 @@ class TrackedSequence:
         resumed: bool = False,
         after: Synchronizes | None = None,
     ) -> TransferFuture[Stored] | None:
-        """Say that the first `computed` tokens have their KV. Sends nothing unless a block filled.
+        """Record that the first `computed` tokens have their KV, and store the blocks that filled.
 
-        `new_blocks` has, for each layer group, what its table has gained, or None. If the sequence
-        has `resumed` after losing its blocks, they are its whole tables. A step that is refused
-        with InvalidRequest changes nothing.
+        Return the store's future, or None if no block filled, in which case nothing is sent.
+        `new_blocks` has, for each layer group, the entries that its table has gained, or None. If
+        the sequence has `resumed` after a preemption, `new_blocks` has its whole tables instead.
+        A step that raises InvalidRequest changes nothing.
         """
         after = as_event(after)
-        tokens, parts = as_tokens(new_tokens), read_change(new_blocks, len(self.tables), resumed)
+        tokens = as_tokens(new_tokens)
+        additions = read_change(new_blocks, len(self.tables), resumed)
         length = len(self.prompt) + len(tokens)
         computed = check_whole(computed, "the count of computed tokens", most=length)
-        before: list[list[Entry]] = [[] for _ in parts] if resumed else self.tables
-        entries = min(len(table) + len(part) for table, part in zip(before, parts, strict=True))
+        tables: list[list[Entry]] = [[] for _ in additions] if resumed else self.tables
+        entries = min(len(old) + len(new) for old, new in zip(tables, additions, strict=True))
         if entries * self.prompt.block_tokens < computed:
-            raise InvalidRequest(f"a table of {entries} blocks cannot hold {computed} tokens")
+            raise InvalidRequest(
+                f"a table of {entries} blocks cannot hold {computed} tokens. Give every layer"
+                " group's new blocks in new_blocks"
+            )
 
         self.prompt.extend(tokens)
-        self.tables, self.computed = before, computed
-        for table, part in zip(self.tables, parts, strict=True):
-            table += part
-        if resumed:  # what earlier stores left out may not be in the new blocks
-            self._stores.clear()
-            self._retry_from = None
-            self._let_go = [0] * len(self.tables)
+        self.tables, self.computed = tables, computed
+        for table, addition in zip(self.tables, additions, strict=True):
+            table += addition
+        if resumed:
+            # The new blocks may not hold what earlier stores left out, so those are not retried.
+            self._pending_stores.clear()
+            self._progress.abandon_retries()
+            self._dropped_entries = [0] * len(self.tables)
         future = self._store(computed - computed % self.prompt.block_tokens, after)
-        self._let_go_of_old_blocks()
+        self._drop_unneeded_entries()
         return future
 
     def pause(self, *, after: Synchronizes | None = None) -> TransferFuture[Stored] | None:
-        """Store the partly filled last block too. It is replaced when it has grown."""
+        """Store everything that has been computed, including a partial last block.
+
+        A later store replaces the partial block once it has grown.
+        """
         return self._store(self.computed, after)
 
     def finish(self) -> None:
-        """Mark the whole sequence as just used, or its head would be the first to be evicted."""
-        if self._in_pieces:
+        """Mark the whole sequence as just used, so that its first blocks are not evicted first."""
+        if self._progress.needs_refresh:
             self._cache.refresh(self.prompt, max_tokens=self.computed)
-            self._in_pieces = False
+            self._progress.needs_refresh = False
 
     def _store(self, tokens: int, after: Synchronizes | None) -> TransferFuture[Stored] | None:
-        if (tokens := self._cache._within_reach(tokens)) <= self._kept:
+        """Store whatever the cache lacks of the first `tokens`, if they include any new ones."""
+        tokens = self._cache._within_reach(tokens)
+        if not self._progress.is_due(tokens):
             return None
-        first = self._first_left_out()
+        self._record_ended_stores()
+        first_block = self._progress.next_block
         future = self._cache.store(
             self.prompt,
             self.tables,
-            first_block=first,
+            first_block=first_block,
             max_tokens=tokens,
             partial_block=True,
-            replaces=self._kept,
+            replaces=self._progress.attempted_tokens,
             retention=self._retention,
             after=after,
         )
-        self._stores.append((first, future))
-        self._retry_from = None
-        self._kept, self._in_pieces = tokens, self._in_pieces or first > 0
+        self._progress.on_store_started(tokens)
+        self._pending_stores.append(_PendingStore(first_block, tokens, future))
         return future
 
-    def _first_left_out(self) -> int:
-        """A hole would make all after it useless, so what failed or was declined goes again."""
-        kept = self._kept // self.prompt.block_tokens
-        first = kept if self._retry_from is None else self._retry_from
-        while self._stores and self._stores[0][1].done():
-            start, store = self._stores.popleft()
-            if store.exception() or store.result().declined:
-                first = self._retry_from = min(first, start)
-        return first
+    def _record_ended_stores(self) -> None:
+        while self._pending_stores and self._pending_stores[0].future.done():
+            first_block, tokens, future = self._pending_stores.popleft()
+            complete = not (future.exception() or future.result().declined)
+            self._progress.on_store_ended(first_block, tokens, complete=complete)
 
-    def _let_go_of_old_blocks(self) -> None:
+    def _drop_unneeded_entries(self) -> None:
+        """Put placeholders where a sliding window or a recurrent state no longer needs a block."""
         for index, group in enumerate(self._cache.layer_groups):
-            if not isinstance(group, FullAttention):
-                held = group.tokens if isinstance(group, SlidingWindow) else 0
-                first, end = self._let_go[index], (self.computed - held) // self.prompt.block_tokens
-                if end > first:
-                    self.tables[index][first:end] = [PLACEHOLDER] * (end - first)
-                    self._let_go[index] = end
+            if isinstance(group, FullAttention):
+                continue
+            needed_tokens = group.tokens if isinstance(group, SlidingWindow) else 0
+            first = self._dropped_entries[index]
+            end = (self.computed - needed_tokens) // self.prompt.block_tokens
+            if end > first:
+                self.tables[index][first:end] = [PLACEHOLDER] * (end - first)
+                self._dropped_entries[index] = end

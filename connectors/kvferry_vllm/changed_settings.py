@@ -1,12 +1,12 @@
 """Finds the settings of an engine that may change its KV and differ from vLLM's defaults.
 
-Every field of VllmConfig and every environment variable that vLLM declares counts, unless
-`known_fields` or `known_variables` says that it need not. A default engine has no differences.
+These settings become part of the engine's identity. Every field of VllmConfig and every environment
+variable that vLLM declares is compared, unless `known_fields` or `known_variables` lists it as
+harmless or as already covered. A default engine has no changed settings.
 """
 
 import dataclasses
 import json
-import logging
 import os
 import secrets
 from collections.abc import Iterator
@@ -16,28 +16,30 @@ from typing import Any
 from vllm import envs
 from vllm.config.utils import get_field, normalize_value
 
-from kvferry_vllm import known_variables, weights
+from kvferry_engine.identity import weights
+from kvferry_engine.logs import log
+from kvferry_vllm import known_variables
 from kvferry_vllm.known_fields import SECTIONS
 
-log = logging.getLogger("vllm.kvferry")
 
-
-def find_differences(config: Any) -> dict[str, str]:
-    """Returns each differing setting's value by its name, as text that every process agrees on."""
-    changed = [*_changed_fields(config, ""), *_changed_variables()]
+def find_changed_settings(vllm_config: Any) -> dict[str, str]:
+    """Return each changed setting's value by its name, as text that is equal in every process."""
+    changed = [*_changed_fields(vllm_config, ""), *_changed_variables()]
     return {
         name: _describe(name, value)
         for name, value in changed
-        if not _is_chosen_by_vllm(config, name, value)
+        if not _is_chosen_by_vllm(vllm_config, name, value)
     }
 
 
 def _changed_fields(section: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted name and the value of each changed field in the config section at `path`."""
     known = SECTIONS[path]
     for field in dataclasses.fields(section):
         if field.name in known.harmless or field.name in known.covered:
             continue
-        name, value = f"{path}.{field.name}".lstrip("."), getattr(section, field.name, None)
+        name = f"{path}.{field.name}".lstrip(".")
+        value = getattr(section, field.name, None)
         if name in SECTIONS and dataclasses.is_dataclass(value):
             yield from _changed_fields(value, name)
         elif value != _default_of(get_field(type(section), field.name)):
@@ -49,34 +51,38 @@ def _default_of(field: Any) -> Any:
 
 
 def _changed_variables() -> Iterator[tuple[str, Any]]:
+    """Yield the name and the value of each changed environment variable."""
     for name, read in envs.environment_variables.items():
         if name in known_variables.HARMLESS or name in known_variables.COVERED:
             continue
-        if name in os.environ and read() != known_variables.COUNTED.get(name, dataclasses.MISSING):
+        # An unclassified variable has no known default, so it counts whenever it is set.
+        default = known_variables.COUNTED.get(name, dataclasses.MISSING)
+        if name in os.environ and read() != default:
             yield name, read()
 
 
-def _is_chosen_by_vllm(config: Any, name: str, value: Any) -> bool:
-    """Whether this is the value that vLLM itself fills in when the setting is left alone."""
-    model = config.model_config
+def _is_chosen_by_vllm(vllm_config: Any, name: str, value: Any) -> bool:
+    """Return whether this is the value that vLLM itself fills in when the setting is left alone."""
+    model = vllm_config.model_config
     match name:
         case "lora_config.lora_dtype":
             return bool(value == model.dtype)
         case "model_config.revision":
             return bool(value == "main")
         case "load_config.load_format":
-            # `model.identify` tells dummy weights apart by their seed.
+            # `compute_identity` tells dummy weights apart by their seed.
             return bool(value == "dummy" or (model.model_weights and value == "runai_streamer"))
         case "parallel_config.worker_cls" | "scheduler_config.scheduler_cls":
             return isinstance(value, str) and value.startswith("vllm.")
         case "diffusion_config.canvas_length":
             return bool(value == getattr(model.hf_config, "canvas_length", None))
         case "attention_config.use_non_causal":
-            return config.diffusion_config is not None
+            return vllm_config.diffusion_config is not None
     return False
 
 
 def _describe(name: str, value: Any) -> str:
+    """Return the value as JSON, or random text if it is not plain data and cannot be compared."""
     try:
         plain = normalize_value(value)
     except TypeError:
@@ -91,7 +97,7 @@ def _describe(name: str, value: Any) -> str:
 
 
 def _files_named_in(plain: Any) -> Iterator[Path]:
-    """A setting that names a file stands for the file's content too."""
+    """Yield the files that a setting's value names, since their content matters as it does."""
     if isinstance(plain, tuple):
         for item in plain:
             yield from _files_named_in(item)

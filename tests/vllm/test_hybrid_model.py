@@ -1,5 +1,8 @@
-"""A small model with window and full layers mixed. Its weights are random, so log-probabilities
-are compared too, with those of a cold run."""
+"""The connector with a small model that mixes sliding-window and full attention.
+
+The model's weights are random, so the tests compare log-probabilities as well as tokens with those
+of a cold run.
+"""
 
 import contextlib
 import os
@@ -13,7 +16,7 @@ from kvferry import Client, shared_array
 from kvferry_bench.vllm_engine import connector
 from kvferry_engine.local_cluster import LocalCluster
 from tests.support import Group, frozen, restart, wait_until
-from tests.vllm.remote import MARKS, B, Engine, prompt, run, same, settle, write_model
+from tests.vllm.remote_engine import MARKS, B, Engine, prompt, run, same, wait_idle, write_model
 
 pytestmark = MARKS
 
@@ -52,7 +55,7 @@ def test_a_hybrid_model_loads_what_each_kind_of_layer_needs(engine, service, len
 def test_a_hybrid_model_hands_off(engine, length):
     tokens = prompt(f"handed {length}", length)
     cold = run(engine, tokens, salt="apart")
-    settle(engine)
+    wait_idle(engine)
     taken = engine.generate(tokens, params=engine.prefill(tokens))
     assert (taken["cached"], same(taken, cold)) == (length - 1, True)
 
@@ -76,7 +79,7 @@ def test_an_offer_that_cannot_be_taken_is_declined(engine, service):
 def test_a_request_with_an_adapter_is_handed_off(engine, tiny):
     tokens, lora = prompt("adapted and handed"), ("x", 1, str(tiny / "a"))
     cold = run(engine, tokens, lora=lora, salt="apart")
-    settle(engine)
+    wait_idle(engine)
     taken = engine.generate(tokens, lora=lora, params=engine.prefill(tokens, lora=lora))
     assert (taken["cached"], same(taken, cold)) == (len(tokens) - 1, True)
 
@@ -84,11 +87,11 @@ def test_a_request_with_an_adapter_is_handed_off(engine, tiny):
 def test_an_adapter_whose_files_hang_is_served_without_the_cache(engine, tiny):
     tokens, lora = prompt("hanging"), ("x", 1, str(tiny / "a"))
     cold = run(engine, tokens, lora=lora)
-    settle(engine)
+    wait_idle(engine)
     engine.hang_files(str(tiny / "a"))
     hung = run(engine, tokens, lora=lora)
-    settle(engine)
-    engine.mend()
+    wait_idle(engine)
+    engine.clear_faults()
     assert (hung["cached"], same(hung, cold)) == (0, True)
     wait_until(lambda: run(engine, tokens, lora=lora)["cached"])
 
@@ -96,7 +99,7 @@ def test_an_adapter_whose_files_hang_is_served_without_the_cache(engine, tiny):
 def test_a_lookup_that_is_refused_is_not_repeated_at_every_step(engine):
     engine.refuse_lookups()
     run(engine, prompt("looked up"))
-    engine.mend()
+    engine.clear_faults()
     assert engine.refused_lookups() == 1
 
 
@@ -106,7 +109,7 @@ def test_a_prompt_past_the_limit_of_one_call_hits_up_to_it_and_is_seldom_stored_
     cold = run(engine, tokens, new=new_blocks * B)
     stores = engine.stores()
     warm = run(engine, [*tokens, *cold["tokens"][: 2 * B]])
-    engine.mend()
+    engine.clear_faults()
     assert (warm["cached"], warm["tokens"]) == (2 * B, cold["tokens"][2 * B : 2 * B + 8])
     assert stores <= new_blocks / 2
 
@@ -131,7 +134,7 @@ def test_an_adapter_whose_files_change_is_no_longer_cached(engine, tiny, tmp_pat
 @pytest.mark.parametrize(
     "retention", [True, {"priority": 1, "end": -1}, {"priority": 1, "duration": 1e300}, [[]]]
 )
-def test_a_retention_that_makes_no_sense_is_ignored(engine, retention):
+def test_a_retention_that_is_invalid_is_ignored(engine, retention):
     tokens, params = prompt(repr(retention)), {"retention": retention}
     assert [run(engine, tokens, params=params)["cached"] for _ in range(2)] == [0, 4 * B]
 
@@ -148,10 +151,10 @@ def test_a_request_says_how_long_to_keep_its_blocks(engine):
 def test_new_weights_under_an_old_path_miss_and_are_then_cached(engine, service, tiny):
     tokens = prompt("retrained")
     before = run(engine, tokens, params={"retention": 100})
-    settle(engine)
+    wait_idle(engine)
     weights = tiny / "model.safetensors"
     original, times = weights.read_bytes(), weights.stat()
-    weights.unlink()  # the running engine may have it mapped
+    weights.unlink()  # The running engine may have the old file mapped.
     write_model(tiny, seed=1)
     os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
     with Engine(connector(leader=service[0].address), model=tiny) as retrained:
@@ -160,7 +163,7 @@ def test_new_weights_under_an_old_path_miss_and_are_then_cached(engine, service,
     assert (same(warm, cold), same(cold, before)) == (True, False)
 
 
-def test_an_engine_comes_back_to_workers_that_other_weights_have_named(engine, service):
+def test_an_engine_attaches_again_after_its_group_has_taken_another_model_id(engine, service):
     cluster, group = service
     format, tokens = replace(group.state().format, model_id="other"), prompt("renamed")
     shape = 1, group.state().workers[0].block_bytes
@@ -174,27 +177,27 @@ def test_an_engine_comes_back_to_workers_that_other_weights_have_named(engine, s
     wait_until(lambda: engine.generate(tokens, new=1)["cached"])
 
 
-def test_what_vllms_own_cache_has_is_not_loaded_and_the_rest_is(tiny):
+def test_only_the_blocks_that_vllms_own_cache_lacks_are_loaded(tiny):
     tokens, config = prompt("both", 8 * B + 5), connector(host_size="16MiB")
     with Engine(config, model=tiny, enable_prefix_caching=True, async_scheduling=True) as engine:
         cold = run(engine, tokens)
-        settle(engine)
+        wait_idle(engine)
         assert engine.reset(connector=False)
         engine.generate(tokens[: 3 * B + 1], new=1)
         warm = engine.generate(tokens)
     assert (cold["cached"], warm["cached"], same(warm, cold)) == (0, 8 * B, True)
 
 
-def test_a_reset_lasts_through_a_nap_and_an_open_offer_holds_up_no_preemption(tiny):
+def test_a_reset_lasts_through_sleep_and_an_open_offer_does_not_block_preemption(tiny):
     tokens, config = prompt("napping", 2 * B + 1), connector(host_size="16MiB", handoff_timeout=600)
     with Engine(config, model=tiny, num_gpu_blocks_override=24, max_model_len=8 * B) as engine:
         cold = run(engine, tokens, salt="apart")
         run(engine, tokens)
-        settle(engine)
+        wait_idle(engine)
         assert engine.reset()
         engine.add("runs on", tokens, salt="apart")
         engine.step(3)
-        engine.nap()
+        engine.sleep_and_wake()
         assert same(engine.finish()["runs on"], cold)
         assert run(engine, tokens)["cached"] == 0
         engine.add("prefilled before a reset", tokens, params=engine.prefill(tokens))
@@ -203,13 +206,13 @@ def test_a_reset_lasts_through_a_nap_and_an_open_offer_holds_up_no_preemption(ti
         engine.prefill(tokens)
         for name in "abc":
             engine.add(name, prompt(name, B), new=5 * B)
-        wait_until(lambda: engine.facts()["preempted"])
+        wait_until(lambda: engine.status()["preempted"])
 
 
-def test_guessed_tokens_are_never_stored(tiny):
-    guessing = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 2}
+def test_speculative_tokens_are_never_stored(tiny):
+    speculation = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 2}
     tokens = prompt("guessed", 7) * 5
-    with Engine(connector(host_size="16MiB"), model=tiny, speculative_config=guessing) as engine:
+    with Engine(connector(host_size="16MiB"), model=tiny, speculative_config=speculation) as engine:
         turn = [*tokens, *run(engine, tokens, new=4 * B + 9)["tokens"], 7]
         warm, cold = run(engine, turn), run(engine, turn, salt="apart")
     assert (warm["cached"], same(warm, cold)) == (5 * B, True)

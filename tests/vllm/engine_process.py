@@ -1,4 +1,7 @@
-"""A vLLM engine that obeys lines of JSON. It is run by vLLM's own Python."""
+"""Runs a vLLM engine, and calls its methods as lines of JSON on standard input ask.
+
+remote_engine.py starts this script with vLLM's own Python.
+"""
 
 import contextlib
 import json
@@ -10,6 +13,8 @@ from unittest import mock
 
 
 class Engine:
+    """The calls that tests can make on the engine, and the faults that they can inject."""
+
     def __init__(self, **options):
         from vllm import LLM
 
@@ -32,7 +37,7 @@ class Engine:
         self._outputs[name] = None
 
     def step(self, count=1):
-        """Returns the requests that have not finished."""
+        """Run some steps, and return the requests that have not finished."""
         for _ in range(count):
             for output in self.llm.llm_engine.step():
                 if output.finished:
@@ -58,13 +63,13 @@ class Engine:
     def reset(self, connector=True):
         return self.llm.reset_prefix_cache(reset_connector=connector)
 
-    def nap(self):
+    def sleep_and_wake(self):
         self.llm.sleep(0, mode="keep")
         self.llm.wake_up()
 
-    # These need the scheduler to be in this process.
+    # The methods below need the scheduler to be in this process.
 
-    def facts(self):
+    def status(self):
         scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
         self.step()
         pool = scheduler.kv_cache_manager.block_pool
@@ -75,15 +80,15 @@ class Engine:
                 r.status.name == "WAITING_FOR_REMOTE_KVS" for r in scheduler.requests.values()
             ),
             "preempted": sum(r.num_preemptions for r in scheduler.requests.values()),
-            "linked": bool(scheduler.connector and scheduler.connector._scheduling._link.cache),
+            "connected": bool(scheduler.connector and _connection_of(scheduler).cache),
         }
 
     def scramble(self):
-        """So that nothing is right because an earlier request left it behind."""
+        """Overwrite the KV cache, so that no output is right thanks to an earlier request."""
         self.llm.collective_rpc(_scramble)
 
     def skip_loads(self, skip):
-        """The control: a load is said to have arrived, and copies nothing."""
+        """Make loads report success without copying, as a control for the tests of hits."""
         from kvferry import PLACEHOLDER, Lease
 
         load = self.__dict__.setdefault("_load", Lease.load)
@@ -98,20 +103,20 @@ class Engine:
 
         return Handoff(**params["kvferry"]).id
 
-    # Each of these faults lasts until `mend`.
+    # Each of these faults lasts until `clear_faults`.
 
     def hang_files(self, folder):
-        """Stat calls in the folder never return, and on the scheduler's thread they are fatal."""
-        mended, stat = threading.Event(), os.stat
+        """Make stat calls in the folder hang, and fail if the scheduler's thread makes one."""
+        recovered, stat = threading.Event(), os.stat
 
         def hanging_stat(path, **options):
             if str(path).startswith(folder):
                 assert threading.current_thread() is not threading.main_thread()
-                mended.wait()
+                recovered.wait()
             return stat(path, **options)
 
         self._faults.enter_context(mock.patch("os.stat", hanging_stat))
-        self._faults.callback(mended.set)
+        self._faults.callback(recovered.set)
 
     def refuse_lookups(self):
         from kvferry import LimitExceeded
@@ -138,10 +143,14 @@ class Engine:
 
     def _reopen_cache(self):
         scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
-        scheduler.connector._scheduling._link.failed(TimeoutError("the test says so"))
+        _connection_of(scheduler).on_error(TimeoutError("the test says so"))
 
-    def mend(self):
+    def clear_faults(self):
         self._faults.close()
+
+
+def _connection_of(scheduler):
+    return scheduler.connector._scheduler_side._connection
 
 
 def _scramble(worker):

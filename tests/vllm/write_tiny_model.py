@@ -1,4 +1,4 @@
-"""`tiny.py FOLDER SEED` writes a small Gemma 2 of random weights, and two adapters for it."""
+"""`write_tiny_model.py FOLDER SEED` writes a Gemma 2 with random weights, and two LoRA adapters."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ folder = Path(sys.argv[1])
 torch.manual_seed(int(sys.argv[2]))
 sizes = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4}
 heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
-# One token more than two blocks, which is where a window is easiest to get wrong.
+# The window is one token longer than two blocks, which is where an off-by-one error would show.
 config = Gemma2Config(**sizes, **heads, sliding_window=65, initializer_range=0.2)
 Gemma2ForCausalLM(config).save_pretrained(folder)
 for name in ("a", "b"):

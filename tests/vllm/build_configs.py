@@ -17,17 +17,23 @@ import vllm
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.lora.request import LoRARequest
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.utils import _apply_dp_identity_suffix
 from xxhash import xxh3_128_hexdigest
 
-from kvferry_vllm import known_variables, model
+from kvferry_vllm import known_variables
+from kvferry_vllm.identity import compute_identity
 from kvferry_vllm.known_fields import SECTIONS
+from kvferry_vllm.prompts import adapter_of
 from kvferry_vllm.settings import Settings
 
 
 def released_identity(config):
-    """As kvferry 0.1.0 computed it, for one file of weights and plain RoPE. Never change this."""
+    """Return the identity that kvferry 0.1.0 gave a model with one weight file and plain RoPE.
+
+    Never change this, since stored keys depend on it.
+    """
     weights = Path(config.model_config.model, "model.safetensors").read_bytes()
     facts = config.model_config.hf_config.to_dict()
     del facts["_name_or_path"], facts["transformers_version"]
@@ -43,7 +49,10 @@ def released_identity(config):
 
 
 def identify(parser, flags, environment=(), later=None, touch=None, replica=0, model_id=None):
-    """`later` is a setting that a later vLLM has, and `touch` a file that changes after start."""
+    """Return the current and the released identity of an engine with these flags.
+
+    `later` adds a setting as a later vLLM might, and `touch` is a file that changes after start-up.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, environment))
         config = AsyncEngineArgs.from_cli_args(parser.parse_args(flags)).create_engine_config()
@@ -61,7 +70,7 @@ def identify(parser, flags, environment=(), later=None, touch=None, replica=0, m
         # A file's times come from a coarse clock, which may lag behind the engine's.
         while touch and Path(touch).stat().st_ctime_ns < int(config.instance_id):
             Path(touch).touch()
-        identity = model.identify(config, Settings(model_id=model_id))
+        identity = compute_identity(config, Settings(model_id=model_id))
         return {"identity": identity, "released": released_identity(config)}
 
 
@@ -73,7 +82,7 @@ def classes_in(annotation):
 
 
 def fields_under(cls, path=""):
-    """The names of all the fields that need a class of their own in SECTIONS."""
+    """Yield the dotted name of every field that SECTIONS must classify."""
     for field in dataclasses.fields(cls):
         name = f"{path}.{field.name}".lstrip(".")
         if name in SECTIONS:
@@ -84,6 +93,7 @@ def fields_under(cls, path=""):
 
 
 def survey():
+    """Return the settings that vLLM declares, beside those that the connector has classified."""
     fields = [
         f"{path}.{name}".lstrip(".")
         for path, section in SECTIONS.items()
@@ -100,10 +110,16 @@ def survey():
     }
 
 
+def adapter_options():
+    """Return the options that go into the keys of a plain adapter and of one with 3D weights."""
+    loras = (LoRARequest("x", 1, "path", is_3d_lora_weight=is_3d) for is_3d in (False, True))
+    return [adapter_of(mock.Mock(lora_request=lora)).options for lora in loras]
+
+
 if __name__ == "__main__":
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
     cases = {name: identify(parser, **case) for name, case in json.load(sys.stdin).items()}
     with answer:
-        json.dump({"cases": cases, "survey": survey()}, answer)
+        json.dump({"cases": cases, "survey": survey(), "adapters": adapter_options()}, answer)

@@ -1,4 +1,4 @@
-"""Runs engine.py in the environment that VLLM_ENV names, and calls it."""
+"""Runs engine_process.py in the environment that VLLM_ENV names, and calls its methods."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ MARKS = [
     pytest.mark.skipif("VLLM_ENV" not in os.environ, reason="VLLM_ENV names no vLLM environment"),
 ]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-B = 32
+B = 32  # The number of tokens in a block.
 _OPTIONS = {
     "model": SMOL,
     "dtype": "float32",
@@ -34,11 +34,12 @@ _ENVIRONMENT = QUIET | {"OMP_NUM_THREADS": "2"}
 
 
 def script(name):
+    """Return the command that runs a script of this folder with vLLM's Python."""
     return [Path(os.environ["VLLM_ENV"], "bin/python"), "-P", Path(__file__).with_name(name)]
 
 
 def write_model(folder, seed=0):
-    subprocess.run([*script("tiny.py"), folder, str(seed)], check=True)
+    subprocess.run([*script("write_tiny_model.py"), folder, str(seed)], check=True)
     return folder
 
 
@@ -48,7 +49,10 @@ def prompt(seed, length=150):
 
 @contextlib.contextmanager
 def running(command, environment=(), **options):
-    """With all that it starts. They are given time to take their shared memory with them."""
+    """Run a command, and on exit stop it and all of its children.
+
+    They get SIGTERM first, so that they have time to remove their shared memory.
+    """
     environment = os.environ | _ENVIRONMENT | dict(environment)
     options |= {"text": True, "env": environment, "start_new_session": True}
     with subprocess.Popen(command, **options) as process:
@@ -63,10 +67,12 @@ def running(command, environment=(), **options):
 
 
 class Engine:
+    """A vLLM engine in another process. Unknown methods are forwarded to that process."""
+
     def __init__(self, config=None, environment=(), stderr=None, **options):
         options = json.dumps(_OPTIONS | {"kv_transfer_config": config} | options, default=str)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
-        self._running = running([*script("engine.py"), options], environment, **pipes)
+        self._running = running([*script("engine_process.py"), options], environment, **pipes)
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -96,10 +102,10 @@ class Engine:
         return self.finish()["only"]
 
     def prefill(self, tokens, **options):
-        """Returns what a decode engine is given, less a count that it would report as its own."""
-        params = self.generate(tokens, new=1, params={"do_remote_decode": True}, **options)[
-            "params"
-        ]
+        """Prefill the tokens, and return the `kv_transfer_params` for a decode engine."""
+        output = self.generate(tokens, new=1, params={"do_remote_decode": True}, **options)
+        params = output["params"]
+        # The decode engine would report this count as its own cached tokens.
         del params["remote_prefill_cached_tokens"]
         return params
 
@@ -110,18 +116,19 @@ class Engine:
 
 
 def same(output, expected):
-    """The same tokens, as sure of them as sums in another order allow."""
+    """Return whether the tokens are equal, and their log-probabilities equal up to rounding."""
     close = output["logprob"] == pytest.approx(expected["logprob"], abs=2e-3)
     return output["tokens"] == expected["tokens"] and close
 
 
-def settle(engine):
-    """Until the connector has given every block back, and has its cache."""
-    idle = {"held": 0, "requests": 0, "linked": True}
-    wait_until(lambda: idle.items() <= engine.facts().items())
+def wait_idle(engine):
+    """Wait until the connector is connected and pins no block, then overwrite the engine's KV."""
+    idle = {"held": 0, "requests": 0, "connected": True}
+    wait_until(lambda: idle.items() <= engine.status().items())
     engine.scramble()
 
 
 def run(engine, tokens, **options):
-    settle(engine)
+    """Generate on an idle engine, whose own memory holds no usable KV."""
+    wait_idle(engine)
     return engine.generate(tokens, **options)

@@ -1,0 +1,209 @@
+"""Keeps one rank's KV cache attached to its worker, and fences that worker on request.
+
+A transfer that ends unsettled may still be running in a worker that is frozen or cut off, so the
+engine must not reuse its blocks yet. Attachment generations say when it may:
+
+1. The scheduler notices the unsettled transfer of generation n, and asks for generation n + 1.
+2. Each rank fences its worker: it detaches the memory, and waits for proof that the worker has
+   stopped or died.
+3. The rank reports generation n + 1, and attaches the memory again under that generation's pool
+   name. A late command from generation n names the old pool, so it cannot reach the memory.
+4. When every rank has reported n + 1, the scheduler releases the transfer's blocks.
+"""
+
+import contextlib
+import secrets
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from kvferry import Attachment, Client, Format, FormatMismatch, GroupState, KvferryError, LeaderLost
+from kvferry.protocol.retry import RepeatedErrors, Retry
+from kvferry_engine.logs import log
+
+# The engine waits this long for its first attachment, and then starts without kvferry.
+_STARTUP_TIMEOUT_S = 10
+_RETRY_DELAY_S = 1
+# This is long because a worker could still map the memory after an attach has timed out, and there
+# would then be no connection on which to fence it.
+_ATTACH_TIMEOUT_S = 3600
+
+
+@dataclass(frozen=True)
+class PoolNames:
+    """The names under which an engine's ranks attach their memory, one for each generation."""
+
+    prefix: str
+
+    @classmethod
+    def unique(cls, engine: str) -> Self:
+        """Return names that start with `engine`, and that no other engine in the group uses."""
+        return cls(f"{engine}-{secrets.token_hex(8)}")
+
+    def for_generation(self, generation: int) -> str:
+        """Return the name of the pool in this attachment generation."""
+        return f"{self.prefix}.{generation}"
+
+
+class AttachmentKeeper:
+    """Owns one rank's attachment, and the thread that attaches it and fences its worker.
+
+    `generation` rises only when no worker can touch the memory on behalf of an earlier generation.
+    The engine's thread may read it and call the methods at any time, and none of them blocks.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        pool_names: PoolNames,
+        tensors: list[Any],
+        format: Format,
+        *,
+        group: str,
+        rank: int,
+        ranks: int,
+    ) -> None:
+        """Start attaching `tensors`, and wait a while for the first attempt.
+
+        Raise KvferryError if the group refuses the engine. If there is no worker yet, return, and
+        attach once there is one.
+        """
+        self.generation = 0
+        self._requested_generation = 0
+        self._client = client
+        self._pool_names = pool_names
+        self._tensors = tensors
+        self._format = format
+        self._group, self._rank, self._ranks = group, rank, ranks
+        # The model id under which the memory was last attached, which may be another engine's.
+        self._attached_model_id = ""
+        # This is notified when `_requested_generation` or `_closed` changes.
+        self._changed = threading.Condition()
+        self._closed = False
+        self._first_attempt: Future[None] = Future()
+        threading.Thread(target=self._run, name="kvferry-keep-attached", daemon=True).start()
+        try:
+            self._first_attempt.result(_STARTUP_TIMEOUT_S)
+        except TimeoutError:
+            log.warning("kvferry has no worker for rank %d yet; serving without it", rank)
+        except KvferryError as error:
+            self.close()
+            raise type(error)(
+                f"kvferry's group {group} refuses this engine: {error}. Its workers need"
+                f" --ranks {ranks}, no --model or --block-bytes, and no blocks of another"
+                " format (see --disk-reset)"
+            ) from None
+
+    def request_generation(self, generation: int) -> None:
+        """Start fencing the worker, unless this generation has been requested before."""
+        if generation > self._requested_generation:
+            with self._changed:
+                self._requested_generation = generation
+                self._changed.notify()
+
+    def close(self) -> None:
+        """Tell the background thread to detach the memory and end."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def _run(self) -> None:
+        while attachment := self._attach():
+            self._serve_fences(attachment)
+            # The memory may be attached again only after the worker has stopped or died.
+            while not (self._closed or attachment.close(_ATTACH_TIMEOUT_S)):
+                pass
+
+    def _attach(self) -> Attachment | None:
+        """Try to attach until it works. Return None if the keeper is closed first."""
+        retry, errors = self._new_retry(), RepeatedErrors()
+        while not self._closed:
+            # No worker has the memory now, which is all that a fence would prove.
+            self.generation = self._requested_generation
+            with errors.log_and_suppress(log.logger, f"kvferry cannot attach rank {self._rank}"):
+                try:
+                    if attachment := self._try_to_attach():
+                        if not self._first_attempt.done():
+                            self._first_attempt.set_result(None)
+                        return attachment
+                except KvferryError as error:
+                    if not self._first_attempt.done():
+                        self._first_attempt.set_exception(error)
+                    if not self._closed:
+                        raise
+            retry.pause()
+        return None
+
+    def _try_to_attach(self) -> Attachment | None:
+        """Attach the memory, or return None if this rank has no worker yet."""
+        group = self._find_group()
+        if group is None:
+            return None
+        if group.ranks != self._ranks:
+            raise FormatMismatch(f"it has {group.ranks} ranks, and the engine has {self._ranks}")
+        if self._rank not in group.workers:
+            return None
+        # An engine with other weights may have given the group its model id. Adopting that id is
+        # safe, because every key includes the identity of this engine's own weights.
+        self._attached_model_id = group.format.model_id or self._format.model_id
+        return self._client.attach(
+            self._pool_names.for_generation(self.generation),
+            self._tensors,
+            group=self._group,
+            rank=self._rank,
+            format=replace(self._format, model_id=self._attached_model_id),
+            timeout=_ATTACH_TIMEOUT_S,
+        )
+
+    def _serve_fences(self, attachment: Attachment) -> None:
+        """Fence the worker whenever a later generation is requested.
+
+        Return when the keeper is closed, or when this attachment can never attach again.
+        """
+        retry, check_errors, fence_errors = self._new_retry(), RepeatedErrors(), RepeatedErrors()
+        cannot_check = f"kvferry cannot check the group of rank {self._rank}"
+        cannot_fence = f"kvferry cannot fence the worker of rank {self._rank}"
+        while not self._closed:
+            with check_errors.log_and_suppress(log.logger, cannot_check):
+                if self._group_changed_model(attachment):
+                    return
+            generation = self._wait_for_request(_RETRY_DELAY_S)
+            if generation > self.generation:
+                with fence_errors.log_and_suppress(log.logger, cannot_fence):
+                    pool = self._pool_names.for_generation(generation)
+                    if attachment.fence(_RETRY_DELAY_S, pool=pool):
+                        self.generation = generation
+                    continue
+                # This is reached only if the fence raised, and so may not have waited at all.
+                retry.pause()
+
+    def _group_changed_model(self, attachment: Attachment) -> bool:
+        """Return whether the group has restarted empty and taken another engine's model id.
+
+        An attachment reconnects by itself, but only under the model id that it was made with.
+        """
+        with contextlib.suppress(KvferryError):
+            if not attachment.attached and (group := self._find_group()):
+                return group.format.model_id not in ("", self._attached_model_id)
+        return False
+
+    def _find_group(self) -> GroupState | None:
+        with contextlib.suppress(LeaderLost):
+            return self._client.state().groups.get(self._group)
+        return None
+
+    def _wait_for_request(self, timeout_s: float) -> int:
+        """Wait until a fence is due or the keeper is closed. Return the requested generation."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._closed or self._requested_generation > self.generation, timeout_s
+            )
+            return self._requested_generation
+
+    def _wait_for_close(self, timeout_s: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self._closed, timeout_s)
+
+    def _new_retry(self) -> Retry:
+        return Retry([_RETRY_DELAY_S], wait=self._wait_for_close)

@@ -1,0 +1,123 @@
+"""One engine request's use of the prefix cache: its lookup, and the progress of its stores."""
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+
+from kvferry import KvferryError, Lease, Prompt, Retention, TransferFuture
+from kvferry.client.store_progress import StoreProgress
+from kvferry_engine.connection import CacheConnection
+
+# A request waits this long for its lookup, and is then computed without the cache.
+_LOOKUP_TIMEOUT_S = 2
+# A request that is still waiting to be scheduled repeats its lookup after this long.
+_LOOKUP_INTERVAL_S = 10
+# The first load may find a damaged block, and the second can then load the blocks before it.
+_MAX_FAILED_LOADS = 2
+
+
+class CachedRequest:
+    """Owns one request's lookup and the lease that it returns, and knows what has been stored.
+
+    No method waits for the network. Call it from the scheduler's thread only, and end with
+    `finish`, which releases the lease.
+    """
+
+    def __init__(
+        self,
+        connection: CacheConnection,
+        block_tokens: int,
+        retention: list[Retention],
+        *,
+        may_load: bool,
+    ) -> None:
+        """A request that may not load is never looked up, but its blocks can still be stored."""
+        # The request's keys. While this is None, the request is neither looked up nor stored.
+        self.prompt: Prompt | None = None
+        self.retention = retention
+        self.stores = StoreProgress(block_tokens, back_off=True)
+        self._connection = connection
+        self._may_load = may_load
+        self._lookup: TransferFuture[Lease] | None = None
+        self._lookup_started_at = 0.0
+        self._lookup_failed_at = -math.inf
+        self._failed_loads = 0
+
+    def start_lookup(self, token_ids: Sequence[int]) -> None:
+        """Look up the request's tokens so far, in place of any earlier lookup."""
+        self.end_lookup()
+        # An engine may ask at every step about a request that is waiting for memory.
+        if time.monotonic() < self._lookup_failed_at + _LOOKUP_INTERVAL_S:
+            return
+        prompt, cache = self.prompt, self._connection.cache
+        if not (prompt and cache and self._may_load and self._failed_loads < _MAX_FAILED_LOADS):
+            return
+        prompt.extend(token_ids[len(prompt) :])
+        if not prompt.keys:
+            return
+        try:
+            # A list of keys skips the search for a partial block, which plug-ins never store.
+            self._lookup = cache.lookup(prompt.keys, retention=self.retention)
+        except KvferryError as error:
+            self._lookup_failed_at = time.monotonic()
+            self._connection.on_error(error)
+        else:
+            self._lookup_started_at = time.monotonic()
+
+    def poll_hit(self, token_ids: Sequence[int]) -> int | None:
+        """Return the number of leading tokens that can be loaded, or None to be asked again.
+
+        It starts a lookup if there is no recent one. A lookup that fails or is late counts as 0.
+        """
+        if self._lookup is None or time.monotonic() > self._lookup_started_at + _LOOKUP_INTERVAL_S:
+            self.start_lookup(token_ids)
+        lookup = self._lookup
+        if lookup is None:
+            return 0
+        if not lookup.done():
+            if time.monotonic() < self._lookup_started_at + _LOOKUP_TIMEOUT_S:
+                return None
+            self._connection.on_error(TimeoutError(f"a lookup took over {_LOOKUP_TIMEOUT_S} s"))
+        elif error := lookup.exception():
+            self._connection.on_error(error)
+        elif self._connection.cache:
+            return lookup.result().tokens
+        self._lookup_failed_at = time.monotonic()
+        self.end_lookup()
+        return 0
+
+    def accept_hit(self) -> Lease | None:
+        """Return the lookup's lease, if it has arrived, and leave its blocks out of later stores.
+
+        The lease can be loaded until `end_lookup` is called.
+        """
+        lookup = self._lookup
+        if lookup is None or not lookup.done() or lookup.exception():
+            return None
+        lease = lookup.result()
+        self.stores.next_block = lease.blocks
+        return lease
+
+    def end_lookup(self) -> None:
+        """Release the lookup's lease, now or when it arrives. A load that has started goes on."""
+        if self._lookup:
+            lookup, self._lookup = self._lookup, None
+            lookup.add_done_callback(_release_lease)
+
+    def on_load_failed(self) -> None:
+        """Record that a load failed, so the cache may lack blocks that the lookup reported."""
+        self._failed_loads += 1
+        self.stores.restart()
+
+    def finish(self) -> None:
+        """Release the lease, and mark a sequence that was stored in pieces as just used."""
+        self.end_lookup()
+        if self.stores.needs_refresh and self.prompt and (cache := self._connection.cache):
+            with contextlib.suppress(KvferryError):
+                cache.refresh(self.prompt)
+
+
+def _release_lease(lookup: TransferFuture[Lease]) -> None:
+    if not lookup.exception():
+        lookup.result().release()

@@ -1,0 +1,143 @@
+"""Keeps the scheduler connected to its group's prefix cache, through failures and restarts."""
+
+import threading
+from collections import deque
+from typing import Any
+
+from kvferry import (
+    Cache,
+    Client,
+    DeadlineExceeded,
+    GroupNotReady,
+    KvferryError,
+    LeaderLost,
+    LimitExceeded,
+    UnknownGroup,
+    UnknownPool,
+    WorkerLost,
+)
+from kvferry.protocol.retry import RepeatedErrors, Retry
+from kvferry_engine.attachment import PoolNames
+from kvferry_engine.logs import log
+
+_RECONNECT_DELAY_S = 0.1
+_OPEN_TIMEOUT_S = 5
+_MAX_UNDELIVERED_DECLINES = 4096
+
+# These errors mean that the leader or a worker is down, and may come back.
+_OUTAGE_ERRORS = LeaderLost, WorkerLost, GroupNotReady, UnknownGroup
+# After one of these errors, a decline may not have reached the leader.
+_UNDELIVERED_ERRORS = LeaderLost, DeadlineExceeded, LimitExceeded
+
+
+class CacheConnection:
+    """Owns the scheduler's client, and the thread that reopens the cache after a failure.
+
+    `cache` is None while kvferry is unusable, and the engine then serves its requests without it.
+    The connection also keeps the current attachment generation, because the cache must be opened
+    on that generation's pool. The scheduler's thread calls it, and only the constructor blocks.
+    """
+
+    def __init__(
+        self, client: Client, group: str, pool_names: PoolNames, **cache_options: Any
+    ) -> None:
+        """Try once to open the cache, passing `cache_options` to `Client.open_cache`.
+
+        Raise KvferryError if the leader refuses for a reason that waiting will not cure.
+        """
+        self.client = client
+        self.group = group
+        # The attachment generation that every rank must reach. See `attachment`.
+        self.generation = 0
+        self._pool_names = pool_names
+        self._cache_options = cache_options
+        self._cache: Cache | None = None
+        self._undelivered_declines: deque[str] = deque(maxlen=_MAX_UNDELIVERED_DECLINES)
+        self._wake_up = threading.Event()
+        self._closed = False
+        try:
+            self._try_to_open()
+        except KvferryError as error:
+            message = f"kvferry's group {group} cannot be this engine's cache: {error}"
+            raise type(error)(message) from None
+        self._wake_up.set()
+        threading.Thread(target=self._run, name="kvferry-reconnect", daemon=True).start()
+
+    @property
+    def cache(self) -> Cache | None:
+        """The open cache, or None unless every rank has attached in the current generation."""
+        cache = self._cache
+        if cache and cache.pool == self._pool_names.for_generation(self.generation):
+            return cache
+        return None
+
+    def on_error(self, error: BaseException) -> None:
+        """Log a failed call. If it shows an outage, stop using the cache until it is reopened."""
+        if isinstance(error, (*_OUTAGE_ERRORS, UnknownPool, TimeoutError)):
+            if self._cache:
+                log.warning("serving without kvferry for now: %s", error)
+            self._cache = None
+            self._wake_up.set()
+        else:
+            log.warning("a call to kvferry failed: %s", error)
+
+    def advance_generation(self) -> None:
+        """Start a new attachment generation. `cache` is None until every rank has reached it."""
+        self.generation += 1
+        self._wake_up.set()
+
+    def decline(self, handoff_id: str) -> None:
+        """Decline a handoff, so that its sender gets its blocks back. Any thread may call it.
+
+        The decline is repeated until it reaches the leader.
+        """
+
+        def repeat_if_undelivered(error: BaseException | None) -> None:
+            if isinstance(error, _UNDELIVERED_ERRORS):
+                self._undelivered_declines.append(handoff_id)
+                self._wake_up.set()
+
+        try:
+            future = self.client.decline(handoff_id)
+        except KvferryError as error:
+            repeat_if_undelivered(error)
+        else:
+            future.add_done_callback(lambda ended: repeat_if_undelivered(ended.exception()))
+
+    def close(self) -> None:
+        """Stop the background thread, and close the client."""
+        self._closed = True
+        self._wake_up.set()
+        self.client.close()
+
+    def _run(self) -> None:
+        """Reopen the cache and repeat undelivered declines, whenever there is need."""
+        retry, errors = Retry([_RECONNECT_DELAY_S]), RepeatedErrors()
+        while self._wake_up.wait() and not self._closed:
+            self._wake_up.clear()
+            while (self.cache is None or self._undelivered_declines) and not self._closed:
+                retry.pause()
+                with errors.log_and_suppress(log.logger, "kvferry's cache cannot be opened"):
+                    self._recover()
+
+    def _recover(self) -> None:
+        for _ in range(len(self._undelivered_declines)):
+            self.decline(self._undelivered_declines.popleft())
+        if self.cache is None:
+            self._try_to_open()
+            if self.cache:
+                log.info("kvferry is in use again")
+
+    def _try_to_open(self) -> None:
+        """Open the cache if the group is ready. Raise only what waiting will not cure."""
+        pool = self._pool_names.for_generation(self.generation)
+        try:
+            group = self.client.state().groups.get(self.group)
+            if group and group.ready and pool in group.pools:
+                opening = self.client.open_cache(
+                    self.group, pool=pool, timeout=_OPEN_TIMEOUT_S, **self._cache_options
+                )
+                self._cache = opening.result()
+        except KvferryError as error:
+            if not (isinstance(error, (*_OUTAGE_ERRORS, DeadlineExceeded)) or self._closed):
+                raise

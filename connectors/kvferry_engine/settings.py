@@ -1,0 +1,72 @@
+"""The settings that every engine plug-in takes, and the client that they describe."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import ConfigDict, Field, ValidationError, model_validator
+
+from kvferry import Client, InvalidRequest
+from kvferry.daemon.credentials import Credentials
+
+PRIVATE_WORKER_SETTINGS = {"host_size", "disk_size", "disk_dir"}
+
+
+@dataclass(frozen=True)
+class PrivateLeader:
+    """How to reach the leader that an engine has started for itself."""
+
+    address: str
+    token: str = field(repr=False)
+
+
+class EngineSettings(Credentials):
+    """Says which cluster an engine joins, or how large its private workers are.
+
+    The token and TLS settings come from `Credentials`. A plug-in adds its own in a subclass.
+    """
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, protected_namespaces=())
+
+    # What the engine calls the place where users write these settings. Errors name it.
+    source: ClassVar[str] = "kvferry's settings"
+
+    # The leader's address. Without it, the engine starts a private leader and private workers.
+    leader: str | None = None
+    # The group whose workers are on this engine's machines.
+    group: str = "default"
+    # A name for the weights, which saves reading their files at start-up.
+    model_id: str | None = Field(None, min_length=1)
+    # The pools of each private worker, as `kvferry worker` takes them.
+    host_size: str = "4GiB"
+    disk_size: str | None = None
+    disk_dir: Path | None = None
+
+    @classmethod
+    def read(cls, values: dict[str, Any]) -> Self:
+        """Validate the user's settings. Raise InvalidRequest, naming every one that is wrong."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as invalid:
+            problems = "; ".join(
+                f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors()
+            )
+            known = ", ".join(cls.model_fields)
+            raise InvalidRequest(f"{cls.source}: {problems}. It takes {known}") from None
+
+    @model_validator(mode="after")
+    def _refuse_pools_without_private_workers(self) -> Self:
+        given = PRIVATE_WORKER_SETTINGS & self.model_fields_set
+        if self.leader and given:
+            raise ValueError(
+                f"an engine with a leader starts no workers, so give {', '.join(sorted(given))} to"
+                " that leader's workers"
+            )
+        return self
+
+    def connect(self, private_leader: PrivateLeader | None) -> Client:
+        """Return a client of the private leader if there is one, or else of `leader`."""
+        if private_leader:
+            return Client(private_leader.address, token=private_leader.token)
+        assert self.leader is not None
+        return Client(self.leader, token=self.client_token(), tls=self.client_tls())

@@ -1,0 +1,115 @@
+"""Computes an engine's identity: a digest of what its KV depends on, besides prompt and format.
+
+The identity goes into every key, so two engines share blocks only if their identities are equal.
+Any change to what is digested here makes all stored blocks miss.
+"""
+
+import contextlib
+import json
+import secrets
+from pathlib import Path
+from typing import Any
+
+import vllm
+from huggingface_hub import hf_hub_download
+from xxhash import xxh3_128_hexdigest
+
+from kvferry import Unsupported
+from kvferry_engine.identity import weights
+from kvferry_engine.logs import log
+from kvferry_vllm.changed_settings import find_changed_settings
+from kvferry_vllm.settings import Settings
+
+# With these kinds of RoPE, the KV depends on the engine's maximum sequence length.
+_LENGTH_DEPENDENT_ROPE = "longrope", "su", "dynamic"
+
+
+def compute_identity(vllm_config: Any, settings: Settings) -> str:
+    """Return a digest of the weights, the model's config, vLLM's version and its settings."""
+    model = vllm_config.model_config
+    hf_config = model.hf_config.to_dict()
+    for irrelevant in ("_name_or_path", "transformers_version"):
+        hf_config.pop(irrelevant, None)
+    hf_config_json = json.dumps(hf_config, sort_keys=True, default=str)
+    depends_on_length = any(f'"{kind}"' in hf_config_json for kind in _LENGTH_DEPENDENT_ROPE)
+    parts: tuple[object, ...] = (
+        _identify_weights(vllm_config, settings.model_id),
+        hf_config_json,
+        model.max_model_len if depends_on_length else False,
+        model.quantization,
+        model.dtype,
+        vllm.__version__,
+    )
+    changed = find_changed_settings(vllm_config) | _digest_extra_files(vllm_config)
+    # A default engine adds nothing here, so it finds what earlier releases of kvferry stored.
+    if changed:
+        log.info(
+            "kvferry shares this engine's blocks only with engines that have the same %s",
+            ", ".join(sorted(changed)),
+        )
+        parts += (sorted(changed.items()),)
+    return xxh3_128_hexdigest(repr(parts).encode())
+
+
+def _identify_weights(vllm_config: Any, model_id: str | None) -> str:
+    """Return the user's `model_id`, or else a digest of the weight files."""
+    model = vllm_config.model_config
+    if vllm_config.load_config.load_format == "dummy":
+        # Dummy weights are never the real ones that a model id names.
+        return f"random from {model.seed}" + (f" for {model_id}" if model_id else "")
+    if model_id:
+        return model_id
+    path = _model_path(vllm_config)
+    digest = weights.digest_of(path)
+    if digest is None:
+        raise Unsupported(
+            f"kvferry finds no weight files for {model.model}. Name the weights with"
+            ' "model_id" in kv_connector_extra_config, and change it whenever they change'
+        )
+    # vLLM's instance id is the time at which it made this config, before it loaded the weights.
+    # Data parallelism on Ray appends "_dp" and the rank to it.
+    engine_started_ns = int(vllm_config.instance_id.partition("_")[0])
+    if weights.written_since(path, engine_started_ns):
+        log.warning(
+            "the weights in %s changed while the engine was starting, so kvferry cannot tell which"
+            " it has loaded, and it shares no blocks. Restart the engine",
+            path,
+        )
+        return secrets.token_hex(16)
+    return digest
+
+
+def _digest_extra_files(vllm_config: Any) -> dict[str, str]:
+    """Return digests of the other files that a setting makes vLLM read, by the kind of file."""
+    model, folder = vllm_config.model_config, _model_path(vllm_config)
+    files_by_kind: dict[str, list[Path]] = {}
+    if model.trust_remote_code and model.using_transformers_backend():
+        files_by_kind["remote code"] = sorted(folder.glob("*.py"))
+    if vllm_config.quant_config and not model.model_arch_config.quantization_config:
+        names = vllm_config.quant_config.get_config_filenames()
+        files = (file for name in names for file in folder.glob(f"*{name}"))
+        files_by_kind["quantization files"] = sorted(files)
+    if config_file := getattr(model.hf_config, "quantization_config_file", None):
+        files_by_kind["quantization_config_file"] = [Path(config_file)]
+    return {
+        kind: json.dumps([weights.digest_of(file) for file in files])
+        for kind, files in files_by_kind.items()
+        if files
+    }
+
+
+def _model_path(vllm_config: Any) -> Path:
+    """Return the model's local path, or its folder in Hugging Face's cache. It may not exist."""
+    model = vllm_config.model_config
+    path = Path(model.model_weights or model.model)
+    if not path.exists():
+        with contextlib.suppress(OSError, ValueError):
+            config_file = hf_hub_download(
+                model.model,
+                "config.json",
+                revision=model.revision,
+                cache_dir=vllm_config.load_config.download_dir,
+                local_files_only=True,
+            )
+            path = Path(config_file).parent
+    return path

@@ -1,0 +1,80 @@
+"""The worker-side connector, which runs in each of vLLM's ranks."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from vllm.distributed.parallel_state import get_tp_group
+
+from kvferry_engine.attachment import AttachmentKeeper, PoolNames
+from kvferry_engine.private_daemons import start_private_leader, start_private_worker
+from kvferry_vllm.identity import compute_identity
+from kvferry_vllm.kv_format import format_of
+from kvferry_vllm.memory import block_views
+from kvferry_vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
+from kvferry_vllm.settings import Settings
+
+
+class WorkerSideConnector:
+    """Keeps one rank's KV cache attached to its worker, and reports each step to the scheduler.
+
+    It owns the rank's client, its attachment and any private daemons, until `close`. It starts no
+    transfer and copies nothing. The thread that runs the model calls it.
+    """
+
+    def __init__(
+        self, vllm_config: Any, kv_cache_config: Any, settings: Settings, kv_caches: dict[str, Any]
+    ) -> None:
+        """Attach `kv_caches`, which has each layer's tensor. All ranks must call this together."""
+        tp_group = get_tp_group()
+        rank, ranks = tp_group.rank_in_group, tp_group.world_size
+        self._rank = rank
+        self._reported_generation = 0
+        with contextlib.ExitStack() as cleanup:
+            handshake = _start_handshake(vllm_config, settings, cleanup) if rank == 0 else None
+            self.handshake: HandshakeMetadata = tp_group.broadcast_object(handshake)
+            private_leader = self.handshake.private_leader
+            if private_leader:
+                replica = vllm_config.parallel_config.data_parallel_index
+                worker = start_private_worker(
+                    private_leader, settings, rank=rank, ranks=ranks, replica=replica
+                )
+                cleanup.callback(worker.close)
+            client = cleanup.enter_context(settings.connect(private_leader))
+            kv_format = format_of(vllm_config, kv_cache_config, kv_caches)
+            self._attachment = AttachmentKeeper(
+                client,
+                self.handshake.pool_names,
+                block_views(kv_caches.values(), kv_cache_config.num_blocks),
+                replace(kv_format, model_id=self.handshake.identity),
+                group=settings.group,
+                rank=rank,
+                ranks=ranks,
+            )
+            cleanup.callback(self._attachment.close)
+            self._cleanup = cleanup.pop_all()
+
+    def finish_step(self, metadata: ConnectorMetadata) -> WorkerMetadata | None:
+        """Start any fence that the scheduler asks for, and return what there is to report."""
+        self._attachment.request_generation(metadata.generation)
+        report = WorkerMetadata(metadata.step)
+        generation = self._attachment.generation
+        if generation > self._reported_generation:
+            report.generation_by_rank[self._rank] = self._reported_generation = generation
+        return report if report.step or report.generation_by_rank else None
+
+    def close(self) -> None:
+        """Detach the KV cache, disconnect, and stop this rank's private daemons."""
+        self._cleanup.close()
+
+
+def _start_handshake(
+    vllm_config: Any, settings: Settings, cleanup: contextlib.ExitStack
+) -> HandshakeMetadata:
+    """Make rank 0's decisions, and start a private leader if the settings name no leader."""
+    identity = compute_identity(vllm_config, settings)
+    private_leader = None
+    if not settings.leader:
+        daemon, private_leader = start_private_leader()
+        cleanup.callback(daemon.close)
+    return HandshakeMetadata(identity, PoolNames.unique("vllm"), private_leader)
