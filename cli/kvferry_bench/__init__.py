@@ -1,1 +1,13 @@
-"""Benchmarks. Each figure stands beside a baseline that took turns with it in the same run."""
+"""The code behind `kvferry bench`, `load`, `demo` and `replay`, whose entries are in kvferry_cli.
+
+- `suites` has the benchmarks, one module each. Start there.
+- `baselines` has what the benchmarks compare kvferry with, such as memcpy, NIXL and plain gRPC.
+- `chaos` kills and freezes real daemons under load.
+- `replay` computes the hit rate of a trace of requests.
+- `workloads` generates random traffic and verifies every byte that it reads back.
+- `measurement` has the timers, block shapes and result type that the others share.
+
+Four single modules serve several of these: `vllm_engine` runs vLLM in a child process, `footprint`
+reads a process's memory and descriptors, `scratch` makes temporary folders, and `errors` has the
+error for a failed check. Nothing here imports kvferry_cli.
+"""

@@ -1,115 +1,83 @@
-"""`kvferry bench`."""
+"""`kvferry bench`: runs the benchmarks, a chaos test or a soak test from kvferry_bench."""
 
-import os
-import platform
-import re
-from dataclasses import asdict
 from pathlib import Path
+from typing import Literal, get_args
 
+from pydantic import Field
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
-from kvferry.daemon.settings import format_size
-from kvferry_bench import cache, chaos, control, copying, disk, gpu, growth, peers, recovery, vllm
-from kvferry_bench.figures import Figure
-from kvferry_bench.footprint import LONG_ENOUGH_S
-from kvferry_bench.settings import BenchSettings
-from kvferry_cli.calling import console, print_json
-from kvferry_worker.copy.copier import PATHS
+from kvferry_bench.chaos.leaks import MIN_MEMORY_CHECK_S
+from kvferry_bench.chaos.runner import run_chaos
+from kvferry_bench.suites.config import BenchConfig
+from kvferry_bench.suites.runner import run_suites
+from kvferry_cli import bench_view
+from kvferry_cli.output import OutputSettings, print_json
 
-_PARTS = {
-    "copying": copying.measure,
-    "control": control.measure,
-    "disk": disk.measure,
-    "peers": peers.measure,
-    "recovery": recovery.measure,
-    "cache": cache.measure,
-    "growth": growth.measure,
-}
+SuiteName = Literal["copying", "control", "disk", "peers", "recovery", "cache", "growth"]
+
+
+class BenchSettings(OutputSettings):
+    """The flags of `kvferry bench`."""
+
+    only: SuiteName | None = Field(
+        None, description=f"Run only this suite: {', '.join(get_args(SuiteName))}."
+    )
+    gpu: int | None = Field(
+        None, ge=0, description="Measure copies to and from this GPU, instead of the usual suites."
+    )
+    vllm: str | None = Field(
+        None, description="Measure vLLM serving this model, instead of the usual suites."
+    )
+    quick: bool = Field(
+        False, description="Use tiny sizes, to check that it runs. The figures mean nothing."
+    )
+    disk_dir: Path | None = Field(
+        None, description="A folder on the disk to measure. Default: the temporary folder."
+    )
+    chaos: bool = Field(
+        False,
+        description="Run a chaos test instead: kill and freeze daemons under load, and verify"
+        " every byte.",
+    )
+    faults: int = Field(200, ge=1, description="With --chaos: the number of kills and freezes.")
+    soak: float | None = Field(
+        None,
+        gt=0,
+        description="Run a chaos test for this many seconds, and watch for leaks. Memory is checked"
+        f" only in a run of {MIN_MEMORY_CHECK_S} seconds or more.",
+    )
+    seed: int | None = Field(
+        None, description="With --chaos or --soak: the random seed for the faults and the load."
+    )
 
 
 def run(settings: BenchSettings) -> None:
-    """Measure kvferry on this machine, each figure beside its baseline from the same run."""
+    """Benchmark kvferry on this machine, against baselines that are measured in the same run."""
     if settings.chaos or settings.soak:
-        _show_chaos(chaos.run(settings), settings)
-        return
-    parts = {name: part for name, part in _PARTS.items() if settings.only in (None, name)}
-    machine = _machine()
-    if settings.gpu is not None:
-        parts, machine = {"the GPU": gpu.measure}, f"{gpu.name_of(settings.gpu)}, {machine}"
-    if settings.vllm:
-        parts = {"vLLM": vllm.measure}
-    figures: list[Figure] = []
-    busy_before, stolen_before = _processor_ticks()
-    with Console(stderr=True).status("") as progress:
-        for name, measure in parts.items():
-            progress.update(f"measuring {name}")
-            figures += measure(settings)
-    busy, stolen = _processor_ticks()
-    # On a shared host, time that a hypervisor takes away hits many processes harder than two.
-    stolen_share = (stolen - stolen_before) / (busy - busy_before + stolen - stolen_before)
-    machine += f", {stolen_share:.0%} of the time stolen by a hypervisor"
-    if settings.as_json:
-        rows = [asdict(f) | {"ratio": f.ratio, "met": f.met} for f in figures]
-        print_json({"machine": machine, "quick": settings.quick, "figures": rows})
+        _run_chaos_test(settings)
     else:
-        print(machine)
-        # Wider than a pipe's default, so that no row wraps.
-        Console(width=max(console.width, 120), highlight=False).print(_table(figures))
+        _run_benchmarks(settings)
 
 
-def _show_chaos(survived: chaos.Survived, settings: BenchSettings) -> None:
+def _run_benchmarks(settings: BenchSettings) -> None:
+    config = BenchConfig(
+        only=settings.only,
+        gpu=settings.gpu,
+        vllm_model=settings.vllm,
+        quick=settings.quick,
+        disk_dir=settings.disk_dir,
+    )
+    with Console(stderr=True).status("") as spinner:
+        result = run_suites(config, lambda suite: spinner.update(f"measuring {suite}"))
     if settings.as_json:
-        footprints = survived.footprints.items()
-        named = {name: [each._asdict() for each in quarters] for name, quarters in footprints}
-        print_json(vars(survived) | {"footprints": named})
-        return
-    for title, counts in (("faults", survived.faults), ("outcomes", survived.outcomes)):
-        print(f"{title}: {', '.join(f'{n:,} {name}' for name, n in counts.most_common())}")
-    for name, quarters in survived.footprints.items():
-        memory = ", ".join(f"{each.resident_bytes / 1e6:.1f}" for each in quarters)
-        descriptors = ", ".join(str(each.descriptors) for each in quarters)
-        print(f"{name}, by quarter: {memory} MB; {descriptors} descriptors")
-    checked = format_size(survived.checked_bytes)
-    print(f"seed {survived.seed}: {checked} checked and right, and every future ended")
-    print("no block, descriptor or file leaked")
-    judged = settings.soak and settings.soak >= LONG_ENOUGH_S
-    print("memory stayed flat" if judged else f"memory is judged only from --soak {LONG_ENOUGH_S}")
+        print_json(bench_view.figures_document(result, settings.quick))
+    else:
+        bench_view.print_figures(result)
 
 
-def _processor_ticks() -> tuple[int, int]:
-    user, nice, system, *_, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
-    return user + nice + system, stolen
-
-
-def _machine() -> str:
-    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    processor = named[1] if named else platform.machine()
-    return f"{processor}, {len(os.sched_getaffinity(0))} cores, copy path {PATHS[0]}"
-
-
-def _table(figures: list[Figure]) -> Table:
-    ours, ratio = Column("kvferry", justify="right"), Column("ratio", justify="right")
-    table = Table("", ours, "baseline", ratio, "bar", box=None, header_style="dim")
-    for figure in figures:
-        baseline = bar = ""
-        if figure.baseline is not None:
-            baseline = f"{_number(figure.baseline)} {figure.unit}, {figure.baseline_name}"
-        if figure.met is not None:
-            sign = "≤" if figure.at_least is None else "≥"
-            bar = (
-                f"{sign} {figure.at_least or figure.at_most:g} {'met' if figure.met else 'MISSED'}"
-            )
-        table.add_row(
-            figure.name,
-            f"{_number(figure.value)} {figure.unit}",
-            baseline,
-            "" if figure.ratio is None else f"{figure.ratio:.{2 if figure.ratio >= 0.1 else 3}f}",
-            Text(bar, "green" if figure.met else "red"),
-        )
-    return table
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+def _run_chaos_test(settings: BenchSettings) -> None:
+    result = run_chaos(settings.faults, settings.soak, settings.seed, settings.disk_dir)
+    if settings.as_json:
+        print_json(bench_view.chaos_document(result))
+    else:
+        bench_view.print_chaos(result, settings.soak)

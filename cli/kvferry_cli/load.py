@@ -1,4 +1,4 @@
-"""`kvferry load`."""
+"""`kvferry load`: keeps a running cluster busy with workloads that verify their bytes."""
 
 import contextlib
 import math
@@ -9,59 +9,76 @@ from collections import Counter
 
 from pydantic import Field
 
-from kvferry import GroupNotReady, GroupState, LeaderLost, UnknownGroup, WorkerLost
+from kvferry import Client, GroupNotReady, GroupState, LeaderLost, UnknownGroup, WorkerLost
 from kvferry.daemon.lifecycle import interrupt_on_signals
 from kvferry.daemon.settings import format_size
-from kvferry_bench.workloads.by_id import Workload
-from kvferry_bench.workloads.caching import CacheWorkload
-from kvferry_bench.workloads.crossing import PeerWorkload, can_pull
-from kvferry_bench.workloads.ledger import Ledger
-from kvferry_bench.workloads.places import scratch_ids
-from kvferry_cli.calling import CallerSettings
+from kvferry_bench.workloads.block_ranges import scratch_ids
+from kvferry_bench.workloads.cache import CacheWorkload
+from kvferry_bench.workloads.checker import Checker
+from kvferry_bench.workloads.peers import PeerWorkload, can_pull
+from kvferry_bench.workloads.transfers import TransferWorkload
+from kvferry_cli.connection import ClientSettings
 
 
-class LoadSettings(CallerSettings):
-    duration: float | None = Field(None, gt=0, description="Seconds to run; by default, for ever.")
+class LoadSettings(ClientSettings):
+    """The flags of `kvferry load`."""
+
+    duration: float | None = Field(
+        None, gt=0, description="Seconds to run. Default: until interrupted."
+    )
     pause: float = Field(0.05, ge=0, description="Seconds between rounds of a few dozen transfers.")
     cache: bool = Field(
-        False, description="Also hand the ends of the pools to a cache, and use it."
+        False, description="Also open a prefix cache in the last part of the pools, and use it."
     )
 
 
+class _GroupWorkloads:
+    """The workloads on one group. The cache workload runs only if a `cache_salt` is given."""
+
+    def __init__(self, client: Client, group: GroupState, cache_salt: str | None) -> None:
+        self.checker = Checker(client, group)
+        self._workloads: list[TransferWorkload | CacheWorkload] = [TransferWorkload(self.checker)]
+        if cache_salt:
+            self._workloads.append(CacheWorkload(self.checker, cache_salt))
+
+    def run_round(self, ready_groups: list[GroupState]) -> None:
+        """Run a round of each workload, then pull blocks from a random compatible group."""
+        for workload in self._workloads:
+            workload.run_round()
+        receiver = self.checker.group
+        senders = [g for g in ready_groups if can_pull(receiver, g) and "device" in g.pools]
+        if senders and "device" in receiver.pools:
+            sender = random.choice(senders)
+            source_ids = {"device": scratch_ids(sender)}
+            target_ids = {"device": scratch_ids(receiver)}
+            PeerWorkload(self.checker, sender.name, source_ids, target_ids).run_round()
+
+
 def run(settings: LoadSettings) -> None:
-    """Keep every group busy, and check the bytes. It overwrites the upper half of their pools."""
+    """Keep every group busy and verify the bytes. This overwrites the upper half of their pools."""
     interrupt_on_signals()
-    ledgers: dict[str, Ledger] = {}
-    workloads: dict[str, list[Workload | CacheWorkload]] = {}
-    salt = secrets.token_hex(8) if settings.cache else None
+    workloads: dict[str, _GroupWorkloads] = {}
+    # The groups share one salt, so that they can hit in each other's caches.
+    cache_salt = secrets.token_hex(8) if settings.cache else None
     end = time.monotonic() + (settings.duration or math.inf)
     with contextlib.suppress(KeyboardInterrupt), settings.client() as client:
         while time.monotonic() < end:
             with contextlib.suppress(LeaderLost, GroupNotReady, UnknownGroup, WorkerLost):
-                groups = [g for g in client.state().groups.values() if g.ready and g.pools]
-                for group in groups:
-                    if group.name not in ledgers:
-                        workloads[group.name] = _alone(ledger := Ledger(client, group), salt)
-                        ledgers[group.name] = ledger
-                    for workload in workloads[group.name]:
-                        workload.run_round()
-                    _pull_from_another(ledgers[group.name], groups)
+                ready_groups = [g for g in client.state().groups.values() if g.ready and g.pools]
+                for group in ready_groups:
+                    if group.name not in workloads:
+                        workloads[group.name] = _GroupWorkloads(client, group, cache_salt)
+                    workloads[group.name].run_round(ready_groups)
             time.sleep(settings.pause)
     if not workloads:
-        raise GroupNotReady(f"no group at {settings.leader} was ready, with pools")
-    outcomes = sum((ledger.outcomes for ledger in ledgers.values()), Counter[str]())
-    checked = format_size(sum(ledger.checked_bytes for ledger in ledgers.values()))
+        raise GroupNotReady(
+            f"no group at {settings.leader} was ready and had pools. Check with `kvferry status`"
+        )
+    _print_summary([each.checker for each in workloads.values()])
+
+
+def _print_summary(checkers: list[Checker]) -> None:
+    outcomes = sum((checker.outcomes for checker in checkers), Counter[str]())
+    verified = format_size(sum(checker.checked_bytes for checker in checkers))
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
-    print(f"transfers: {counts}; {checked} read back and right")
-
-
-def _alone(ledger: Ledger, salt: str | None) -> list[Workload | CacheWorkload]:
-    return [Workload(ledger), CacheWorkload(ledger, salt)] if salt else [Workload(ledger)]
-
-
-def _pull_from_another(ledger: Ledger, groups: list[GroupState]) -> None:
-    senders = [g for g in groups if can_pull(ledger.group, g) and "device" in g.pools]
-    if senders and "device" in ledger.group.pools:
-        sender = random.choice(senders)
-        sources, targets = ({"device": scratch_ids(group)} for group in (sender, ledger.group))
-        PeerWorkload(ledger, sender.name, sources, targets).run_round()
+    print(f"transfers: {counts}; {verified} read back and verified")

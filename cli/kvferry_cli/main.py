@@ -19,7 +19,7 @@ from kvferry import __version__
 from kvferry.daemon.logs import printable, queue_stderr
 from kvferry.daemon.settings import StartupError
 from kvferry.errors import KvferryError
-from kvferry_bench.workloads.ledger import BrokenPromise
+from kvferry_bench.errors import CheckFailed
 from kvferry_cli.commands import COMMANDS, find_command
 from kvferry_cli.options import add_command
 from kvferry_engine.local_cluster import BAD_SETTING, DaemonExited
@@ -63,7 +63,7 @@ def main() -> None:
         if error.status == BAD_SETTING:  # The daemon has already printed the reason.
             sys.exit(BAD_SETTING)
         _fail(str(error), 1)
-    except BrokenPromise as error:
+    except CheckFailed as error:
         _fail(str(error), 1)
     except StartupError as error:
         _fail(str(error), BAD_SETTING)

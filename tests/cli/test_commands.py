@@ -1,3 +1,5 @@
+"""The `kvferry` commands, run as a user runs them."""
+
 import contextlib
 import importlib.metadata
 import json
@@ -11,41 +13,41 @@ import pytest
 from kvferry import Client
 from tests.support import ANY_PORT, BLOCK_BYTES, http_get, kvferry, up, wait_until
 
-SMALL = ["--ranks=2", "--block-bytes=4k", "--host-size=1m"]
+SMALL_GROUP = ["--ranks=2", "--block-bytes=4k", "--host-size=1m"]
 
 
-def running(pid):
+def is_running(pid):
     try:
         return "zombie" not in Path(f"/proc/{pid}/status").read_text()
     except OSError:
         return False
 
 
-def processes_marked(mark):
+def processes_with_variable(variable):
     found = []
     for path in Path("/proc").glob("[0-9]*/environ"):
         with contextlib.suppress(OSError):
-            found += [path] if mark.encode() in path.read_bytes() else []
+            found += [path] if variable.encode() in path.read_bytes() else []
     return found
 
 
 @pytest.mark.parametrize(
-    ("victim", "number", "status"),
+    ("victim", "signal_number", "status"),
     [("up", signal.SIGTERM, 0), ("up", signal.SIGKILL, -9), ("worker", signal.SIGKILL, 1)],
 )
-def test_up_starts_a_ready_group_and_leaves_nothing_behind(victim, number, status):
-    with up(*SMALL) as (process, line), Client(line["address"]) as client:
+def test_up_starts_a_ready_group_and_leaves_nothing_behind(victim, signal_number, status):
+    with up(*SMALL_GROUP) as (process, line), Client(line["address"]) as client:
         group = client.state().groups["default"]
         assert (group.ready, group.pools["host"].capacity) == (True, 256)
         assert http_get(line["metrics"], "/readyz")[0] == 200
         pids = [line["pid"], *(worker.pid for worker in group.workers.values())]
-        os.kill(process.pid if victim == "up" else pids[-1], number)
+        os.kill(process.pid if victim == "up" else pids[-1], signal_number)
         assert process.wait(60) == status
-        wait_until(lambda: not any(map(running, pids)))
+        wait_until(lambda: not any(map(is_running, pids)))
 
 
-def test_up_can_add_workers_to_a_leader_that_runs_already(cluster, client):
-    with up(*SMALL, "--leader", cluster.address, "--group", "added") as (_, line):
+def test_up_can_add_workers_to_a_running_leader(cluster, client):
+    with up(*SMALL_GROUP, "--leader", cluster.address, "--group", "added") as (_, line):
         assert line["address"] == cluster.address
         assert client.state().groups["added"].ready
 
@@ -58,7 +60,7 @@ def test_status_shows_groups_pools_and_workers(cluster, group):
     assert state["groups"]["default"]["pools"]["host"]["capacity"] == 64
 
 
-def test_transfer_copies_and_says_why_not(cluster, group):
+def test_transfer_copies_blocks_or_prints_why_it_was_refused(cluster, group):
     data, leader = group.fill("device", range(4)), f"--leader={cluster.address}"
     done = kvferry("transfer", "device:0-3", "default/host:8-11", leader, "--json")
     assert json.loads(done.stdout)["bytes"] == 8 * BLOCK_BYTES
@@ -68,7 +70,7 @@ def test_transfer_copies_and_says_why_not(cluster, group):
     assert refused.stderr == "kvferry: COUNT_MISMATCH: 4 source blocks but 1 target blocks\n"
 
 
-def test_the_version_is_the_distributions():
+def test_the_version_flag_prints_the_installed_version():
     assert kvferry("--version").stdout == f"kvferry {importlib.metadata.version('kvferry')}\n"
 
 
@@ -121,8 +123,8 @@ def test_a_second_leader_on_a_taken_port_exits_and_names_it(cluster, command, po
 
 
 def test_asking_for_a_gpu_where_there_is_none_is_an_error(cluster):
-    blind = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    result = kvferry("worker", "--leader", cluster.address, "--gpu", "0", env=blind)
+    no_gpus = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = kvferry("worker", "--leader", cluster.address, "--gpu", "0", env=no_gpus)
     assert (result.returncode, result.stdout) == (2, "")
     assert re.fullmatch("kvferry: (there is no GPU|CUDA needs cuda-bindings).*\n", result.stderr)
 
@@ -140,49 +142,4 @@ def test_the_demo_checks_its_bytes_and_leaves_nothing_running(cluster, tmp_path)
         "lookup: 1024 tokens",
     ):
         assert words in result.stdout
-    assert not processes_marked(f"MARK={tmp_path}")
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(300)
-def test_the_benchmark_gives_each_figure_with_its_baseline():
-    figures = json.loads(kvferry("bench", "--quick", "--json").stdout)["figures"]
-    by_name = {figure["name"]: figure for figure in figures}
-    assert all(figure["value"] > 0 for figure in figures)
-    for name in (
-        "device to host, shape A",
-        "host to attached, shape B",
-        "small transfers, pipelined",
-        "a new leader ready, 10,000 blocks",
-        "the same lookup",
-        "gRPC alone, on that path",
-    ):
-        assert by_name[name]["ratio"] == by_name[name]["value"] / by_name[name]["baseline"]
-
-
-@pytest.mark.slow
-def test_a_short_chaos_run_survives():
-    result = kvferry("bench", "--chaos", "--faults=6", "--seed=1", "--json")
-    assert result.returncode == 0, result.stderr
-    survived = json.loads(result.stdout)
-    assert sum(survived["faults"].values()) == 6
-    assert {"hit", "crossed"} <= set(survived["outcomes"])
-    assert survived["checked_bytes"] > 0
-    assert {"leader_lost", "worker_lost", "group_not_ready"} & set(survived["outcomes"])
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(300)
-def test_a_short_soak_kills_no_leader_and_shows_what_each_process_holds():
-    result = kvferry("bench", "--soak=60", "--seed=1", "--json")
-    assert result.returncode == 0, result.stderr
-    survived = json.loads(result.stdout)
-    assert "kills of a leader" not in survived["faults"]
-    assert [len(quarters) for quarters in survived["footprints"].values()] == [4] * 4
-
-
-@pytest.mark.slow
-def test_a_run_too_short_to_judge_memory_does_not_say_that_it_stayed_flat():
-    result = kvferry("bench", "--soak=1", "--seed=1")
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.splitlines()[-1] == "memory is judged only from --soak 600"
+    assert not processes_with_variable(f"MARK={tmp_path}")

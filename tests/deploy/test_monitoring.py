@@ -11,9 +11,9 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from kvferry_bench.workloads.by_id import Workload
-from kvferry_bench.workloads.caching import CacheWorkload
-from kvferry_bench.workloads.ledger import Ledger
+from kvferry_bench.workloads.cache import CacheWorkload
+from kvferry_bench.workloads.checker import Checker
+from kvferry_bench.workloads.transfers import TransferWorkload
 from tests.support import POOLS, ROOT, http_get, wait_until
 
 DEPLOY = ROOT / "deploy"
@@ -43,7 +43,7 @@ def test_the_dashboard_asks_the_operators_questions_in_order():
     ]
 
 
-def test_panels_have_their_own_ids_and_places_and_the_provisioned_source():
+def test_panels_have_unique_ids_do_not_overlap_and_use_the_provisioned_source():
     provisioned = yaml.safe_load(
         (DEPLOY / "grafana/provisioning/datasources/prometheus.yml").read_text()
     )
@@ -84,14 +84,17 @@ def test_the_alerts_fire_when_they_should_and_only_then():
 @pytest.mark.needs("promtool")
 def test_promtool_finds_nothing_wrong_with_the_metrics(fragile):
     cluster, group = fragile
-    CacheWorkload(Ledger(group.client, group.state()), "salt").run_round()
+    CacheWorkload(Checker(group.client, group.state()), "salt").run_round()
     for daemon in (cluster.leader, group.workers[0]):
         assert promtool("check", "metrics", input=http_get(daemon.metrics, "/metrics")[1]) == ""
 
 
 @pytest.fixture
 def query(fragile, tmp_path):
-    """Asks a Prometheus that runs the deployed configuration, sped up, on the test's leader."""
+    """Yield a function that queries a real Prometheus, which scrapes the test's cluster.
+
+    Prometheus has the deployed configuration, with shorter intervals.
+    """
     config = (DEPLOY / "prometheus/prometheus.yml").read_text().replace("5s", "1s")
     (tmp_path / "prometheus.yml").write_text(
         config.replace("leader:7421", fragile[0].leader.metrics)
@@ -105,7 +108,7 @@ def query(fragile, tmp_path):
     ]
     log = tmp_path / "log"
 
-    def ask(expression):
+    def run_query(expression):
         parameters = urlencode({"query": expression.replace("$__rate_interval", "20s")})
         status, body = http_get(address, f"/api/v1/query?{parameters}")
         results = json.loads(body)["data"]["result"] if status == 200 else []
@@ -116,7 +119,7 @@ def query(fragile, tmp_path):
             address = wait_until(
                 lambda: re.search(r"address=(127\.0\.0\.1:[1-9]\d*)", log.read_text())
             )[1]
-            yield ask
+            yield run_query
         finally:
             prometheus.kill()
 
@@ -124,13 +127,13 @@ def query(fragile, tmp_path):
 @pytest.mark.needs("prometheus")
 def test_every_panel_has_data_under_load_and_a_new_worker_shows_up(fragile, query):
     cluster, group = fragile
-    ledger = Ledger(group.client, group.state())
-    workload, caching = Workload(ledger), CacheWorkload(ledger, "salt")
+    checker = Checker(group.client, group.state())
+    transfers, prompts = TransferWorkload(checker), CacheWorkload(checker, "salt")
     without_data = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
     def all_have_data():
-        workload.run_round()
-        caching.run_round()
+        transfers.run_round()
+        prompts.run_round()
         group.copy("host", [0], "device", [0]).exception()
         without_data[:] = [expression for expression in without_data if not query(expression)]
         print(without_data)

@@ -9,8 +9,8 @@ import pytest
 
 import kvferry
 from kvferry import Client
-from kvferry_bench.workloads.by_id import Workload
-from kvferry_bench.workloads.ledger import Ledger
+from kvferry_bench.workloads.checker import Checker
+from kvferry_bench.workloads.transfers import TransferWorkload
 from kvferry_engine.local_cluster import LocalCluster
 from tests.support import (
     BLOCK_BYTES,
@@ -166,8 +166,8 @@ def test_a_data_port_changes_nothing_for_a_group_alone_and_is_not_open_unless_as
     def run(folder, **port):
         with LocalCluster() as cluster, Client(cluster.address) as client:
             [group] = start_groups(cluster, client, 1, default=POOLS | disk(folder) | port)
-            ledger = Ledger(client, group.state())
-            workload = Workload(ledger, seed=7)
+            checker = Checker(client, group.state())
+            workload = TransferWorkload(checker, seed=7)
             for _ in range(10):
                 workload.run_round()
             blocks = {}
@@ -185,7 +185,7 @@ def test_a_data_port_changes_nothing_for_a_group_alone_and_is_not_open_unless_as
                 cache.store(prompt, range(12)).result()
             wait_until(lambda: not group.state().running)
             routes = {name: (r.outcomes, r.bytes) for name, r in client.state().routes.items()}
-            return (ledger.outcomes, blocks, hits, routes), listening_ports(group.workers[0])
+            return (checker.outcomes, blocks, hits, routes), listening_ports(group.workers[0])
 
     (without, closed), (given, opened) = run(tmp_path / "a"), run(tmp_path / "b", **PORT)
     assert without == given

@@ -1,4 +1,4 @@
-"""Plays a trace against the leader's own tree and policy, with no worker and no bytes."""
+"""Plays a trace against the leader's own index and eviction policy, without workers or bytes."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,9 +13,12 @@ from kvferry_leader.core.cache.index.tree import Tree
 
 
 def play(trace: Trace, blocks: int, policy: str) -> Iterator[int]:
-    """Each request's hit, in blocks. After its lookup, all its blocks are stored."""
+    """Simulate a cache of `blocks` blocks, and yield how many blocks of each request were hits.
+
+    All blocks of a request are stored after its lookup.
+    """
     rules, root = Rules([encode_layer_group(FullAttention())], 1), np.zeros((1, 2), np.uint64)
-    blocks = min(blocks, sum(map(len, trace)))  # more could never be filled
+    blocks = min(blocks, sum(map(len, trace)))  # The trace could never fill more than this.
     tree = Tree(rules, [blocks], new_policy(POLICIES[policy], blocks))
     tree.slots.unpin(np.arange(blocks) + 1)
     for ids in trace:
@@ -27,8 +30,8 @@ def play(trace: Trace, blocks: int, policy: str) -> Iterator[int]:
         tree.slots.unpin(stored)
 
 
-def most_hits(trace: Trace) -> int:
-    """With unlimited capacity."""
+def max_hit_blocks(trace: Trace) -> int:
+    """Return how many blocks of the trace would be hits in a cache of unlimited capacity."""
     seen: set[int] = set()
     hits = 0
     for ids in trace:

@@ -1,7 +1,7 @@
 """Reads a trace of requests from a JSON Lines file.
 
-A line is one request, with an id for each of its blocks in `hash_ids`, as in Mooncake's and
-Bailian's traces. Or it is a session with a list of `requests`, as in WEKA's traces of agents.
+A line can be one request, with an id for each of its blocks in `hash_ids`, as in Mooncake's and
+Bailian's traces. It can also be a session with a list of `requests`, as in WEKA's traces of agents.
 """
 
 import itertools
@@ -19,64 +19,68 @@ from kvferry.daemon.settings import StartupError
 from kvferry.daemon.text import read_lines
 from kvferry.validation import limits
 
-# For each request, an id for each block. An id names the whole prefix that ends with its block.
+# A trace has an array for each request, with an id for each block. An id identifies the whole
+# prefix that ends with its block.
 Trace = list[NDArray[np.uint64]]
 
-_MAX_REFERENCES = 200_000_000
+_MAX_TOTAL_BLOCKS = 200_000_000
 _MAX_LINES = _MAX_REQUESTS = 10_000_000
 _MAX_LINE_BYTES = 256 << 20  # A session repeats its whole history in each of its requests.
-_SHARED_SCOPE = 0
+_GLOBAL_SCOPE = 0  # A line whose ids are local has its line number as its scope.
 
 
 def read_trace(path: Path) -> Trace:
     """Return the file's requests in the order in which it lists them."""
-    trace, scopes, references = [], [], 0
+    trace, scopes, total_blocks = [], [], 0
     for number, line in enumerate(read_lines(path, _MAX_LINE_BYTES), 1):
         try:
             _check_count(number, _MAX_LINES, "lines")
             for scope, ids in _read_line(line, number):
                 trace.append(ids)
                 scopes.append(scope)
+                total_blocks += len(ids)
                 _check_count(len(trace), _MAX_REQUESTS, "requests")
-                _check_count(references := references + len(ids), _MAX_REFERENCES, "blocks")
+                _check_count(total_blocks, _MAX_TOTAL_BLOCKS, "blocks")
         except ValueError as error:
             raise StartupError(f"{path}, line {number}: {error}") from None
         except RecursionError:
-            raise StartupError(f"{path}, line {number}: it is nested too deeply") from None
-    if not references:
+            raise StartupError(f"{path}, line {number}: the JSON is nested too deeply") from None
+    if not total_blocks:
         raise StartupError(f"{path} has no request with a block")
-    if not _ids_name_prefixes(trace, scopes):
+    if not _ids_identify_prefixes(trace, scopes):
         for ids, scope in zip(trace, scopes, strict=True):
-            ids[:] = _chain(ids.tolist(), scope)
+            ids[:] = _chain_hashes(ids.tolist(), scope)
     return trace
 
 
-def cacheable_parts(trace: Trace) -> Trace:
-    """Cut each request to the leading blocks that one call to a cache can name."""
+def truncate_to_call_limit(trace: Trace) -> Trace:
+    """Return each request cut to the number of blocks that one lookup or store may have."""
     return [ids[: limits.BLOCKS_PER_CACHE_CALL.maximum] for ids in trace]
 
 
 def _check_count(count: int, limit: int, what: str) -> None:
     if count > limit:
-        raise ValueError(f"the trace passes the limit of {limit:,} {what}; replay a part of it")
+        raise ValueError(f"the trace exceeds the limit of {limit:,} {what}; replay a part of it")
 
 
 def _read_line(line: str, number: int) -> Iterator[tuple[int, NDArray[np.uint64]]]:
     """Yield each request's scope and ids. Equal ids are the same block only within one scope."""
-    # Files that were joined end to end have a byte-order mark at each seam.
-    if not (line := line.strip().strip("\ufeff\x1a").strip()):
+    # Concatenated files can have a byte-order mark or an end-of-file mark at each join.
+    line = line.strip().strip("\ufeff\x1a").strip()
+    if not line:
         return
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(
-            f"it is not JSON ({error.msg}, at column {error.colno}); each line must be one object"
+            f"the line is not JSON ({error.msg}, at column {error.colno}); each line must be one"
+            " object"
         ) from None
     scope = record.get("hash_id_scope") if isinstance(record, dict) else None
     if scope not in (None, "global", "local"):
         raise ValueError(f"hash_id_scope must be local or global, not {scope!r:.40}")
     for ids in _read_requests(record):
-        yield number if scope == "local" else _SHARED_SCOPE, ids
+        yield number if scope == "local" else _GLOBAL_SCOPE, ids
 
 
 def _read_requests(record: object) -> Iterator[NDArray[np.uint64]]:
@@ -97,7 +101,10 @@ def _read_requests(record: object) -> Iterator[NDArray[np.uint64]]:
 
 
 def _read_id(value: object) -> int:
-    """Hashes are signed in some languages, and some tools write 7 as 7.0 or as "7"."""
+    """Return one element of `hash_ids` as an unsigned 64-bit integer.
+
+    Hashes are signed in some languages, and some tools write 7 as 7.0 or as "7".
+    """
     if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,20}", value):
         value = int(value)
     if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53:
@@ -107,18 +114,19 @@ def _read_id(value: object) -> int:
     return value % (1 << 64)
 
 
-def _ids_name_prefixes(trace: Trace, scopes: list[int]) -> bool:
-    """Say whether each id always follows the same id, so that it already names one prefix."""
+def _ids_identify_prefixes(trace: Trace, scopes: list[int]) -> bool:
+    """Return whether each id always follows the same id, and so already identifies a prefix."""
     predecessors: dict[int, int] = {}
     for request, scope in zip(trace, scopes, strict=True):
         ids = request.tolist()
-        before = [-1 - scope, *ids][:-1]  # No id is negative, so this marks a request's start.
-        if list(map(predecessors.setdefault, ids, before)) != before:
+        start_marker = -1 - scope  # No real id is negative.
+        previous_ids = [start_marker, *ids][:-1]
+        if list(map(predecessors.setdefault, ids, previous_ids)) != previous_ids:
             return False
     return True
 
 
-def _chain(ids: list[int], scope: int) -> list[int]:
+def _chain_hashes(ids: list[int], scope: int) -> list[int]:
     """Hash each id with all those before it, as an engine does.
 
     A block's KV depends on the whole prefix, so equal content after another prefix is no hit.

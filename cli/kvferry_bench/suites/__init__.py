@@ -1,0 +1,15 @@
+"""The benchmarks of `kvferry bench`, one suite in each module.
+
+A suite is a function `measure(config)` that starts its own leader and workers on this machine and
+yields figures. It measures from the Python client, alternating with a baseline where there is one.
+`runner` lists the suites and runs them, and `copying` is a typical one to read first.
+
+- `copying`, `gpu`, `disk` and `peers` measure bandwidth, with the help of `timed_transfers`.
+- `control` measures the overhead of a transfer, and `growth` how that changes with scale.
+- `cache` measures lookups and stores, and `recovery` a restart of the leader.
+- `vllm` measures a real engine with the connector.
+- `config` has the options that every suite receives.
+
+To add a suite, write its module, list it in `runner`, and add its name to `SuiteName` in
+kvferry_cli/bench.py.
+"""
