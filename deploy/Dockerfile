@@ -5,7 +5,7 @@ FROM ${PYTHON_IMAGE} AS build
 RUN command -v cc || (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev)
 ARG EXTRAS=
 COPY . /source
-# The import fails the build if the C extension was left out.
+# pip treats the C extension as optional, so the import below fails the build if it is missing.
 RUN python -m venv /opt/kvferry \
  && /opt/kvferry/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source$EXTRAS" \
  && /opt/kvferry/bin/python -c 'import kvferry_worker.copy.cpu._native' \

@@ -24,11 +24,14 @@ services:
       KVFERRY_DISK_SIZE: ${KVFERRY_DISK_SIZE:-256MiB}
       KVFERRY_DISK_DIR: /var/lib/kvferry
       KVFERRY_MODEL_ID: ${KVFERRY_MODEL_ID:-}
-      # Such as 0.0.0.0:7441, for other groups to pull from this one. Ranks count up.
+      # Set this to an address such as 0.0.0.0:7441 to let other groups pull blocks from this one.
+      # Rank 0 uses that port, and each later rank uses the next.
       KVFERRY_PEER_LISTEN: ${KVFERRY_PEER_LISTEN:-}
-      # Set METRICS_HOST to 0.0.0.0 for the leader's Prometheus to reach them. Ranks count up.
+      # Set METRICS_HOST to 0.0.0.0 to let Prometheus scrape the workers from another machine.
+      # Rank 0 uses METRICS_PORT, and each later rank uses the next port.
       KVFERRY_WORKER_METRICS: ${METRICS_HOST:-127.0.0.1}:${METRICS_PORT:-7431}
-    # So that the address which the leader sees is the one that Prometheus can scrape.
+    # The leader gives Prometheus the address that it sees a worker at. With the host's network,
+    # Prometheus can reach that address.
     network_mode: host
     volumes: [disk:/var/lib/kvferry]
     cap_drop: [ALL]

@@ -45,7 +45,8 @@ x-worker: &worker
   volumes: [token:/run/kvferry:ro, disk:/var/lib/kvferry]
 
 services:
-  # Builds the image, and keeps the cluster's token in a volume: KVFERRY_TOKEN, or a random one.
+  # This service builds the image, and writes the cluster's token to a volume. The token is
+  # KVFERRY_TOKEN if that is set, and otherwise a random one that is kept across restarts.
   token:
     image: kvferry:local
     build:
@@ -86,7 +87,7 @@ services:
     <<: *worker
     command: [worker, --group=second, --rank=1]
 
-  # docker compose run --rm demo
+  # Run the demo with: docker compose run --rm demo
   demo:
     <<: *kvferry
     profiles: [demo]
@@ -98,7 +99,7 @@ services:
       second-1: {condition: service_healthy}
       leader: {condition: service_healthy}
 
-  # docker compose up --detach load
+  # Generate traffic with: docker compose up --detach load
   load:
     <<: *kvferry
     profiles: [load]
@@ -118,7 +119,7 @@ services:
       interval: 5s
       start_period: 60s
 
-  # Anyone who can reach the port may look; nobody can log in.
+  # Anyone who can reach the port can view the dashboard. Logging in is disabled.
   grafana:
     image: ${GRAFANA_IMAGE:-grafana/grafana:12.1.0}
     restart: unless-stopped

@@ -16,7 +16,8 @@ groups:
           summary: Group {{ $labels.group }} lacks {{ $value }} of its ranks, and refuses transfers.
 
       - alert: KvferryBytesDamaged
-        # A reason has no series until it first happens, and increase() misses that first step.
+        # An outcome has no series until it first occurs, and increase() misses that first step.
+        # The `unless` clause therefore also matches a series that is new.
         expr: >-
           sum(
             increase(kvferry_transfers_total{outcome="checksum_mismatch"}[15m]) > 0
@@ -27,7 +28,7 @@ groups:
           ) > 0
         labels: {severity: critical}
         annotations:
-          summary: Damaged bytes were caught, and not served. Check disks and the network.
+          summary: A checksum failed, and the damaged blocks were not served. Check the disks and the network.
 
       - alert: KvferryDiskLosingBlocks
         expr: increase(kvferry_worker_disk_blocks_lost_total[15m]) > 0
@@ -55,7 +56,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Group {{ $labels.group }} has a lost process or stuck I/O that holds blocks.
+          summary: Group {{ $labels.group }} has failed transfers whose blocks are still held by a lost process or by stuck I/O.
 
       - alert: KvferryTransfersSlow
         expr: >-
@@ -86,7 +87,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The cache of group {{ $labels.group }} is too small for what is pinned at once.
+          summary: The cache of group {{ $labels.group }} is declining stores, because too many of its blocks are pinned.
 
       - alert: KvferryHandoffsLost
         expr: >-
@@ -95,11 +96,11 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Over one in twenty offers of group {{ $labels.group }} run out or are dropped.
+          summary: Over 5% of the handoffs offered by group {{ $labels.group }} expire or are dropped.
 
       - alert: KvferryCallersTurnedAway
         expr: rate(kvferry_unauthenticated_calls_total[5m]) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Someone keeps calling the leader without the right token.
+          summary: The leader keeps refusing calls that lack the right token.

@@ -1,4 +1,5 @@
-# Each alert is seen quiet, and then firing.
+# Unit tests for `promtool test rules`. Each alert is checked before it fires and while it fires.
+# An entry without exp_alerts expects that the alert is not firing.
 rule_files:
   - ../../deploy/prometheus/alerts.yml
 
@@ -36,7 +37,7 @@ tests:
         exp_alerts: &damaged
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: Damaged bytes were caught, and not served. Check disks and the network.
+              summary: A checksum failed, and the damaged blocks were not served. Check the disks and the network.
       - {eval_time: 30m, alertname: KvferryBytesDamaged}
       - {eval_time: 36m, alertname: KvferryBytesDamaged, exp_alerts: *damaged}
 
@@ -63,7 +64,8 @@ tests:
         alertname: KvferryTransfersUnsettled
         exp_alerts:
           - exp_labels: {severity: warning, group: a, state: unsettled}
-            exp_annotations: {summary: Group a has a lost process or stuck I/O that holds blocks.}
+            exp_annotations:
+              summary: Group a has failed transfers whose blocks are still held by a lost process or by stuck I/O.
 
   - interval: 1m
     input_series:
@@ -101,7 +103,7 @@ tests:
         alertname: KvferryCallersTurnedAway
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: Someone keeps calling the leader without the right token.}
+            exp_annotations: {summary: The leader keeps refusing calls that lack the right token.}
 
   - interval: 1m
     input_series:
@@ -136,7 +138,8 @@ tests:
         alertname: KvferryCacheDeclining
         exp_alerts:
           - exp_labels: {severity: warning, group: a}
-            exp_annotations: {summary: The cache of group a is too small for what is pinned at once.}
+            exp_annotations:
+              summary: The cache of group a is declining stores, because too many of its blocks are pinned.
 
   - interval: 1m
     input_series:
@@ -150,4 +153,4 @@ tests:
         alertname: KvferryHandoffsLost
         exp_alerts:
           - exp_labels: {severity: warning, group: a}
-            exp_annotations: {summary: Over one in twenty offers of group a run out or are dropped.}
+            exp_annotations: {summary: Over 5% of the handoffs offered by group a expire or are dropped.}

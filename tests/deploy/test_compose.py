@@ -1,4 +1,4 @@
-"""The Compose files, on whatever Docker there is."""
+"""The Compose files. The tests that start containers need a Docker engine."""
 
 import json
 import os
@@ -18,7 +18,7 @@ DAEMONS = ["leader", "default-0", "default-1", "second-0", "second-1"]
 
 
 class Project:
-    """A Compose project under a name of the test's own, removed with all that it made."""
+    """Runs `docker compose` under a unique project name, and removes the project on exit."""
 
     def __init__(self, file, **variables):
         name = f"kvferry-test-{os.getpid()}-{file.replace('.', '-')}"
@@ -41,12 +41,12 @@ class Project:
 
 
 def free_port():
-    """Not port 0, with which Docker would move a service at each restart."""
+    """Return a free port. With port 0, Docker would give a service a new one at each restart."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return str(probe.getsockname()[1])
 
 
-def test_ports_are_published_on_loopback_and_long_lived_services_look_after_themselves():
+def test_ports_are_published_on_loopback_and_long_lived_services_restart_and_have_health_checks():
     services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
     ports = [port for service in services.values() for port in service.get("ports", [])]
     assert [re.sub(r"\$\{\w+:-(.*?)}", r"\1", port) for port in ports] == [
@@ -76,9 +76,9 @@ def test_the_overlay_for_gpus_reaches_every_worker_and_the_image():
 @pytest.mark.timeout(1200)
 def test_the_cluster_comes_up_and_survives_the_loss_of_a_container():
     if subprocess.run(["docker", "info"], capture_output=True).returncode:
-        pytest.skip("no Docker engine answers")
+        pytest.skip("no Docker engine is running")
     with Project("compose.yaml", LEADER_PORT=free_port(), PROMETHEUS_PORT=free_port()) as compose:
-        compose("up", "--build", "--detach", *DAEMONS[1:])  # the workers first
+        compose("up", "--build", "--detach", *DAEMONS[1:])  # Workers start before the leader.
         compose("up", "--wait", *DAEMONS, "prometheus")
         shown = compose("run", "--rm", "demo")
         assert shown.count("byte for byte") == 2
@@ -89,12 +89,12 @@ def test_the_cluster_comes_up_and_survives_the_loss_of_a_container():
         compose("up", "--detach", "load")
 
         leader = compose("port", "leader", "7420")
-        with Client(leader) as stranger, pytest.raises(kvferry.Unauthenticated):
-            stranger.state()
+        with Client(leader) as tokenless, pytest.raises(kvferry.Unauthenticated):
+            tokenless.state()
         token = compose("exec", "-T", "leader", "cat", "/run/kvferry/token")
         with Client(leader, token=token) as client:
-            lose_a_container(compose, client)
-            add_a_machine(client, leader, token)
+            check_recovery_from_lost_containers(compose, client)
+            check_adding_a_machine(client, leader, token)
 
         def workers_under_load():
             query = "count(sum(rate(kvferry_worker_transfers_total[15s]))by(instance)>0)"
@@ -106,7 +106,7 @@ def test_the_cluster_comes_up_and_survives_the_loss_of_a_container():
         wait_until(workers_under_load, 90)
 
 
-def lose_a_container(compose, client):
+def check_recovery_from_lost_containers(compose, client):
     group, other = Group(client, []), Group(client, [], "second")
     assert group.state().workers[0].copy_path != "numpy"
     kept = group.fill("disk", [0])
@@ -127,19 +127,21 @@ def lose_a_container(compose, client):
     # A process that ends by itself is brought back by the restart policy.
     epoch = client.state().epoch
     compose("exec", "--detach", "leader", "sh", "-c", "kill 1")
-    wait_until(lambda: client.wait_ready(timeout=90) and epoch_of(client) not in (None, epoch), 90)
+    wait_until(
+        lambda: client.wait_ready(timeout=90) and current_epoch(client) not in (None, epoch), 90
+    )
     client.wait_ready(timeout=90)
     assert group.read("host", [0]) == data
 
 
-def epoch_of(client):
+def current_epoch(client):
     try:
         return client.state().epoch
     except kvferry.LeaderLost:
         return None
 
 
-def add_a_machine(client, leader, token):
+def check_adding_a_machine(client, leader, token):
     variables = {"KVFERRY_LEADER": leader, "KVFERRY_TOKEN": token, "KVFERRY_GROUP": "third"}
     with Project(
         "compose.workers.yaml", KVFERRY_RANKS="1", METRICS_PORT=free_port(), **variables

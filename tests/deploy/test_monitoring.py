@@ -39,7 +39,7 @@ def test_the_dashboard_asks_the_operators_questions_in_order():
         "How full?",
         "Which rank lags?",
         "Does the cache help?",
-        "What crosses groups?",
+        "What moves between groups?",
     ]
 
 
