@@ -59,3 +59,23 @@ def test_every_setting_of_the_connector_is_stated():
     settings = runpy.run_path(ROOT / "connectors/kvferry_vllm/settings.py")["Settings"]
     table = (ROOT / "docs/vllm.md").read_text().partition("## Settings")[2]
     assert [name for name in settings.model_fields if f"`{name}`" not in table] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_troubleshooting_names_only_metrics_that_exist():
+    """Another test checks the metrics of the operating page against real daemons."""
+
+    def metrics_of(page):
+        return set(re.findall(r"`(kvferry_\w+)", (ROOT / "docs" / page).read_text()))
+
+    assert metrics_of("troubleshooting.md") <= metrics_of("operating.md")
+
+
+def test_every_alert_is_stated():
+    alerts = re.findall(r"alert: (\w+)", (ROOT / "deploy/prometheus/alerts.yml").read_text())
+    stated = re.findall(r"^\| `(Kvferry\w+)`", (ROOT / "docs/operating.md").read_text(), re.M)
+    assert sorted(stated) == sorted(alerts)
