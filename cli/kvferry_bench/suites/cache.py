@@ -142,9 +142,9 @@ def _probe_latency(address: str) -> Iterator[list[float]]:
         while not stopping.wait(0.002):
             with contextlib.suppress(LeaderLost):
                 # Connecting comes first, so that a leader's downtime does not count as a pause.
-                client._caller.session.connection(1)
+                connection = client._caller.session.connection(1)
                 # No group has this name, so the leader has next to nothing to encode.
-                latencies_s.append(wall_seconds(lambda: client._state("none", 60)))
+                latencies_s.append(wall_seconds(partial(connection.get_state, "none", 60)))
 
     with Client(address) as client, ThreadPoolExecutor(1) as executor:
         probing = executor.submit(probe, client)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from kvferry.client.block_tables import PLACEHOLDER, Change, Entry, Table, read_change
 from kvferry.client.future import TransferFuture
-from kvferry.client.stream_gate import Synchronizes, as_event
 from kvferry.client.store_progress import StoreProgress
+from kvferry.client.stream_gate import Synchronizes, as_event
 from kvferry.errors import InvalidRequest
 from kvferry.types.layers import (
     FullAttention,
