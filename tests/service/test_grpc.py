@@ -19,6 +19,7 @@ from kvferry.v1 import transfer_pb2 as pb
 from kvferry.v1 import worker_pb2
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 from kvferry.v1.types_pb2 import REASON_UNSUPPORTED, Blocks, Chunk
+from kvferry.validation import limits
 from kvferry_engine.local_cluster import LocalCluster
 from tests.support import BLOCK_BYTES, LATER_FIELD, frozen
 
@@ -186,7 +187,7 @@ def test_health_and_reflection_are_on(channel):
 
 
 def test_too_many_ids_are_refused_by_the_name_of_the_limit(stub):
-    ids = range(kvferry.limits.IDS_PER_TRANSFER.maximum + 1)
+    ids = range(limits.IDS_PER_TRANSFER.maximum + 1)
     error = failure(stub.Transfer, request(("device", ids), ("host", ids)))
     assert (error.reason, error.metadata["limit"]) == ("LIMIT_EXCEEDED", "ids_per_transfer")
 

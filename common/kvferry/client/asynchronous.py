@@ -18,8 +18,8 @@ from kvferry.client.read_write import StreamingTransfer
 from kvferry.errors import InvalidRequest
 from kvferry.protocol.channels import DEFAULT_LEADER
 from kvferry.protocol.tls import Tls
+from kvferry.results import TransferResult
 from kvferry.types.blocks import Blocks
-from kvferry.types.results import TransferResult
 from kvferry.validation import limits
 from kvferry.validation.limits import DEFAULT_TIMEOUT_S
 

@@ -21,21 +21,15 @@ from kvferry.errors import (
 )
 from kvferry.protocol.channels import DEFAULT_LEADER, Endpoint
 from kvferry.protocol.encoding import write_blocks
+from kvferry.protocol.results import decode_freed, decode_result, decode_taken
 from kvferry.protocol.retry import POLL_DELAYS_S, Retry
 from kvferry.protocol.tls import Tls
+from kvferry.results import Freed, Taken, TransferResult
 from kvferry.types.addresses import HostPort
 from kvferry.types.blocks import Blocks, check_blocks
 from kvferry.types.format import Format, encode_format
 from kvferry.types.layers import POLICIES, FullAttention, LayerGroup, encode_layer_group
 from kvferry.types.prompt import Prompt, join_keys
-from kvferry.types.results import (
-    Freed,
-    Taken,
-    TransferResult,
-    decode_freed,
-    decode_result,
-    decode_taken,
-)
 from kvferry.types.state import ClusterState, GroupState, decode_state
 from kvferry.v1.attach_pb2 import AttachRequest
 from kvferry.v1.cache_pb2 import EVICTION_POLICY_UNSPECIFIED, CacheRequest, CacheSpec, Locate, Open
@@ -299,7 +293,9 @@ class Client:
         if policy is not None and str(policy) not in POLICIES:
             raise InvalidRequest(f"policy must be one of {', '.join(POLICIES)}, not {policy!r:.40}")
         if not (isinstance(layer_groups, Sequence) and layer_groups):
-            raise InvalidRequest("layer_groups must be a non-empty list, such as [FullAttention()]")
+            raise InvalidRequest(
+                "layer_groups must be a list of one or more, like [FullAttention()]"
+            )
         group, pool = check_name(group, "group"), check_name(pool, "pool")
         layers = tuple(layer_groups)
         spec = CacheSpec(

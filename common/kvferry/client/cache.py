@@ -21,9 +21,10 @@ from kvferry.client.pending_call import ResultDecoder
 from kvferry.client.sequence import TrackedSequence
 from kvferry.client.stream_gate import Synchronizes
 from kvferry.errors import InvalidRequest, KvferryError
+from kvferry.protocol.results import decode_result
+from kvferry.results import TransferResult
 from kvferry.types.layers import LayerGroup, Retentions, encode_retention
 from kvferry.types.prompt import Media, Prompt, join_keys
-from kvferry.types.results import TransferResult, decode_result
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1 import transfer_pb2
 from kvferry.validation import limits

@@ -15,7 +15,7 @@ from kvferry.protocol.channels import Endpoint
 from kvferry.protocol.retry import Retry
 from kvferry.protocol.status import from_status, leader_error
 from kvferry.protocol.streams import HeartbeatTimer
-from kvferry.types.results import WorkerProcess
+from kvferry.results import WorkerProcess
 from kvferry.v1.transfer_pb2 import GetStateRequest, GetStateResponse, GroupState, SessionResponse
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 from kvferry.validation import limits

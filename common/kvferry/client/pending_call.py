@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from kvferry.client.connection import Connection
 from kvferry.errors import IoError, KvferryError, clone_error
-from kvferry.types.results import Handle, WorkerProcess, failure
+from kvferry.protocol.results import failure
+from kvferry.results import Handle, WorkerProcess
 from kvferry.v1 import transfer_pb2
 from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import HandoffRequest

@@ -30,8 +30,9 @@ from kvferry.errors import (
 )
 from kvferry.protocol.chunks import CHUNK_BYTES, decode_chunk, encode_chunk
 from kvferry.protocol.encoding import write_blocks
+from kvferry.protocol.results import decode_result
+from kvferry.results import Handle, TransferResult
 from kvferry.types.blocks import Blocks
-from kvferry.types.results import Handle, TransferResult, decode_result
 from kvferry.v1.transfer_pb2 import TRANSFER_STATE_DONE, ReadRequest, WriteRequest
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 from kvferry.validation import limits

@@ -27,8 +27,8 @@ from kvferry.errors import (
 )
 from kvferry.protocol.channels import Endpoint
 from kvferry.protocol.encoding import encode_item, take_batch
+from kvferry.protocol.results import decode_result
 from kvferry.protocol.retry import Retry
-from kvferry.types.results import decode_result
 from kvferry.v1.transfer_pb2 import Call, SessionResponse
 from kvferry.validation import limits
 

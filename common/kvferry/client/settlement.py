@@ -14,7 +14,7 @@ from kvferry.client.connection import Connection, worker_processes
 from kvferry.client.session import Session
 from kvferry.errors import KvferryError, LeaderLost, UnknownTransfer
 from kvferry.protocol.retry import POLL_DELAYS_S, Retry
-from kvferry.types.results import Handle
+from kvferry.results import Handle
 from kvferry.v1.transfer_pb2 import CancelRequest, GroupState, WaitRequest
 from kvferry.validation import limits
 from kvferry.validation.arguments import check_kind, check_wait

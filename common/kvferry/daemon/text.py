@@ -6,6 +6,7 @@ bytes into text by fixed rules, never by a statistical guess, which would misrea
 
 import gzip
 import io
+import logging
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ _GZIP_MAGIC = b"\x1f\x8b"
 # These are tried in order, after the encoding that a byte-order mark names. Latin-1 accepts every
 # byte, including the five that Windows-1252 leaves undefined, so the library never has to guess.
 _ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
+# The library warns that it could not decode a file that is merely empty.
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 def read_text(path: Path) -> str:

@@ -7,6 +7,7 @@ The messages themselves are defined in proto/kvferry/v1. Start with `channels`.
     retry      backoff between attempts, for every retry loop
     streams    batching and heartbeats on the long-lived gRPC streams
     status     converts kvferry errors to and from gRPC statuses
+    results    converts result messages to the results and errors that callers receive
     encoding   fast paths that read and write protobuf's encoding directly
     chunks     the checksummed pieces in which a read or a write carries its bytes
     frames     messages with file descriptors, on the Unix socket that engines attach through

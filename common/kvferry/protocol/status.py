@@ -12,7 +12,7 @@ from grpc_status import rpc_status
 
 from kvferry import errors
 from kvferry.errors import encode_error
-from kvferry.types.results import failure
+from kvferry.protocol.results import failure
 from kvferry.v1 import transfer_pb2, types_pb2
 
 DOMAIN = "kvferry"

@@ -1,12 +1,7 @@
 """Converts the protocol's result messages to the results and errors that callers receive."""
 
 from kvferry.errors import KvferryError, decode_error, error_class
-from kvferry.results import Freed as Freed
-from kvferry.results import Handle as Handle
-from kvferry.results import RankResult
-from kvferry.results import Taken as Taken
-from kvferry.results import TransferResult as TransferResult
-from kvferry.results import WorkerProcess as WorkerProcess
+from kvferry.results import Freed, RankResult, Taken, TransferResult
 from kvferry.v1 import transfer_pb2, types_pb2
 
 
