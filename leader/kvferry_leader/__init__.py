@@ -1,1 +1,10 @@
-"""The leader: takes requests, checks them, and fans them out to the workers."""
+"""The leader: takes requests over gRPC, checks them, and sends copy commands to the workers.
+
+A request goes down through these layers once, and its result comes back up once:
+
+    server.py     starts the process
+    rpc/          the gRPC services: decode a request, call the driver, encode the answer
+    monitoring/   Prometheus metrics and service discovery
+    driver.py     gives events and the time to the core, and performs the core's effects
+    core/         makes every decision, as a state machine with no I/O
+"""

@@ -1,4 +1,4 @@
-"""The leader as a process."""
+"""Starts the leader's process: its gRPC server and metrics port, and its graceful shutdown."""
 
 import asyncio
 import contextlib
@@ -18,16 +18,17 @@ from kvferry.daemon.transfer_metrics import TransferMetrics
 from kvferry.errors import LeaderLost
 from kvferry.types.addresses import HostPort
 from kvferry.validation import limits
-from kvferry_leader.access import Gate
 from kvferry_leader.core.leader import Leader
-from kvferry_leader.discovery import targets_page
-from kvferry_leader.handlers import add_service
-from kvferry_leader.hub import TICK_S, Hub
-from kvferry_leader.metrics import CacheMetrics, LeaderGauges
-from kvferry_leader.relay import Relays
+from kvferry_leader.driver import TICK_S, Driver
+from kvferry_leader.monitoring.discovery import targets_page
+from kvferry_leader.monitoring.metrics import CacheMetrics, GroupMetrics
+from kvferry_leader.rpc.access import Authenticator
+from kvferry_leader.rpc.handlers import add_service
+from kvferry_leader.rpc.pacing import Pacer
+from kvferry_leader.rpc.relay import Relays
+from kvferry_leader.rpc.transfer_service import TransferService
+from kvferry_leader.rpc.worker_service import WorkerService
 from kvferry_leader.settings import LeaderSettings
-from kvferry_leader.transfer_service import TransferService
-from kvferry_leader.worker_service import WorkerService
 
 log = logging.getLogger("kvferry.leader")
 
@@ -35,10 +36,10 @@ _SERVICES = "kvferry.v1.TransferService", "kvferry.v1.WorkerService"
 # Calls that wait have a limit of their own, which leaves room for workers, sessions and probes.
 _MAX_CALLS = 3 * limits.WAITING_CALLS.maximum
 _OPTIONS = (
-    ("grpc.so_reuseport", 0),  # or a second leader would share the port in silence
+    ("grpc.so_reuseport", 0),  # Otherwise a second leader could bind the same port.
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES.maximum),
     ("grpc.enable_channelz", 0),
-    # Frees the streams of callers whose machine vanished.
+    # Keepalive pings free the streams of callers whose machine has vanished.
     ("grpc.keepalive_time_ms", 30_000),
     # Callers may send keepalive pings as often as they like, with or without a call.
     ("grpc.keepalive_permit_without_calls", 1),
@@ -47,7 +48,7 @@ _OPTIONS = (
     ("grpc.server.max_pending_requests", _MAX_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", _MAX_CALLS),
 )
-_LAST_WORDS_S = 0.2
+_SHUTDOWN_GRACE_S = 0.2  # This lets the last answers reach their callers.
 
 
 def run_leader(settings: LeaderSettings) -> None:
@@ -56,17 +57,17 @@ def run_leader(settings: LeaderSettings) -> None:
 
 
 async def _serve(settings: LeaderSettings, stopping: asyncio.Event) -> None:
-    gate = Gate(settings)
+    authenticator = Authenticator(settings)
     core = Leader(1 + secrets.randbits(63), settings.silence_limit, secrets.token_bytes(32))
-    outcomes = TransferMetrics("kvferry", log)
-    hub = Hub(core, outcomes)
-    relays = Relays(hub)
+    metrics = TransferMetrics("kvferry", log)
+    driver = Driver(core, metrics)
+    relays, pacer = Relays(driver), Pacer()
 
     server = grpc.aio.server(
-        interceptors=[gate], options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
+        interceptors=[authenticator], options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
     )
-    add_service(server, _SERVICES[0], TransferService(hub, relays), hub.pacer)
-    add_service(server, _SERVICES[1], WorkerService(hub, relays))
+    add_service(server, _SERVICES[0], TransferService(driver, relays, pacer), pacer)
+    add_service(server, _SERVICES[1], WorkerService(driver, relays))
     healthy = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
     for service in _SERVICES:
@@ -74,24 +75,24 @@ async def _serve(settings: LeaderSettings, stopping: asyncio.Event) -> None:
     names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
 
-    async def drain_when_told() -> None:
+    async def drain_on_signal() -> None:
         await stopping.wait()
         log.info("draining")
         await healthy.enter_graceful_shutdown()
-        await _drain(hub, relays, settings.drain_timeout)
+        await _drain(driver, relays, settings.drain_timeout)
 
-    address = _listen(server, HostPort.parse(settings.listen), gate.credentials)
-    collectors = outcomes, LeaderGauges(core), CacheMetrics(core), gate
+    address = _listen(server, HostPort.parse(settings.listen), authenticator.credentials)
+    collectors = metrics, GroupMetrics(core), CacheMetrics(core), authenticator
     pages = standard_pages(collectors, lambda: not core.draining)
-    pages["/workers"] = lambda: targets_page(core.groups.values())
+    pages["/workers"] = lambda: targets_page(core.cluster.groups.values())
     with serve_pages(settings.metrics, pages) as metrics_address:
         await server.start()
         try:
             log.info("serving", extra={"address": address, "metrics": metrics_address})
             announce(address, metrics_address)
-            await first_of(hub.keep_time(), drain_when_told())
+            await first_of(driver.run_ticks(), drain_on_signal())
         finally:
-            await server.stop(_LAST_WORDS_S)
+            await server.stop(_SHUTDOWN_GRACE_S)
 
 
 def _listen(
@@ -107,18 +108,18 @@ def _listen(
         raise StartupError(f"cannot listen on {address}: {error}") from None
 
 
-async def _drain(hub: Hub, relays: Relays, timeout_s: float) -> None:
-    """Accept nothing new, let the rest end, and stop whatever outlasts the time given."""
+async def _drain(driver: Driver, relays: Relays, timeout_s: float) -> None:
+    """Accept nothing new, wait up to `timeout_s` for open work, and then stop what is left."""
 
-    async def idle_within(seconds: float) -> None:
+    async def wait_until_idle(seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while not hub.core.idle or len(relays):
+                while not driver.core.idle or len(relays):
                     await asyncio.sleep(TICK_S)
 
-    with hub.turn() as now:
-        hub.core.drain(now)
-    await idle_within(timeout_s)
-    for transfer in list(hub.core.scheduler.transfers.values()):
-        hub.stop(transfer, LeaderLost("the leader shut down"))
-    await idle_within(1)
+    with driver.event() as now:
+        driver.core.drain(now)
+    await wait_until_idle(timeout_s)
+    with driver.event() as now:
+        driver.core.stop_all(LeaderLost("the leader shut down"), now)
+    await wait_until_idle(1)

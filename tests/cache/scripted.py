@@ -7,8 +7,8 @@ from kvferry import FullAttention
 from kvferry.types.layers import encode_layer_group
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1.worker_pb2 import LabelPage
-from kvferry_leader.core.effects import Warned
-from kvferry_leader.core.transfer import RUNNING
+from kvferry_leader.core.effects import LogWarning
+from kvferry_leader.core.transfers.copy import RUNNING
 
 BLOCK_TOKENS = 16
 
@@ -20,13 +20,13 @@ def keys_of(name, blocks, first=0):
 class Saved(NamedTuple):
     """What a rank would report if it joined now."""
 
-    memo: bytes = b""
+    group_metadata: bytes = b""
     pages: tuple = ()
 
 
 class ScriptedCache:
     def __init__(self, script, name="default", ranks=1, host=64, disk=0, saved=None, **options):
-        """`options` may give the `layers`, the `policy`, a `port`, a `domain` and a `model_id`."""
+        """`options` may give `layers`, `policy`, `more_pools`, `port`, `domain` and `model_id`."""
         self.script, self.name, self.ranks = script, name, ranks
         layers = options.pop("layers", [FullAttention()])
         self.spec = pb.CacheSpec(
@@ -34,22 +34,22 @@ class ScriptedCache:
             layer_groups=map(encode_layer_group, layers),
             policy=options.pop("policy", pb.EVICTION_POLICY_LRU),
         )
-        sizes = {"device": 8, "host": host, "disk": disk}
+        sizes = {"device": 8, "host": host, "disk": disk} | options.pop("more_pools", {})
         self._options = options | {"pools": {pool: size for pool, size in sizes.items() if size}}
         for rank in range(ranks):
             self.join(rank, saved[rank] if saved else None)
 
     @property
     def group(self):
-        return self.script.core.groups[self.name]
+        return self.script.core.cluster.groups[self.name]
 
     @property
     def state(self):
         return self.script.core.describe(self.name).groups[0].cache
 
     def join(self, rank, saved=None):
-        memo, pages = saved or Saved()
-        self.script.join(rank, self.ranks, self.name, memo=memo, pages=pages, **self._options)
+        reported = (saved or Saved())._asdict()
+        self.script.join(rank, self.ranks, self.name, **reported, **self._options)
         self.script.finish_deferred_work()
         if self.group.ready:
             self.script.fill("device", [0], self.name)
@@ -60,12 +60,14 @@ class ScriptedCache:
         self.join(rank, saved)
 
     def save(self, *pools):
-        """By default only the disk's labels, as after a worker's restart."""
+        """Return what a rank would report of these pools. A restart keeps only the disk's."""
         pages = tuple(
-            LabelPage(pool=pool.name, stamps=pool.stamps.tobytes(), notes=pool.notes.rows.tobytes())
+            LabelPage(
+                pool=pool.name, stamps=pool.stamps.tobytes(), notes=pool.metadata.rows.tobytes()
+            )
             for pool in map(self.group.pools.get, pools or ["disk"])
         )
-        return Saved(self.script.core.caches.seats[self.name].charter.SerializeToString(), pages)
+        return Saved(self.script.core.caches.states[self.name].config.SerializeToString(), pages)
 
     def call(self, **call):
         request = pb.CacheRequest(group=self.name, spec=self.spec, **call)
@@ -82,28 +84,29 @@ class ScriptedCache:
         table = pb.BlockTable(positions=range(first, len(keys)), ids=[0] * (len(keys) - first))
         tables = [table] * len(self.spec.layer_groups)
         joined = b"".join(keys[start:])
-        transfer = self.call(
+        operation = self.call(
             store=pb.Store(first_block=start, keys=joined, pool="device", tables=tables, **fields)
         )
-        self.script.finish(transfer)
+        self.script.finish(operation)
         self.finish(route="")  # The store may have opened the cache.
-        return transfer.answer
+        return operation.result
 
     def lookup(self, keys):
         """Return the blocks that are hit, and release them."""
-        answer = self.call(lookup=pb.Lookup(keys=b"".join(keys))).answer
-        self.call(release=pb.Release(lease=answer.lease))
-        return answer.blocks
+        result = self.call(lookup=pb.Lookup(keys=b"".join(keys))).result
+        self.call(release=pb.Release(lease=result.lease))
+        return result.blocks
 
     def finish(self, route="host_to_disk", most=None):
-        """Finish running transfers on a route, and those that follow, up to a count."""
+        """Finish the running copies on a route, and those that follow, up to a count."""
         finished = 0
         while finished != most and (running := self.running(route)):
             self.script.finish(running[0])
             finished += 1
 
     def running(self, route):
-        return [t for t in self.group.transfers.values() if (t.state, t.route) == (RUNNING, route)]
+        copies = self.script.core.transfers.scheduler.copies_of(self.group)
+        return [copy for copy in copies if (copy.state, copy.route) == (RUNNING, route)]
 
     def warnings(self):
-        return [effect for effect in self.script.core.effects if isinstance(effect, Warned)]
+        return [effect for effect in self.script.core.effects if isinstance(effect, LogWarning)]

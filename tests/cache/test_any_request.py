@@ -8,7 +8,7 @@ import pytest
 from kvferry import FullAttention, IoError, KvferryError, RecurrentState, SlidingWindow
 from kvferry.types.layers import encode_layer_group
 from kvferry.v1 import cache_pb2 as pb
-from kvferry_leader.core.transfer import RUNNING
+from kvferry_leader.core.transfers.copy import RUNNING
 from tests.cache.invariants import check_tree
 from tests.leader.script import Script
 
@@ -75,8 +75,9 @@ def test_no_request_breaks_the_cache(seed):
             script.wait(0.5)
         with contextlib.suppress(KvferryError):
             request = pb.CacheRequest(**any_call(rng, len(layers), leases))
-            leases += filter(None, [core.submit(request, script.now).answer.lease])
-        for transfer in list(core.scheduler.transfers.values()):
-            if transfer.state == RUNNING and rng.random() < 0.7:
-                script.finish(transfer, IoError("it failed") if rng.random() < 0.05 else None)
-        check_tree(core.caches.seats["default"].cache.tree)
+            result = core.submit(request, script.now).result
+            leases += filter(None, [result and result.lease])
+        for copy in list(core.transfers.scheduler.copies.values()):
+            if copy.state == RUNNING and rng.random() < 0.7:
+                script.finish(copy, IoError("it failed") if rng.random() < 0.05 else None)
+        check_tree(core.caches.states["default"].cache.tree)

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from kvferry import FullAttention, RecurrentState, Retention, SlidingWindow
-from kvferry_leader.core.cache.index.key_table import KeyIndex
-from kvferry_leader.core.cache.index.tree import flatten
+from kvferry_leader.core.cache.index.key_table import KeyTable
+from kvferry_leader.core.cache.index.tree import slots_in
+from tests.cache.instant_tree import ROOT, InstantTree, as_keys
 from tests.cache.invariants import check_tree
-from tests.cache.shelf import ROOT, Shelf, as_keys
 
 B = 4
 LAYERS = [FullAttention(), SlidingWindow(3), SlidingWindow(7), SlidingWindow(9), RecurrentState()]
@@ -110,12 +110,12 @@ def tail_name(parent, tokens):
 def test_the_tree_does_what_the_rules_say(seed):
     rng = random.Random(seed)
     capacity, layers = rng.randint(1, 24), rng.sample(LAYERS, rng.randint(1, 3))
-    shelf, reference = Shelf(capacity, layers), Reference(capacity, layers)
-    tree, holds, names_used = shelf.tree, [], set()
+    cache, reference = InstantTree(capacity, layers), Reference(capacity, layers)
+    tree, holds, names_used = cache.tree, [], set()
 
     def end_hold(slots, blocks, is_store):
         if is_store and rng.random() < 0.85:
-            tree.fill(slots)
+            tree.mark_filled(slots)
             for block in blocks:
                 block.filled = True
         elif is_store:
@@ -138,47 +138,47 @@ def test_the_tree_does_what_the_rules_say(seed):
                 tail = (tokens, parent) if rng.random() < 0.4 or not names else None
                 names += [tail_name(parent, tokens)] if tail else []
                 wanted = ["".join(rng.choices("01", [1, 6], k=len(names))) for _ in layers]
-                slots = shelf.admit(names, wanted, retention, tail=tail).slots
+                slots = cache.admit(names, wanted, retention, tail=tail).slots
                 holds.append((slots, reference.admit(names, wanted, retention), True))
                 assert len(slots) == len(holds[-1][1])
                 names_used.update(names)
             case "lookup":
                 parents = [ROOT, *names]
-                hinted = [(at, n, tail_name(parents[at], n)) for at, n in shelf.match(names).hints]
+                hinted = [(at, n, tail_name(parents[at], n)) for at, n in cache.match(names).hints]
                 every = [
                     (a, n, tail_name(p, n)) for a, p in enumerate(parents) for n in range(1, B)
                 ]
-                hit = shelf.lookup(names, retention, hinted)
+                hit = cache.lookup(names, retention, hinted)
                 expected, blocks = reference.lookup(names, every, retention)
-                assert (hit[:2], len(flatten(hit.grid))) == (expected, len(blocks))
-                tree.slots.pin(flatten(hit.grid))
+                assert (hit[:2], len(slots_in(hit.grid))) == (expected, len(blocks))
+                tree.slots.pin(slots_in(hit.grid))
                 for block in blocks:
                     block.pins += 1
-                holds.append((flatten(hit.grid), blocks, False))
+                holds.append((slots_in(hit.grid), blocks, False))
             case "end" if holds:
                 end_hold(*holds.pop(rng.randrange(len(holds))))
             case "replace":
-                tree.drop_tail(as_keys([old := tail_name(parent, tokens)]))
+                tree.drop_partial_block(as_keys([old := tail_name(parent, tokens)]))
                 reference.drop(lambda cell, _, old=old: cell[0] == old)
             case "wait":
-                shelf.wait(2)
+                cache.wait(2)
                 reference.wait(2)
         while len(holds) > 3:
             end_hold(*holds.pop(0))
         check_tree(tree)
         names = sorted(names_used)
-        held = np.argwhere(tree._grid[tree._index.find(as_keys(names))][:, :, 0])
+        held = np.argwhere(tree._grid[tree._key_table.find(as_keys(names))][:, :, 0])
         assert {(names[row], group) for row, group in held.tolist()} == set(reference.blocks)
 
     for hold in holds:
         end_hold(*hold)
-    tree.slots.unpin(tree.slots.take(0, capacity, tree._unlink))
+    tree.slots.unpin(tree.slots.acquire(0, capacity, tree._unlink))
     assert (len(tree), len(tree.slots.free[0])) == (0, capacity)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_index_is_a_dict(seed):
-    rng, index, rows = random.Random(seed), KeyIndex(64), {}
+    rng, index, rows = random.Random(seed), KeyTable(64), {}
     for _ in range(300):
         names = rng.choices(range(100), k=rng.randint(0, 64 - len(rows)))
         for name, row in zip(names, index.find_or_add(as_keys(names)).tolist(), strict=True):

@@ -5,8 +5,9 @@ import pytest
 from kvferry import FullAttention, SlidingWindow
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1.worker_pb2 import Leave
+from kvferry_leader.core.cache import tiers
 from tests.cache.scripted import ScriptedCache, keys_of
-from tests.leader.script import Script
+from tests.leader.script import KINDS, Script
 
 
 def whole_prompts(prompts):
@@ -71,11 +72,11 @@ def test_a_worker_that_shuts_down_stays_until_the_backlog_is_on_disk():
     script.tell(0, leave=Leave())
     while cache.running("host_to_disk"):
         script.wait(0.25)
-        assert not script.dismissed()
+        assert not script.disconnected()
         cache.finish(most=1)
     saved = cache.save()
     script.wait(0.25)
-    assert (script.dismissed(), cache.warnings()) == ([(0, None)], [])
+    assert (script.disconnected(), cache.warnings()) == ([(0, None)], [])
     cache.join(0, saved)
     assert cache.lookup(prompt) == 40
 
@@ -90,12 +91,12 @@ def test_shutdown_writes_the_most_valuable_first_and_reports_what_is_left():
     cache.store(recent)
     script.tell(0, leave=Leave())
     cache.finish(most=5)  # Each has four blocks.
-    for transfer in cache.running("host_to_disk"):
-        cache.group.pools["disk"].stamps[transfer.target.ids] = 0  # The worker ends before these.
+    for copy in cache.running("host_to_disk"):
+        cache.group.pools["disk"].stamps[copy.target.ids] = 0  # The worker ends before these.
     cache.restart(0, cache.save())
     assert [cache.lookup(prompt) for prompt in (under_way, precious, recent, old)] == [8, 8, 4, 0]
     [warning] = cache.warnings()
-    assert warning.facts == {"group": "default", "unwritten_blocks": 12}
+    assert warning.fields == {"group": "default", "unwritten_blocks": 12}
     assert "--drain-timeout" in warning.message
 
 
@@ -133,7 +134,7 @@ def test_no_block_on_a_stalled_disk_is_promised_until_it_answers_again():
     cache.restart(0, cache.save())
 
     def hits():
-        located = other.call(locate=pb.Locate(keys=b"".join(prompt))).answer.tokens_by_group
+        located = other.call(locate=pb.Locate(keys=b"".join(prompt))).result.tokens_by_group
         return cache.lookup(prompt), other.lookup(prompt), located["a"] // 16
 
     script.tell(1, "a", disk_stalled=True)
@@ -142,6 +143,24 @@ def test_no_block_on_a_stalled_disk_is_promised_until_it_answers_again():
     assert hits() == (3, 3, 3)
     script.tell(1, "a", disk_stalled=False)
     assert hits() == (8, 8, 8)
+
+
+def test_a_third_tier_needs_only_an_entry_in_the_list_of_tiers(monkeypatch):
+    monkeypatch.setattr(tiers, "TIER_KINDS", (*tiers.TIER_KINDS, tiers.TierKind("archive", 1)))
+    monkeypatch.setitem(KINDS, "archive", KINDS["disk"])
+    cache = ScriptedCache(Script(), disk=64, more_pools={"archive": 64})
+    cache.store(prompt := keys_of("prompt", 8))
+    cache.finish()
+    used = [(tier.pool, tier.used) for tier in cache.state.tiers]
+    assert used == [("host", 8), ("disk", 8), ("archive", 8)]
+
+    cache.restart(0, cache.save("archive"))
+    lease = cache.call(lookup=pb.Lookup(keys=b"".join(prompt))).result.lease
+    table = pb.BlockTable(positions=range(8), ids=range(8))
+    load = cache.call(load=pb.Load(lease=lease, pool="device", tables=[table]))
+    assert [copy.source.pool.name for copy in load.copies] == ["archive"]
+    cache.script.finish(load)
+    assert (load.error, load.result.blocks) == (None, 8)
 
 
 def test_a_cache_with_only_a_stalled_disk_declines_stores():

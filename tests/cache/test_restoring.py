@@ -6,12 +6,12 @@ import pytest
 from kvferry import IoError
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1.worker_pb2 import LabelPage
-from kvferry_leader.core import scheduler
+from kvferry_leader.core.transfers import scheduler
 from tests.cache.scripted import BLOCK_TOKENS, Saved, ScriptedCache, keys_of
 from tests.leader.script import Script
 
 PROMPT = keys_of("prompt", 6)
-NOTE_BYTES, CHECKSUM_AT = 48, 46
+METADATA_BYTES, CHECKSUM_AT = 48, 46
 
 
 def filled(ranks=1):
@@ -24,18 +24,18 @@ def filled(ranks=1):
 @pytest.mark.parametrize("with_checksums", [True, False], ids=["checksums", "of-version-0.1"])
 @pytest.mark.parametrize("position", [0, 5], ids=["full-block", "partial-block"])
 def test_a_flipped_bit_in_a_blocks_metadata_costs_that_block_alone(position, with_checksums):
-    memo, (page,) = filled().save()
-    notes = np.frombuffer(page.notes, np.uint8).reshape(-1, NOTE_BYTES).copy()
+    config, (page,) = filled().save()
+    metadata = np.frombuffer(page.notes, np.uint8).reshape(-1, METADATA_BYTES).copy()
     if not with_checksums:
-        notes[:, CHECKSUM_AT:] = 0
-    row = page.notes.index(PROMPT[position]) // NOTE_BYTES
+        metadata[:, CHECKSUM_AT:] = 0
+    row = page.notes.index(PROMPT[position]) // METADATA_BYTES
     for bit in range(8 * 32, 8 * CHECKSUM_AT):  # What comes before is keys, which just miss.
-        damaged = notes.copy()
+        damaged = metadata.copy()
         damaged[row, bit // 8] ^= 1 << bit % 8
         pages = [LabelPage(pool="disk", stamps=page.stamps, notes=damaged.tobytes())]
-        cache = ScriptedCache(Script(epoch=5000), host=16, disk=16, saved=[Saved(memo, pages)])
+        cache = ScriptedCache(Script(epoch=5000), host=16, disk=16, saved=[Saved(config, pages)])
         assert cache.state.tiers[1].used in ((5,) if with_checksums else (5, 6))
-        hints = cache.call(lookup=pb.Lookup(keys=b"".join(PROMPT[:5]))).answer.hints
+        hints = cache.call(lookup=pb.Lookup(keys=b"".join(PROMPT[:5]))).result.hints
         assert all(0 < hint.tokens < BLOCK_TOKENS for hint in hints)
         assert cache.store(PROMPT[:5]).stored <= (position == 0)
         assert cache.lookup(PROMPT[:5]) == 5
@@ -63,7 +63,7 @@ def test_a_start_on_an_unmounted_disk_loses_nothing(ranks, unmounted, new_leader
 
     cache.restart(unmounted, saved)
     assert (cache.lookup(PROMPT[:5]), cache.lookup(meanwhile)) == (5, 0)
-    assert not [order for order in cache.script.orders("forget") if order.pool == "disk"]
+    assert not [blocks for blocks in cache.script.commands("forget") if blocks.pool == "disk"]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -80,7 +80,7 @@ def test_a_reset_while_a_disk_is_unmounted_holds_when_it_is_back(ranks):
     assert cache.lookup(PROMPT) == 0
 
 
-def test_such_a_reset_outranks_the_older_charter_of_a_rank_that_returns_to_a_later_leader():
+def test_such_a_reset_outranks_the_older_config_of_a_rank_that_returns_to_a_later_leader():
     cache = filled(2)
     for _ in range(3):
         cache.reset()
@@ -90,12 +90,12 @@ def test_such_a_reset_outranks_the_older_charter_of_a_rank_that_returns_to_a_lat
     cache = ScriptedCache(Script(epoch=5000), ranks=2, host=16, disk=16)
     cache.reset()
     cache.restart(0, old)
-    found = [Saved(cache.script.orders("keep")[-1].memo, old.pages), old]
+    found = [Saved(cache.script.commands("keep")[-1].memo, old.pages), old]
     cache = ScriptedCache(Script(epoch=9000), ranks=2, host=16, disk=16, saved=found)
     assert cache.lookup(PROMPT) == 0
 
 
-def test_the_charter_that_workers_get_last_is_the_latest_even_if_work_was_deferred(monkeypatch):
+def test_the_config_that_workers_get_last_is_the_latest_even_if_work_was_deferred(monkeypatch):
     cache = filled()
     monkeypatch.setattr(scheduler, "STEPS_PER_EVENT", 2)
     for number in range(8):
@@ -104,7 +104,7 @@ def test_the_charter_that_workers_get_last_is_the_latest_even_if_work_was_deferr
     for _ in range(2):
         cache.call(reset=pb.Reset())
     cache.script.finish_deferred_work()
-    serials = [pb.Charter.FromString(keep.memo).serial for keep in cache.script.orders("keep")]
+    serials = [pb.Charter.FromString(keep.memo).serial for keep in cache.script.commands("keep")]
     assert (serials, serials[-1]) == (sorted(serials), 3)
 
 
@@ -117,4 +117,4 @@ def test_a_block_written_while_a_disk_is_unmounted_does_not_get_its_old_content_
     script.finish(script.submit("disk", [0], "disk", [1]), IoError("it failed"))
     script.lose(1)
     script.join(1, pools=pools, pages=old)
-    assert script.core.groups["default"].pools["disk"].stamps.tolist() == [0, 0, 7, 7]
+    assert script.core.cluster.groups["default"].pools["disk"].stamps.tolist() == [0, 0, 7, 7]

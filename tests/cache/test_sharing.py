@@ -17,36 +17,36 @@ def groups(script, names, **options):
 
 
 def test_a_reset_ends_hits_on_what_any_group_stored_before_it():
-    lender, borrower, bystander = groups(Script(), "abc", disk=64)
-    lender.store(OLD)
-    assert borrower.lookup(OLD) == 4
-    borrower.reset()
-    lender.finish()  # A later copy of an old block is still an old block.
-    lender.store(OLD)
-    lender.store(NEW)
-    lender.finish()
-    lender.restart(0, lender.save())
-    assert [borrower.lookup(OLD), borrower.lookup(NEW)] == [0, 4]
-    assert [lender.lookup(OLD), bystander.lookup(OLD)] == [4, 4]
+    sender, reader, bystander = groups(Script(), "abc", disk=64)
+    sender.store(OLD)
+    assert reader.lookup(OLD) == 4
+    reader.reset()
+    sender.finish()  # A later copy of an old block is still an old block.
+    sender.store(OLD)
+    sender.store(NEW)
+    sender.finish()
+    sender.restart(0, sender.save())
+    assert [reader.lookup(OLD), reader.lookup(NEW)] == [0, 4]
+    assert [sender.lookup(OLD), bystander.lookup(OLD)] == [4, 4]
 
 
 def test_a_reset_holds_under_later_leaders_and_for_a_group_that_was_away():
-    lender, borrower = groups(script := Script(epoch=9000), "ab", disk=64)
-    lender.store(OLD)
-    lender.finish()
-    away = lender.save()
+    sender, reader = groups(script := Script(epoch=9000), "ab", disk=64)
+    sender.store(OLD)
+    sender.finish()
+    away = sender.save()
     script.lose(0, "a")
-    borrower.reset()
-    lender.join(0, away)
+    reader.reset()
+    sender.join(0, away)
     for epoch, prompt in ((100, NEW), (50_000, NEWER)):
-        lender.store(prompt)
-        lender.finish()
+        sender.store(prompt)
+        sender.finish()
         script = Script(epoch)
-        lender, borrower = (
+        sender, reader = (
             ScriptedCache(script, cache.name, port=cache.name, disk=64, saved=[cache.save()])
-            for cache in (lender, borrower)
+            for cache in (sender, reader)
         )
-    assert [borrower.lookup(prompt) for prompt in (OLD, NEW, NEWER)] == [0, 4, 4]
+    assert [reader.lookup(prompt) for prompt in (OLD, NEW, NEWER)] == [0, 4, 4]
 
 
 @pytest.mark.parametrize("how", ["lookup", "transfer"])
@@ -68,13 +68,13 @@ def test_groups_that_share_with_no_model_id_are_warned_of_once(how, options, war
         assert all(w in warning.message for w in ("b and a", "--model-id", "--sharing-domain"))
 
 
-def test_blocks_cross_only_within_a_sharing_domain():
+def test_blocks_are_shared_only_within_a_sharing_domain():
     script = Script()
     domains = {"a": "blue", "b": "blue", "c": "green", "d": ""}
     a, *others = (ScriptedCache(script, n, port=n, domain=d) for n, d in domains.items())
     a.store(OLD)
     assert [cache.lookup(OLD) for cache in others] == [4, 0, 0]
-    assert dict(a.call(locate=pb.Locate(keys=OLD[0])).answer.tokens_by_group) == {"a": 16, "b": 0}
+    assert dict(a.call(locate=pb.Locate(keys=OLD[0])).result.tokens_by_group) == {"a": 16, "b": 0}
     for name in "cd":
         with pytest.raises(FormatMismatch, match="--sharing-domain") as raised:
             script.submit("device", [0], "device", [1], "a", name)
@@ -90,9 +90,9 @@ def test_the_ranks_of_a_group_have_one_sharing_domain():
 @pytest.fixture
 def searched(monkeypatch):
     """The number of keys in each search of another group's cache."""
-    counts, held = [], Tree.held
+    counts, held = [], Tree.find_full_blocks
     monkeypatch.setattr(
-        Tree, "held", lambda tree, keys: counts.append(len(keys)) or held(tree, keys)
+        Tree, "find_full_blocks", lambda tree, keys: counts.append(len(keys)) or held(tree, keys)
     )
     return counts
 
@@ -105,7 +105,7 @@ def test_a_search_of_other_groups_ends_at_the_first_gap(searched):
     for cache in others:
         cache.reset()
     assert asker.lookup(prompt) == 1500
-    located = asker.call(locate=pb.Locate(keys=b"".join(prompt))).answer.tokens_by_group
+    located = asker.call(locate=pb.Locate(keys=b"".join(prompt))).result.tokens_by_group
     assert (located["a"], located["b"]) == (300 * 16, 0)
     assert sum(searched) < len(prompt)
 
@@ -116,5 +116,5 @@ def test_a_search_of_other_groups_is_bounded_even_where_no_gap_ends_it(searched,
     prompt = keys_of("long", 8000)
     for cache in caches:
         cache.store(prompt[:40])
-    located = caches[0].call(locate=pb.Locate(keys=b"".join(prompt))).answer.tokens_by_group
+    located = caches[0].call(locate=pb.Locate(keys=b"".join(prompt))).result.tokens_by_group
     assert (set(located.values()), sum(searched)) == ({40 * 16}, 4000)

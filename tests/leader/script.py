@@ -5,17 +5,28 @@ import itertools
 import numpy as np
 
 from kvferry.errors import encode_error
-from kvferry.v1 import types_pb2
+from kvferry.v1 import transfer_pb2, types_pb2
 from kvferry.v1.transfer_pb2 import TransferRequest, WriteRequest
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.v1.worker_pb2 import Hello, Holdings, Join, LabelPage, Notice, PoolSpec, Report
-from kvferry_leader.core.effects import Dismissed, Send
+from kvferry_leader.core.effects import Disconnect, SendCommand
 from kvferry_leader.core.leader import Leader
+from kvferry_leader.core.transfers.operation import Operation
 
 EPOCH = 1000
-SILENCE_S = 5
+HEARTBEAT_TIMEOUT_S = 5
 KINDS = {"host": types_pb2.POOL_KIND_HOST, "disk": types_pb2.POOL_KIND_DISK}
+WAITING, RUNNING = transfer_pb2.TRANSFER_STATE_WAITING, transfer_pb2.TRANSFER_STATE_RUNNING
+DONE, FAILED = transfer_pb2.TRANSFER_STATE_DONE, transfer_pb2.TRANSFER_STATE_FAILED
 _incarnations = itertools.count(1)
+
+
+def copy_of(work):
+    """Return an operation's only copy. A copy is returned as it is."""
+    if not isinstance(work, Operation):
+        return work
+    (copy,) = work.copies
+    return copy
 
 
 def holdings(pools, memory_id=0, **format):
@@ -32,41 +43,44 @@ def holdings(pools, memory_id=0, **format):
 
 
 class Script:
+    """A leader's core and its clock. The test plays the part of the workers and the callers."""
+
     def __init__(self, epoch=EPOCH):
-        self.core = Leader(epoch, SILENCE_S, b"secret")
+        self.core = Leader(epoch, HEARTBEAT_TIMEOUT_S, b"secret")
         self.now = 0.0
-        self.members = {}
+        self.workers = {}  # by group and rank
 
-    def join(self, rank=0, ranks=2, group="default", labels=(), incarnation=None, port="", **holds):
-        """`labels` are the host pool's; `holds` may give other `pools`, and a format.
+    def join(self, rank=0, ranks=2, group="default", labels=(), incarnation=None, port="", **extra):
+        """Connect a worker and have it join its group. `labels` are its host pool's stamps.
 
-        It may also give a sharing `domain`, a `memo`, and `pages` of labels for any pool.
+        `extra` may give other `pools`, a format's fields, a sharing `domain`, the
+        `group_metadata`, and `pages` of labels for any pool.
         """
-        more = {"sharing_domain": holds.pop("domain")} if "domain" in holds else {}
-        more["memo"], pages = holds.pop("memo", b""), list(holds.pop("pages", ()))
+        more = {"sharing_domain": extra.pop("domain")} if "domain" in extra else {}
+        more["memo"], pages = extra.pop("group_metadata", b""), list(extra.pop("pages", ()))
         hello = Hello(
             group=group,
             rank=rank,
             ranks=ranks,
             incarnation=incarnation or next(_incarnations),
             data_port={"address": port},
-            holdings=holdings(**{"pools": {"device": 8, "host": 8}} | holds),
+            holdings=holdings(**{"pools": {"device": 8, "host": 8}} | extra),
             **more,
         )
-        member = self.core.greet(hello, self.now)
+        worker = self.core.on_connect(hello, self.now)
         if len(labels):
             pages.append(LabelPage(pool="host", stamps=np.array(labels, np.uint64).tobytes()))
         notices = [*(Notice(labels=page) for page in pages), Notice(join=Join())]
-        self.core.hear(member, notices, self.now)
-        self.members[group, rank] = member
-        return member
+        self.core.on_message(worker, notices, self.now)
+        self.workers[group, rank] = worker
+        return worker
 
     def tell(self, rank, group="default", **notice):
-        self.core.hear(self.members[group, rank], [Notice(**notice)], self.now)
+        self.core.on_message(self.workers[group, rank], [Notice(**notice)], self.now)
 
     def lose(self, rank, group="default"):
-        self.core.lose(self.members[group, rank], "was killed", self.now)
-        return self.members[group, rank]
+        self.core.on_disconnect(self.workers[group, rank], "was killed", self.now)
+        return self.workers[group, rank]
 
     def submit(self, source, source_ids, target, target_ids, group="", target_group="", **fields):
         source = Blocks(group=group, pool=source, ids=source_ids)
@@ -78,13 +92,17 @@ class Script:
         self.finish(transfer := self.core.submit(request, self.now))
         return transfer
 
-    def report(self, transfer, rank, error=None):
-        report = Report(stamp=transfer.stamp, bytes=10, error=error and encode_error(error))
-        self.tell(rank, transfer.group.name, report=report)
+    def report(self, work, rank, error=None):
+        """Have one rank report on a copy, or on an operation's only copy."""
+        copy = copy_of(work)
+        report = Report(stamp=copy.stamp, bytes=10, error=error and encode_error(error))
+        self.tell(rank, copy.group.name, report=report)
 
-    def finish(self, transfer, error=None):
-        for rank in list(transfer.busy):
-            self.report(transfer, rank, error)
+    def finish(self, work, error=None):
+        """Have every busy rank report on a copy, or on all of an operation's copies."""
+        for copy in work.copies if isinstance(work, Operation) else [work]:
+            for rank in list(copy.busy_workers):
+                self.report(copy, rank, error)
 
     def cancel(self, transfer):
         self.core.cancel(transfer.request_id, 0, self.now)
@@ -93,9 +111,9 @@ class Script:
         """Let time pass, with heartbeats from all ranks but the silent ones."""
         for _ in range(int(seconds * 4)):
             self.now += 0.25
-            for (_, rank), member in self.members.items():
+            for (_, rank), worker in self.workers.items():
                 if rank not in silent:
-                    self.core.hear(member, [], self.now)
+                    self.core.on_message(worker, [], self.now)
             self.core.tick(self.now)
 
     def finish_deferred_work(self):
@@ -106,20 +124,21 @@ class Script:
             ticks += 1
         return ticks
 
-    def orders(self, kind, rank=0):
-        sends = [effect for effect in self.core.effects if isinstance(effect, Send)]
-        ours = [send.order for send in sends if rank in [member.rank for member in send.members]]
-        return [getattr(order, kind) for order in ours if order.HasField(kind)]
+    def commands(self, kind, rank=0):
+        """Return the commands of one kind that a rank has been sent."""
+        sends = [effect for effect in self.core.effects if isinstance(effect, SendCommand)]
+        ours = [send.command for send in sends if rank in [w.rank for w in send.workers]]
+        return [getattr(command, kind) for command in ours if command.HasField(kind)]
 
-    def forgotten(self, rank=0):
-        return [np.frombuffer(f.ids, np.uint32).tolist() for f in self.orders("forget", rank)]
+    def cleared_labels(self, rank=0):
+        return [np.frombuffer(f.ids, np.uint32).tolist() for f in self.commands("forget", rank)]
 
-    def dismissed(self):
-        return [(e.member.rank, e.error) for e in self.core.effects if isinstance(e, Dismissed)]
+    def disconnected(self):
+        return [(e.worker.rank, e.error) for e in self.core.effects if isinstance(e, Disconnect)]
 
     def used(self, pool):
         return next(p.used for p in self.core.describe().groups[0].pools if p.name == pool)
 
     def assert_drained(self):
-        assert not self.core.scheduler.transfers
-        assert self.core.scheduler.ids_in_flight == 0
+        assert not self.core.transfers.scheduler.copies
+        assert self.core.transfers.scheduler.ids_in_flight == 0

@@ -4,8 +4,7 @@ import kvferry
 from kvferry.v1.transfer_pb2 import TransferRequest
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.validation import limits
-from kvferry_leader.core.transfer import DONE, RUNNING
-from tests.leader.script import EPOCH, Script
+from tests.leader.script import DONE, EPOCH, RUNNING, Script
 
 
 def test_the_leader_alone_finishes_an_empty_transfer_and_warns(caplog):
@@ -45,7 +44,7 @@ def test_a_refused_request_changes_nothing(script, ends, fields, error):
         script.submit(*ends, **fields)
     assert script.core.describe() == before
     assert not script.core.effects
-    assert not len(script.core.requests)
+    assert not len(script.core.transfers.requests)
 
 
 def test_a_source_may_repeat_or_be_yet_to_come(script):
@@ -94,7 +93,7 @@ def test_a_retry_is_answered_from_the_first_try_for_the_stated_time(script):
     script.finish(first)
     script.wait(59)
     assert submit() is first
-    assert len(script.orders("copy")) == 1
+    assert len(script.commands("copy")) == 1
     script.wait(2)
     assert submit() is not first
 

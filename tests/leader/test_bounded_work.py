@@ -12,8 +12,8 @@ from kvferry.v1 import cache_pb2
 from kvferry.v1 import transfer_pb2 as pb
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.validation import limits
-from kvferry_leader import decoding, pacing
-from kvferry_leader.core import scheduler
+from kvferry_leader.core.transfers import scheduler
+from kvferry_leader.rpc import decoding, pacing
 from tests.cache.scripted import ScriptedCache
 from tests.leader.script import Script
 

@@ -2,7 +2,7 @@ import pytest
 
 from kvferry.daemon.network import machine_id
 from kvferry.v1.worker_pb2 import Hello
-from kvferry_leader.discovery import locate_worker, reachable_address
+from kvferry_leader.addresses import locate_worker, reachable_address
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ FIRST_MAPPED, FIRST_V6 = "ipv6:%5B::ffff:192.0.2.7%5D:1", "ipv6:%5B2001:db8::7%5
         ("127.0.0.1:5", (FIRST, "a"), (SECOND, "a"), ""),
         ("127.0.0.1:5", (FIRST, "a"), (FIRST, "b"), "--peer-listen"),
         ("[::]:5", (FIRST, "a"), (SECOND, "b"), ""),
-        # A link from loopback that is another machine's has come through a proxy.
+        # Another machine's connection that comes from loopback has come through a proxy.
         ("0.0.0.0:5", (LOCAL, "a"), (SECOND, "b"), "--peer-advertise"),
         ("0.0.0.0:5", (LOCAL, "a"), (LOCAL, "a"), ""),
         ("0.0.0.0:5", (LOCAL, machine_id()), (LOCAL, "b"), "--peer-advertise"),
@@ -46,6 +46,6 @@ FIRST_MAPPED, FIRST_V6 = "ipv6:%5B::ffff:192.0.2.7%5D:1", "ipv6:%5B2001:db8::7%5
 )
 def test_a_data_port_is_kept_from_a_machine_that_cannot_reach_it(port, sender, receiver, cure):
     theirs = locate_worker(Hello(data_port={"address": port}), *sender)
-    obstacle = theirs.obstacle_for(locate_worker(Hello(), *receiver).machine)
-    assert cure in obstacle
-    assert bool(obstacle) == bool(cure)
+    reason = theirs.why_unreachable_from(locate_worker(Hello(), *receiver).machine)
+    assert cure in reason
+    assert bool(reason) == bool(cure)

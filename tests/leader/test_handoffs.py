@@ -1,4 +1,4 @@
-"""Crossings and handoffs in the leader's core."""
+"""Transfers between groups, and handoffs, in the leader's core."""
 
 import pytest
 
@@ -7,8 +7,7 @@ from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import Decline, HandoffRequest, Take
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.validation import limits
-from kvferry_leader.core.transfer import DONE, RUNNING, WAITING
-from tests.leader.script import SILENCE_S, Script
+from tests.leader.script import DONE, HEARTBEAT_TIMEOUT_S, RUNNING, WAITING, Script, copy_of
 
 
 @pytest.fixture
@@ -35,7 +34,7 @@ def take(script, ids=(4, 5), places=(), group="decode", **fields):
 
 
 def finish(script, transfer, error=None):
-    serving = transfer.partner
+    serving = copy_of(transfer).peer
     script.finish(transfer, error)
     script.finish(serving)
 
@@ -65,18 +64,18 @@ def test_a_sender_needs_a_data_port_and_a_receiver_does_not(script):
         script.submit("host", [0], "host", [0], group="closed", target_group="default")
 
 
-def test_each_crossing_has_a_ticket_of_its_own_that_only_its_workers_get(script):
+def test_each_transfer_between_groups_has_a_ticket_of_its_own_that_only_its_workers_get(script):
     for block in range(2):
         script.submit("device", [0], "host", [block], target_group="decode")
-    codes = [copy.ticket.code for copy in script.orders("copy") if copy.HasField("ticket")]
+    codes = [copy.ticket.code for copy in script.commands("copy") if copy.HasField("ticket")]
     assert codes[0] == codes[1] != codes[2] == codes[3]
 
 
-def test_priority_is_lent_across_groups(script):
+def test_priority_is_inherited_across_groups(script):
     first = script.submit("device", [0], "host", [0])
-    crossing = script.submit("host", [0], "host", [0], target_group="decode")
+    between_groups = script.submit("host", [0], "host", [0], target_group="decode")
     script.submit("host", [0], "device", [0], group="decode", priority=9)
-    assert (first.priority, crossing.priority) == (9, 9)
+    assert (copy_of(first).priority, copy_of(between_groups).priority) == (9, 9)
 
 
 def test_a_take_gets_what_was_offered_though_a_write_was_accepted_in_between(script):
@@ -98,18 +97,18 @@ def test_an_offer_may_be_of_blocks_that_are_still_on_their_way(script):
 
 def test_a_take_waits_a_while_for_its_offer(script):
     in_time, too_soon = take(script), take(script, [6], name="never")
-    script.wait(SILENCE_S - 1)
+    script.wait(HEARTBEAT_TIMEOUT_S - 1)
     offered = offer(script)
     finish(script, in_time)
     script.wait(1.5)
-    assert (offered.answer.taken, too_soon.error.reason) == (True, "UNKNOWN_HANDOFF")
+    assert (offered.result.taken, too_soon.error.reason) == (True, "UNKNOWN_HANDOFF")
     script.assert_drained()
 
 
-def test_a_refusal_that_comes_first_frees_the_sender_on_arrival(script):
+def test_a_decline_that_comes_first_frees_the_sender_on_arrival(script):
     call(script, decline=Decline())
     offered = offer(script)
-    assert (offered.state, offered.settled, offered.answer.taken) == (DONE, True, False)
+    assert (offered.state, offered.settled, offered.result.taken) == (DONE, True, False)
     script.assert_drained()
 
 
@@ -154,8 +153,8 @@ def test_an_id_serves_once_and_is_forgotten_in_time(script):
 
 def test_with_a_lost_receiver_the_offer_ends_and_settles_only_with_the_take(script):
     offered, taking = offer(script), take(script)
-    serving, receiver = taking.partner, script.members["decode", 0]
-    script.core.lose(receiver, "was killed", script.now)
+    serving, receiver = copy_of(taking).peer, script.workers["decode", 0]
+    script.core.on_disconnect(receiver, "was killed", script.now)
     script.finish(serving)
     assert (offered.error.reason, offered.settled) == ("WORKER_LOST", False)
     script.join(ranks=1, group="decode")
@@ -174,7 +173,7 @@ def test_an_offer_does_not_keep_its_worker_from_leaving(script):
 @pytest.mark.parametrize("how", ["declines", "gives up"])
 def test_a_receiver_whose_early_take_is_over_does_not_hold_the_sender(script, how):
     taking = take(script)
-    call(script, decline=Decline()) if how == "declines" else script.wait(SILENCE_S + 1)
+    call(script, decline=Decline()) if how == "declines" else script.wait(HEARTBEAT_TIMEOUT_S + 1)
     assert taking.error.reason == "UNKNOWN_HANDOFF"
     assert offer(script).settled
 
@@ -189,7 +188,7 @@ def test_a_take_that_would_wait_for_its_own_offer_fails_at_once(script):
 def test_a_take_gets_the_priority_of_what_waits_for_its_offer(script):
     offer(script)
     script.submit("device", [3], "device", [0], priority=9)
-    assert [half.priority for half in take(script, priority=-5).halves] == [9, 9]
+    assert [copy.priority for copy in copy_of(take(script, priority=-5)).with_peer] == [9, 9]
 
 
 def test_a_router_is_answered_while_the_group_that_it_names_is_down(script):
@@ -197,5 +196,5 @@ def test_a_router_is_answered_while_the_group_that_it_names_is_down(script):
         script.core.submit(CacheRequest(group="decode", spec={"block_tokens": 4}, open={}), 0)
     )
     script.lose(0)
-    answer = script.core.submit(CacheRequest(locate={}), 0).answer
-    assert answer.tokens_by_group == {"decode": 0}
+    result = script.core.submit(CacheRequest(locate={}), 0).result
+    assert result.tokens_by_group == {"decode": 0}

@@ -6,8 +6,7 @@ from kvferry.v1.transfer_pb2 import WriteRequest
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.v1.worker_pb2 import Leave
 from kvferry.validation import limits
-from kvferry_leader.core.transfer import DONE, RUNNING
-from tests.leader.script import SILENCE_S, Script, holdings
+from tests.leader.script import DONE, HEARTBEAT_TIMEOUT_S, RUNNING, Script, holdings
 
 
 def attach(script, rank, memory_id):
@@ -25,7 +24,7 @@ def test_a_new_leader_trusts_only_blocks_that_all_ranks_agree_on():
     script = Script()
     script.join(0, labels=[7, 7, 0, 9])
     script.join(1, labels=[7, 8, 8, 9])
-    assert (script.used("host"), script.forgotten(1)) == (2, [[1, 2]])
+    assert (script.used("host"), script.cleared_labels(1)) == (2, [[1, 2]])
     script.submit("host", [0, 3], "device", [0, 1])
     with pytest.raises(kvferry.BlockEmpty):
         script.submit("host", [1], "device", [2])
@@ -38,28 +37,28 @@ def test_a_silent_worker_fails_its_group_and_no_other(script):
     running = script.submit("device", [0], "host", [0])
     waiting = script.submit("host", [0], "host", [1])
     script.report(running, 0)
-    script.wait(SILENCE_S - 0.25, silent=[1])
+    script.wait(HEARTBEAT_TIMEOUT_S - 0.25, silent=[1])
     assert not running.ended
     script.wait(0.25, silent=[1])
     assert (running.error.reason, running.settled) == ("WORKER_LOST", False)
     assert (waiting.error.reason, waiting.settled) == ("WORKER_LOST", True)
-    assert ([rank for rank, _ in script.dismissed()], elsewhere.state) == ([1], RUNNING)
+    assert ([rank for rank, _ in script.disconnected()], elsewhere.state) == ([1], RUNNING)
 
 
 def test_a_leader_that_was_paused_blames_nobody(script):
-    script.core.tick(script.now + 10 * SILENCE_S)
-    assert not script.dismissed()
+    script.core.tick(script.now + 10 * HEARTBEAT_TIMEOUT_S)
+    assert not script.disconnected()
 
 
-def test_a_returning_worker_settles_its_transfers_and_forgets_what_they_wrote(script):
+def test_a_returning_worker_settles_its_transfers_and_clears_what_they_wrote(script):
     kept = script.fill("host", [0])
     failed = script.submit("device", [0], "host", [1])
     script.report(failed, 0)
     former = script.lose(1)
     script.join(1, incarnation=former.incarnation, labels=[kept.stamp, failed.stamp])
     assert (failed.settled, script.used("host")) == (True, 1)
-    assert [1] in script.forgotten(0)
-    assert [1] in script.forgotten(1)
+    assert [1] in script.cleared_labels(0)
+    assert [1] in script.cleared_labels(1)
     script.assert_drained()
 
 
@@ -74,15 +73,15 @@ def test_old_content_does_not_come_back_from_under_a_failed_write():
 def test_a_second_process_for_a_live_rank_is_refused(script):
     with pytest.raises(kvferry.RankTaken):
         script.join(1)
-    assert script.core.groups["default"].ready
+    assert script.core.cluster.groups["default"].ready
 
 
-def test_a_worker_may_join_again_before_its_old_link_is_missed(script):
+def test_a_worker_may_join_again_before_its_old_stream_is_missed(script):
     transfer = script.submit("device", [0], "host", [0])
     script.report(transfer, 0)
-    script.join(1, incarnation=script.members["default", 1].incarnation)
+    script.join(1, incarnation=script.workers["default", 1].incarnation)
     assert (transfer.error.reason, transfer.settled) == ("WORKER_LOST", True)
-    assert script.core.groups["default"].ready
+    assert script.core.cluster.groups["default"].ready
 
 
 @pytest.mark.parametrize(("other", "field"), [({"ranks": 3}, "ranks"), ({"dtype": "b"}, "dtype")])
@@ -93,7 +92,7 @@ def test_the_ranks_of_a_group_must_agree(other, field):
         script.join(1, **other)
     assert raised.value.metadata["field"] == field
     script.lose(0)
-    assert script.join(1, **other).present
+    assert script.join(1, **other).joined
 
 
 def test_a_group_is_forgotten_some_time_after_all_have_left(script):
@@ -101,9 +100,9 @@ def test_a_group_is_forgotten_some_time_after_all_have_left(script):
     script.lose(0)
     script.lose(1)
     script.wait(limits.ABSENCE_LIMIT_S - 1)
-    assert (list(script.core.groups), transfer.settled) == (["default"], False)
+    assert (list(script.core.cluster.groups), transfer.settled) == (["default"], False)
     script.wait(1)
-    assert (list(script.core.groups), transfer.settled) == ([], True)
+    assert (list(script.core.cluster.groups), transfer.settled) == ([], True)
     script.assert_drained()
 
 
@@ -115,10 +114,10 @@ def test_a_leaving_worker_is_kept_until_what_was_accepted_has_ended(script):
         script.submit("device", [0], "host", [2])
     script.finish(first)
     script.wait(1)
-    assert not script.dismissed()
+    assert not script.disconnected()
     script.finish(second)
     script.wait(1)
-    assert (second.state, script.dismissed()) == (DONE, [(1, None)])
+    assert (second.state, script.disconnected()) == (DONE, [(1, None)])
 
 
 def test_a_new_engine_does_not_inherit_the_transfers_of_the_last(script):
@@ -130,7 +129,7 @@ def test_a_new_engine_does_not_inherit_the_transfers_of_the_last(script):
     attach(script, 0, 13)
     script.finish(running)
     assert (running.state, waiting.error.reason) == (DONE, "POOL_DETACHED")
-    assert len(script.orders("copy")) == 1
+    assert len(script.commands("copy")) == 1
 
 
 def test_a_write_to_an_engine_settles_only_when_its_memory_is_known_to_be_free(script):
@@ -176,7 +175,7 @@ def test_a_format_gains_nothing_while_a_block_is_on_its_way():
     script.join(ranks=1)
     script.core.submit(WriteRequest(target=Blocks(pool="host", ids=[0])), script.now)
     script.tell(0, add_pools=holdings({"engine": 8}, 11, model_id="tuned"))
-    assert script.orders("verdict")[0].error.metadata["field"] == "model_id"
+    assert script.commands("verdict")[0].error.metadata["field"] == "model_id"
 
 
 def test_a_worker_that_is_lost_while_detaching_may_still_be_writing():
@@ -197,4 +196,4 @@ def test_a_write_that_outlasts_another_ranks_restart_fails_and_leaves_no_label(s
     script.join(1)
     script.core.effects.clear()
     script.report(transfer, 0)
-    assert (transfer.error.reason, script.forgotten(0)) == ("WORKER_LOST", [[1]])
+    assert (transfer.error.reason, script.cleared_labels(0)) == ("WORKER_LOST", [[1]])

@@ -50,6 +50,7 @@ def test_no_failure_leaves_a_reference_cycle_in_the_core(monkeypatch):
         for seed in range(6):
             leaders.append(world.World(seed).run())
             leaders[-1].oracle = leaders[-1]._handoffs = leaders[-1]._cache_users = None
+            leaders[-1].workers_at_acceptance = leaders[-1]._operations = None
 
 
 def test_a_transfer_between_groups_that_finds_no_room_leaves_no_cycle(monkeypatch):

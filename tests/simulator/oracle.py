@@ -6,23 +6,32 @@ It never looks at a stamp in a label or at the leader's tables.
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from kvferry_leader.core.transfer import DONE
-from tests.simulator.model import BLOCKS, TORN
+from tests.simulator.model_worker import BLOCKS, TORN
 
 ANYTHING = None  # what attached memory holds after a failure
 
 
+def only_copy(operation):
+    """Return the copy of an operation that has one at most, or None."""
+    assert len(operation.copies) <= 1
+    return next(iter(operation.copies), None)
+
+
 @dataclass(eq=False)
 class Record:
-    """An accepted transfer. Blocks are (group, pool, id), or (group, "cache", key)."""
+    """An accepted operation with its only copy, or else an operation or a load's copy alone.
 
-    transfer: object
+    A block is written as (group, pool, id), or as (group, "cache", key).
+    """
+
+    operation: object
+    copy: object
     epoch: int
     serial: int
     sources: list
     targets: list
     # For each source, the writes to it that were accepted before.
-    pasts: list
+    histories: list
     checked: bool = True  # whether it copies each of its sources, in order
     done: bool = False
     ended: bool = False
@@ -30,51 +39,60 @@ class Record:
     copied: dict = field(default_factory=lambda: defaultdict(list))  # by rank
     allowed: dict = field(default_factory=dict)  # by index
 
+    @property
+    def deadline(self):
+        return (self.copy or self.operation).deadline
+
 
 class Oracle:
+    """Keeps a record of all that was accepted, and fails if a result or a worker contradicts it."""
+
     def __init__(self):
-        self.records = {}  # by stamp
+        self.records = {}  # by operation, or by copy if the record has no operation
+        self._by_stamp = {}  # by the stamp of the record's copy
         self.open = {}  # those that have not settled
         self._replaced_at = {}  # by process: the serial at which another last took its rank
-        self._holders = {}  # by group and rank: the process that joined last
+        self._last_joined = {}  # by group and rank: the process that joined last
         self._writes = defaultdict(list)  # by block: each a record and an index into its targets
         self._void_before = {}  # by block: what was written before this serial may be gone
 
-    def accepted(self, transfer, epoch, sources, targets, pasts=None, checked=True):
-        pasts = pasts or self.pasts(sources)
-        record = Record(transfer, epoch, len(self.records), sources, targets, pasts, checked)
-        self.records[transfer.stamp] = self.open[transfer.stamp] = record
+    def accepted(self, operation, copy, epoch, sources, targets, histories=None, checked=True):
+        histories, serial = histories or self.histories(sources), len(self.records)
+        record = Record(operation, copy, epoch, serial, sources, targets, histories, checked)
+        self.records[operation or copy] = self.open[operation or copy] = record
+        if copy:
+            self._by_stamp[copy.stamp] = record
         for index, block in enumerate(targets):
             self._writes[block].append((record, index))
         return record
 
-    def pasts(self, blocks):
+    def histories(self, blocks):
         return [list(self._writes[block]) for block in blocks]
 
     def refused_as_empty(self, sources):
         assert not all(map(self.must_hold, sources)), "a block that was written has been lost"
 
-    def ended(self, transfer, ranks):
-        if (record := self.records.get(transfer.stamp)) is None:  # the leader's own
+    def ended(self, work, rank_results):
+        """Check an operation or a copy that has ended, if it has a record of its own."""
+        if (record := self.records.get(work)) is None:
             return
         assert not record.ended, "a future ended twice"
-        record.ended, record.done = True, transfer.state == DONE
-        assert len(transfer.outcomes) == ranks or not transfer.group, "a result lacks a rank"
+        record.ended, record.done = True, work.error is None
+        ranks = record.copy.group.ranks if record.copy else len(rank_results)
+        assert len(rank_results) == ranks, "a result lacks a rank"
         if record.done and record.checked:
             self._check_bytes(record, ranks)
-        elif record.checked and transfer.error.reason == "BLOCK_EMPTY":
-            held = map(self.must_hold, record.sources, record.pasts)
+        elif record.checked and work.error.reason == "BLOCK_EMPTY":
+            held = map(self.must_hold, record.sources, record.histories)
             assert not all(held), "a block that was written has been lost"
-        if transfer.settled:
-            self.settled(transfer.stamp)
 
-    def settled(self, stamp):
-        if record := self.open.pop(stamp, None):
+    def settled(self, work):
+        if record := self.open.pop(work, None):
             record.ended = record.settled = True
 
     def joined(self, worker):
-        former = self._holders.get((worker.group, worker.rank), worker)
-        self._holders[worker.group, worker.rank] = worker
+        former = self._last_joined.get((worker.group, worker.rank), worker)
+        self._last_joined[worker.group, worker.rank] = worker
         if former is not worker:
             self._replaced_at[former] = len(self.records)
         for name in ("host", "disk"):
@@ -104,14 +122,14 @@ class Oracle:
             assert not clash, "two copies were given one block at once"
 
     def touches(self, worker, copy):
-        """A worker's own memory is nobody's once it has been replaced, until it is trusted anew."""
-        if (record := self.records.get(copy.order.stamp)) is None:
+        """Check a write. A replaced worker may write its own pools, which nobody reads any more."""
+        if (record := self._by_stamp.get(copy.command.stamp)) is None:
             return
         seen = copy.target.memory_id or record.serial >= self._replaced_at.get(worker, 0)
         assert not (seen and record.settled), "a write landed after settling"
 
     def copied(self, worker, copy):
-        if record := self.records.get(copy.order.stamp):
+        if record := self._by_stamp.get(copy.command.stamp):
             record.copied[worker.rank].append(copy.value)
 
     def _check_bytes(self, record, ranks):
@@ -130,12 +148,12 @@ class Oracle:
 
     def _look_back(self, record, index):
         if not record.sources:
-            return {(record.transfer.stamp, index)}
+            return {(record.copy.stamp, index)}
         (_, pool, block), allowed = record.sources[index], set()
         if pool == "cache":  # whatever any store gave that key
-            given = [self._allowed(store, place) for store, place in record.pasts[index]]
+            given = [self._allowed(store, place) for store, place in record.histories[index]]
             return ANYTHING if ANYTHING in given else allowed.union(*given)
-        for write, place in reversed(record.pasts[index]):
+        for write, place in reversed(record.histories[index]):
             if not write.done and pool == "engine":
                 return ANYTHING
             if not write.done and write.epoch == record.epoch:

@@ -2,9 +2,10 @@ from collections import Counter
 
 import pytest
 
-from kvferry_leader.cache import caches, leases, sharing
-from kvferry_leader.core import members, order, pools, scheduler, unconfirmed_labels
+from kvferry_leader.core.cache import leases, manager, remote
 from kvferry_leader.core.cache.index import tree
+from kvferry_leader.core.cluster import pool, unconfirmed_labels, worker_session
+from kvferry_leader.core.transfers import dependencies, fencing, scheduler
 from tests.simulator.world import World
 
 SEEDS = 200
@@ -19,8 +20,14 @@ def test_the_promises_hold_whatever_happens(first):
     failures = (
         "WORKER_LOST CANCELLED DEADLINE_EXCEEDED DEPENDENCY_FAILED CHECKSUM_MISMATCH IO_ERROR"
     )
-    events = "ok unsettled hit declined crossed borrowed prefilled UNKNOWN_HANDOFF"
-    assert {*failures.split(), *events.split(), "stuck at joining"} <= set(seen)
+    events = "ok unsettled hit declined prefilled UNKNOWN_HANDOFF"
+    assert {
+        *failures.split(),
+        *events.split(),
+        "stuck at joining",
+        "remote hit",
+        "between groups",
+    } <= set(+seen)
 
 
 def test_a_seed_replays():
@@ -28,41 +35,41 @@ def test_a_seed_replays():
 
 
 def writes_do_not_wait_for_reads(patch):
-    wait_for = order.Claim.wait_for
+    wait_for = dependencies.Claim.wait_for
     patch(
-        order.Claim,
+        dependencies.Claim,
         "wait_for",
         lambda self, other: other and other.writes and wait_for(self, other),
     )
 
 
 def the_first_rank_to_join_is_believed(patch):
-    take_in = pools.Pool.take_in
+    merge_labels = pool.Pool.merge_labels
 
     def believe(self, rank, spec, labels):
-        believed = members.Labels(self.stamps, None) if len(self.stamps) else labels
-        return take_in(self, rank, spec, believed)[:0]
+        believed = worker_session.Labels(self.stamps, None) if len(self.stamps) else labels
+        return merge_labels(self, rank, spec, believed)[:0]
 
-    patch(pools.Pool, "take_in", believe)
+    patch(pool.Pool, "merge_labels", believe)
 
 
 def a_lost_worker_counts_as_stopped(patch):
-    lost = scheduler.Scheduler.lost
+    on_worker_lost = fencing.Fencing.on_worker_lost
 
-    def forget(self, group, member, why, now):
-        lost(self, group, member, why, now)
-        for transfer in group.transfers.values():
-            transfer.busy.pop(member.rank, None)
+    def forget(self, group, worker, why, now):
+        on_worker_lost(self, group, worker, why, now)
+        for copy in self._scheduler.copies_of(group):
+            copy.busy_workers.pop(worker.rank, None)
 
-    patch(scheduler.Scheduler, "lost", forget)
+    patch(fencing.Fencing, "on_worker_lost", forget)
 
 
 def stuck_copies_are_ignored_on_joining(patch):
-    patch(members.Member, "take_stuck", lambda self, copy: None)
+    patch(worker_session.WorkerSession, "add_stuck_copy", lambda self, copy: None)
 
 
 def a_failed_rank_counts_as_done(patch):
-    patch(scheduler, "_blame", lambda member, report: None)
+    patch(scheduler, "_reported_error", lambda worker, report: None)
 
 
 def a_worker_that_returns_loses_its_disk(patch):
@@ -86,28 +93,30 @@ def a_lease_pins_nothing(patch):
 
 
 def a_reset_keeps_its_generation(patch):
-    build = caches.Caches._build
+    rebuild = manager.CacheManager._rebuild
 
-    def keep(self, group, charter, now):
-        charter.generation = 1
-        return build(self, group, charter, now)
+    def keep(self, group, config, now):
+        config.generation = 1
+        return rebuild(self, group, config, now)
 
-    patch(caches.Caches, "_build", keep)
-
-
-def a_reset_still_borrows_old_blocks(patch):
-    patch(sharing.Holder, "held_for", lambda self, borrower, keys: self.tree.held(keys))
+    patch(manager.CacheManager, "_rebuild", keep)
 
 
-def a_take_goes_to_the_back_of_the_line(patch):
-    hand_over = scheduler.Scheduler.hand_over
+def a_reset_still_hits_old_remote_blocks(patch):
+    patch(
+        remote.CacheSource, "find_for", lambda self, reader, keys: self.tree.find_full_blocks(keys)
+    )
 
-    def requeue(self, hold, take, now):
-        self._due += hold.source.claim.release()
-        take.reader.source.inherited = None
-        hand_over(self, hold, take, now)
 
-    patch(scheduler.Scheduler, "hand_over", requeue)
+def a_take_claims_its_source_anew(patch):
+    claim_source = scheduler.Scheduler._claim_source
+
+    def claim_anew(self, copy, inherited=None):
+        if inherited:
+            self._queue += inherited.release()
+        claim_source(self, copy)
+
+    patch(scheduler.Scheduler, "_claim_source", claim_anew)
 
 
 @pytest.mark.slow
@@ -124,8 +133,8 @@ def a_take_goes_to_the_back_of_the_line(patch):
         (a_block_is_a_hit_before_it_is_written, "no store had finished"),
         (a_lease_pins_nothing, "wrong bytes|a promised block"),
         (a_reset_keeps_its_generation, "no store had finished"),
-        (a_reset_still_borrows_old_blocks, "no store had finished"),
-        (a_take_goes_to_the_back_of_the_line, "wrong bytes|has been lost"),
+        (a_reset_still_hits_old_remote_blocks, "no store had finished"),
+        (a_take_claims_its_source_anew, "wrong bytes|has been lost"),
     ],
 )
 def test_a_broken_rule_is_caught(monkeypatch, break_rule, symptom):

@@ -9,28 +9,38 @@ from kvferry import BlockEmpty, IoError, KvferryError, RankTaken
 from kvferry.v1.transfer_pb2 import ReadRequest, TransferRequest, WriteRequest
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.validation import limits
-from kvferry_leader.core import scheduler
-from kvferry_leader.core.effects import Dismissed, Ended, Send, Settled
+from kvferry_leader.core.effects import Disconnect, NotifyEnded, NotifySettled, SendCommand
 from kvferry_leader.core.leader import Leader
-from tests.simulator.caching import CacheUser
-from tests.simulator.handing import HandoffUser
-from tests.simulator.model import BLOCKS, BY_ID, DAMAGED, Engine, Pool, Worker
-from tests.simulator.oracle import Oracle
+from kvferry_leader.core.transfers import scheduler
+from kvferry_leader.core.transfers.copy import ENDED, SETTLED, Copy
+from tests.simulator.cache_user import CacheUser
+from tests.simulator.handoff_user import HandoffUser
+from tests.simulator.model_worker import BLOCKS, DAMAGED, RESERVED_BLOCKS, Engine, Pool, Worker
+from tests.simulator.oracle import Oracle, only_copy
 
-SILENCE_S, TICK_S = 2.0, 0.2
+HEARTBEAT_TIMEOUT_S, TICK_S = 2.0, 0.2
 POOLS = "host", "disk", "engine"
-CALM = "calm"  # a group whose workers and links never fail
-TWIN = "twin"  # in every other world: a second wild group, and both have data ports
+HEALTHY = "healthy"  # This group's workers and streams never fail.
+FAULTY = "faulty"
+SECOND_FAULTY = "faulty-2"  # Every other world has this group too, and the two then share blocks.
 
 # How often each of World's methods is what happens next.
-EVERYDAY = {"submit": 12, "deliver": 50, "work": 30, "tick": 3, "cancel": 1, "dial": 6, "mend": 2}
+EVERYDAY = {
+    "submit": 12,
+    "deliver": 50,
+    "work": 30,
+    "tick": 3,
+    "cancel": 1,
+    "connect": 6,
+    "repair": 2,
+}
 FAULTS = {
     "kill_leader": 0.1,
     "kill_worker": 0.1,
     "freeze": 0.3,
     "replace": 2,
-    "cut_link": 0.2,
-    "break_link": 0.3,
+    "cut_stream": 0.2,
+    "break_stream": 0.3,
     "fail_copy": 1,
     "stick": 2,
     "damage": 0.5,
@@ -40,32 +50,38 @@ FAULTS = {
 }
 
 
-def _incarnations(members):
-    return {member.incarnation for member in members.values()}
+def _incarnations(group):
+    return {session.incarnation for session in group.workers.values()}
 
 
 class World:
+    """One seeded run. Each public action below is a step that may be chosen next."""
+
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.now = 0.0
         self.oracle = Oracle()
         self.seen = Counter()
-        self.ranks = {"wild": rng.randint(1, 3), CALM: 1}
+        self.ranks = {FAULTY: rng.randint(1, 3), HEALTHY: 1}
         if seed % 2:
-            self.ranks[TWIN] = self.ranks["wild"]
+            self.ranks[SECOND_FAULTY] = self.ranks[FAULTY]
         self.workers = []
-        self.links = {}  # by member
-        self.workers_at_acceptance = {}  # by stamp
+        self.streams = {}  # by the leader's session for each
+        self.workers_at_acceptance = {}  # by operation
+        self._operations = {}  # by stamp: the callers' operations that have not settled
+        self._transitions = []  # The copies' new states, since effects were last performed.
         self._spare_disks = defaultdict(lambda: Pool("disk"))  # by group and rank
         self._steps_per_event = rng.choice([1, 3, scheduler.STEPS_PER_EVENT])
         self._numbers = itertools.count(1)
         # Each seed has its own few kinds of fault, which digs deeper than a little of all.
-        rates = [0, 0.3, 1] if TWIN in self.ranks else [0, 1, 3]  # or both would seldom be up
+        rates = (
+            [0, 0.3, 1] if SECOND_FAULTY in self.ranks else [0, 1, 3]
+        )  # or both would seldom be up
         self._weights = EVERYDAY | {name: rng.choice(rates) * n for name, n in FAULTS.items()}
         self._weights["use_cache"] = rng.choice([0, 10, 20])
         self._weights["hand_off"] = rng.choice([0, 5, 10])
         self._cache_users = [CacheUser(self, group) for group in self.ranks]
-        if TWIN in self.ranks:
+        if SECOND_FAULTY in self.ranks:
             self._cache_users[0].share_with(self._cache_users[2])
         self._handoffs = HandoffUser(self)
         self._start_leader()
@@ -75,31 +91,46 @@ class World:
                 self._start_worker(group, rank, Pool("disk"), engine)
 
     def run(self, steps=2000):
-        """With few steps for each event, the core defers work as it would under load."""
-        with mock.patch.object(scheduler, "STEPS_PER_EVENT", self._steps_per_event):
+        """Take random steps, and then check that all recovers and that nothing has leaked."""
+        move_to = Copy.move_to
+
+        def record_transition(copy, state):
+            move_to(copy, state)
+            self._transitions.append((copy, state))
+
+        with (
+            # With few steps for each event, the core defers work as it would under load.
+            mock.patch.object(scheduler, "STEPS_PER_EVENT", self._steps_per_event),
+            mock.patch.object(Copy, "move_to", record_transition),
+        ):
             return self._run(steps)
 
     def _run(self, steps):
-        self._calm_down()
+        self._recover()
         self._use_every_block()
         for action in self.rng.choices(list(self._weights), list(self._weights.values()), k=steps):
             getattr(self, action)()
-            self._carry_out_effects()
-        self._calm_down()
+            self._perform_effects()
+        self._recover()
         for user in self._cache_users:
-            user.check_drained(self._calm_down)
+            user.check_drained(self._recover)
         self._use_every_block()
         self._check_drained()
         return self
 
+    def submit_request(self, request):
+        operation = self.core.submit(request, self.now)
+        self._operations[operation.stamp] = operation
+        return operation
+
     def may_damage(self, group):
-        return group != CALM and self._weights["damage"]
+        return group != HEALTHY and self._weights["damage"]
 
     def two_groups(self):
         """One to copy from and one to copy to, which is often the same."""
         if self.rng.random() < 0.2:
-            return CALM, CALM
-        return self.rng.choices([group for group in self.ranks if group != CALM], k=2)
+            return HEALTHY, HEALTHY
+        return self.rng.choices([group for group in self.ranks if group != HEALTHY], k=2)
 
     # Everyday life
 
@@ -109,7 +140,7 @@ class World:
         source, target = rng.choice([*POOLS, None, None]), rng.choice(POOLS)
         if source and rng.random() < 0.2:
             target = None
-        ids = rng.sample(range(BY_ID), 2 * count)
+        ids = rng.sample(range(RESERVED_BLOCKS), 2 * count)
         options = {"priority": rng.randint(-1, 1), "timeout_s": rng.choice([0.5, 3, 20])}
         self._submit(group, source, ids[:count], target, ids[count:], sender, **options)
 
@@ -121,7 +152,7 @@ class World:
 
     def cancel(self):
         records = [r for r in self.oracle.open.values() if r.epoch == self.core.epoch]
-        if names := [r.transfer.request_id for r in records if r.transfer.request_id]:
+        if names := [r.operation.request_id for r in records if r.operation]:
             self.core.cancel(self.rng.choice(names), 0, self.now)
 
     def deliver(self):
@@ -133,12 +164,12 @@ class World:
             worker, copy = self.rng.choice(copies)
             worker.step(copy)
 
-    def dial(self):
+    def connect(self):
         for worker in self._awake():
-            if worker.link and worker.link.closed and not worker.link.cut:
-                worker.hang_up()
-            elif worker.link is None:
-                worker.dial()
+            if worker.stream and worker.stream.closed and not worker.stream.cut:
+                worker.disconnect()
+            elif worker.stream is None:
+                worker.connect()
             else:
                 worker.attach()
 
@@ -148,26 +179,26 @@ class World:
             self._exchange(worker)
         for worker in self._awake():
             worker.silent_s += TICK_S
-            if worker.silent_s > SILENCE_S:
-                worker.hang_up()
-        for member, link in list(self.links.items()):
-            if link.closed and not link.cut and self.rng.random() < 0.7:
-                self.core.lose(member, "lost its link", self.now)
+            if worker.silent_s > HEARTBEAT_TIMEOUT_S:
+                worker.disconnect()
+        for session, stream in list(self.streams.items()):
+            if stream.closed and not stream.cut and self.rng.random() < 0.7:
+                self.core.on_disconnect(session, "lost its connection", self.now)
         self.core.tick(self.now)
         while self.core.has_deferred_work:
             self.core.tick(self.now)
-        self._carry_out_effects()
+        self._perform_effects()
         self._check_futures()
 
-    def mend(self):
-        self._mend(self.rng.choice(self.workers))
+    def repair(self):
+        self._repair(self.rng.choice(self.workers))
 
     # Faults
 
     def kill_leader(self):
         for worker in self.workers:
-            if worker.link:
-                worker.link.closed = True
+            if worker.stream:
+                worker.stream.closed = True
         self._start_leader()
 
     def kill_worker(self):
@@ -185,13 +216,13 @@ class World:
         ):
             self._start_worker(worker.group, worker.rank, Pool("disk"), worker.engine)
 
-    def cut_link(self):
-        if link := self._victim().link:
-            link.cut = True
+    def cut_stream(self):
+        if stream := self._victim().stream:
+            stream.cut = True
 
-    def break_link(self):
-        if link := self._victim().link:
-            link.closed = True
+    def break_stream(self):
+        if stream := self._victim().stream:
+            stream.closed = True
 
     def fail_copy(self):
         for copy in self._victim().copies.values():
@@ -218,31 +249,31 @@ class World:
             worker.next_disk, self._spare_disks[place] = self._spare_disks[place], worker.next_disk
 
     def stall_disk(self):
-        self._victim().say_disk_stalled(True)
+        self._victim().report_disk_stalled(True)
 
     # The rest
 
     def _start_leader(self):
         epoch = random.Random(next(self._numbers)).getrandbits(62)  # as far apart as real ones
-        self.core = Leader(epoch, SILENCE_S, b"secret")
-        self.links = {}
+        self.core = Leader(epoch, HEARTBEAT_TIMEOUT_S, b"secret")
+        self.streams = {}
 
     def _start_worker(self, group, rank, disk, engine):
         place = group, rank, self.ranks[group]
-        peers = self.workers if TWIN in self.ranks and group != CALM else None
+        peers = self.workers if SECOND_FAULTY in self.ranks and group != HEALTHY else None
         self.workers.append(Worker(*place, next(self._numbers), disk, engine, self.oracle, peers))
 
     def _awake(self):
         return [worker for worker in self.workers if not (worker.frozen or worker.dead)]
 
     def _victim(self):
-        return self.rng.choice([worker for worker in self.workers if worker.group != CALM])
+        return self.rng.choice([worker for worker in self.workers if worker.group != HEALTHY])
 
-    def _mend(self, worker):
+    def _repair(self, worker):
         worker.frozen = False
-        worker.say_disk_stalled(False)
-        if worker.link:
-            worker.link.cut = False
+        worker.report_disk_stalled(False)
+        if worker.stream:
+            worker.stream.cut = False
         for copy in worker.copies.values():
             copy.stuck = False
         if worker.dead:
@@ -261,134 +292,153 @@ class World:
         kind = TransferRequest if source and target else ReadRequest if source else WriteRequest
         sources, targets = ([(g, p, i) for i in ids if p] for g, p, ids in ends.values())
         try:
-            transfer = self.core.submit(kind(**given, **options), self.now)
+            operation = self.submit_request(kind(**given, **options))
         except KvferryError as error:
             self.seen[f"refused {error.reason}"] += 1
             if isinstance(error, BlockEmpty):
                 self.oracle.refused_as_empty(sources)
             return None
-        self.oracle.accepted(transfer, self.core.epoch, sources, targets)
-        if transfer.group:
-            self.workers_at_acceptance[transfer.stamp] = _incarnations(transfer.group.members)
-        return transfer
+        copy = only_copy(operation)
+        self.oracle.accepted(operation, copy, self.core.epoch, sources, targets)
+        self.workers_at_acceptance[operation] = _incarnations(copy.group)
+        return operation
 
     def _to_leader(self, worker):
-        link = worker.link
-        if not link or link.cut or link.closed or not link.notices:
+        stream = worker.stream
+        if not stream or stream.cut or stream.closed or not stream.notices:
             return False
-        notice = link.notices.popleft()
+        notice = stream.notices.popleft()
         if notice.HasField("hello"):
-            link.member = self.core.greet(notice.hello, self.now)
-            self.links[link.member] = link
+            stream.session = self.core.on_connect(notice.hello, self.now)
+            self.streams[stream.session] = stream
             return True
         try:
-            self.core.hear(link.member, [notice], self.now)
+            self.core.on_message(stream.session, [notice], self.now)
         except RankTaken:
-            self.core.lose(link.member, "was refused", self.now)
+            self.core.on_disconnect(stream.session, "was refused", self.now)
             self.seen["rank taken"] += 1
             worker.die()
         else:
-            if notice.HasField("join") and link.member.present:
+            if notice.HasField("join") and stream.session.joined:
                 self.oracle.joined(worker)
         self.seen["stuck at joining"] += notice.HasField("stuck")
-        self._carry_out_effects()
+        self._perform_effects()
         return True
 
     def _to_worker(self, worker):
-        """Orders that were on their way may still arrive after the stream has ended."""
-        if not (link := worker.link) or link.cut or worker.frozen or not link.orders:
+        """Commands that were on their way may still arrive after the stream has ended."""
+        if not (stream := worker.stream) or stream.cut or worker.frozen or not stream.commands:
             return False
-        worker.obey(link.orders.popleft())
+        worker.on_command(stream.commands.popleft())
         return True
 
     def _exchange(self, worker):
         """All that is queued, and a heartbeat each way."""
         while self._to_leader(worker) or self._to_worker(worker):
             pass
-        if (link := worker.link) and not (link.cut or link.closed or worker.frozen):
-            self.core.hear(link.member, [], self.now)
+        if (stream := worker.stream) and not (stream.cut or stream.closed or worker.frozen):
+            self.core.on_message(stream.session, [], self.now)
             worker.silent_s = 0.0
 
-    def _carry_out_effects(self):
+    def _perform_effects(self):
+        for copy, state in self._transitions:
+            if state == ENDED:
+                self._on_copy_ended(copy)
+            elif state == SETTLED:
+                self.oracle.settled(copy)
+        self._transitions.clear()
         for effect in self.core.effects:
-            if isinstance(effect, Send):
-                for member in effect.members:
-                    self.links[member].orders.append(effect.order)
-            elif isinstance(effect, Dismissed):
-                self.links[effect.member].closed = True
-            elif isinstance(effect, Ended):
-                self._ended(effect.transfer)
-            elif isinstance(effect, Settled):
-                self.oracle.settled(effect.transfer.stamp)
+            if isinstance(effect, SendCommand):
+                for session in effect.workers:
+                    self.streams[session].commands.append(effect.command)
+            elif isinstance(effect, Disconnect):
+                self.streams[effect.worker].closed = True
+            elif isinstance(effect, NotifyEnded):
+                self._on_operation_ended(self._operations[effect.stamp])
+            elif isinstance(effect, NotifySettled) and effect.stamp in self._operations:
+                self.oracle.settled(self._operations.pop(effect.stamp))
         self.core.effects.clear()
 
-    def _ended(self, transfer):
-        reason = transfer.error.reason if transfer.error else "ok"
-        self.seen.update([reason, "settled" if transfer.settled else "unsettled"])
-        self.seen["crossed"] += transfer.route.startswith("peer") and not transfer.error
-        self._handoffs.ended(transfer)
-        group = transfer.group and transfer.group.name
-        assert (group, reason) != (CALM, "WORKER_LOST"), "another group noticed"
-        self.oracle.ended(transfer, self.ranks.get(group))
+    def _on_copy_ended(self, copy):
+        reason = copy.error.reason if copy.error else "ok"
+        assert (copy.group.name, reason) != (HEALTHY, "WORKER_LOST"), "another group noticed"
+        self.seen["between groups"] += copy.route.startswith("peer") and not copy.error
+        self.oracle.ended(copy, copy.rank_results)
+
+    def _on_operation_ended(self, operation):
+        reason = operation.error.reason if operation.error else "ok"
+        self.seen.update([reason, "settled" if operation.settled else "unsettled"])
+        self._handoffs.ended(operation)
+        self.oracle.ended(operation, operation.rank_results())
+        if operation.settled:
+            self.oracle.settled(self._operations.pop(operation.stamp))
 
     def _check_futures(self):
         groups = {group.name: group for group in self.core.describe().groups}
-        for stamp, record in list(self.oracle.open.items()):
+        for work, record in list(self.oracle.open.items()):
             if record.epoch == self.core.epoch:
-                late = self.now > record.transfer.deadline + SILENCE_S + 2.5 * TICK_S
+                late = self.now > record.deadline + HEARTBEAT_TIMEOUT_S + 2.5 * TICK_S
                 assert record.ended or not late, "a future did not end in time"
-            elif record.transfer.group is None:
-                self.oracle.settled(stamp)
-            elif group := groups.get(record.transfer.group.name):
+            elif record.copy is None:
+                self.oracle.settled(work)
+            elif group := groups.get(record.copy.group.name):
                 # As kvferry.client.settling concludes it, of a later leader.
                 pools = {p for g, p, _ in record.sources + record.targets if g == group.name}
                 pools -= {"cache"}
-                members = self.core.groups[group.name].members
-                same = _incarnations(members) == self.workers_at_acceptance.get(stamp)
+                workers = _incarnations(self.core.cluster.groups[group.name])
+                same = workers == self.workers_at_acceptance.get(work)
                 safe = same or pools <= {p.name for p in group.pools}
                 if group.ready and not group.unsettled and safe:
-                    self.oracle.settled(stamp)
+                    self.oracle.settled(work)
 
-    def _calm_down(self):
+    def _recover(self):
         """With no more faults, everything must recover by itself."""
         for _ in range(200):
             for worker in list(self.workers):
-                self._mend(worker)
-            self.dial()
+                self._repair(worker)
+            self.connect()
             self.tick()
             while any(c.error or not c.serves for w in self._awake() for c in w.copies.values()):
                 self.work()
                 for worker in self.workers:
                     self._exchange(worker)
-            if not self.oracle.open and not self.core.scheduler.transfers and self._all_is_well():
+            if (
+                not self.oracle.open
+                and not self.core.transfers.scheduler.copies
+                and self._all_is_well()
+            ):
                 return
         raise AssertionError("the cluster never recovered")
 
     def _all_is_well(self):
         groups = self.core.describe().groups
-        linked = all(w.joined and not w.link.closed for w in self.workers)
+        connected = all(w.joined and not w.stream.closed for w in self.workers)
         whole = [g for g in groups if g.ready and len(g.pools) == len(POOLS) and not g.unsettled]
-        return linked and len(whole) == len(self.ranks)
+        return connected and len(whole) == len(self.ranks)
 
     def _use_every_block(self):
         places = list(itertools.product(self.ranks, POOLS))
-        for (group, pool), block in itertools.product(places, range(BY_ID)):
+        for (group, pool), block in itertools.product(places, range(RESERVED_BLOCKS)):
             self._submit(group, pool, [block], None, [])
-        self._calm_down()
+        self._recover()
         for worker in self.workers:
-            self._exchange(worker)  # an order to forget may still be on its way
+            self._exchange(worker)  # a command to clear labels may still be on its way
             used = {p.name: p.used for p in self.core.describe(worker.group).groups[0].pools}
-            partial = self.core.groups[worker.group].pools["disk"].unconfirmed.stamps.tolist()
+            partial = (
+                self.core.cluster.groups[worker.group].pools["disk"].unconfirmed.stamps.tolist()
+            )
             for name, kept in (("host", [0] * BLOCKS), ("disk", partial)):
                 labels = zip(worker.pools[name].labels, kept, strict=True)
                 assert used[name] == sum(ours not in (0, k) for ours, k in labels), "labels leaked"
-        writes = [self._submit(group, None, [], pool, range(BY_ID)) for group, pool in places]
-        self._calm_down()
+        writes = [
+            self._submit(group, None, [], pool, range(RESERVED_BLOCKS)) for group, pool in places
+        ]
+        self._recover()
         assert all(write and write.error is None for write in writes), "blocks stayed out of use"
 
     def _check_drained(self):
         self.core.tick(self.now + limits.REQUEST_ID_RETENTION_S)
-        left = self.core.scheduler.transfers, self.core.scheduler.ids_in_flight
-        left += (len(self.core.requests),)
-        left += len(self.core.handoffs), *(group.offers for group in self.core.groups.values())
+        left = self.core.transfers.scheduler.copies, self.core.transfers.scheduler.ids_in_flight
+        left += len(self.core.transfers.requests), len(self.core.transfers._operations_of)
+        left += len(self.core.handoffs), *(group.offers for group in self.core.describe().groups)
         assert not any(left), "something leaked in the leader"

@@ -7,8 +7,8 @@ import numpy as np
 
 from kvferry.types.layers import POLICIES, FullAttention, encode_layer_group
 from kvferry_bench.replay.trace import Trace
-from kvferry_leader.cache.caches import new_policy
-from kvferry_leader.core.cache.index.hit_rules import Rules
+from kvferry_leader.core.cache.eviction.registry import new_policy
+from kvferry_leader.core.cache.index.hit_rules import HitRules
 from kvferry_leader.core.cache.index.tree import Tree
 
 
@@ -17,16 +17,16 @@ def play(trace: Trace, blocks: int, policy: str) -> Iterator[int]:
 
     All blocks of a request are stored after its lookup.
     """
-    rules, root = Rules([encode_layer_group(FullAttention())], 1), np.zeros((1, 2), np.uint64)
+    rules, root = HitRules([encode_layer_group(FullAttention())], 1), np.zeros((1, 2), np.uint64)
     blocks = min(blocks, sum(map(len, trace)))  # The trace could never fill more than this.
     tree = Tree(rules, [blocks], new_policy(POLICIES[policy], blocks))
     tree.slots.unpin(np.arange(blocks) + 1)
     for ids in trace:
         keys = np.stack([ids, np.ones_like(ids)], axis=1)
         yield tree.match(keys, root).blocks
-        tree.slots.policy.asked_for(keys)
-        stored = tree.admit(keys, 0, np.ones((len(keys), 1), bool), 0).slots
-        tree.fill(stored)
+        tree.slots.policy.on_lookup(keys)
+        stored = tree.allocate(keys, 0, np.ones((len(keys), 1), bool), 0).slots
+        tree.mark_filled(stored)
         tree.slots.unpin(stored)
 
 

@@ -1,51 +1,53 @@
-"""What the core asks of the world, in the order in which it must happen."""
+"""The actions that the core asks its driver to perform, in the order in which it lists them."""
 
-from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kvferry.errors import KvferryError
-from kvferry.v1.worker_pb2 import LocalBlocks, Order
-from kvferry.validation import limits
-from kvferry.validation.ids import ID, Index
-from kvferry_leader.core.members import Member
-from kvferry_leader.core.transfer import Transfer
+from kvferry.v1.worker_pb2 import Order
+from kvferry_leader.core.cluster.worker_session import WorkerSession
 
 
-class Send(NamedTuple):
-    members: list[Member]
-    order: Order
+class SendCommand(NamedTuple):
+    """Send one command to each of these workers. The protocol's name for a command is `Order`."""
+
+    workers: list[WorkerSession]
+    command: Order
 
 
-class Ended(NamedTuple):
-    transfer: Transfer
+class Disconnect(NamedTuple):
+    """Close a worker's stream with this error, or with none if the worker asked to leave."""
 
-
-class Settled(NamedTuple):
-    """Only for a transfer that ended unsettled."""
-
-    transfer: Transfer
-
-
-class Dismissed(NamedTuple):
-    """Close this member's link: with an error, or with none if it asked to leave."""
-
-    member: Member
+    worker: WorkerSession
     error: KvferryError | None
 
 
-class Warned(NamedTuple):
-    """Log a warning for the operator. `facts` become fields of its line."""
+class NotifyEnded(NamedTuple):
+    """Wake the callers who wait for the operation with this stamp, since it has its result."""
+
+    stamp: int
+
+
+class NotifySettled(NamedTuple):
+    """Wake those callers again: an operation that had ended unsettled is now settled."""
+
+    stamp: int
+
+
+class RecordTransfer(NamedTuple):
+    """Count a finished transfer in the metrics, and log it."""
+
+    stamp: int
+    route: str
+    error: KvferryError | None
+    bytes: int
+    seconds: float
+
+
+class LogWarning(NamedTuple):
+    """Log a warning for the operator, with `fields` added to the log line."""
 
     message: str
-    facts: dict[str, object]
+    fields: dict[str, object]
 
 
-Effect = Send | Ended | Settled | Dismissed | Warned
-
-
-def forget(members: Iterable[Member], pool: str, ids: Index) -> Iterator[Send]:
-    holders = [member for member in members if pool in member.pools]
-    page = limits.IDS_PER_TRANSFER.maximum
-    for start in range(0, len(ids), page):
-        blocks = LocalBlocks(pool=pool, ids=ids[start : start + page].astype(ID).tobytes())
-        yield Send(holders, Order(forget=blocks))
+Effect = SendCommand | Disconnect | NotifyEnded | NotifySettled | RecordTransfer | LogWarning

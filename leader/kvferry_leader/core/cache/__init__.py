@@ -1,0 +1,25 @@
+"""The prefix cache: turns lookups, loads and stores of keys into copies of blocks.
+
+Each group has one cache. It keeps blocks in an ordered list of tiers, which are the group's `host`
+and `disk` pools. A *slot* is the cache's number for one block of one tier. Workers know nothing of
+the cache: they copy blocks and keep their labels, from which a new leader rebuilds the index.
+
+    manager.py         opens, resets and restores each group's cache, and passes requests to it
+    config.py          the cache config, which the workers keep for later leaders
+    cache.py           `Cache`: one group's lookups, loads and stores. Start here.
+    requests.py        checks the fields of a request
+    load.py, store.py  the copies of one load or store, and what happens when they end
+    leases.py          keeps a hit's blocks from being evicted until they are loaded
+    remote.py          remote hits, whose blocks come from other groups' caches
+    offload.py         which blocks are copied to a slower tier, and in what order
+    tier_copier.py     background copies between tiers: offloading and onboarding
+    restore.py         rebuilds the index from the workers' labels
+    tiers.py           the list of tiers, and how slots map to their pools' blocks
+    task.py            how the cache receives the completions of its operations
+    block_metadata.py  what the workers keep with each cached block
+    index/             which keys are in which slots, and how long a hit is
+    eviction/          which slots are free or pinned, and which is evicted next
+
+All that is kept for each block is in numpy arrays, so that neither the garbage collector nor a
+growing dict ever pauses the leader. Row 0 of each array stands for "none".
+"""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kvferry.types.block_metadata import BLOCK_METADATA
 from kvferry.validation import limits
-from kvferry_leader.core.cache.index.hit_rules import Rules
+from kvferry_leader.core.cache.index.hit_rules import HitRules
 
 Metadata = NDArray[np.void]  # An array of records whose dtype is `FIELDS`.
 
@@ -52,14 +52,14 @@ def encode(metadata: Metadata) -> bytes:
     return metadata.tobytes()
 
 
-def are_intact(metadata: Metadata, rules: Rules) -> NDArray[np.bool_]:
+def are_intact(metadata: Metadata, rules: HitRules) -> NDArray[np.bool_]:
     """Return whether each record is undamaged.
 
     Its checksum must match, if it has one, and its fields must be in range for this cache.
     """
     intact: NDArray[np.bool_] = metadata["checksum"] == 0
     intact |= metadata["checksum"] == _checksums(metadata)
-    intact &= metadata["group"] < rules.groups
+    intact &= metadata["group"] < rules.layer_group_count
     intact &= metadata["tail_tokens"] < rules.block_tokens
     intact &= metadata["retention"] <= limits.MAX_RETENTION
     intact &= (metadata["duration_s"] >= 0) & (metadata["duration_s"] <= limits.RETENTION_S.maximum)

@@ -105,7 +105,7 @@ class LearnedPolicy(Policy):
         self._level_by_category = np.full(np.prod(_FEATURE_SIZES), self.default_level, np.uint8)
         self._scores = np.zeros((_LEVEL_COUNT, len(_AGE_WIDTHS)))
 
-    def asked_for(self, keys: Keys) -> Levels:
+    def on_lookup(self, keys: Keys) -> Levels:
         """Count a reuse of each key in the history, record this use, and refit if it is time."""
         rows, tags = self._rows_and_tags(keys)
         records = self._history.take(rows)

@@ -33,7 +33,7 @@ class Policy:
         # A subclass lists its large hash tables here. `Tree.arrays_to_prefault` explains why.
         self.arrays_to_prefault: list[NDArray[Any]] = []
 
-    def asked_for(self, keys: Keys) -> Levels:
+    def on_lookup(self, keys: Keys) -> Levels:
         """Record that a prompt was looked up, whether or not it hit, and return its blocks' levels.
 
         An override must advance `clock` by the number of keys.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from kvferry.validation.ids import Index
 
 
-class Line:
+class SlotQueue:
     """A queue of slots with lazy deletion.
 
     The queue's owner keeps `sequence_numbers`, an array with a number for each slot. An *entry* of
@@ -26,20 +26,20 @@ class Line:
         self._are_ready = are_ready
         # The entries are the elements of these two arrays from `_start` to just before `_end`.
         self._slots = np.zeros(0, np.int32)
-        self._tickets = np.zeros(0, np.int64)
+        self._entry_numbers = np.zeros(0, np.int64)
         self._start = self._end = 0
 
     def __len__(self) -> int:
         """Return the number of entries, including stale ones that have not been discarded yet."""
         return self._end - self._start
 
-    def join(self, slots: Index) -> None:
+    def extend(self, slots: Index) -> None:
         """Append these slots in order. Their sequence numbers must have been set already."""
         if self._end + len(slots) > len(self._slots):
             self._compact(len(slots))
         added = slice(self._end, self._end + len(slots))
         self._slots[added] = slots
-        self._tickets[added] = self._current_numbers[slots]
+        self._entry_numbers[added] = self._current_numbers[slots]
         self._end = added.stop
 
     def front(self, count: int) -> Index:
@@ -49,7 +49,7 @@ class Line:
         while True:
             scanned = slice(self._start, min(self._start + scan_length, self._end))
             slots: Index = self._slots[scanned].astype(np.intp)
-            live = np.flatnonzero(self._current_numbers.take(slots) == self._tickets[scanned])
+            live = np.flatnonzero(self._current_numbers.take(slots) == self._entry_numbers[scanned])
             self._start += int(live[0]) if len(live) else len(slots)  # Skip leading stale entries.
             slots = slots.take(live)
             slots = slots.compress(self._are_ready(slots))
@@ -60,10 +60,10 @@ class Line:
     def _compact(self, room: int) -> None:
         """Move the live entries to new arrays that have space for at least `room` more."""
         slots = self._slots[self._start : self._end]
-        numbers = self._tickets[self._start : self._end]
+        numbers = self._entry_numbers[self._start : self._end]
         is_live = self._current_numbers.take(slots) == numbers
         self._start, self._end = 0, int(np.count_nonzero(is_live))
         size = (self._end + room) * 3 // 2 + 256
-        self._slots, self._tickets = np.zeros(size, np.int32), np.zeros(size, np.int64)
+        self._slots, self._entry_numbers = np.zeros(size, np.int32), np.zeros(size, np.int64)
         self._slots[: self._end] = slots[is_live]
-        self._tickets[: self._end] = numbers[is_live]
+        self._entry_numbers[: self._end] = numbers[is_live]

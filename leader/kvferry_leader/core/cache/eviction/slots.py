@@ -29,7 +29,7 @@ from kvferry.validation.ids import Index
 from kvferry.validation.limits import DEFAULT_RETENTION
 from kvferry_leader.core.cache.eviction.free_list import FreeList
 from kvferry_leader.core.cache.eviction.policy import Policy
-from kvferry_leader.core.cache.eviction.slot_queue import Line as Line
+from kvferry_leader.core.cache.eviction.slot_queue import SlotQueue
 
 # One call of `expire_retention` checks this many slots, so that it never pauses the leader.
 _SLOTS_PER_EXPIRY_SCAN = 1 << 16
@@ -50,7 +50,7 @@ class _Shortlist(NamedTuple):
     """A tier's next victims of one retention priority, merged from the queues of its levels."""
 
     retention: int
-    victims: Line
+    victims: SlotQueue
 
 
 class Slots:
@@ -85,10 +85,10 @@ class Slots:
         self.duration_s = np.zeros(slot_count, np.float32)
         self._last_used_s = np.zeros(slot_count)
         self._last_used_tick = np.zeros(slot_count, np.int64)
-        self._tickets = np.zeros(slot_count, np.int64)  # A slot in no queue has 0.
+        self._sequence_numbers = np.zeros(slot_count, np.int64)  # A slot in no queue has 0.
 
         self._last_sequence_number = 0
-        self._lines: dict[_QueueId, Line] = {}
+        self._queues: dict[_QueueId, SlotQueue] = {}
         self._next_expiry_scan = 0  # The slot at which `expire_retention` continues.
 
     @property
@@ -105,7 +105,7 @@ class Slots:
         """Return the index of each slot's tier."""
         return self.tier_starts.searchsorted(slots, "right") - 1
 
-    def take(self, tier: int, count: int, on_evict: Callable[[Index], None]) -> Index:
+    def acquire(self, tier: int, count: int, on_evict: Callable[[Index], None]) -> Index:
         """Return up to `count` empty slots of a tier, each pinned once and with default retention.
 
         Free slots are used first. For the rest, blocks are evicted, and `on_evict` is called with
@@ -115,7 +115,7 @@ class Slots:
         if len(slots) < count:
             victims = self._choose_victims(tier, count - len(slots))
             on_evict(victims)
-            self._tickets[victims] = 0
+            self._sequence_numbers[victims] = 0
             self.evicted[tier] += len(victims)
             slots = np.concatenate([slots, victims])
         self.pins[slots] = 1
@@ -128,7 +128,7 @@ class Slots:
         The first slot ends up furthest back, so a prompt's first block is the last to be evicted.
         """
         slots = slots[::-1]
-        self._tickets[slots] = np.arange(1, len(slots) + 1) + self._last_sequence_number
+        self._sequence_numbers[slots] = np.arange(1, len(slots) + 1) + self._last_sequence_number
         self._last_sequence_number += len(slots)
         self._last_used_s[slots], self._last_used_tick[slots] = now, self.policy.clock
         # Each slot's queue id is packed into one integer, so that one comparison finds all the
@@ -139,14 +139,14 @@ class Slots:
             packed = int(packed_ids[0])
             in_this_queue = packed_ids == packed
             queue_id = _QueueId(packed >> 16, packed >> 8 & 0xFF, packed & 0xFF)
-            if queue_id not in self._lines:
-                self._lines[queue_id] = self._new_queue()
-            self._lines[queue_id].join(slots[in_this_queue])
+            if queue_id not in self._queues:
+                self._queues[queue_id] = self._new_queue()
+            self._queues[queue_id].extend(slots[in_this_queue])
             slots, packed_ids = slots[~in_this_queue], packed_ids[~in_this_queue]
 
     def mark_empty(self, slots: Index) -> None:
         """Record that these slots have lost their blocks. Each is freed once it has no pins."""
-        self._tickets[slots] = 0
+        self._sequence_numbers[slots] = 0
         self._free(slots[self.pins[slots] == 0])
 
     def pin(self, slots: Index) -> None:
@@ -156,9 +156,9 @@ class Slots:
     def unpin(self, slots: Index) -> None:
         """Remove one pin from each slot, and free the empty slots that have no pin left."""
         self.pins[slots] -= 1
-        self._free(slots[(self.pins[slots] == 0) & (self._tickets[slots] == 0)])
+        self._free(slots[(self.pins[slots] == 0) & (self._sequence_numbers[slots] == 0)])
 
-    def sweep(self, now: float) -> None:
+    def expire_retention(self, now: float) -> None:
         """Give the default retention back to slots that have been unused for their `duration_s`.
 
         Those slots then count as just used. Each call checks only the next range of slots, and
@@ -170,11 +170,11 @@ class Slots:
         expired = timed[self._last_used_s[timed] + self.duration_s[timed] <= now]
         if len(expired):
             self.retention[expired], self.duration_s[expired] = DEFAULT_RETENTION, 0
-            queued = expired[self._tickets[expired] != 0]
+            queued = expired[self._sequence_numbers[expired] != 0]
             # Passing the most recently used slot first keeps their order among themselves.
-            self.touch(queued[self._tickets[queued].argsort()[::-1]], now)
+            self.touch(queued[self._sequence_numbers[queued].argsort()[::-1]], now)
 
-    def rank(self, slots: Index) -> Index:
+    def eviction_positions(self, slots: Index) -> Index:
         """Return each slot's position in the order in which these slots would be evicted.
 
         The first victim has position 0. Pins are ignored.
@@ -184,19 +184,19 @@ class Slots:
         for level in np.unique(levels).tolist():
             scores[levels == level] = self.policy.score(level, ages[levels == level])
         # `lexsort` sorts by its last key first.
-        order = np.lexsort((self._tickets[slots], scores, self.retention[slots]))
+        order = np.lexsort((self._sequence_numbers[slots], scores, self.retention[slots]))
         positions = np.zeros(len(slots), np.intp)
         positions[order] = np.arange(len(slots))
         return positions
 
-    def _new_queue(self) -> Line:
+    def _new_queue(self) -> SlotQueue:
         pins = self.pins  # A queue that referred to `self` would make a reference cycle.
-        return Line(self._tickets, lambda slots: pins.take(slots) == 0)
+        return SlotQueue(self._sequence_numbers, lambda slots: pins.take(slots) == 0)
 
     def _choose_victims(self, tier: int, count: int) -> Index:
         """Return up to `count` unpinned slots of a tier to evict, lowest retention first."""
         queues_by_retention: dict[int, list[_QueueId]] = {}
-        for queue_id in sorted(self._lines):
+        for queue_id in sorted(self._queues):
             if queue_id.tier == tier:
                 queues_by_retention.setdefault(queue_id.retention, []).append(queue_id)
         victims = np.zeros(0, np.intp)
@@ -231,14 +231,14 @@ class Slots:
         lowest = np.concatenate(scores).argsort(kind="stable")[: count + spare]
         slots = np.concatenate(fronts)[lowest]
         shortlist = self._shortlists[tier] = _Shortlist(retention, self._new_queue())
-        shortlist.victims.join(slots)
+        shortlist.victims.extend(slots)
         return slots[:count]
 
     def _front(self, queue_id: _QueueId, count: int) -> Index:
         """Return a queue's first unpinned slots, and delete the queue if it has no entries left."""
-        slots = self._lines[queue_id].front(count)
-        if not self._lines[queue_id]:
-            del self._lines[queue_id]
+        slots = self._queues[queue_id].front(count)
+        if not self._queues[queue_id]:
+            del self._queues[queue_id]
         return slots
 
     def _free(self, slots: Index) -> None:

@@ -28,18 +28,18 @@ Presence = NDArray[np.bool_]
 _UNLIMITED_TOKENS = 1 << 48
 
 
-class Rules:
+class HitRules:
     """The blocks that each of a model's layer groups needs for a hit. It never changes."""
 
     def __init__(self, layer_groups: Sequence[LayerGroup], block_tokens: int) -> None:
         self.block_tokens = block_tokens
-        self.groups = len(layer_groups)
+        self.layer_group_count = len(layer_groups)
         # Two caches can serve each other's blocks only if their signatures are equal.
         self.signature = block_tokens, [(g.attention, g.window_tokens) for g in layer_groups]
         self._lookback_tokens = np.array([_lookback_tokens(group) for group in layer_groups])
         self._is_full_attention = np.array([g.attention == ATTENTION_FULL for g in layer_groups])
 
-    def needed(self, partial_tokens: int = 0) -> Index:
+    def blocks_needed(self, partial_tokens: int = 0) -> Index:
         """Return, for each layer group, how many of a hit's last full blocks it needs at most.
 
         If the hit ends in a partial block, `partial_tokens` is that block's length. Those tokens
@@ -58,21 +58,21 @@ class Rules:
         """
         lengths = np.arange(len(present) + 1)
         accepted = np.ones(len(lengths), bool)
-        for layer_group, needed in enumerate(self.needed(partial_tokens)):
+        for layer_group, needed in enumerate(self.blocks_needed(partial_tokens)):
             # A length is acceptable if the last hole before it precedes the first needed block.
             after_last_hole = np.maximum.accumulate(lengths[1:] * ~present[:, layer_group])
             first_needed = np.maximum(lengths[1:] - needed, 0)
             accepted[1:] &= after_last_hole <= first_needed
         return accepted
 
-    def continues(self, present: Presence) -> NDArray[np.bool_]:
+    def can_continue_past(self, present: Presence) -> NDArray[np.bool_]:
         """Return, for each position, whether a hit could extend beyond it.
 
         Only a hole in a full-attention layer group rules out every longer hit.
         """
         return np.asarray(present[:, self._is_full_attention].all(axis=1))
 
-    def longest(self, present: Presence) -> int:
+    def longest_hit(self, present: Presence) -> int:
         """Return the largest number of full blocks that every layer group accepts."""
         return len(present) - int(self.accepts(present)[::-1].argmax())
 

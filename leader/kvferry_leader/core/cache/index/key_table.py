@@ -22,10 +22,10 @@ from kvferry.validation.ids import Index
 from kvferry_leader.core.cache.eviction.free_list import FreeList
 from kvferry_leader.core.cache.eviction.keys import Keys, hash_keys
 
-__all__ = ["KeyIndex", "Keys", "first_of_each"]
+__all__ = ["KeyTable", "Keys", "first_occurrences"]
 
 
-def first_of_each(keys: Keys) -> Index:
+def first_occurrences(keys: Keys) -> Index:
     """Return the index at which each distinct key first occurs, in ascending order."""
     hashes = np.sort(hash_keys(keys))
     if not np.count_nonzero(hashes[1:] == hashes[:-1]):
@@ -35,7 +35,7 @@ def first_of_each(keys: Keys) -> Index:
     return np.sort(np.unique(whole_keys, return_index=True)[1])
 
 
-class KeyIndex:
+class KeyTable:
     """Maps up to `capacity` keys to rows from 1 to `capacity`.
 
     A key keeps its row until it is removed. The caller must not exceed the capacity.
@@ -79,7 +79,7 @@ class KeyIndex:
         rows = self.find(keys)
         missing = np.flatnonzero(rows == 0)
         if len(missing):
-            new = missing[first_of_each(keys[missing])]
+            new = missing[first_occurrences(keys[missing])]
             rows[new] = self._add(keys[new])
             if len(new) < len(missing):  # The repeats of the new keys still lack their rows.
                 rows[missing] = self.find(keys[missing])

@@ -40,17 +40,17 @@ from kvferry.validation import limits
 from kvferry.validation.ids import Index, distinct
 from kvferry_leader.core.cache.eviction.policy import Levels, Policy
 from kvferry_leader.core.cache.eviction.slots import Slots
-from kvferry_leader.core.cache.index.hit_rules import Presence, Rules
-from kvferry_leader.core.cache.index.key_table import KeyIndex, Keys
+from kvferry_leader.core.cache.index.hit_rules import HitRules, Presence
+from kvferry_leader.core.cache.index.key_table import Keys, KeyTable
 
 # The slots of a run of blocks, indexed by [position, layer group, tier]. 0 means no slot.
-Grid = NDArray[np.int32]
+SlotGrid = NDArray[np.int32]
 
 _NO_END = 1 << 62  # This stands for the end of a retention range that has none.
 _MAX_HIT_COUNT = 255
 
 
-class Tail(NamedTuple):
+class PartialBlock(NamedTuple):
     """A block of `tokens` tokens, fewer than a full block has, at the end of a prompt."""
 
     position: int
@@ -65,31 +65,34 @@ class Hit(NamedTuple):
 
     blocks: int  # The number of full blocks.
     tail_tokens: int  # The length of the partial block after them, or 0 if there is none.
-    grid: Grid  # Only the slots that the hit needs. A partial block has the last row.
+    grid: SlotGrid  # Only the slots that the hit needs. A partial block has the last row.
     # The position and length of cached partial blocks that might extend the hit, longest hit first.
     hints: list[tuple[int, int]]
 
 
-class Admitted(NamedTuple):
+class Allocation(NamedTuple):
     """The slots that a store must fill. They are pinned, and the caller must unpin them."""
 
     slots: Index
-    places: Index  # For each slot, the index of its key among the store's keys.
-    groups: Index  # For each slot, its layer group.
+    key_indices: Index  # For each slot, the index of its key among the store's keys.
+    layer_groups: Index  # For each slot, its layer group.
     skipped: int  # The number of blocks that were already cached or being written.
     declined: int  # The number of blocks for which there was no room.
-    grid: Grid  # The slots of all the wanted blocks, both new and already cached.
+    grid: SlotGrid  # The slots of all the wanted blocks, both new and already cached.
 
 
-def flatten(grid: Grid) -> Index:
+def slots_in(grid: SlotGrid) -> Index:
     """Return a grid's slots as a flat array, in order of position."""
     return np.asarray(grid[grid != 0], np.intp)
 
 
-def any_tier(grid: Grid) -> Presence:
+def in_any_tier(grid: SlotGrid) -> Presence:
     """Return, for each position and layer group, whether some tier has a slot for that block."""
-    # A cache has at most two tiers, and comparing them is faster than a numpy reduction.
-    return (grid[:, :, 0] | grid[:, :, -1]).astype(bool)
+    # There are so few tiers that this loop is faster than a numpy reduction.
+    slots = grid[:, :, 0]
+    for tier in range(1, grid.shape[2]):
+        slots = slots | grid[:, :, tier]
+    return slots.astype(bool)
 
 
 class Tree:
@@ -105,7 +108,7 @@ class Tree:
     and the creator unpins it when it may be used.
     """
 
-    def __init__(self, rules: Rules, capacities: list[int], policy: Policy) -> None:
+    def __init__(self, rules: HitRules, capacities: list[int], policy: Policy) -> None:
         self.rules = rules
         self.slots = Slots(capacities, policy)
         # This is called with slots that are about to lose their blocks, by eviction or by `drop`.
@@ -117,37 +120,37 @@ class Tree:
         slot_count = sum(capacities) + 1
         self.filled = np.zeros(slot_count, bool)  # Every rank has finished writing the block.
         self.hits = np.zeros(slot_count, np.uint8)
-        self._node = np.zeros(slot_count, np.int32)
-        self._group = np.zeros(slot_count, np.uint8)
+        self._slot_node = np.zeros(slot_count, np.int32)
+        self._slot_layer_group = np.zeros(slot_count, np.uint8)
 
         # These arrays are indexed by node, which is a key's row in the key table. In the worst
         # case every slot holds a partial block whose parent needs a node too.
         node_count = 2 * sum(capacities) + 1
-        self._index = KeyIndex(node_count - 1)
-        shape = node_count, rules.groups, len(capacities)
-        self._grid: Grid = np.zeros(shape, np.int32)
-        self._tail_tokens = np.zeros(node_count, np.uint16)  # A full block has 0.
-        self._tail_parent = np.zeros(node_count, np.int32)
-        self._has_tails = np.zeros(node_count, bool)
+        self._key_table = KeyTable(node_count - 1)
+        shape = node_count, rules.layer_group_count, len(capacities)
+        self._grid: SlotGrid = np.zeros(shape, np.int32)
+        self._partial_tokens = np.zeros(node_count, np.uint16)  # A full block has 0.
+        self._partial_parent = np.zeros(node_count, np.int32)
+        self._has_partial_children = np.zeros(node_count, bool)
         # For each parent node, this counts the partial blocks after it by their length.
-        self._tails: dict[int, dict[int, int]] = {}
+        self._partial_children: dict[int, dict[int, int]] = {}
 
     def __len__(self) -> int:
         """Return the number of nodes."""
-        return len(self._index)
+        return len(self._key_table)
 
     @property
-    def scattered(self) -> list[NDArray[Any]]:
+    def arrays_to_prefault(self) -> list[NDArray[Any]]:
         """The hash tables, whose memory should be touched a little at a time before first use.
 
         They are written at random places, so one long prompt would otherwise fault in nearly all
         their pages at once, and pause the leader.
         """
-        return [*self._index.arrays_to_prefault, *self.slots.policy.arrays_to_prefault]
+        return [*self._key_table.arrays_to_prefault, *self.slots.policy.arrays_to_prefault]
 
     # Queries. These methods change nothing.
 
-    def match(self, keys: Keys, root: Keys, partial_blocks: Sequence[Tail] = ()) -> Hit:
+    def match(self, keys: Keys, root: Keys, partial_blocks: Sequence[PartialBlock] = ()) -> Hit:
         """Return the longest hit for a prompt whose full blocks have these keys.
 
         `root` is the key before the first block, which is the parent of a partial block at position
@@ -155,19 +158,19 @@ class Tree:
         new hit has no hints.
         """
         # With the root in front, element i is the parent of position i.
-        parents = self._index.find(np.concatenate([root, keys]))
+        parents = self._key_table.find(np.concatenate([root, keys]))
         grid = self._filled_full_blocks(parents[1:])
-        present = any_tier(grid)
-        blocks, partial_tokens = self.rules.longest(present), 0
+        present = in_any_tier(grid)
+        blocks, partial_tokens = self.rules.longest_hit(present), 0
 
         for partial in sorted(partial_blocks, key=lambda p: (p.position, p.tokens), reverse=True):
             if partial.position < blocks:
                 break
-            node = self._index.find(partial.key)
+            node = self._key_table.find(partial.key)
             last_row = self._filled_slots(node)
             if (
-                self._tail_tokens[node[0]] == partial.tokens
-                and any_tier(last_row).all()
+                self._partial_tokens[node[0]] == partial.tokens
+                and in_any_tier(last_row).all()
                 and self.rules.accepts(present[: partial.position], partial.tokens)[-1]
             ):
                 blocks, partial_tokens = partial.position, partial.tokens
@@ -176,24 +179,24 @@ class Tree:
 
         # A lease pins the whole grid, so leave out what a layer group does not look back on.
         grid = grid[: blocks + bool(partial_tokens)]
-        for layer_group, needed in enumerate(self.rules.needed(partial_tokens)):
+        for layer_group, needed in enumerate(self.rules.blocks_needed(partial_tokens)):
             grid[: max(blocks - needed, 0), layer_group] = 0
         hints = [] if partial_blocks else self._hints(parents, present, blocks)
         return Hit(blocks, partial_tokens, grid, hints)
 
-    def held(self, keys: Keys) -> Grid:
+    def find_full_blocks(self, keys: Keys) -> SlotGrid:
         """Return the filled slots of these full blocks, whether or not they add up to a hit."""
-        return self._filled_full_blocks(self._index.find(keys))
+        return self._filled_full_blocks(self._key_table.find(keys))
 
     def find_nodes(self, keys: Keys) -> Index:
         """Return each key's node, or 0 if it has none."""
-        return self._index.find(keys)
+        return self._key_table.find(keys)
 
     def nodes_of(self, slots: Index) -> Index:
         """Return each slot's node, or 0 if the slot is empty."""
-        return self._node[slots].astype(np.intp)
+        return self._slot_node[slots].astype(np.intp)
 
-    def slots_of(self, nodes: Index) -> Grid:
+    def slots_of(self, nodes: Index) -> SlotGrid:
         """Return these nodes' slots, filled or still being written, except in a stalled tier."""
         grid = self._grid.take(nodes, axis=0)
         if self.stalled_tier is not None:
@@ -202,22 +205,22 @@ class Tree:
 
     def copies_of(self, slots: Index, tier: int) -> NDArray[np.int32]:
         """Return, for each slot, the slot in `tier` that has the same block, or 0."""
-        return np.asarray(self._grid[self._node[slots], self._group[slots], tier])
+        return np.asarray(self._grid[self._slot_node[slots], self._slot_layer_group[slots], tier])
 
-    def lacking(self, slots: Index, tier: int) -> Index:
+    def missing_from(self, slots: Index, tier: int) -> Index:
         """Return those of `slots` whose block is neither in `tier` nor being copied there."""
-        return slots.compress((self._node[slots] != 0) & (self.copies_of(slots, tier) == 0))
+        return slots.compress((self._slot_node[slots] != 0) & (self.copies_of(slots, tier) == 0))
 
     def occupied(self, tier: int) -> Index:
         """Return the slots of a tier that hold a block, or are being filled with one."""
         first, end = self.slots.tier_starts[tier : tier + 2].tolist()
-        return np.flatnonzero(self._node[first:end]) + int(first)
+        return np.flatnonzero(self._slot_node[first:end]) + int(first)
 
     # Recording use.
 
-    def use(
+    def touch(
         self,
-        grid: Grid,
+        grid: SlotGrid,
         levels: Levels,
         first_position: int,
         retention: Sequence[Retention],
@@ -252,60 +255,60 @@ class Tree:
 
     # Adding and removing blocks.
 
-    def admit(
+    def allocate(
         self,
         keys: Keys,
         first_position: int,
         wanted: Presence,
         now: float,
         retention: Sequence[Retention] = (),
-        partial_block: Tail | None = None,
-    ) -> Admitted:
+        partial_block: PartialBlock | None = None,
+    ) -> Allocation:
         """Allocate slots in the first tier for the blocks of a store, evicting others if needed.
 
         `wanted` says which blocks the engine offers, by key and layer group. Blocks that are cached
         or being written are skipped. If there is no room for all the rest, the earliest blocks get
         the slots. If `partial_block` is given, the last key is that of a partial block.
         """
-        nodes = self._index.find(keys)
+        nodes = self._key_table.find(keys)
         full_nodes = nodes[: len(keys) - bool(partial_block)]
-        if np.count_nonzero(self._tail_tokens.take(full_nodes)):
+        if np.count_nonzero(self._partial_tokens.take(full_nodes)):
             # Damaged block metadata has restored a full block as a partial one. Unless it is
             # dropped, it would never be hit and never be stored again.
-            mislabelled = full_nodes[self._tail_tokens[full_nodes] != 0]
-            self.drop(flatten(self._grid[mislabelled]))
-            nodes = self._index.find(keys)
+            mislabelled = full_nodes[self._partial_tokens[full_nodes] != 0]
+            self.drop(slots_in(self._grid[mislabelled]))
+            nodes = self._key_table.find(keys)
 
         grid = self.slots_of(nodes) * wanted[:, :, None]
-        missing = np.flatnonzero(wanted & ~any_tier(grid))
+        missing = np.flatnonzero(wanted & ~in_any_tier(grid))
         # Pinning the prompt's cached blocks keeps this store from evicting its own prefix.
-        already_cached = flatten(grid)
+        already_cached = slots_in(grid)
         self.slots.pin(already_cached)
         count = 0 if self.stalled_tier == 0 else len(missing)
-        slots = self.slots.take(0, count, self._unlink)
+        slots = self.slots.acquire(0, count, self._unlink)
 
-        key_indices, layer_groups = np.divmod(missing[: len(slots)], self.rules.groups)
-        nodes = self._index.find_or_add(keys[key_indices])
+        key_indices, layer_groups = np.divmod(missing[: len(slots)], self.rules.layer_group_count)
+        nodes = self._key_table.find_or_add(keys[key_indices])
         self._link(slots, nodes, layer_groups)
         grid[key_indices, layer_groups, 0] = slots
         if partial_block and len(key_indices) and key_indices[-1] == len(keys) - 1:
             self._link_to_parents(nodes[-1:], partial_block.key, np.array([partial_block.tokens]))
-        self.use(grid, self.slots.policy.levels(keys), first_position, retention, now)
+        self.touch(grid, self.slots.policy.levels(keys), first_position, retention, now)
         self.slots.unpin(already_cached)
 
         skipped = int(np.count_nonzero(wanted)) - len(missing)
         declined = len(missing) - len(slots)
-        return Admitted(slots, key_indices, layer_groups, skipped, declined, grid)
+        return Allocation(slots, key_indices, layer_groups, skipped, declined, grid)
 
-    def admit_copies(self, sources: Index, tier: int, now: float) -> Index:
+    def allocate_copies(self, sources: Index, tier: int, now: float) -> Index:
         """Allocate pinned slots in `tier` for copies of the blocks in `sources`, and return them.
 
         If there is no room for all, the result is shorter, and matches the first sources. A copy
         inherits its source's count of hits, level and retention.
         """
-        slots = self.slots.take(tier, len(sources), self._unlink)
+        slots = self.slots.acquire(tier, len(sources), self._unlink)
         sources = sources[: len(slots)]
-        self._link(slots, self._node[sources], self._group[sources])
+        self._link(slots, self._slot_node[sources], self._slot_layer_group[sources])
         for column in (self.hits, self.slots.level, self.slots.retention, self.slots.duration_s):
             column[slots] = column[sources]
         self.slots.touch(slots, now)
@@ -316,7 +319,7 @@ class Tree:
 
         If two slots of one tier have the same block, only one of them is added.
         """
-        nodes = self._index.find_or_add(metadata["key"])
+        nodes = self._key_table.find_or_add(metadata["key"])
         # Each slot is written to its cell of the grid if that is vacant. When two slots claim one
         # cell, only one write lasts, and reading the cells back shows which.
         cells = nodes, metadata["group"], self.slots.tier_of(slots)
@@ -336,24 +339,24 @@ class Tree:
             nodes[is_partial], metadata["parent"][is_partial], metadata["tail_tokens"][is_partial]
         )
 
-    def fill(self, slots: Index) -> None:
+    def mark_filled(self, slots: Index) -> None:
         """Mark these slots as readable. Slots that were dropped during the write are skipped."""
-        self.filled[slots] = self._node[slots] != 0
+        self.filled[slots] = self._slot_node[slots] != 0
 
     def drop(self, slots: Index) -> None:
         """Remove these slots' blocks from the cache. Slots that are already empty are skipped.
 
         A pinned slot is not reused until it is unpinned, so a reader still gets its bytes.
         """
-        slots = slots[self._node[slots] != 0]
+        slots = slots[self._slot_node[slots] != 0]
         self._unlink(slots)
         self.slots.mark_empty(slots)
 
-    def drop_tail(self, key: Keys) -> None:
+    def drop_partial_block(self, key: Keys) -> None:
         """Drop the block with this key from every tier, if it is cached as a partial block."""
-        node = self._index.find(key)[0]
-        if self._tail_tokens[node]:
-            self.drop(flatten(self._grid[node]))
+        node = self._key_table.find(key)[0]
+        if self._partial_tokens[node]:
+            self.drop(slots_in(self._grid[node]))
 
     # Helpers.
 
@@ -361,21 +364,23 @@ class Tree:
         """Return the position of the first block that starts at or after this token."""
         return min(-(-token // self.rules.block_tokens), _NO_END)
 
-    def _filled_full_blocks(self, nodes: Index) -> Grid:
+    def _filled_full_blocks(self, nodes: Index) -> SlotGrid:
         """Return these nodes' filled slots, treating partial blocks as absent.
 
         A caller could otherwise name one key as both kinds, and get a slot twice in one hit.
         """
-        return self._filled_slots(nodes * (self._tail_tokens.take(nodes) == 0))
+        return self._filled_slots(nodes * (self._partial_tokens.take(nodes) == 0))
 
-    def _filled_slots(self, nodes: Index) -> Grid:
+    def _filled_slots(self, nodes: Index) -> SlotGrid:
         """Return these nodes' slots, without those that are still being written."""
         grid = self.slots_of(nodes)
         return grid * self.filled.take(grid)
 
     def _hints(self, parents: Index, present: Presence, hit_blocks: int) -> list[tuple[int, int]]:
         """Return the position and length of partial blocks that could extend a hit, best first."""
-        positions = hit_blocks + np.flatnonzero(self._has_tails.take(parents[hit_blocks:]))
+        positions = hit_blocks + np.flatnonzero(
+            self._has_partial_children.take(parents[hit_blocks:])
+        )
         if len(positions):
             # The longest partial block needs the fewest full blocks before it. Where even that one
             # would not be accepted, none would.
@@ -383,7 +388,7 @@ class Tree:
             positions = positions[accepted[positions]]
         hints: list[tuple[int, int]] = []
         for position in positions[::-1].tolist():
-            lengths = sorted(self._tails[int(parents[position])], reverse=True)
+            lengths = sorted(self._partial_children[int(parents[position])], reverse=True)
             hints += [(position, tokens) for tokens in lengths]
             if len(hints) >= limits.TAILS.maximum:
                 break
@@ -393,8 +398,8 @@ class Tree:
         self, slots: Index, nodes: NDArray[np.integer], layer_groups: NDArray[np.integer]
     ) -> None:
         """Give each slot to its node, for one layer group."""
-        self._node[slots] = nodes
-        self._group[slots] = layer_groups
+        self._slot_node[slots] = nodes
+        self._slot_layer_group[slots] = layer_groups
         self.hits[slots] = 0
         self._grid[nodes, layer_groups, self.slots.tier_of(slots)] = slots
 
@@ -402,42 +407,42 @@ class Tree:
         """Take these slots from their nodes, and remove the nodes that are no longer needed."""
         self.on_emptied(slots)
         nodes = self.nodes_of(slots)
-        self._grid[nodes, self._group[slots], self.slots.tier_of(slots)] = 0
-        self._node[slots], self.filled[slots] = 0, False
+        self._grid[nodes, self._slot_layer_group[slots], self.slots.tier_of(slots)] = 0
+        self._slot_node[slots], self.filled[slots] = 0, False
 
         empty_nodes = self._without_slots(nodes)
-        partial_nodes = empty_nodes[self._tail_tokens[empty_nodes] != 0]
+        partial_nodes = empty_nodes[self._partial_tokens[empty_nodes] != 0]
         if len(partial_nodes):
-            parents = self._tail_parent[partial_nodes].astype(np.intp)
+            parents = self._partial_parent[partial_nodes].astype(np.intp)
             for node, parent in zip(partial_nodes.tolist(), parents.tolist(), strict=True):
                 self._unlink_from_parent(node, parent)
             # A parent may have had a node only for the sake of these partial blocks.
             empty_nodes = self._without_slots(np.concatenate([empty_nodes, parents]))
-        self._index.remove(empty_nodes[~self._has_tails[empty_nodes]])
+        self._key_table.remove(empty_nodes[~self._has_partial_children[empty_nodes]])
 
     def _link_to_parents(self, nodes: Index, parent_keys: Keys, lengths: Index) -> None:
         """Record that these nodes are partial blocks, with these parents and lengths in tokens."""
         # A node may be linked already, or be named once for each of its slots. It must count once.
-        new = np.flatnonzero(self._tail_tokens[nodes] == 0)
+        new = np.flatnonzero(self._partial_tokens[nodes] == 0)
         new = new[np.unique(nodes[new], return_index=True)[1]]
-        parents = self._index.find_or_add(parent_keys[new])
-        self._tail_tokens[nodes[new]] = lengths[new]
-        self._tail_parent[nodes[new]] = parents
-        self._has_tails[parents] = True
+        parents = self._key_table.find_or_add(parent_keys[new])
+        self._partial_tokens[nodes[new]] = lengths[new]
+        self._partial_parent[nodes[new]] = parents
+        self._has_partial_children[parents] = True
         for parent, tokens in zip(parents.tolist(), lengths[new].tolist(), strict=True):
-            count_by_length = self._tails.setdefault(parent, {})
+            count_by_length = self._partial_children.setdefault(parent, {})
             count_by_length[tokens] = count_by_length.get(tokens, 0) + 1
 
     def _unlink_from_parent(self, node: int, parent: int) -> None:
         """Undo `_link_to_parents` for a partial block that has lost its last slot."""
-        count_by_length, tokens = self._tails[parent], int(self._tail_tokens[node])
-        self._tail_tokens[node] = 0
+        count_by_length, tokens = self._partial_children[parent], int(self._partial_tokens[node])
+        self._partial_tokens[node] = 0
         count_by_length[tokens] -= 1
         if not count_by_length[tokens]:
             del count_by_length[tokens]
         if not count_by_length:
-            del self._tails[parent]
-            self._has_tails[parent] = False
+            del self._partial_children[parent]
+            self._has_partial_children[parent] = False
 
     def _without_slots(self, nodes: Index) -> Index:
         """Return those of `nodes` that have no slot, each once."""

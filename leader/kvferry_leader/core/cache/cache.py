@@ -1,0 +1,270 @@
+"""One group's prefix cache: its lookups, loads and stores."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from kvferry.errors import Cancelled
+from kvferry.v1 import cache_pb2 as pb
+from kvferry.validation.ids import Index
+from kvferry_leader.core.cache.config import CacheConfig
+from kvferry_leader.core.cache.eviction.policy import Policy
+from kvferry_leader.core.cache.index.hit_rules import HitRules, Presence
+from kvferry_leader.core.cache.index.key_table import Keys
+from kvferry_leader.core.cache.index.tree import SlotGrid, Tree
+from kvferry_leader.core.cache.leases import Lease, Leases
+from kvferry_leader.core.cache.load import Load
+from kvferry_leader.core.cache.offload import Offloader
+from kvferry_leader.core.cache.remote import CacheSource, HitPart, cached_in_any, extend_hit
+from kvferry_leader.core.cache.requests import LookupRequest, StoreRequest, read_block_tables
+from kvferry_leader.core.cache.restore import Restorer
+from kvferry_leader.core.cache.store import Store
+from kvferry_leader.core.cache.tier_copier import TierCopier
+from kvferry_leader.core.cache.tiers import Tier
+from kvferry_leader.core.cluster.group import Group
+from kvferry_leader.core.cluster.pool import Pool
+from kvferry_leader.core.transfers.admission import check_writable
+from kvferry_leader.core.transfers.copy import PoolBlocks
+from kvferry_leader.core.transfers.manager import TransferManager
+from kvferry_leader.core.transfers.operation import Operation, Options
+
+_MIN_HITS_TO_ONBOARD = 2
+
+
+class Cache:
+    """Owns one group's index, leases and background copies, and turns requests into operations.
+
+    A `Cache` lasts until the cache is reset or the group's workers change. It is then closed, and
+    a new one is restored from the workers' labels.
+
+    Each request is checked fully before anything is changed. A block becomes a hit only when every
+    rank has written it, and a slot stays pinned for as long as a worker may touch it.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        tiers: list[Tier],
+        config: CacheConfig,
+        policy: Policy,
+        counters: Counter[str],
+        transfers: TransferManager,
+        find_remotes: Callable[[CacheSource], Sequence[CacheSource]],
+    ) -> None:
+        """`find_remotes` returns the other groups' caches from which this one may take blocks."""
+        self.tiers = tiers
+        rules = HitRules(config.spec.layer_groups, config.spec.block_tokens)
+        self.tree = tree = Tree(rules, [tier.capacity for tier in tiers], policy)
+        stored_since = {time.epoch: time.stamp for time in config.stored_since}
+        self.source = source = CacheSource(group, tiers, tree, stored_since)
+        self.leases = Leases(tree.slots)
+        copies_from_before = transfers.scheduler.copies_of(group)
+        self.restorer = Restorer(tree, tiers, copies_from_before, config.generation)
+        self._group, self._counters, self._transfers = group, counters, transfers
+        self._generation, self._find_remotes = config.generation, find_remotes
+        self._open_stores: dict[Operation, None] = {}
+        self._flushing = False
+
+        def cached_in_other_groups(keys: Keys) -> Presence:  # It must not refer to `self`.
+            return cached_in_any(find_remotes(source), source, keys)
+
+        first, *slower = tiers
+        self._offloaders = [
+            Offloader(tree, first, tier, group, transfers, cached_in_other_groups)
+            for tier in slower
+        ]
+        self._onboarders = [TierCopier(tree, tier, first, group, transfers) for tier in slower]
+        for onboarder in self._onboarders:
+            onboarder.min_hits = _MIN_HITS_TO_ONBOARD
+        self._tier_copiers = [*self._onboarders, *self._offloaders]
+        tree.slots.on_freed, tree.on_emptied = self._empty_blocks, self._dequeue
+        self.configure(policy, config.spec.spare_disk)
+        self.update_stalled_tier()
+
+    # Requests. Each returns an operation for the leader to start.
+
+    def lookup(self, request: LookupRequest, options: Options, now: float) -> Operation:
+        """Find the longest hit in this and other groups' caches, and lease its blocks."""
+        tree, keys = self.tree, request.keys
+        local_hit = tree.match(keys, request.root, request.partial_blocks)
+        remotes = () if request.refresh_only else self._find_remotes(self.source)
+        hit, remote_parts = extend_hit(self.source, local_hit, keys, remotes)
+        gets_lease = len(hit.grid) and not request.refresh_only
+        if gets_lease:
+            self.leases.check_room(hit, remote_parts)
+
+        # A lookup with partial blocks repeats an earlier one, and must not be counted twice.
+        is_counted = not (request.refresh_only or request.partial_blocks)
+        if is_counted:
+            self._counters.update(
+                asked_blocks=len(keys),
+                hit_blocks=hit.blocks,
+                borrowed_blocks=hit.blocks - local_hit.blocks,
+            )
+        self._touch_remote_parts(remote_parts, keys, now)
+        policy = tree.slots.policy
+        levels = policy.on_lookup(keys) if is_counted else policy.levels(keys)
+        slots = tree.touch(hit.grid, levels, 0, request.retention, now)
+
+        result = pb.CacheResult(blocks=hit.blocks, tail_tokens=hit.tail_tokens)
+        needed = tree.rules.blocks_needed(hit.tail_tokens)
+        result.needed_from.extend(np.maximum(hit.blocks - needed, 0))
+        result.hints.extend(pb.Tail(position=at, tokens=tokens) for at, tokens in hit.hints)
+        if gets_lease:
+            result.lease = self._transfers.new_stamp()
+            self.leases.add(result.lease, Lease(hit, slots, request.lease_s, now, remote_parts))
+            tree.count_hits(slots if is_counted else hit.grid[hit.blocks :].ravel())
+        if len(slots):  # A hit may make a block worth offloading that was passed over before.
+            self._enqueue_offloads(keys, hit.grid)
+            self._start_offloads(now)
+        return Operation((), options, result)
+
+    def load(self, request: pb.Load, options: Options, now: float) -> Operation:
+        """Copy a lease's blocks into an engine's pool."""
+        lease, pool = self.leases.find(request.lease), self._group.find_pool(request.pool)
+        first, end = request.first_block, len(lease.hit.grid)
+        targets = read_block_tables(request.tables, self.tree.rules, first, end)
+        if len(targets.ids):
+            check_writable(PoolBlocks(pool, targets.ids))
+        load = Load(self.source, lease, targets, first)
+        self._transfers.check_room(load.max_copies, 2 * len(targets.ids))
+
+        lease.used_at = now
+        operation = load.make_operation(pool, options)
+        for onboarder in self._onboarders:
+            onboarder.enqueue(load.local_slots)
+            onboarder.advance(now)
+        return operation
+
+    def store(self, request: StoreRequest, options: Options, now: float) -> Operation:
+        """Copy those of an engine's blocks that the cache lacks into the first tier."""
+        self._transfers.check_room(1, 2 * len(request.blocks.ids))
+
+        store = Store(self.tree, request, now, self._on_store_ended)
+        result = store.result
+        self._counters.update(skipped_blocks=result.skipped, declined_blocks=result.declined)
+        operation = Operation((), options, result, context=store)
+        if result.stored:
+            time = self._transfers.epoch, self._transfers.new_stamp()
+            copy = store.make_copy(self._group, self.tiers[0], self._generation, time)
+            operation.copies = (copy,)
+            self._open_stores[operation] = None
+        # The blocks are queued now, in the prompt's order, since stores may finish in any order.
+        self._enqueue_offloads(request.keys, store.allocation.grid)
+        return operation
+
+    # Changes in the group, and time
+
+    def configure(self, policy: Policy, spare_disk: bool) -> None:
+        """Set the eviction policy. With `spare_disk`, offload only blocks that have been hit."""
+        self.tree.slots.policy = policy
+        for offloader in self._offloaders:
+            offloader.min_hits = int(spare_disk)
+
+    def update_stalled_tier(self) -> None:
+        """Do without the disk tier for as long as some rank's disk does not answer."""
+        disk = next((tier.number for tier in self.tiers if tier.pool.name == "disk"), None)
+        self.tree.stalled_tier = disk if self._group.disk_stalled else None
+
+    def on_blocks_damaged(self, pool: Pool, ids: Index) -> None:
+        for tier in self.tiers:
+            if tier.pool is pool:
+                self.tree.drop(tier.slots(ids))
+
+    def restore_page(self, now: float) -> None:
+        """Read the next page of labels. After the last, resume offloading."""
+        self.restorer.read_page(now)
+        if self.restorer.done:
+            for offloader in self._offloaders:
+                offloader.enqueue_all_by_value()
+
+    def tick(self, now: float) -> None:
+        self.restorer.unpin_finished_copies()
+        self.leases.expire(now)
+        self.tree.slots.expire_retention(now)
+        for copier in self._tier_copiers:
+            copier.advance(now)
+
+    def pause(self) -> None:
+        """Start no more background copies, because the group has lost a worker."""
+        for copier in self._tier_copiers:
+            copier.stopped = True
+
+    def flush(self, now: float) -> None:
+        """Offload all that only the first tier has, because the workers are shutting down."""
+        if self._flushing:
+            return
+        self._flushing = True
+        for onboarder in self._onboarders:
+            onboarder.stopped = True
+        for offloader in self._running_offloaders():
+            offloader.enqueue_all_by_value()
+            offloader.advance(now)
+
+    @property
+    def is_offloading(self) -> bool:
+        """Whether blocks are being offloaded, or will be once the index has been restored."""
+        return any(len(each) or not self.restorer.done for each in self._running_offloaders())
+
+    def count_unwritten(self) -> int:
+        """Count the blocks that have yet to be offloaded."""
+        return sum(offloader.count_unwritten() for offloader in self._running_offloaders())
+
+    def close(self) -> None:
+        """Stop everything except the loads under way, and leave the pools to the next cache."""
+        self.tree.slots.on_freed = self.tree.on_emptied = lambda _: None
+        self.source.closed = True
+        self.restorer.close()
+        self.leases.release_all()  # They may pin slots in other groups' caches.
+        for tier, evicted in zip(self.tiers, self.tree.slots.evicted, strict=True):
+            self._counters[f"evicted_from_{tier.pool.name}"] += evicted
+        self.pause()
+        for store in self._open_stores:
+            self._transfers.stop(store, Cancelled("the cache was reset"))
+
+    def describe(self, state: pb.CacheState) -> None:
+        slots = self.tree.slots
+        state.leases, state.restoring = len(self.leases), self.restorer.slots_left
+        state.backlog = sum(map(len, self._tier_copiers))
+        for tier, free, evicted in zip(self.tiers, slots.free, slots.evicted, strict=True):
+            state.tiers.add(
+                pool=tier.pool.name,
+                capacity=tier.capacity,
+                used=tier.capacity - len(free),
+                pinned=int(np.count_nonzero(slots.pins[tier.first_slot :][: tier.capacity])),
+                evicted_blocks=self._counters[f"evicted_from_{tier.pool.name}"] + evicted,
+            )
+
+    def _touch_remote_parts(self, parts: Sequence[HitPart], keys: Keys, now: float) -> None:
+        """Mark other groups' blocks as used, so that those groups do not evict them first."""
+        for remote, grid in parts:
+            self._transfers.dispatcher.warn_if_weights_may_differ(self._group, remote.group)
+            remote.tree.touch(grid, remote.tree.slots.policy.levels(keys[: len(grid)]), 0, (), now)
+
+    def _on_store_ended(self, operation: Operation, new_blocks: int, now: float) -> None:
+        self._open_stores.pop(operation, None)
+        if operation.error is None:
+            self._counters["stored_blocks"] += new_blocks
+            self._start_offloads(now)
+
+    def _enqueue_offloads(self, keys: Keys, grid: SlotGrid) -> None:
+        for offloader in self._offloaders:
+            offloader.enqueue_prompt(keys, grid)
+
+    def _start_offloads(self, now: float) -> None:
+        for offloader in self._offloaders:
+            offloader.advance(now)
+
+    def _running_offloaders(self) -> list[Offloader]:
+        return [offloader for offloader in self._offloaders if not offloader.stopped]
+
+    def _dequeue(self, slots: Index) -> None:
+        for copier in self._tier_copiers:
+            copier.dequeue(slots)
+
+    def _empty_blocks(self, slots: Index) -> None:
+        """Clear the labels of freed slots, so that no later leader restores their blocks."""
+        for tier in self.tiers:
+            ids = tier.ids(slots[tier.contains(slots)])
+            self._transfers.dispatcher.empty_blocks(self._group, tier.pool, ids)

@@ -1,0 +1,289 @@
+"""Opens, resets and restores each group's cache, and passes requests on to it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvferry.errors import CacheNotOpen, InvalidRequest, LeaseEnded, UnknownPool
+from kvferry.v1 import cache_pb2 as pb
+from kvferry.v1.transfer_pb2 import GroupState
+from kvferry.validation import limits
+from kvferry.validation.ids import Index
+from kvferry_leader.core.cache.cache import Cache
+from kvferry_leader.core.cache.config import (
+    CacheConfig,
+    check_same_spec,
+    complete_spec,
+    latest_config,
+    reported_configs,
+)
+from kvferry_leader.core.cache.eviction.policy import Policy
+from kvferry_leader.core.cache.eviction.registry import new_policy
+from kvferry_leader.core.cache.index.hit_rules import HitRules
+from kvferry_leader.core.cache.remote import CacheSource, locate
+from kvferry_leader.core.cache.requests import read_keys, read_lookup, read_store
+from kvferry_leader.core.cache.tiers import find_tiers, reserved_blocks, tier_pools
+from kvferry_leader.core.cluster.group import Group
+from kvferry_leader.core.cluster.pool import Pool
+from kvferry_leader.core.transfers.admission import check_attached, read_options
+from kvferry_leader.core.transfers.copy import GroupMetadataWrite
+from kvferry_leader.core.transfers.manager import TransferManager
+from kvferry_leader.core.transfers.operation import Operation, Options
+
+# These are the fields of `CacheState` that count blocks.
+_COUNTERS = [f"{n}_blocks" for n in ("asked", "hit", "borrowed", "stored", "skipped", "declined")]
+_CACHES_RESTORED_PER_TICK = 4
+# After a reset, a remote block is a hit only if one of this many latest leaders stored it.
+_MAX_EPOCHS_SINCE_RESET = 32
+
+
+@dataclass
+class GroupCacheState:
+    """The part of one group's cache that outlasts resets and its workers' restarts."""
+
+    config: CacheConfig
+    cache: Cache | None = None  # This is None while the group has no pool for a cache.
+    policy: Policy | None = None  # A learned policy keeps what it has learned.
+    reset_by_this_leader: bool = False
+    counters: Counter[str] = field(default_factory=Counter)
+    # These opens and resets are held until the cache has been restored.
+    waiting_for_restore: list[Operation] = field(default_factory=list)
+
+
+class CacheManager:
+    """Owns every group's cache. A request that is refused neither opens a cache nor changes one.
+
+    Any request that carries a spec opens the cache if it is not open. So a client needs no second
+    `open` after a leader has restarted and found no config on the workers.
+    """
+
+    def __init__(self, transfers: TransferManager) -> None:
+        self.states: dict[str, GroupCacheState] = {}  # by the group's name
+        self._transfers = transfers
+
+    def admit(self, request: pb.CacheRequest, group: Group, now: float) -> Operation:
+        """Check a request and apply it to the index. Return the operation to start."""
+        call, options = request.WhichOneof("call"), read_options(request)
+        if call is None:
+            raise InvalidRequest("the request names no call, such as open, lookup, load or store")
+        # These two calls need no worker, so they are answered even if the group is not ready.
+        if call == "release":
+            if cache := self._cache_of(group):
+                cache.leases.release(request.release.lease)
+            return Operation((), options, pb.CacheResult())
+        if call == "locate":
+            if not group.block_bytes:  # It has never been complete, so its format is not known.
+                group.check_ready()
+            keys = read_keys(request.locate.keys, layer_group_count=1)
+            return Operation((), options, locate(keys, self._compatible_caches(group)))
+
+        group.check_ready()
+        check_attached(request.attachments, group)
+        spec = self._resolve_spec(request, group)
+        reset = call == "reset" or request.open.reset
+        cache = None if reset else self._cache_of(group)
+        if cache is None and not find_tiers(group, spec):
+            raise UnknownPool(f"group {group.name} has no host or disk blocks for a cache")
+        rules = cache.tree.rules if cache else HitRules(spec.layer_groups, spec.block_tokens)
+        # In each case the request is checked first, and only then is a missing cache opened.
+        match call:
+            case "lookup":
+                lookup = read_lookup(request.lookup, rules)
+                cache = cache or self._open_empty(group, spec, now)
+                return cache.lookup(lookup, options, now)
+            case "store":
+                store = read_store(request.store, rules, group, spec)
+                cache = cache or self._open_empty(group, spec, now, ids=2 * len(store.blocks.ids))
+                return cache.store(store, options, now)
+            case "load" if cache:
+                return cache.load(request.load, options, now)
+            case "load":
+                raise LeaseEnded("the lease has ended with a restart; look the prompt up again")
+            case _:  # It is an open or a reset.
+                cache = cache or self._open_empty(group, spec, now, reset=reset)
+                return self._finish_open(group, cache, spec, options)
+
+    def restore(self, group: Group, now: float) -> None:
+        """Rebuild a group's cache from its labels, after its workers or pools have changed."""
+        if not group.ready:
+            return
+        state = self.states.get(group.name)
+        configs = ([state.config] if state else []) + reported_configs(group)
+        if state and state.reset_by_this_leader:
+            # A disk that was not mounted then must not undo the reset, under any leader.
+            others = [c.serial for c in configs if c.generation != state.config.generation]
+            state.config.serial = max(state.config.serial, max(others, default=0) + 1)
+            self._rebuild(group, state.config, now)
+        elif configs:
+            self._rebuild(group, latest_config(configs, group), now)
+
+    def on_blocks_damaged(self, group: Group, pool: Pool, ids: Index) -> None:
+        """Drop the blocks that a worker has found damaged from the group's cache."""
+        if cache := self._cache_of(group):
+            cache.on_blocks_damaged(pool, ids)
+
+    def update_stalled_tier(self, group: Group) -> None:
+        """Stop or resume using the group's disks, after a worker has reported on its own."""
+        if cache := self._cache_of(group):
+            cache.update_stalled_tier()
+
+    def pause(self, group: Group) -> None:
+        """Stop the background copies of a group that has lost a worker."""
+        if cache := self._cache_of(group):
+            cache.pause()
+
+    def flush(self, group: Group, now: float) -> None:
+        """Start offloading all of the group's blocks, since its workers are shutting down."""
+        if cache := self._cache_of(group):
+            cache.flush(now)
+
+    def is_offloading(self, group: Group) -> bool:
+        cache = self._cache_of(group)
+        return cache is not None and cache.is_offloading
+
+    def count_unwritten(self, group: Group) -> int:
+        cache = self._cache_of(group)
+        return cache.count_unwritten() if cache else 0
+
+    def remove(self, group: Group) -> None:
+        state = self.states.pop(group.name, None)
+        if state and state.cache:
+            state.cache.close()
+
+    def tick(self, now: float) -> None:
+        # The caches that are nearest to being restored go first.
+        restoring = sorted(self._restoring_caches(), key=lambda cache: cache.restorer.slots_left)
+        for cache in restoring[:_CACHES_RESTORED_PER_TICK]:
+            cache.restore_page(now)
+        for state in self.states.values():
+            self._tick_cache(state, now)
+
+    @property
+    def restoring(self) -> bool:
+        return bool(self._restoring_caches())
+
+    def describe(self, group: Group, group_state: GroupState) -> None:
+        state = self.states.get(group.name)
+        if state and state.cache:
+            state.cache.describe(group_state.cache)
+            for name in _COUNTERS:
+                setattr(group_state.cache, name, state.counters[name])
+            group_state.ready &= state.cache.restorer.done
+
+    def _cache_of(self, group: Group) -> Cache | None:
+        state = self.states.get(group.name)
+        return state.cache if state else None
+
+    def _restoring_caches(self) -> list[Cache]:
+        return [s.cache for s in self.states.values() if s.cache and s.cache.restorer.slots_left]
+
+    def _compatible_caches(self, group: Group) -> list[CacheSource]:
+        """Return the caches of all ready groups that serve the same model, this one's included."""
+        sources = (state.cache.source for state in self.states.values() if state.cache)
+        return [s for s in sources if s.group.ready and s.group.is_compatible_with(group)]
+
+    def _find_remotes(self, local: CacheSource) -> list[CacheSource]:
+        """Return the other groups' caches that a lookup in `local` may take blocks from."""
+        if not local.group.has_data_ports:  # Such a group has not asked to share.
+            return []
+        compatible = self._compatible_caches(local.group)
+        return [other for other in compatible if other is not local and other.can_serve(local)]
+
+    def _resolve_spec(self, request: pb.CacheRequest, group: Group) -> pb.CacheSpec:
+        """Return the spec that a request is served under. Raise if it contradicts the cache's."""
+        state = self.states.get(group.name)
+        if state and (request.spec == state.config.spec or not request.HasField("spec")):
+            return state.config.spec
+        if not (request.HasField("spec") or request.HasField("open")):
+            raise CacheNotOpen(f"group {group.name} has no cache; open one")
+        if state is None or request.open.reset:
+            return complete_spec(request.spec, group.format)
+        current = state.config.spec
+        given = complete_spec(request.spec, group.format, current)
+        check_same_spec(current, given)
+        return given if request.HasField("open") else current  # Only an open changes the policy.
+
+    def _open_empty(
+        self, group: Group, spec: pb.CacheSpec, now: float, reset: bool = False, ids: int = 0
+    ) -> Cache:
+        """Give the group an empty cache, for a checked request that will copy `ids` block ids."""
+        self._transfers.check_room(2, ids)
+        state = self.states.get(group.name)
+        earlier = state.config if state else CacheConfig()
+        generation = self._transfers.new_stamp() % 0xFFFFFFFF + 1
+        config = CacheConfig(spec=spec, generation=generation, serial=earlier.serial + 1)
+        config.stored_since.extend([self._leader_time()] if reset else earlier.stored_since)
+        state = self._rebuild(group, config, now)
+        state.reset_by_this_leader |= reset
+        assert state.cache is not None
+        return state.cache
+
+    def _finish_open(
+        self, group: Group, cache: Cache, spec: pb.CacheSpec, options: Options
+    ) -> Operation:
+        """Return an operation that ends once the cache is restored and its config is saved."""
+        self._transfers.check_room(1, 0)
+        state = self.states[group.name]
+        if state.policy is None or spec.policy != state.config.spec.policy:
+            state.policy = new_policy(spec.policy, sum(tier.capacity for tier in cache.tiers))
+        cache.configure(state.policy, spec.spare_disk)
+        state.config.spec.policy, state.config.spec.spare_disk = spec.policy, spec.spare_disk
+        operation = _save_config(group, state.config, options)
+        operation.result = pb.CacheResult(spec=state.config.spec)
+        if not cache.restorer.done:
+            operation.hold()
+            state.waiting_for_restore.append(operation)
+        return operation
+
+    def _rebuild(self, group: Group, config: CacheConfig, now: float) -> GroupCacheState:
+        """Replace the group's cache by a new one with this config, and begin to restore it."""
+        state = self.states.setdefault(group.name, GroupCacheState(config))
+        if state.cache:
+            state.cache.close()
+        if state.config.spec.policy != config.spec.policy:
+            state.policy = None
+        state.config, state.cache = config, None
+        epochs = [time.epoch for time in config.stored_since]
+        if epochs and self._transfers.epoch not in epochs:
+            # An earlier leader reset the cache, so all that this one stores counts as later.
+            config.stored_since.append(self._leader_time())
+            del config.stored_since[:-_MAX_EPOCHS_SINCE_RESET]
+        self._assign_blocks(group, config.spec)
+        if tiers := find_tiers(group, config.spec):
+            blocks = sum(tier.capacity for tier in tiers)
+            policy = state.policy = state.policy or new_policy(config.spec.policy, blocks)
+            state.cache = Cache(
+                group, tiers, config, policy, state.counters, self._transfers, self._find_remotes
+            )
+            state.cache.restore_page(now)
+        options = Options(priority=0, timeout_s=limits.DEFAULT_TIMEOUT_S)
+        self._transfers.start(_save_config(group, config, options), now)
+        self._tick_cache(state, now)
+        return state
+
+    def _assign_blocks(self, group: Group, spec: pb.CacheSpec) -> None:
+        """Mark which blocks of each pool are the cache's. Blocks that it gives up are emptied."""
+        for pool in tier_pools(group):
+            before, pool.first_cache_id = pool.first_cache_id, reserved_blocks(spec, pool)
+            if before is not None:
+                given_up = np.arange(before, min(pool.first_cache_id, pool.capacity))
+                self._transfers.dispatcher.empty_blocks(group, pool, given_up)
+                pool.mark_empty(given_up)  # This also voids the labels that only some ranks have.
+
+    def _tick_cache(self, state: GroupCacheState, now: float) -> None:
+        if state.cache:
+            state.cache.tick(now)
+        if state.cache is None or state.cache.restorer.done:
+            for operation in state.waiting_for_restore:
+                self._transfers.proceed(operation)
+            state.waiting_for_restore.clear()
+
+    def _leader_time(self) -> pb.LeaderTime:
+        return pb.LeaderTime(epoch=self._transfers.epoch, stamp=self._transfers.new_stamp())
+
+
+def _save_config(group: Group, config: CacheConfig, options: Options) -> Operation:
+    """Make `config` the group's metadata, and return an operation that gives it to every worker."""
+    group.metadata = config.SerializeToString()
+    return Operation((GroupMetadataWrite(group),), options)

@@ -1,0 +1,161 @@
+"""Remote hits: extends a hit with blocks from the caches of other groups that serve the same model.
+
+A block is taken from another group only where the group's own cache lacks it. The protocol and the
+metrics call such blocks "borrowed".
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kvferry.v1 import cache_pb2 as pb
+from kvferry.validation import limits
+from kvferry_leader.core.cache import block_metadata
+from kvferry_leader.core.cache.index.hit_rules import Presence
+from kvferry_leader.core.cache.index.key_table import Keys
+from kvferry_leader.core.cache.index.tree import Hit, SlotGrid, Tree, in_any_tier
+from kvferry_leader.core.cache.tiers import Tier
+from kvferry_leader.core.cluster.group import Group
+
+_KEYS_IN_FIRST_PAGE = 256
+
+
+@dataclass(eq=False)
+class CacheSource:
+    """One group's cache as a place from which a lookup, of any group, can take blocks."""
+
+    group: Group
+    tiers: list[Tier]
+    tree: Tree
+    # This is empty unless the cache has been reset. Then it takes only those remote blocks that
+    # were stored later: for each leader's epoch, this has the first stamp that counts.
+    stored_since: dict[int, int]
+    closed: bool = False  # The cache has been reset or rebuilt, so its slots may hold anything.
+
+    def can_serve(self, reader: "CacheSource") -> bool:
+        """Whether another group may be promised blocks from this cache."""
+        same_rules = self.tree.rules.signature == reader.tree.rules.signature
+        return same_rules and not self.closed and reader.group.can_pull_from(self.group)
+
+    def find_for(self, reader: "CacheSource", keys: Keys) -> SlotGrid:
+        """Return the slots of these full blocks, except those stored before `reader` was reset."""
+        grid = self.tree.find_full_blocks(keys)
+        if not (reader.stored_since and grid.any()):
+            return grid
+        for tier in self.tiers:
+            slots = grid[:, :, tier.number]
+            found = slots != 0
+            metadata = tier.metadata(slots[found].astype(np.intp))
+            epochs, stamps = block_metadata.store_times(metadata).T
+            after_reset = np.zeros(len(stamps), bool)
+            for epoch, first_stamp in reader.stored_since.items():
+                after_reset |= (epochs == np.uint64(epoch)) & (stamps >= np.uint64(first_stamp))
+            slots[found] *= after_reset
+        return grid
+
+
+class HitPart(NamedTuple):
+    """The slots that one cache contributes to a hit."""
+
+    source: CacheSource
+    grid: SlotGrid
+
+
+def extend_hit(
+    local: CacheSource, hit: Hit, keys: Keys, remotes: Sequence[CacheSource]
+) -> tuple[Hit, list[HitPart]]:
+    """Return the longest hit that other groups make possible, and the parts that they contribute.
+
+    This changes nothing. Only the blocks after the local hit are searched for, because whatever a
+    longer hit needs from before that point, the local hit needs too and so has.
+    """
+    tree, start = local.tree, hit.blocks
+    candidates = _search(local, keys[start:], remotes)
+    if not candidates:
+        return hit, []
+    own = tree.find_full_blocks(keys[: start + len(candidates[0].grid)])
+    present = in_any_tier(own)
+    for candidate in candidates:
+        present[start:] |= in_any_tier(candidate.grid)
+    blocks = tree.rules.longest_hit(present)
+    if blocks <= start:
+        return hit, []
+
+    # The caches that have most are asked first, so that a load pulls from few groups.
+    needed = np.arange(blocks)[:, None] >= blocks - tree.rules.blocks_needed()
+    missing = (needed & ~in_any_tier(own[:blocks]))[start:]
+    parts = []
+    for source, grid in sorted(candidates, key=lambda part: -in_any_tier(part.grid).sum()):
+        taken = missing & in_any_tier(grid[: len(missing)])
+        if taken.any():
+            after_start = grid[: len(missing)] * taken[:, :, None]
+            parts.append(HitPart(source, np.pad(after_start, [(start, 0), (0, 0), (0, 0)])))
+            missing &= ~taken
+    hints = [(position, tokens) for position, tokens in hit.hints if position >= blocks]
+    return Hit(blocks, 0, own[:blocks] * needed[:, :, None], hints), parts
+
+
+def cached_in_any(remotes: Iterable[CacheSource], reader: CacheSource, keys: Keys) -> Presence:
+    """Tell which of these blocks some other group could serve to `reader`."""
+    present = np.zeros((len(keys), reader.tree.rules.layer_group_count), bool)
+    for source in remotes:
+        present |= in_any_tier(source.find_for(reader, keys))
+    return present
+
+
+def locate(keys: Keys, sources: Sequence[CacheSource]) -> pb.CacheResult:
+    """Tell a router how many tokens of a prompt each of these caches can serve by itself."""
+    found: dict[CacheSource, list[Presence]] = {source: [] for source in sources}
+    searching = list(sources)
+    for page in _pages(keys, searching):
+        for source in searching:
+            found[source].append(in_any_tier(source.tree.find_full_blocks(page)))
+        searching[:] = [s for s in searching if s.tree.rules.can_continue_past(found[s][-1]).all()]
+    result = pb.CacheResult()
+    for source, pages in found.items():
+        rules = source.tree.rules
+        blocks = rules.longest_hit(np.concatenate(pages)) if pages else 0
+        result.tokens_by_group[source.group.name] = blocks * rules.block_tokens
+    return result
+
+
+def _search(reader: CacheSource, keys: Keys, remotes: Sequence[CacheSource]) -> list[HitPart]:
+    """Return what other groups have of these blocks, up to a hole that no hit can go past.
+
+    The grids all have one length. Groups that have nothing are left out.
+    """
+    found: list[list[SlotGrid]] = [[] for _ in remotes]
+    searched = 0
+    for page in _pages(keys, remotes):
+        for source, grids in zip(remotes, found, strict=True):
+            grids.append(source.find_for(reader, page))
+        searched += len(page)
+        if searched == len(keys):
+            break
+        present = in_any_tier(reader.tree.find_full_blocks(page))
+        for grids in found:
+            present |= in_any_tier(grids[-1])
+        if not reader.tree.rules.can_continue_past(present).all():
+            break
+    return [
+        HitPart(source, np.concatenate(grids))
+        for source, grids in zip(remotes, found, strict=True)
+        if any(grid.any() for grid in grids)
+    ]
+
+
+def _pages(keys: Keys, searching: Sequence[CacheSource]) -> Iterator[Keys]:
+    """Yield ever longer runs of `keys`, until one request has done as much work as it may.
+
+    Each run is charged once for every cache in `searching`, which the caller may shorten.
+    """
+    start, length, budget = 0, _KEYS_IN_FIRST_PAGE, limits.BLOCKS_SEARCHED_PER_CALL
+    while start < len(keys) and searching:
+        blocks_per_key = sum(source.tree.rules.layer_group_count for source in searching)
+        length = min(length, budget // blocks_per_key)
+        if not length:
+            return
+        yield keys[start : start + length]
+        start, budget, length = start + length, budget - length * blocks_per_key, 4 * length

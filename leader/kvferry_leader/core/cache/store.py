@@ -1,0 +1,82 @@
+"""Turns one store into a copy, and updates the index when that copy ends."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kvferry.v1.cache_pb2 import CacheResult
+from kvferry_leader.core.cache import block_metadata
+from kvferry_leader.core.cache.index.tree import Tree
+from kvferry_leader.core.cache.requests import StoreRequest
+from kvferry_leader.core.cache.task import CacheTask, finish_write
+from kvferry_leader.core.cache.tiers import Tier
+from kvferry_leader.core.cluster.group import Group
+from kvferry_leader.core.transfers.admission import make_copy
+from kvferry_leader.core.transfers.copy import Copy, PoolBlocks
+from kvferry_leader.core.transfers.operation import Operation
+
+
+class Store(CacheTask):
+    """One store of an engine's blocks. It owns their new slots until its copy is released."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        request: StoreRequest,
+        now: float,
+        on_ended: Callable[[Operation, int, float], None],
+    ) -> None:
+        """Allocate slots for the blocks that the cache lacks, evicting others if need be.
+
+        `on_ended` is called with the operation, its number of new blocks and the time.
+        """
+        self._tree, self._request, self._on_ended = tree, request, on_ended
+        keys, blocks, first = request.keys, request.blocks, request.first_position
+        # This has the engine's block id for each key and layer group, or -1 where it gave none.
+        self._engine_ids = np.full((len(keys), tree.rules.layer_group_count), -1)
+        self._engine_ids[blocks.positions - first, blocks.layer_groups] = blocks.ids
+        self.allocation = tree.allocate(
+            keys, first, self._engine_ids >= 0, now, request.retention, request.partial_block
+        )
+
+    @property
+    def result(self) -> CacheResult:
+        slots, _, _, skipped, declined, _ = self.allocation
+        return CacheResult(stored=len(slots), skipped=skipped, declined=declined)
+
+    def make_copy(self, group: Group, tier: Tier, generation: int, time: tuple[int, int]) -> Copy:
+        """Return the copy into the new slots. `time` is the leader's epoch and a new stamp."""
+        allocation = self.allocation
+        ids = self._engine_ids[allocation.key_indices, allocation.layer_groups]
+        target = tier.blocks(allocation.slots, self._encode_metadata(generation, time))
+        copy = make_copy(group, PoolBlocks(self._request.pool, ids), target)
+        copy.context = self
+        return copy
+
+    def on_operation_ended(self, operation: Operation, now: float) -> None:
+        finish_write(self._tree, self.allocation.slots, operation)
+        # A sequence's new last block makes its earlier, shorter partial block useless.
+        replaced, last_key = self._request.replaces, self._request.keys[-1:]
+        stored_all = operation.error is None and not self.allocation.declined
+        if stored_all and replaced is not None and not np.array_equal(replaced, last_key):
+            self._tree.drop_partial_block(replaced)
+        self._on_ended(operation, len(self.allocation.slots), now)
+
+    def on_copy_released(self, copy: Copy, now: float) -> None:
+        self._tree.slots.unpin(self.allocation.slots)
+
+    def _encode_metadata(self, generation: int, time: tuple[int, int]) -> bytes:
+        """Return what the workers keep with each new block, from which the index is restored."""
+        request, slots, rows = self._request, self.allocation.slots, self.allocation.key_indices
+        metadata = np.zeros(len(slots), block_metadata.FIELDS)
+        metadata["key"], metadata["generation"] = request.keys[rows], generation
+        block_metadata.store_times(metadata)[:] = np.array(time, np.uint64)
+        metadata["position"] = np.minimum(request.first_position + rows, np.iinfo(np.uint16).max)
+        metadata["group"] = self.allocation.layer_groups
+        metadata["retention"] = self._tree.slots.retention[slots]
+        metadata["duration_s"] = self._tree.slots.duration_s[slots]
+        if partial := request.partial_block:
+            is_partial = rows == partial.position
+            metadata["parent"][is_partial] = partial.key
+            metadata["tail_tokens"][is_partial] = partial.tokens
+        return block_metadata.encode(metadata)

@@ -1,0 +1,1 @@
+"""Handoffs, for prefill/decode disaggregation: one engine offers blocks, and another takes them."""

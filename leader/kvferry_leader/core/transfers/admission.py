@@ -1,0 +1,115 @@
+"""Checks a request against the cluster, and builds its operation. Nothing here changes state.
+
+The cache and handoffs build their own operations with the same checks.
+"""
+
+from collections.abc import Callable, Sequence
+
+from kvferry.errors import PoolDetached, SizeMismatch
+from kvferry.protocol.encoding import read_ids
+from kvferry.v1.cache_pb2 import CacheRequest
+from kvferry.v1.handoff_pb2 import HandoffRequest
+from kvferry.v1.transfer_pb2 import ReadRequest, TransferRequest, WriteRequest
+from kvferry.v1.types_pb2 import Blocks
+from kvferry.validation import limits
+from kvferry.validation.requests import (
+    check_priority,
+    check_range,
+    check_targets,
+    check_timeout,
+    has_work,
+)
+from kvferry_leader.core.cluster.cluster import Cluster
+from kvferry_leader.core.cluster.group import Group
+from kvferry_leader.core.transfers.copy import Copy, PoolBlocks
+from kvferry_leader.core.transfers.operation import Operation, Options
+
+CopyRequest = TransferRequest | WriteRequest | ReadRequest
+AnyRequest = CopyRequest | CacheRequest | HandoffRequest
+
+
+def admit(
+    request: CopyRequest, cluster: Cluster, check_room: Callable[[int, int], None]
+) -> Operation:
+    """Check a transfer, write or read, and return its operation. An empty one has no copy.
+
+    `check_room(copies, ids)` raises if that much more work would pass the leader's limits.
+    """
+    source = None if isinstance(request, WriteRequest) else request.source
+    target = None if isinstance(request, ReadRequest) else request.target
+    # A write or a read names only one end, and the caller's end counts as the same.
+    from_blocks, to_blocks = source or target, target or source
+    assert from_blocks is not None
+    assert to_blocks is not None
+    is_empty = not has_work(len(from_blocks.ids), len(to_blocks.ids))
+    operation = Operation((), read_options(request))
+    if not is_empty:
+        sender, group = cluster.find_group(from_blocks.group), cluster.find_group(to_blocks.group)
+        check_attached(request.attachments, sender, group)
+        reads = None if source is None else find_blocks(source, sender)
+        writes = None if target is None else find_blocks(target, group)
+        if sender is not group:
+            group.check_can_pull_from(sender)
+        if writes:
+            check_writable(writes, reads)
+        # This comes before `make_copy`, since a refused pair of peers would keep each other alive.
+        ids = (len(reads.ids) if reads else 0) + (len(writes.ids) if writes else 0)
+        check_room(1 if sender is group else 2, ids)
+        operation.copies = (make_copy(group, reads, writes, sender),)
+    if isinstance(request, WriteRequest) and request.sizes:
+        _check_sizes(request.sizes, payload_sizes(operation, len(to_blocks.ids)))
+    return operation
+
+
+def read_options(request: AnyRequest) -> Options:
+    timeout_s = check_timeout(request.timeout_s or limits.DEFAULT_TIMEOUT_S)
+    return Options(check_priority(request.priority), timeout_s)
+
+
+def find_blocks(blocks: Blocks, group: Group) -> PoolBlocks:
+    return PoolBlocks(group.find_pool(blocks.pool), read_ids(blocks))
+
+
+def check_attached(attachment_ids: Sequence[int], *groups: Group) -> None:
+    """Refuse a request that was made for an attachment which has ended since.
+
+    Otherwise a late request could reach another engine's memory under the same pool name.
+    """
+    limits.ATTACHMENTS_PER_REQUEST.check(len(attachment_ids))
+    if not attachment_ids or not all(group.ready for group in groups):
+        return
+    if set(attachment_ids).difference(*(group.attachment_ids for group in groups)):
+        raise PoolDetached("a pool has been detached since the request was made")
+
+
+def check_writable(target: PoolBlocks, source: PoolBlocks | None = None) -> None:
+    """Raise unless a caller may write these blocks, in a copy that reads `source`."""
+    pool = target.pool
+    check_range(target.ids, pool.name, pool.capacity)
+    pool.check_outside_cache(target.ids, pool.first_cache_id)
+    check_targets(target.ids, source.ids if source and source.pool is pool else None)
+
+
+def make_copy(
+    group: Group, source: PoolBlocks | None, target: PoolBlocks | None, sender: Group | None = None
+) -> Copy:
+    """Return a copy for `group` to run. `sender` is the source's group, if that is another.
+
+    Raises BlockEmpty if a source block holds nothing.
+    """
+    if source:
+        source.stamps = source.pool.check_readable(source.ids)
+    copy = Copy(group, None, target)
+    copy.set_source(source, sender or group)
+    return copy
+
+
+def payload_sizes(operation: Operation, blocks: int) -> list[int]:
+    """Return the bytes that each rank moves in a write or a read. An empty one has no ranks."""
+    return [blocks * size for copy in operation.copies for size in copy.group.block_bytes]
+
+
+def _check_sizes(sizes: Sequence[int], needed: list[int]) -> None:
+    given = list(sizes)
+    if given != needed and (any(given) or needed):
+        raise SizeMismatch(f"the ranks need {needed} bytes, but were given {given[:200]}")

@@ -1,0 +1,1 @@
+"""What the leader serves on its metrics port: its metrics, and where to find the workers'."""

@@ -1,0 +1,86 @@
+"""The leader's gauges and counters, which are read from the core at each scrape.
+
+No label's value comes from a caller, so a caller cannot make the number of series grow.
+"""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvferry_leader.core.handoff.manager import OUTCOMES
+from kvferry_leader.core.leader import Leader
+
+# Each row has a metric's name and kind, the field of the state that it shows, and its help text.
+_Table = list[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str]]
+_CACHE_METRICS: _Table = [
+    ("asked_blocks", CounterMetricFamily, "asked_blocks", "Blocks of prompts that were looked up."),
+    ("hit_blocks", CounterMetricFamily, "hit_blocks", "Looked-up blocks that were hits."),
+    ("borrowed_blocks", CounterMetricFamily, "borrowed_blocks", "Blocks hit in other groups."),
+    ("stored_blocks", CounterMetricFamily, "stored_blocks", "Blocks that stores copied."),
+    ("skipped_blocks", CounterMetricFamily, "skipped_blocks", "Blocks already cached on store."),
+    ("declined_blocks", CounterMetricFamily, "declined_blocks", "Blocks not stored: no room."),
+    ("leases", GaugeMetricFamily, "leases", "Leases that have not ended."),
+    ("backlog_blocks", GaugeMetricFamily, "backlog", "Blocks to be copied between tiers."),
+]
+_TIER_METRICS: _Table = [
+    ("capacity_blocks", GaugeMetricFamily, "capacity", "Blocks that the tier can hold."),
+    ("used_blocks", GaugeMetricFamily, "used", "Blocks of the tier that are not free."),
+    ("pinned_blocks", GaugeMetricFamily, "pinned", "Blocks pinned by leases and transfers."),
+    ("evicted_blocks", CounterMetricFamily, "evicted_blocks", "Blocks that were evicted."),
+]
+
+
+class GroupMetrics(Collector):
+    """The metrics of each group's ranks, pools, transfers and handoffs."""
+
+    def __init__(self, core: Leader) -> None:
+        self._core = core
+
+    def collect(self) -> Iterator[Metric]:
+        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"kvferry_{name}", text, labels=["group", *labels])
+
+        ranks = gauge("group_ranks", "Ranks that the group needs.")
+        present = gauge("group_ranks_present", "Ranks that have joined.")
+        queue = gauge("transfers_in_flight", "Transfers waiting, running or unsettled.", "state")
+        capacity = gauge("pool_capacity_blocks", "Blocks that every rank has.", "pool")
+        used = gauge("pool_used_blocks", "Blocks that hold something, or are about to.", "pool")
+        offers = gauge("offers", "Offers of a handoff that wait for a receiver.")
+        handoffs = CounterMetricFamily(
+            "kvferry_handoffs", "The group's offers that have ended.", labels=["group", "outcome"]
+        )
+        for group in self._core.describe().groups:
+            offers.add_metric([group.name], group.offers)
+            for outcome in OUTCOMES:
+                handoffs.add_metric([group.name, outcome], group.handoffs[outcome])
+            ranks.add_metric([group.name], group.ranks)
+            present.add_metric([group.name], len(group.workers))
+            for state in ("waiting", "running", "unsettled"):
+                queue.add_metric([group.name, state], getattr(group, state))
+            for pool in group.pools:
+                if not pool.attached:  # An attached pool's name comes from an engine.
+                    capacity.add_metric([group.name, pool.name], pool.capacity)
+                    used.add_metric([group.name, pool.name], pool.used)
+        yield from (ranks, present, queue, capacity, used, offers, handoffs)
+
+
+class CacheMetrics(Collector):
+    """The metrics of each group's cache and of its tiers."""
+
+    def __init__(self, core: Leader) -> None:
+        self._core = core
+
+    def collect(self) -> Iterator[Metric]:
+        caches = {g.name: g.cache for g in self._core.describe().groups if g.HasField("cache")}
+        for name, kind, field, text in _CACHE_METRICS:
+            family = kind(f"kvferry_cache_{name}", text, labels=["group"])
+            for group, cache in caches.items():
+                family.add_metric([group], getattr(cache, field))
+            yield family
+        for name, kind, field, text in _TIER_METRICS:
+            family = kind(f"kvferry_cache_{name}", text, labels=["group", "pool"])
+            for group, cache in caches.items():
+                for tier in cache.tiers:
+                    family.add_metric([group, tier.pool], getattr(tier, field))
+            yield family

@@ -1,0 +1,169 @@
+"""An engine that uses a group's cache, among all else that happens in the world."""
+
+import struct
+from collections import defaultdict
+from unittest import mock
+
+from kvferry import FullAttention, KvferryError, SlidingWindow
+from kvferry.types.layers import encode_layer_group
+from kvferry.v1 import cache_pb2 as pb
+from tests.cache.invariants import check_backlogs, check_tree
+from tests.simulator.model_worker import BLOCKS, RESERVED_BLOCKS
+from tests.simulator.oracle import only_copy
+
+ACTIONS = {"store": 10, "lookup": 10, "load": 10, "release": 4, "reset": 0.3}
+LEASE_S = 2
+
+
+def table(cells):
+    positions, ids = ([cell[i] for cell in cells] for i in (0, 1))
+    return pb.BlockTable(positions=positions, ids=ids)
+
+
+class CacheUser:
+    def __init__(self, world, group):
+        self._world, self._rng, self._group = world, world.rng, group
+        layers = self._rng.choice([[FullAttention()], [FullAttention(), SlidingWindow(3)]])
+        self._spec = pb.CacheSpec(
+            block_tokens=2,
+            layer_groups=[encode_layer_group(layer) for layer in layers],
+            reserved_host_blocks=RESERVED_BLOCKS,
+            reserved_disk_blocks=RESERVED_BLOCKS,
+            policy=pb.EVICTION_POLICY_LRU,
+            spare_disk=self._rng.random() < 0.3,
+        )
+        self._layers = range(len(layers))
+        self._stores = defaultdict(list)  # by key and layer group: a record and a place in it
+        self._resets = []
+        self._leases = []
+        self._sharers = [self]
+
+    def share_with(self, other):
+        other._spec, other._layers = self._spec, self._layers
+        self._sharers = other._sharers = [self, other]
+
+    def stores_since_reset(self, key, layer, asker):
+        """Return a block's stores that came after this group's and the asking group's resets."""
+        resets = self._resets + asker._resets
+        since = max((reset.serial for reset in resets if reset.done), default=-1)
+        return [store for store in self._stores[key, layer] if store[0].serial > since]
+
+    def act(self):
+        getattr(self, self._rng.choices(list(ACTIONS), list(ACTIONS.values()))[0])()
+        state = self._world.core.caches.states.get(self._group)
+        if state and self._rng.random() < 0.2:
+            check_tree(state.cache.tree)
+            check_backlogs(state.cache)
+
+    def store(self, keys=None, pool=None):
+        keys, pool = keys or self._prompt(), pool or self._rng.choice(["host", "engine"])
+        cells = [
+            (p, g, self._rng.randrange(RESERVED_BLOCKS))
+            for p in range(len(keys))
+            for g in self._layers
+        ]
+        tables = [table([(p, i) for p, g, i in cells if g == layer]) for layer in self._layers]
+        if operation := self._call(store=pb.Store(keys=b"".join(keys), pool=pool, tables=tables)):
+            sources = [(self._group, pool, block) for *_, block in cells]
+            record = self._accepted(operation, only_copy(operation), sources, [], checked=False)
+            self._world.seen["declined"] += operation.result.declined
+            for place, (position, layer, _) in enumerate(cells):
+                self._stores[keys[position], layer].append((record, place))
+        return operation
+
+    def lookup(self):
+        keys = self._prompt()
+        if not (operation := self._call(lookup=pb.Lookup(keys=b"".join(keys), lease_s=LEASE_S))):
+            return
+        hit, given = operation.result, {}
+        for layer in self._layers:
+            for position in range(hit.needed_from[layer], hit.blocks):
+                key = keys[position]
+                stores = [s for u in self._sharers for s in u.stores_since_reset(key, layer, self)]
+                epoch = self._world.core.epoch
+                finished = any(s.copy and (s.ended or s.epoch != epoch) for s, _ in stores)
+                assert finished, "a block was a hit though no store had finished"
+                given[position, layer] = stores
+        if hit.blocks:
+            self._world.seen["hit"] += 1
+            self._leases = [*self._leases[-3:], (hit.lease, given)]
+
+    def load(self):
+        if not self._leases:
+            return
+        (lease, given), pool = self._rng.choice(self._leases), self._rng.choice(["host", "engine"])
+        cells = sorted(
+            self._rng.sample(list(given), self._rng.randint(1, min(len(given), RESERVED_BLOCKS)))
+        )
+        ids = dict(zip(cells, self._rng.sample(range(RESERVED_BLOCKS), len(cells)), strict=True))
+        tables = [table([(p, ids[p, g]) for p, g in cells if g == layer]) for layer in self._layers]
+        histories = {block: given[cell] for cell, block in ids.items()}
+        manager, copies = self._world.core.transfers, []
+
+        def record_copies(operation, now, request=None):
+            """Save the targets now, since a copy that fails at once releases them in this call."""
+            if request:
+                copies.extend((copy, copy.target.ids.tolist()) for copy in operation.copies)
+            type(manager).start(manager, operation, now, request)
+
+        with mock.patch.object(manager, "start", record_copies):
+            load = self._call(load=pb.Load(lease=lease, pool=pool, tables=tables))
+        if load:
+            self._accepted(load, None, [], [], checked=False)
+        for copy, blocks in copies:
+            sources = [(self._group, "cache", None)] * len(blocks)
+            targets = [(self._group, pool, block) for block in blocks]
+            self._accepted(
+                None, copy, sources, targets, histories=[histories[block] for block in blocks]
+            )
+            self._world.seen["remote hit"] += copy.route.startswith("peer")
+            may_be_lost = self._world.may_damage(self._group) or len(self._sharers) > 1
+            assert copy.route or may_be_lost, "a promised block was gone"
+
+    def release(self):
+        if self._leases:
+            self._call(release=pb.Release(lease=self._rng.choice(self._leases)[0]))
+
+    def reset(self):
+        if operation := self._call(reset=pb.Reset()):
+            record = self._accepted(operation, only_copy(operation), [], [], checked=False)
+            self._resets.append(record)
+
+    def check_drained(self, recover):
+        """Leases run out by themselves, nothing stays pinned, and every block can be used."""
+        for _ in range(100):
+            state = self._world.core.describe(self._group).groups[0].cache
+            if not (state.leases or state.backlog or any(tier.pinned for tier in state.tiers)):
+                break
+            recover()
+        else:
+            raise AssertionError("the cache never drained")
+        count = (BLOCKS - RESERVED_BLOCKS) // len(self._layers)
+        store = self.store([struct.pack("<QQ", 0, n + 1) for n in range(count)], "engine")
+        recover()
+        assert (store.error, store.result.stored) == (None, BLOCKS - RESERVED_BLOCKS), (
+            "blocks leaked"
+        )
+        check_tree(self._world.core.caches.states[self._group].cache.tree)
+
+    def _prompt(self):
+        """Return the keys of a random path down a binary tree, so that prompts share prefixes."""
+        path, keys = 1, []
+        for _ in range(self._rng.randint(1, 3)):
+            path = 2 * path + (self._rng.random() < 0.3)
+            keys.append(struct.pack("<QQ", path, 0))
+        return keys
+
+    def _call(self, **call):
+        world, timeout_s = self._world, self._rng.choice([3, 20])
+        request = pb.CacheRequest(group=self._group, spec=self._spec, timeout_s=timeout_s, **call)
+        try:
+            return world.submit_request(request)
+        except KvferryError as error:
+            world.seen[f"refused {error.reason}"] += 1
+            return None
+
+    def _accepted(self, operation, copy, *ends, **options):
+        return self._world.oracle.accepted(
+            operation, copy, self._world.core.epoch, *ends, **options
+        )

@@ -1,0 +1,264 @@
+"""Workers, engines and the streams to them, as proto/kvferry/v1 describes them.
+
+A block's bytes are one value. Writing it takes two steps, between which it is TORN.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvferry import BlockEmpty, Cancelled, ChecksumMismatch, KvferryError, PoolDetached, WorkerLost
+from kvferry.errors import encode_error
+from kvferry.types.block_metadata import BLOCK_METADATA
+from kvferry.v1 import worker_pb2 as pb
+from tests.leader.script import holdings
+
+TORN, DAMAGED = "torn", "damaged"
+BLOCKS, RESERVED_BLOCKS = 16, 8  # A pool has 16 blocks, and 8 are not the cache's.
+
+
+def ids_of(data):
+    return np.frombuffer(data, np.uint32).tolist()
+
+
+class Pool:
+    def __init__(self, name, memory_id=0):
+        self.name, self.memory_id = name, memory_id
+        self.values = [(name, block) for block in range(BLOCKS)]
+        self.labels = [0] * BLOCKS
+        self.records = [0] * BLOCKS  # the labels that a disk would have after a kill
+        self.metadata = [bytes(BLOCK_METADATA.itemsize)] * BLOCKS
+        self.group_metadata = b""
+
+    def holdings(self):
+        return holdings({self.name: BLOCKS}, self.memory_id)
+
+    def record(self, block, label):
+        self.labels[block] = self.records[block] = label
+
+
+@dataclass(eq=False)
+class Engine:
+    memory: Pool
+    attached_to: "Worker | None" = None
+
+
+@dataclass(eq=False)
+class Stream:
+    notices: deque = field(default_factory=deque)
+    commands: deque = field(default_factory=deque)
+    session: object = None  # The leader makes this when it reads Hello.
+    cut: bool = False  # nothing passes, and neither side is told
+    closed: bool = False
+
+
+@dataclass(eq=False)
+class Copy:
+    command: pb.Copy
+    source: Pool | None
+    target: Pool | None
+    done: int = 0
+    value: object = None  # of the block in hand
+    error: KvferryError | None = None
+    stuck: bool = False
+    tries: int = 0
+
+    def __post_init__(self):
+        self.source_ids, self.target_ids = (
+            ids_of(self.command.source.ids),
+            ids_of(self.command.target.ids),
+        )
+        self.count = max(len(self.source_ids), len(self.target_ids))
+        self.serves = self.command.HasField("ticket") and self.target is None
+
+
+class Worker:
+    """A model of the worker daemon, which tells the oracle of every block that it touches."""
+
+    def __init__(self, group, rank, ranks, incarnation, disk, engine, oracle, peers):
+        self.group, self.rank, self.ranks, self.incarnation = group, rank, ranks, incarnation
+        self.engine, self.oracle = engine, oracle
+        self.peers = peers  # the workers that it can reach; None if it has no data port
+        disk.labels = list(disk.records)
+        self.pools = {"host": Pool("host"), "disk": disk}
+        self.next_disk = disk  # what it will find when it is started again
+        self.disk_stalled = False
+        self.copies = {}
+        self.stream = None
+        self.joined = self.frozen = self.dead = self.attaching = False
+        self.silent_s = 0.0
+
+    def die(self):
+        self.dead = True
+        self.copies.clear()
+        self.disconnect()
+        if self.engine.attached_to is self:
+            self.engine.attached_to = None
+
+    def disconnect(self):
+        if self.stream:
+            self.stream.closed = True
+        self.stream, self.joined, self.attaching = None, False, False
+        self._release_engine()
+
+    def connect(self):
+        for copy in list(self.copies.values()):
+            copy.error = copy.error or Cancelled("the leader is lost")
+            while not copy.stuck and copy.command.stamp in self.copies:
+                self.step(copy)
+        self.stream, self.silent_s = Stream(), 0.0
+        hello = pb.Hello(
+            group=self.group, rank=self.rank, ranks=self.ranks, incarnation=self.incarnation
+        )
+        if self.peers is not None:
+            hello.data_port.address = str(self.incarnation)
+        hello.memo = self.pools["disk"].group_metadata
+        for pool in self.pools.values():
+            hello.holdings.MergeFrom(pool.holdings())
+        self._send(hello=hello)
+        for pool in self.pools.values():
+            if not pool.memory_id:
+                stamps = np.array(pool.labels, np.uint64).tobytes()
+                metadata = b"".join(pool.metadata)
+                self._send(labels=pb.LabelPage(pool=pool.name, stamps=stamps, notes=metadata))
+        for copy in self.copies.values():
+            for blocks in (copy.command.source, copy.command.target):
+                if blocks.pool and blocks.pool not in self.pools:
+                    blocks.Clear()
+            self._send(stuck=copy.command)
+        self._send(join=pb.Join())
+        self.disk_stalled = False
+
+    def report_disk_stalled(self, stalled):
+        if self.joined and stalled != self.disk_stalled:
+            self.disk_stalled = stalled
+            self._send(disk_stalled=stalled)
+
+    def attach(self):
+        if self.joined and self.engine.attached_to is None:
+            self.engine.attached_to, self.attaching = self, True
+            self._send(add_pools=self.engine.memory.holdings())
+
+    def detach(self):
+        if memory := self.pools.pop("engine", None):
+            self._send(drop_pool="engine")
+            for copy in self.copies.values():
+                if memory in (copy.source, copy.target):
+                    copy.error = copy.error or PoolDetached("detached")
+            self._release_engine()
+
+    def on_command(self, command):
+        match command.WhichOneof("kind"):
+            case "welcome":
+                self.joined = True
+            case "verdict":
+                assert not command.verdict.HasField("error")
+                self.pools["engine"], self.attaching = self.engine.memory, False
+            case "copy":
+                self._start(pb.Copy.FromString(command.copy.SerializeToString()))
+            case "stop" if copy := self.copies.get(command.stop.stamp):
+                copy.error = copy.error or Cancelled("stopped")
+            case "keep":
+                self.pools["disk"].group_metadata = command.keep.memo
+                self._report(command.keep.stamp, None)
+            case "forget":
+                for block in ids_of(command.forget.ids):
+                    self.pools[command.forget.pool].labels[block] = 0
+
+    def step(self, copy):
+        """Do half a block. As in a real worker, a block once begun is finished despite a stop."""
+        if copy.value is not None:
+            self._end_block(copy)
+        elif copy.error is None and not copy.serves:
+            self._begin_block(copy)
+        if copy.value is None and (copy.error or copy.done == copy.count):
+            self._finish(copy)
+
+    def _start(self, command):
+        copy = Copy(
+            command, self.pools.get(command.source.pool), self.pools.get(command.target.pool)
+        )
+        stamps = np.frombuffer(command.source_stamps, np.uint64).tolist()
+        if any(b.pool and b.pool not in self.pools for b in (command.source, command.target)):
+            self._report(command.stamp, PoolDetached("detached"))
+        elif stamps and stamps != [copy.source.labels[block] for block in copy.source_ids]:
+            self._report(command.stamp, BlockEmpty("another label"))
+        else:
+            self.oracle.starts(self, copy)
+            self.copies[command.stamp] = copy
+            for block in copy.target_ids:
+                copy.target.labels[block] = 0
+
+    def _read(self, copy, index):
+        if (value := copy.source.values[block := copy.source_ids[index]]) != DAMAGED:
+            return value
+        copy.source.labels[block] = 0
+        copy.error = ChecksumMismatch("damaged")
+        return None
+
+    def _pull(self, copy):
+        ticket = copy.command.ticket
+        for sender in self.peers:
+            if str(sender.incarnation) == ticket.senders[self.rank].address and not sender.frozen:
+                for theirs in sender.copies.values():
+                    if theirs.command.ticket.code == ticket.code and not theirs.error:
+                        return sender._read(theirs, copy.done)
+        copy.tries += 1
+        if copy.tries > 30:
+            copy.error = WorkerLost("cannot pull")
+        return None
+
+    def _begin_block(self, copy):
+        if copy.command.HasField("ticket"):
+            copy.value = self._pull(copy)
+        else:
+            copy.value = (
+                self._read(copy, copy.done) if copy.source else (copy.command.stamp, copy.done)
+            )
+        if copy.value is None:
+            return
+        if copy.target:
+            copy.target.record(block := copy.target_ids[copy.done], 0)
+            size = BLOCK_METADATA.itemsize
+            metadata = copy.command.notes[copy.done * size :][:size]
+            copy.target.metadata[block] = metadata or bytes(size)
+            self._write(copy, TORN)
+
+    def _end_block(self, copy):
+        if copy.target:
+            self._write(copy, copy.value)
+            copy.target.record(copy.target_ids[copy.done], copy.command.stamp)
+        self.oracle.copied(self, copy)
+        copy.done, copy.value = copy.done + 1, None
+
+    def _write(self, copy, value):
+        self.oracle.touches(self, copy)
+        copy.target.values[copy.target_ids[copy.done]] = value
+
+    def _finish(self, copy):
+        del self.copies[copy.command.stamp]
+        error, lost = copy.error if copy.done < copy.count else None, []
+        for block in copy.target_ids:
+            copy.target.labels[block] = 0 if error else copy.command.stamp
+        if error and copy.source and not copy.source.memory_id:
+            lost = [block for block in copy.source_ids if not copy.source.labels[block]]
+        self._report(copy.command.stamp, error, lost)
+        self._release_engine()
+
+    def _release_engine(self):
+        in_use = any(self.engine.memory in (c.source, c.target) for c in self.copies.values())
+        if self.engine.attached_to is self and not (
+            in_use or self.attaching or "engine" in self.pools
+        ):
+            self.engine.attached_to = None
+
+    def _report(self, stamp, error, lost=()):
+        lost_ids = np.array(lost, np.uint32).tobytes()
+        self._send(
+            report=pb.Report(stamp=stamp, error=error and encode_error(error), lost_ids=lost_ids)
+        )
+
+    def _send(self, **notice):
+        if self.stream:
+            self.stream.notices.append(pb.Notice(**notice))
