@@ -293,9 +293,7 @@ class Client:
         if policy is not None and str(policy) not in POLICIES:
             raise InvalidRequest(f"policy must be one of {', '.join(POLICIES)}, not {policy!r:.40}")
         if not (isinstance(layer_groups, Sequence) and layer_groups):
-            raise InvalidRequest(
-                "layer_groups must be a list of one or more layer groups"
-            )
+            raise InvalidRequest("layer_groups must be a list of one or more layer groups")
         group, pool = check_name(group, "group"), check_name(pool, "pool")
         layers = tuple(layer_groups)
         spec = CacheSpec(
