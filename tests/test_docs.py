@@ -55,6 +55,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = ["common", "leader", "worker", "connectors", "cli", "proto", "tests"]
+    files = [str(path) for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    named = re.findall(r"`([\w/]+\.(?:py|proto|c|cpp))`", page.read_text())
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def test_every_setting_of_the_connector_is_stated():
     settings = runpy.run_path(ROOT / "connectors/kvferry_vllm/settings.py")["Settings"]
     table = (ROOT / "docs/vllm.md").read_text().partition("## Settings")[2]
