@@ -3,12 +3,12 @@
 from pydantic import Field
 
 from kvferry import Client
-from kvferry.daemon.access import DialSettings
+from kvferry.daemon.access import ConnectionSettings
 from kvferry.daemon.settings import Address
 from kvferry.protocol.channels import DEFAULT_LEADER, Endpoint
 
 
-class ClientSettings(DialSettings):
+class ClientSettings(ConnectionSettings):
     """The settings of a command that always calls a leader."""
 
     leader: Address = Field(DEFAULT_LEADER, description="The leader's address.")

@@ -19,7 +19,7 @@ import numpy as np
 from pydantic import Field
 
 from kvferry import Blocks, ChecksumMismatch, Client, CountMismatch, GroupState
-from kvferry.daemon.access import DialSettings
+from kvferry.daemon.access import ConnectionSettings
 from kvferry.daemon.settings import Address, format_size
 from kvferry.validation.requests import DEFAULT_GROUP
 from kvferry_bench.workloads.block_ranges import half_capacity
@@ -43,7 +43,7 @@ _MAX_BLOCKS_BETWEEN_GROUPS = 16
 _PROMPT_TOKENS = 1024
 
 
-class DemoSettings(DialSettings):
+class DemoSettings(ConnectionSettings):
     """The flags of `kvferry demo`."""
 
     leader: Annotated[Address | None, ONLY_A_FLAG] = Field(

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
-from kvferry.daemon.access import DialSettings
+from kvferry.daemon.access import ConnectionSettings
 from kvferry.daemon.logs import printable
 from kvferry.daemon.settings import Address, AnyCase, GroupName, StartupError
 from kvferry.validation import limits
@@ -48,7 +48,7 @@ class _Result(NamedTuple):
     hit_blocks: int
 
 
-class ReplaySettings(OutputSettings, DialSettings):
+class ReplaySettings(OutputSettings, ConnectionSettings):
     """The flags of `kvferry replay`."""
 
     blocks: Annotated[list[int], BeforeValidator(_parse_capacities)] = Field(

@@ -75,7 +75,7 @@ def test_refused_and_failed_requests_do_not_grow_a_real_leader(monkeypatch, tmp_
         no_collector(monkeypatch, tmp_path),
         LocalCluster(log_level="error") as cluster,
         Client(cluster.address) as client,
-        Endpoint(cluster.address).dial() as channel,
+        Endpoint(cluster.address).connect() as channel,
     ):
         Group(client, cluster.add_group(log_level="error", **POOLS)).fill("device", [0])
         stub = TransferServiceStub(channel)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
-from kvferry.daemon.access import DialSettings, refuse_exposure
+from kvferry.daemon.access import ConnectionSettings, refuse_exposure
 from kvferry.daemon.network import MACHINE_ID_HEADER, machine_id
 from kvferry.daemon.settings import (
     Address,
@@ -60,7 +60,7 @@ class ModelSettings(Settings):
         return read_model(self.model, self.ranks, self.block_tokens, self.dtype)
 
 
-class GroupSettings(DaemonSettings, DialSettings, ModelSettings):
+class GroupSettings(DaemonSettings, ConnectionSettings, ModelSettings):
     """The settings that all workers of a group can share, and that `kvferry up` passes on."""
 
     group: GroupName = Field(DEFAULT_GROUP, description="The group to join: one per model replica.")

@@ -57,7 +57,7 @@ class GrpcRelay:
         self._response.result(60)
 
     def _read_responses(self, address: str) -> None:
-        with Endpoint(address).dial() as channel:
+        with Endpoint(address).connect() as channel:
             session: Any = channel.stream_stream("/echo/Session")
             for response in session(iter(self._requests.get, _END_OF_REQUESTS)):
                 self._response.set_result(response)
@@ -105,7 +105,7 @@ async def _run_stub_leader() -> None:
 
 async def _run_stub_worker(leader_address: str) -> None:
     """Connect to the stub leader, print an empty line, then echo every command."""
-    stream: Any = Endpoint(leader_address).dial_async().stream_stream("/echo/Link")()
+    stream: Any = Endpoint(leader_address).connect_async().stream_stream("/echo/Link")()
     await stream.initial_metadata()
     print(flush=True)
     async for command in stream:

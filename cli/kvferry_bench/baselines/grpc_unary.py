@@ -53,7 +53,7 @@ class GrpcUnaryEcho:
         return calls_each * _CONCURRENT_CALLERS / (time.perf_counter() - started)
 
     async def _connect(self, port: int) -> None:
-        self._channel = Endpoint(f"127.0.0.1:{port}").dial_async()
+        self._channel = Endpoint(f"127.0.0.1:{port}").connect_async()
         self._call: Any = self._channel.unary_unary("/echo/Call")
 
     async def _time_sequential_calls(self, calls: int) -> list[float]:

@@ -26,7 +26,7 @@ class AccessSettings(OwnCredentials, Settings):
             return None if token is None else check_token(token)
 
 
-class DialSettings(Credentials, AccessSettings):
+class ConnectionSettings(Credentials, AccessSettings):
     """The authentication settings of a command that connects to a leader."""
 
     def endpoint(self, address: str) -> Endpoint:

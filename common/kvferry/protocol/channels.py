@@ -71,9 +71,6 @@ class Endpoint:
             return grpc.aio.insecure_channel(self.address, _OPTIONS)
         return grpc.aio.secure_channel(self.address, *_credentials_and_options(self.tls))
 
-    dial = connect
-    dial_async = connect_async
-
 
 def _credentials_and_options(tls: Tls) -> tuple[grpc.ChannelCredentials, list[tuple[str, Any]]]:
     options: list[tuple[str, Any]] = [*_OPTIONS]

@@ -20,12 +20,14 @@ def kind_name(kind: types_pb2.PoolKind.ValueType) -> str:
 
 
 @functools.cache
-def route_name(source_kind: str | None, target_kind: str | None, crossing: bool = False) -> str:
+def route_name(
+    source_kind: str | None, target_kind: str | None, between_groups: bool = False
+) -> str:
     """Return a route's name for metrics and logs, such as "device_to_host".
 
-    A kind of None means the caller, or a peer if the transfer is `crossing` between groups.
+    A kind of None means the caller, or a peer if the transfer is `between_groups`.
     """
-    other = "peer" if crossing else "caller"
+    other = "peer" if between_groups else "caller"
     return f"{source_kind or other}_to_{target_kind or other}"
 
 

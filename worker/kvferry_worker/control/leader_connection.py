@@ -124,7 +124,7 @@ class LeaderConnection:
         self._heartbeats.reset(self._last_tick_at)
         error: KvferryError = LeaderLost("the leader ended the stream")
         try:
-            async with self._leader.dial_async() as channel:
+            async with self._leader.connect_async() as channel:
                 # Requests are sent as bytes, because the outbox has already encoded them.
                 method = channel.stream_stream(_STREAM_METHOD, bytes, LinkResponse.FromString)
                 call: _Stream = method(metadata=self._leader.metadata)

@@ -155,7 +155,7 @@ class Copy:
             self.route = route_name(source.pool.kind_name if source else None, target_kind)
         else:
             self.peer = Copy(sender, source, None, peer=self)
-            self.route = route_name(None, target_kind, crossing=True)
+            self.route = route_name(None, target_kind, between_groups=True)
 
     def mark_dispatched(self, workers: dict[int, WorkerSession]) -> None:
         """Record that these workers, by rank, may touch the blocks until they report."""
