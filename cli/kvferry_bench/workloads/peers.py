@@ -15,15 +15,16 @@ _TAKE_PROBABILITY = 0.8  # The other offers are declined.
 
 
 def can_pull(receiver: GroupState, sender: GroupState) -> bool:
-    """Return whether two groups have the same kind of blocks, and the sender has data ports."""
+    """Return whether the leader allows a transfer from `sender` to another group, `receiver`."""
 
-    def block_format(group: GroupState) -> object:
-        return group.format, [worker.block_bytes for worker in group.workers.values()]
+    def what_must_match(group: GroupState) -> object:
+        block_bytes = [worker.block_bytes for worker in group.workers.values()]
+        return group.sharing_domain, group.format, block_bytes
 
     return (
         receiver.name != sender.name
         and all(worker.peer_address for worker in sender.workers.values())
-        and block_format(receiver) == block_format(sender)
+        and what_must_match(receiver) == what_must_match(sender)
     )
 
 
