@@ -20,7 +20,9 @@ from kvferry_engine.logs import log
 from kvferry_vllm.changed_settings import find_changed_settings
 from kvferry_vllm.settings import Settings
 
-# With these kinds of RoPE, the KV depends on the engine's maximum sequence length.
+# With these kinds of RoPE, the KV depends on the engine's maximum sequence length. The whole
+# config is searched for these words, so FP8's "activation_scheme": "dynamic" matches too. That only
+# causes misses, and a narrower search would change those models' stored keys.
 _LENGTH_DEPENDENT_ROPE = "longrope", "su", "dynamic"
 
 
@@ -43,11 +45,12 @@ def compute_identity(vllm_config: Any, settings: Settings) -> str:
     changed = find_changed_settings(vllm_config) | _digest_extra_files(vllm_config)
     # A default engine adds nothing here, so it finds what earlier releases of kvferry stored.
     if changed:
+        parts += (sorted(changed.items()),)
+    if must_match := [*changed, *(["max_model_len"] if depends_on_length else [])]:
         log.info(
             "kvferry shares this engine's blocks only with engines that have the same %s",
-            ", ".join(sorted(changed)),
+            ", ".join(sorted(must_match)),
         )
-        parts += (sorted(changed.items()),)
     return xxh3_128_hexdigest(repr(parts).encode())
 
 
