@@ -18,7 +18,16 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from kvferry import Attachment, Client, Format, FormatMismatch, GroupState, KvferryError, LeaderLost
+from kvferry import (
+    Attachment,
+    Client,
+    Format,
+    FormatMismatch,
+    GroupState,
+    KvferryError,
+    LeaderLost,
+    LimitExceeded,
+)
 from kvferry.protocol.retry import RepeatedErrors, Retry
 from kvferry_engine.logs import log
 
@@ -66,8 +75,9 @@ class AttachmentKeeper:
     ) -> None:
         """Start attaching `tensors`, and wait a while for the first attempt.
 
-        Raise KvferryError if the group refuses the engine. If there is no worker yet, return, and
-        attach once there is one.
+        Raise KvferryError if that attempt fails, for example because the group has another format
+        or the memory cannot be shared. If the leader or the worker is not there yet, return, and
+        attach once it is.
         """
         self.generation = 0
         self._requested_generation = 0
@@ -86,14 +96,22 @@ class AttachmentKeeper:
         try:
             self._first_attempt.result(_STARTUP_TIMEOUT_S)
         except TimeoutError:
-            log.warning("kvferry has no worker for rank %d yet; serving without it", rank)
+            log.warning(
+                "kvferry could not attach rank %d within %d s (is the leader up, and has this"
+                " rank's worker joined?); serving without it",
+                rank,
+                _STARTUP_TIMEOUT_S,
+            )
         except KvferryError as error:
             self.close()
-            raise type(error)(
-                f"kvferry's group {group} refuses this engine: {error}. Its workers need"
-                f" --ranks {ranks}, no --model or --block-bytes, and no blocks of another"
-                " format (see --disk-reset)"
-            ) from None
+            message = f"kvferry cannot attach rank {rank}: {error}"
+            if isinstance(error, FormatMismatch):
+                message = (
+                    f"kvferry's group {group} refuses this engine: {error}. Its workers need"
+                    f" --ranks {ranks}, no --model or --block-bytes, and no blocks of another"
+                    " format (see --disk-reset)"
+                )
+            raise type(error)(message, **error.metadata) from None
 
     def request_generation(self, generation: int) -> None:
         """Start fencing the worker, unless this generation has been requested before."""
@@ -141,13 +159,15 @@ class AttachmentKeeper:
         if group is None:
             return None
         if group.ranks != self._ranks:
-            raise FormatMismatch(f"it has {group.ranks} ranks, and the engine has {self._ranks}")
+            raise FormatMismatch(
+                f"it has {group.ranks} ranks, and the engine has {self._ranks}", field="ranks"
+            )
         if self._rank not in group.workers:
             return None
         # An engine with other weights may have given the group its model id. Adopting that id is
         # safe, because every key includes the identity of this engine's own weights.
         self._attached_model_id = group.format.model_id or self._format.model_id
-        return self._client.attach(
+        attachment = self._client.attach(
             self._pool_names.for_generation(self.generation),
             self._tensors,
             group=self._group,
@@ -155,6 +175,16 @@ class AttachmentKeeper:
             format=replace(self._format, model_id=self._attached_model_id),
             timeout=_ATTACH_TIMEOUT_S,
         )
+        if self._rank == 0 and self._attached_model_id != self._format.model_id:
+            log.warning(
+                "kvferry's group %s keeps the model id %s, which differs from this engine's (%s)."
+                " Caching in this group works, but remote hits and handoffs work only with groups"
+                " that have the same model id. `kvferry status` shows each group's",
+                self._group,
+                self._attached_model_id,
+                self._format.model_id,
+            )
+        return attachment
 
     def _serve_fences(self, attachment: Attachment) -> None:
         """Fence the worker whenever a later generation is requested.
@@ -189,7 +219,8 @@ class AttachmentKeeper:
         return False
 
     def _find_group(self) -> GroupState | None:
-        with contextlib.suppress(LeaderLost):
+        """Return the group's state, or None if it has no worker or the leader is down or busy."""
+        with contextlib.suppress(LeaderLost, LimitExceeded):
             return self._client.state().groups.get(self._group)
         return None
 

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from kvferry import KvferryError, Lease, Prompt, Retention, TransferFuture
+from kvferry import Cache, KvferryError, Lease, Prompt, Retention, TransferFuture
 from kvferry.client.store_progress import StoreProgress
 from kvferry_engine.connection import CacheConnection
 
@@ -40,6 +40,8 @@ class CachedRequest:
         self._connection = connection
         self._may_load = may_load
         self._lookup: TransferFuture[Lease] | None = None
+        # The cache that `_lookup` was sent to. Its lease can be loaded only into that one's pool.
+        self._lookup_cache: Cache | None = None
         self._lookup_started_at = 0.0
         self._lookup_failed_at = -math.inf
         self._failed_loads = 0
@@ -51,7 +53,8 @@ class CachedRequest:
         if time.monotonic() < self._lookup_failed_at + _LOOKUP_INTERVAL_S:
             return
         prompt, cache = self.prompt, self._connection.cache
-        if not (prompt and cache and self._may_load and self._failed_loads < _MAX_FAILED_LOADS):
+        may_load = self._may_load and self._failed_loads < _MAX_FAILED_LOADS
+        if prompt is None or cache is None or not may_load:
             return
         prompt.extend(token_ids[len(prompt) :])
         if not prompt.keys:
@@ -63,14 +66,17 @@ class CachedRequest:
             self._lookup_failed_at = time.monotonic()
             self._connection.on_error(error)
         else:
-            self._lookup_started_at = time.monotonic()
+            self._lookup_cache, self._lookup_started_at = cache, time.monotonic()
 
     def poll_hit(self, token_ids: Sequence[int]) -> int | None:
         """Return the number of leading tokens that can be loaded, or None to be asked again.
 
-        It starts a lookup if there is no recent one. A lookup that fails or is late counts as 0.
+        It starts a lookup if there is no recent one, or if the cache has been reopened since. A
+        lookup that fails or is late counts as 0.
         """
-        if self._lookup is None or time.monotonic() > self._lookup_started_at + _LOOKUP_INTERVAL_S:
+        reopened = self._connection.cache not in (None, self._lookup_cache)
+        expired = time.monotonic() > self._lookup_started_at + _LOOKUP_INTERVAL_S
+        if self._lookup is None or reopened or expired:
             self.start_lookup(token_ids)
         lookup = self._lookup
         if lookup is None:
@@ -81,7 +87,7 @@ class CachedRequest:
             self._connection.on_error(TimeoutError(f"a lookup took over {_LOOKUP_TIMEOUT_S} s"))
         elif error := lookup.exception():
             self._connection.on_error(error)
-        elif self._connection.cache:
+        elif self._connection.cache is self._lookup_cache:
             return lookup.result().tokens
         self._lookup_failed_at = time.monotonic()
         self.end_lookup()
@@ -90,7 +96,7 @@ class CachedRequest:
     def accept_hit(self) -> Lease | None:
         """Return the lookup's lease, if it has arrived, and leave its blocks out of later stores.
 
-        The lease can be loaded until `end_lookup` is called.
+        Call it in the same step as `poll_hit`. The lease can be loaded until `end_lookup`.
         """
         lookup = self._lookup
         if lookup is None or not lookup.done() or lookup.exception():

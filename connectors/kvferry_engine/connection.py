@@ -2,16 +2,23 @@
 
 import threading
 from collections import deque
-from typing import Any
+from collections.abc import Sequence
+from weakref import WeakSet
 
 from kvferry import (
+    Blocks,
     Cache,
     Client,
     DeadlineExceeded,
+    Freed,
+    FullAttention,
     GroupNotReady,
     KvferryError,
     LeaderLost,
     LimitExceeded,
+    RecurrentState,
+    SlidingWindow,
+    TransferFuture,
     UnknownGroup,
     UnknownPool,
     WorkerLost,
@@ -28,6 +35,8 @@ _MAX_UNDELIVERED_DECLINES = 4096
 _OUTAGE_ERRORS = LeaderLost, WorkerLost, GroupNotReady, UnknownGroup
 # After one of these errors, a decline may not have reached the leader.
 _UNDELIVERED_ERRORS = LeaderLost, DeadlineExceeded, LimitExceeded
+# A cache that exceeds one of these limits can never be opened. Any other means a busy leader.
+_LIMITS_ON_A_CACHE = "block_tokens", "layer_groups"
 
 
 class CacheConnection:
@@ -35,13 +44,20 @@ class CacheConnection:
 
     `cache` is None while kvferry is unusable, and the engine then serves its requests without it.
     The connection also keeps the current attachment generation, because the cache must be opened
-    on that generation's pool. The scheduler's thread calls it, and only the constructor blocks.
+    on that generation's pool. The scheduler's thread calls it. Only the constructor and `close`
+    block.
     """
 
     def __init__(
-        self, client: Client, group: str, pool_names: PoolNames, **cache_options: Any
+        self,
+        client: Client,
+        group: str,
+        pool_names: PoolNames,
+        *,
+        block_tokens: int,
+        layer_groups: Sequence[FullAttention | SlidingWindow | RecurrentState],
     ) -> None:
-        """Try once to open the cache, passing `cache_options` to `Client.open_cache`.
+        """Try once to open the cache. `Client.open_cache` explains the last two arguments.
 
         Raise KvferryError if the leader refuses for a reason that waiting will not cure.
         """
@@ -50,16 +66,18 @@ class CacheConnection:
         # The attachment generation that every rank must reach. See `attachment`.
         self.generation = 0
         self._pool_names = pool_names
-        self._cache_options = cache_options
+        self._block_tokens, self._layer_groups = block_tokens, layer_groups
         self._cache: Cache | None = None
         self._undelivered_declines: deque[str] = deque(maxlen=_MAX_UNDELIVERED_DECLINES)
+        # The client keeps each future alive until it has ended.
+        self._offers: WeakSet[TransferFuture[Freed]] = WeakSet()
         self._wake_up = threading.Event()
         self._closed = False
         try:
             self._try_to_open()
         except KvferryError as error:
             message = f"kvferry's group {group} cannot be this engine's cache: {error}"
-            raise type(error)(message) from None
+            raise type(error)(message, **error.metadata) from None
         self._wake_up.set()
         threading.Thread(target=self._run, name="kvferry-reconnect", daemon=True).start()
 
@@ -86,6 +104,12 @@ class CacheConnection:
         self.generation += 1
         self._wake_up.set()
 
+    def offer(self, handoff_id: str, source: Blocks, timeout_s: float) -> TransferFuture[Freed]:
+        """Offer blocks to a decode engine. `close` cancels the offer if it is still open."""
+        future = self.client.offer(handoff_id, source, timeout=timeout_s)
+        self._offers.add(future)
+        return future
+
     def decline(self, handoff_id: str) -> None:
         """Decline a handoff, so that its sender gets its blocks back. Any thread may call it.
 
@@ -105,9 +129,15 @@ class CacheConnection:
             future.add_done_callback(lambda ended: repeat_if_undelivered(ended.exception()))
 
     def close(self) -> None:
-        """Stop the background thread, and close the client."""
+        """Stop the background thread, cancel open offers, and close the client.
+
+        It waits for running loads and stores, so that the last blocks still reach the cache.
+        """
         self._closed = True
         self._wake_up.set()
+        # Closing the client waits for every call, and an offer can stay open for an hour.
+        for offer in self._offers:
+            offer.cancel()
         self.client.close()
 
     def _run(self) -> None:
@@ -135,9 +165,20 @@ class CacheConnection:
             group = self.client.state().groups.get(self.group)
             if group and group.ready and pool in group.pools:
                 opening = self.client.open_cache(
-                    self.group, pool=pool, timeout=_OPEN_TIMEOUT_S, **self._cache_options
+                    self.group,
+                    pool=pool,
+                    block_tokens=self._block_tokens,
+                    layer_groups=self._layer_groups,
+                    timeout=_OPEN_TIMEOUT_S,
                 )
                 self._cache = opening.result()
         except KvferryError as error:
-            if not (isinstance(error, (*_OUTAGE_ERRORS, DeadlineExceeded)) or self._closed):
+            if not (_is_transient(error) or self._closed):
                 raise
+
+
+def _is_transient(error: KvferryError) -> bool:
+    """Return whether a later attempt to open the cache may succeed after this error."""
+    if isinstance(error, LimitExceeded):
+        return error.metadata.get("limit") not in _LIMITS_ON_A_CACHE
+    return isinstance(error, (*_OUTAGE_ERRORS, DeadlineExceeded))

@@ -48,9 +48,7 @@ class EngineSettings(Credentials):
         try:
             return cls.model_validate(values)
         except ValidationError as invalid:
-            problems = "; ".join(
-                f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors()
-            )
+            problems = "; ".join(_describe(each["loc"], each["msg"]) for each in invalid.errors())
             known = ", ".join(cls.model_fields)
             raise InvalidRequest(f"{cls.source}: {problems}. It takes {known}") from None
 
@@ -70,3 +68,9 @@ class EngineSettings(Credentials):
             return Client(private_leader.address, token=private_leader.token)
         assert self.leader is not None
         return Client(self.leader, token=self.client_token(), tls=self.client_tls())
+
+
+def _describe(location: tuple[int | str, ...], message: str) -> str:
+    """Format one of pydantic's errors. One that concerns several settings has no location."""
+    problem = message.removeprefix("Value error, ")
+    return f"{'.'.join(map(str, location))}: {problem}" if location else problem

@@ -110,8 +110,7 @@ class HandoffSender:
         cache = self._connection.cache
         if cache and adapter_now == adapter_in_digest:
             source = Blocks(cache.pool, [block.block_id for block in transfer.blocks], cache.group)
-            client = self._connection.client
-            offer = partial(client.offer, handoff.id, source, timeout=self._offer_timeout_s)
+            offer = partial(self._connection.offer, handoff.id, source, self._offer_timeout_s)
             self._transfers.start(transfer, offer, long_lived=True)
         else:
             self._transfers.release(transfer)

@@ -1,23 +1,38 @@
 """How the scheduler's connection to the cache recovers from errors."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pytest
 
-from kvferry import Client, LimitExceeded
+from kvferry import Client, FullAttention, LimitExceeded
 from kvferry_engine.connection import CacheConnection
 from tests.engine.faults import fail_first
 from tests.support import wait_until
 
 
 @pytest.fixture
-def connection(cluster, new_group):
-    """A connection whose pool, in every generation, is the worker's own device pool."""
+def connect(cluster, new_group):
+    """Make a connection whose pool, in every generation, is the worker's own device pool."""
     group, pool_names = new_group(), SimpleNamespace(for_generation=lambda _: "device")
     group.client.wait_ready(group.name)
-    connection = CacheConnection(Client(cluster.address), group.name, pool_names, block_tokens=4)
-    yield connection
-    connection.close()
+    with contextlib.ExitStack() as stack:
+
+        def connect(block_tokens=4, layer_groups=1):
+            client = stack.enter_context(Client(cluster.address))
+            layers = [FullAttention()] * layer_groups
+            connection = CacheConnection(
+                client, group.name, pool_names, block_tokens=block_tokens, layer_groups=layers
+            )
+            stack.callback(connection.close)
+            return connection
+
+        yield connect
+
+
+@pytest.fixture
+def connection(connect):
+    return connect()
 
 
 def test_the_cache_is_reopened_in_spite_of_unexpected_errors(connection, monkeypatch):
@@ -32,3 +47,24 @@ def test_a_decline_is_repeated_until_it_reaches_the_leader(connection, group, mo
     fail_first(monkeypatch, connection.client, "decline", LimitExceeded("transfers_in_flight"))
     connection.decline("repeated")
     assert not offer.result(30).taken
+
+
+@pytest.mark.parametrize("method", ["state", "open_cache"])
+def test_a_busy_leader_does_not_stop_the_engine_from_starting(connect, monkeypatch, method):
+    fail_first(monkeypatch, Client, method, LimitExceeded("busy", limit="transfers_in_flight"))
+    connection = connect()
+    wait_until(lambda: connection.cache)
+
+
+@pytest.mark.parametrize("options", [{"block_tokens": 70_000}, {"layer_groups": 33}])
+def test_a_cache_that_exceeds_a_limit_is_refused_at_start(connect, options):
+    with pytest.raises(LimitExceeded, match="cannot be this engine's cache") as raised:
+        connect(**options)
+    assert raised.value.metadata["limit"] in options
+
+
+def test_closing_cancels_open_offers(connection, group):
+    group.fill("device", [0])
+    offer = connection.offer("never taken", group.blocks("device", [0]), timeout_s=20)
+    connection.close()
+    assert offer.cancelled()
