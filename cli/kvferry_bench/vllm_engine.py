@@ -37,10 +37,7 @@ def connector_config(
     }
 
 
-QUIET, connector = LOCAL_ENVIRONMENT, connector_config  # Former names.
-
-
-class Generation(NamedTuple):
+class BatchResult(NamedTuple):
     """The result of one batch: its time, how many prompt tokens were hits, and the new tokens."""
 
     seconds: float
@@ -57,7 +54,7 @@ class VllmEngine:
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._process.submit(_start, model, max_model_len, kv_transfer_config).result()
 
-    def generate(self, prompts: list[list[int]], new_tokens: int) -> Generation:
+    def generate(self, prompts: list[list[int]], new_tokens: int) -> BatchResult:
         """Generate `new_tokens` tokens for each prompt, greedily and in one batch."""
         return self._process.submit(_generate, prompts, new_tokens).result()
 
@@ -106,12 +103,12 @@ def _patch_triton_dispatcher() -> None:
         vars(module)["vars"] = vars_or_empty
 
 
-def _generate(prompts: list[list[int]], new_tokens: int) -> Generation:
+def _generate(prompts: list[list[int]], new_tokens: int) -> BatchResult:
     vllm = importlib.import_module("vllm")
     greedy = vllm.SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
     started = time.perf_counter()
     outputs = _llm.generate([{"prompt_token_ids": p} for p in prompts], greedy, use_tqdm=False)
-    return Generation(
+    return BatchResult(
         time.perf_counter() - started,
         sum(output.num_cached_tokens for output in outputs),
         [token for output in outputs for token in output.outputs[0].token_ids],

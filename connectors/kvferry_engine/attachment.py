@@ -58,8 +58,9 @@ class PoolNames:
 class AttachmentKeeper:
     """Owns one rank's attachment, and the thread that attaches it and fences its worker.
 
-    `generation` rises only when no worker can touch the memory on behalf of an earlier generation.
-    The engine's thread may read it and call the methods at any time, and none of them blocks.
+    `attachment_generation` rises only when no worker can touch the memory on behalf of an earlier
+    generation. The engine's thread may read it and call the methods at any time, and none of them
+    blocks.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class AttachmentKeeper:
         or the memory cannot be shared. If the leader or the worker is not there yet, return, and
         attach once it is.
         """
-        self.generation = 0
+        self.attachment_generation = 0
         self._requested_generation = 0
         self._client = client
         self._pool_names = pool_names
@@ -128,7 +129,7 @@ class AttachmentKeeper:
 
     def _run(self) -> None:
         while attachment := self._attach():
-            self._serve_fences(attachment)
+            self._fence_on_request(attachment)
             # The memory may be attached again only after the worker has stopped or died.
             while not (self._closed or attachment.close(_ATTACH_TIMEOUT_S)):
                 pass
@@ -138,7 +139,7 @@ class AttachmentKeeper:
         retry, errors = self._new_retry(), RepeatedErrors()
         while not self._closed:
             # No worker has the memory now, which is all that a fence would prove.
-            self.generation = self._requested_generation
+            self.attachment_generation = self._requested_generation
             with errors.log_and_suppress(log.logger, f"kvferry cannot attach rank {self._rank}"):
                 try:
                     if attachment := self._try_to_attach():
@@ -168,7 +169,7 @@ class AttachmentKeeper:
         # safe, because every key includes the identity of this engine's own weights.
         self._attached_model_id = group.format.model_id or self._format.model_id
         attachment = self._client.attach(
-            self._pool_names.for_generation(self.generation),
+            self._pool_names.for_generation(self.attachment_generation),
             self._tensors,
             group=self._group,
             rank=self._rank,
@@ -186,7 +187,7 @@ class AttachmentKeeper:
             )
         return attachment
 
-    def _serve_fences(self, attachment: Attachment) -> None:
+    def _fence_on_request(self, attachment: Attachment) -> None:
         """Fence the worker whenever a later generation is requested.
 
         Return when the keeper is closed, or when this attachment can never attach again.
@@ -199,11 +200,11 @@ class AttachmentKeeper:
                 if self._group_changed_model(attachment):
                     return
             generation = self._wait_for_request(_RETRY_DELAY_S)
-            if generation > self.generation:
+            if generation > self.attachment_generation:
                 with fence_errors.log_and_suppress(log.logger, cannot_fence):
                     pool = self._pool_names.for_generation(generation)
                     if attachment.fence(_RETRY_DELAY_S, pool=pool):
-                        self.generation = generation
+                        self.attachment_generation = generation
                     continue
                 # This is reached only if the fence raised, and so may not have waited at all.
                 retry.pause()
@@ -228,7 +229,8 @@ class AttachmentKeeper:
         """Wait until a fence is due or the keeper is closed. Return the requested generation."""
         with self._changed:
             self._changed.wait_for(
-                lambda: self._closed or self._requested_generation > self.generation, timeout_s
+                lambda: self._closed or self._requested_generation > self.attachment_generation,
+                timeout_s,
             )
             return self._requested_generation
 

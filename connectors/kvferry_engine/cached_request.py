@@ -13,7 +13,8 @@ from kvferry_engine.connection import CacheConnection
 _LOOKUP_TIMEOUT_S = 2
 # A request that is still waiting to be scheduled repeats its lookup after this long.
 _LOOKUP_INTERVAL_S = 10
-# The first load may find a damaged block, and the second can then load the blocks before it.
+# A failed load is discarded whole. The leader drops a damaged block, so a second lookup finds the
+# intact prefix. After this many failures, the request is computed without the cache.
 _MAX_FAILED_LOADS = 2
 
 
@@ -36,7 +37,7 @@ class CachedRequest:
         # The request's keys. While this is None, the request is neither looked up nor stored.
         self.prompt: Prompt | None = None
         self.retention = retention
-        self.stores = StoreProgress(block_tokens, back_off=True)
+        self.store_progress = StoreProgress(block_tokens, back_off=True)
         self._connection = connection
         self._may_load = may_load
         self._lookup: TransferFuture[Lease] | None = None
@@ -49,7 +50,7 @@ class CachedRequest:
     def start_lookup(self, token_ids: Sequence[int]) -> None:
         """Look up the request's tokens so far, in place of any earlier lookup."""
         self.end_lookup()
-        # An engine may ask at every step about a request that is waiting for memory.
+        # After a failed lookup, wait before trying again, since the engine asks at every step.
         if time.monotonic() < self._lookup_failed_at + _LOOKUP_INTERVAL_S:
             return
         prompt, cache = self.prompt, self._connection.cache
@@ -60,7 +61,7 @@ class CachedRequest:
         if not prompt.keys:
             return
         try:
-            # A list of keys skips the search for a partial block, which plug-ins never store.
+            # A list of keys skips the search for a partial block, which connectors never store.
             self._lookup = cache.lookup(prompt.keys, retention=self.retention)
         except KvferryError as error:
             self._lookup_failed_at = time.monotonic()
@@ -102,7 +103,7 @@ class CachedRequest:
         if lookup is None or not lookup.done() or lookup.exception():
             return None
         lease = lookup.result()
-        self.stores.next_block = lease.blocks
+        self.store_progress.next_block = lease.blocks
         return lease
 
     def end_lookup(self) -> None:
@@ -114,12 +115,12 @@ class CachedRequest:
     def on_load_failed(self) -> None:
         """Record that a load failed, so the cache may lack blocks that the lookup reported."""
         self._failed_loads += 1
-        self.stores.restart()
+        self.store_progress.restart()
 
     def finish(self) -> None:
         """Release the lease, and mark a sequence that was stored in pieces as just used."""
         self.end_lookup()
-        if self.stores.needs_refresh and self.prompt and (cache := self._connection.cache):
+        if self.store_progress.needs_refresh and self.prompt and (cache := self._connection.cache):
             with contextlib.suppress(KvferryError):
                 cache.refresh(self.prompt)
 

@@ -64,7 +64,7 @@ class CacheConnection:
         self.client = client
         self.group = group
         # The attachment generation that every rank must reach. See `attachment`.
-        self.generation = 0
+        self.attachment_generation = 0
         self._pool_names = pool_names
         self._block_tokens, self._layer_groups = block_tokens, layer_groups
         self._cache: Cache | None = None
@@ -85,7 +85,7 @@ class CacheConnection:
     def cache(self) -> Cache | None:
         """The open cache, or None unless every rank has attached in the current generation."""
         cache = self._cache
-        if cache and cache.pool == self._pool_names.for_generation(self.generation):
+        if cache and cache.pool == self._pool_names.for_generation(self.attachment_generation):
             return cache
         return None
 
@@ -101,7 +101,7 @@ class CacheConnection:
 
     def advance_generation(self) -> None:
         """Start a new attachment generation. `cache` is None until every rank has reached it."""
-        self.generation += 1
+        self.attachment_generation += 1
         self._wake_up.set()
 
     def offer(self, handoff_id: str, source: Blocks, timeout_s: float) -> TransferFuture[Freed]:
@@ -160,7 +160,7 @@ class CacheConnection:
 
     def _try_to_open(self) -> None:
         """Open the cache if the group is ready. Raise only what waiting will not cure."""
-        pool = self._pool_names.for_generation(self.generation)
+        pool = self._pool_names.for_generation(self.attachment_generation)
         try:
             group = self.client.state().groups.get(self.group)
             if group and group.ready and pool in group.pools:

@@ -1,6 +1,6 @@
 """Starts leaders and workers as child processes, which end with this process however it ends.
 
-`Daemon` is the project's one launcher. The plug-ins' private daemons are built on it, and the
+`Daemon` is the project's one launcher. The connectors' private daemons are built on it, and the
 commands, benchmarks and tests use it through `LocalCluster`.
 """
 

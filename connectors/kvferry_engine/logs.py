@@ -1,4 +1,4 @@
-"""The logger of this package and of the plug-ins, which can be pointed at an engine's own log."""
+"""The logger of this package and the connectors, which can be pointed at an engine's own log."""
 
 import logging
 
@@ -8,6 +8,6 @@ log = logging.LoggerAdapter(logging.getLogger("kvferry.engine"))
 def use_logger(name: str) -> None:
     """Send every later line to the logger called `name`.
 
-    An engine usually sets up handlers for its own loggers only, so a plug-in names one below those.
+    An engine usually sets up handlers only for its own loggers, so name one below those.
     """
     log.logger = logging.getLogger(name)

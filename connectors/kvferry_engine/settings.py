@@ -1,4 +1,4 @@
-"""The settings that every engine plug-in takes, and the client that they describe."""
+"""The settings that every connector takes, and the client that they describe."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +23,7 @@ class PrivateLeader:
 class EngineSettings(Credentials):
     """Says which cluster an engine joins, or how large its private workers are.
 
-    The token and TLS settings come from `Credentials`. A plug-in adds its own in a subclass.
+    The token and TLS settings come from `Credentials`. A connector adds its own in a subclass.
     """
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, protected_namespaces=())
@@ -35,7 +35,9 @@ class EngineSettings(Credentials):
     leader: str | None = None
     # The group whose workers are on this engine's machines.
     group: str = "default"
-    # A name for the weights, which saves reading their files at start-up.
+    # A name for the weights, which saves reading their files at start-up. It goes into the engine's
+    # identity. It is not the group's `Format.model_id`, which is the identity of the first engine
+    # that attached.
     model_id: str | None = Field(None, min_length=1)
     # The pools of each private worker, as `kvferry worker` takes them.
     host_size: str = "4GiB"

@@ -25,7 +25,7 @@ class TrackedTransfer:
     blocks: Sequence[Any]
     on_end: ResultCallback | None
     # The attachment generation in which it was submitted.
-    generation: int = 0
+    attachment_generation: int = 0
     # The monotonic time until which the engine may count on getting the blocks back soon.
     expected_by: float = 0.0
     # None until it has been submitted, and for good if submitting it failed.
@@ -55,13 +55,13 @@ class TransferTracker:
         self._generation_by_rank = dict.fromkeys(range(ranks), 0)
 
     def __len__(self) -> int:
-        """Return the number of transfers that have been reserved and not yet released."""
+        """Return the number of transfers that have been prepared and not yet released."""
         return len(self._open)
 
-    def reserve(
+    def prepare(
         self, blocks: Sequence[Any], on_end: ResultCallback | None = None
     ) -> TrackedTransfer:
-        """Pin the blocks for a transfer. The caller must later `start` or `release` it."""
+        """Pin the blocks for a transfer. The caller must later `start` or `abandon` it."""
         self._pin(blocks)
         transfer = TrackedTransfer(blocks, on_end)
         self._open.add(transfer)
@@ -74,30 +74,24 @@ class TransferTracker:
         *,
         long_lived: bool = False,
     ) -> None:
-        """Send a reserved transfer by calling `submit`. If that raises, release the transfer.
+        """Send a prepared transfer by calling `submit`. If that raises, abandon the transfer.
 
-        A `long_lived` transfer, such as an offer, is left out of `blocks_due_soon`.
+        A `long_lived` transfer, such as an offer, is left out of `blocks_released_soon`.
         """
-        transfer.generation = self._connection.generation
+        transfer.attachment_generation = self._connection.attachment_generation
         if not long_lived:
             transfer.expected_by = time.monotonic() + _EXPECTED_DURATION_S
         try:
             transfer.future = submit()
         except KvferryError as error:
             self._connection.on_error(error)
-            self.release(transfer)
+            self.abandon(transfer)
         else:
             transfer.future.add_done_callback(lambda _: self._ended.append(transfer))
 
-    def release(self, transfer: TrackedTransfer, result: object = None) -> None:
-        """Unpin a transfer's blocks, and call its `on_end` with `result`.
-
-        A plug-in calls this only in place of `start`, since `poll` releases what has started.
-        """
-        self._open.remove(transfer)
-        self._unpin(transfer.blocks)
-        if transfer.on_end:
-            transfer.on_end(result)
+    def abandon(self, transfer: TrackedTransfer) -> None:
+        """Give up a transfer that was not started: unpin its blocks, and pass None to `on_end`."""
+        self._release(transfer)
 
     def poll(self) -> None:
         """Release every transfer that has settled or has been fenced."""
@@ -105,31 +99,40 @@ class TransferTracker:
             self._on_ended(self._ended.popleft())
         if self._awaiting_fence:
             reached_by_all = min(self._generation_by_rank.values())
-            fenced = [each for each in self._awaiting_fence if each.generation < reached_by_all]
+            fenced = [
+                each for each in self._awaiting_fence if each.attachment_generation < reached_by_all
+            ]
             for transfer in fenced:
                 self._awaiting_fence.remove(transfer)
-                self.release(transfer)
+                self._release(transfer)
 
     def on_ranks_fenced(self, generation_by_rank: dict[int, int]) -> None:
         """Record the attachment generations that these ranks have reached, for the next `poll`."""
         self._generation_by_rank |= generation_by_rank
 
-    def blocks_due_soon(self) -> Iterator[Any]:
+    def blocks_released_soon(self) -> Iterator[Any]:
         """Return the pinned blocks of the transfers that are expected to end in a moment."""
         now = time.monotonic()
         return (block for each in self._open if now < each.expected_by for block in each.blocks)
+
+    def _release(self, transfer: TrackedTransfer, result: object = None) -> None:
+        """Unpin a transfer's blocks, and call its `on_end` with `result`."""
+        self._open.remove(transfer)
+        self._unpin(transfer.blocks)
+        if transfer.on_end:
+            transfer.on_end(result)
 
     def _on_ended(self, transfer: TrackedTransfer) -> None:
         assert transfer.future is not None
         error = transfer.future.exception()
         if error is None:
-            self.release(transfer, transfer.future.result())
+            self._release(transfer, transfer.future.result())
             return
         self._connection.on_error(error)
         if getattr(error, "settled", False):
-            self.release(transfer)
+            self._release(transfer)
             return
         self._awaiting_fence.append(transfer)
         # If a later generation has already begun, the fence for that one covers this transfer too.
-        if transfer.generation == self._connection.generation:
+        if transfer.attachment_generation == self._connection.attachment_generation:
             self._connection.advance_generation()

@@ -31,7 +31,10 @@ def _unsupported_settings(vllm_config: Any, settings: Settings) -> Iterator[str]
     ):
         yield "pipeline and context parallelism are not supported, so use tensor parallelism"
     if parallel.nnodes > 1 and not settings.leader:
-        yield 'a private leader serves one machine, so start a cluster and name its "leader"'
+        yield (
+            "a private leader serves one machine, so run `kvferry leader` and its workers, and set"
+            ' "leader" in kv_connector_extra_config'
+        )
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         yield "external_launcher gives each rank its own scheduler, so use another executor backend"
     if vllm_config.weight_transfer_config:

@@ -80,7 +80,8 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, HandshakeMetadata]) -> None:
         """Start the scheduler side, now that every rank has registered its KV cache."""
-        # vLLM repeats the handshake whenever it wakes up.
+        # vLLM repeats the handshake in `EngineCore.wake_up`. That can follow `sleep(level=0)`,
+        # which only pauses the scheduler and so works without sleep mode.
         if hasattr(self, "_scheduler_side"):
             return
         self._scheduler_side = SchedulerSideConnector(
@@ -135,6 +136,9 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._scheduler_side.has_open_transfers()
 
     def reset_cache(self) -> bool:
-        """Stop hitting the blocks that were stored so far. Other engines keep them."""
+        """Switch to a random salt, so that this engine shares no blocks until it restarts.
+
+        Nothing is erased, and other engines still hit the blocks that were stored so far.
+        """
         self._scheduler_side.reset()
         return True

@@ -61,19 +61,20 @@ class HandoffSender:
         request_id = request.request_id
         if request_id in self._pinned:
             return
+        # Proxies send max_tokens=1 for a prefill. Any other request gets no handoff.
         if not (has_flag(request, "do_remote_decode") and request.max_tokens == 1):
             return
         end = blocks_for(request.num_prompt_tokens, self._prompts.block_tokens)
         tables = self._kv_cache_manager.get_blocks(request_id).blocks
-        by_group = [[block for block in table[:end] if not block.is_null] for table in tables]
-        transfer = self._transfers.reserve([block for blocks in by_group for block in blocks])
-        first_positions = [end - len(blocks) for blocks in by_group]
+        by_layer_group = [[block for block in table[:end] if not block.is_null] for table in tables]
+        transfer = self._transfers.prepare([block for blocks in by_layer_group for block in blocks])
+        first_positions = [end - len(blocks) for blocks in by_layer_group]
         self._pinned[request_id] = _PinnedPrompt(transfer, first_positions)
 
     def unpin_blocks(self, request: Any) -> None:
         """Undo `pin_blocks`, if it pinned anything for this request."""
         if pinned := self._pinned.pop(request.request_id, None):
-            self._transfers.release(pinned.transfer)
+            self._transfers.abandon(pinned.transfer)
 
     def offer(self, request: Any, adapter_identity: str | None) -> dict[str, Any] | None:
         """Offer a finished request's pinned blocks, and return the decode engine's parameters.
@@ -113,7 +114,7 @@ class HandoffSender:
             offer = partial(self._connection.offer, handoff.id, source, self._offer_timeout_s)
             self._transfers.start(transfer, offer, long_lived=True)
         else:
-            self._transfers.release(transfer)
+            self._transfers.abandon(transfer)
         if transfer.future is None:
             # The decode engine has been told of the offer, and would otherwise wait for it.
             self._connection.decline(handoff.id)
@@ -148,18 +149,14 @@ class HandoffReceiver:
     def verify(self, request: Any, adapter_identity: str | None) -> None:
         """Decline the request's handoff unless it holds the KV that this engine would compute."""
         handoff = self.pending_handoff(request)
-        if handoff and not self._is_usable(handoff, request, adapter_identity):
-            log.warning(
-                "request %s was prefilled with other tokens, weights or settings, so this engine"
-                " computes its prompt again",
-                request.request_id,
-            )
+        if handoff and (reason := self._why_unusable(handoff, request, adapter_identity)):
+            log.warning("declining the handoff of request %s: %s", request.request_id, reason)
             self.decline(request)
 
     def take(
         self, request: Any, transfer: TrackedTransfer, block_tables: Any, positions: range
     ) -> None:
-        """Start `transfer` as a take of these positions, or release it if that is impossible.
+        """Start `transfer` as a take of these positions, or abandon it if that is impossible.
 
         If no take is sent, the handoff stays pending, and the caller must decline it.
         """
@@ -172,9 +169,11 @@ class HandoffReceiver:
         ]
         indices = handoff.indices_in_offer(wanted, self._prompts.block_tokens)
         if not (cache and indices):
-            self._transfers.release(transfer)
+            self._transfers.abandon(transfer)
             return
-        block_ids = [block_tables[group][position].block_id for group, position in wanted]
+        block_ids = [
+            block_tables[layer_group][position].block_id for layer_group, position in wanted
+        ]
         target = Blocks(cache.pool, block_ids, cache.group)
         # `places` is the client's released name for the indices of the wanted blocks in the offer.
         take = partial(self._connection.client.take, handoff.id, target, places=indices)
@@ -199,10 +198,19 @@ class HandoffReceiver:
         if take.exception():
             self._connection.decline(handoff.id)
 
-    def _is_usable(self, handoff: Handoff, request: Any, adapter_identity: str | None) -> bool:
-        if not self._may_load or handoff.was_reset != self._prompts.was_reset:
-            return False
+    def _why_unusable(
+        self, handoff: Handoff, request: Any, adapter_identity: str | None
+    ) -> str | None:
+        """Return why this engine must not take the handoff, or None if it may."""
+        if not self._may_load:
+            return "this engine's kv_role is kv_producer"
+        if handoff.was_reset != self._prompts.was_reset:
+            return "only one of the two engines has had its cache reset"
+        if adapter_identity is None:
+            return "its LoRA adapter's files have changed, or could not be checked in time"
         prompt = self._prompts.for_handoff(request, adapter_identity, handoff.tokens)
         if not prompt:
-            return False
-        return len(prompt) == handoff.tokens and prompt_digest(prompt) == handoff.digest
+            return "this engine does not cache requests of its kind"
+        if len(prompt) != handoff.tokens or prompt_digest(prompt) != handoff.digest:
+            return "it was prefilled with other tokens, weights or settings"
+        return None

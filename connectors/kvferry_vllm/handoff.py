@@ -22,7 +22,10 @@ def has_flag(request: Any, flag: str) -> bool:
 
 
 def prompt_digest(prompt: Prompt) -> str:
-    """Return a digest of the prompt's tokens, adapter, media and salt, which names the weights."""
+    """Return a digest of the prompt's tokens, adapter, media and salt.
+
+    The salt includes the engine's identity.
+    """
     return prompt.key(len(prompt)).hex()
 
 
@@ -72,8 +75,11 @@ class Handoff(BaseModel):
         Return None if the offer lacks any of them.
         """
         end = -(-self.tokens // block_tokens)  # This rounds up.
-        for group, position in wanted:
-            if group >= len(self.firsts) or not self.firsts[group] <= position < end:
+        for layer_group, position in wanted:
+            if layer_group >= len(self.firsts) or not self.firsts[layer_group] <= position < end:
                 return None
-        group_starts = [0, *accumulate(end - first for first in self.firsts)]
-        return [group_starts[group] + position - self.firsts[group] for group, position in wanted]
+        layer_group_starts = [0, *accumulate(end - first for first in self.firsts)]
+        return [
+            layer_group_starts[layer_group] + position - self.firsts[layer_group]
+            for layer_group, position in wanted
+        ]

@@ -17,7 +17,7 @@ from xxhash import xxh3_128_hexdigest
 from kvferry import Unsupported
 from kvferry_engine.identity import weights
 from kvferry_engine.logs import log
-from kvferry_vllm.changed_settings import find_changed_settings
+from kvferry_vllm.non_default_settings import find_non_default_settings
 from kvferry_vllm.settings import Settings
 
 # With these kinds of RoPE, the KV depends on the engine's maximum sequence length. The whole
@@ -42,11 +42,11 @@ def compute_identity(vllm_config: Any, settings: Settings) -> str:
         model.dtype,
         vllm.__version__,
     )
-    changed = find_changed_settings(vllm_config) | _digest_extra_files(vllm_config)
+    non_default = find_non_default_settings(vllm_config) | _digest_extra_files(vllm_config)
     # A default engine adds nothing here, so it finds what earlier releases of kvferry stored.
-    if changed:
-        parts += (sorted(changed.items()),)
-    if must_match := [*changed, *(["max_model_len"] if depends_on_length else [])]:
+    if non_default:
+        parts += (sorted(non_default.items()),)
+    if must_match := [*non_default, *(["max_model_len"] if depends_on_length else [])]:
         log.info(
             "kvferry shares this engine's blocks only with engines that have the same %s",
             ", ".join(sorted(must_match)),

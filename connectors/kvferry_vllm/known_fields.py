@@ -1,22 +1,23 @@
 """Lists which fields of vLLM's configuration affect KV, as of vLLM 0.33.
 
-A field that is not listed here is treated as counted, so a new one can cause misses but never a
-wrong hit. A choice of kernel or batch size that changes only rounding is harmless, since one
-engine's results already vary in that way from batch to batch.
+A field that is not listed here is hashed into the engine's identity, so a new one can cause misses
+but never a wrong hit. A choice of kernel or batch size that changes only rounding is ignored, since
+one engine's results already vary in that way from batch to batch.
 """
 
 
 class Section:
     """Classifies the fields of one config class. Each argument is names separated by spaces."""
 
-    def __init__(self, *, counted: str = "", covered: str = "", harmless: str = "") -> None:
-        # Counted fields can change KV, so they are in the identity unless they have their default.
-        self.counted = frozenset(counted.split())
-        # Covered fields can change KV too, but their effect is already in the digests of the
+    def __init__(self, *, hashed: str = "", hashed_elsewhere: str = "", ignored: str = "") -> None:
+        # These fields can change KV, so they are in the identity unless they have their default.
+        # Unlisted fields are too, so only the test that every field is classified reads this set.
+        self.hashed = frozenset(hashed.split())
+        # These fields can change KV too, but their effect is already in the digests of the
         # model's files and config, in the format, or in the cache's layer groups.
-        self.covered = frozenset(covered.split())
-        # Harmless fields do not change the KV of any engine that the connector accepts.
-        self.harmless = frozenset(harmless.split())
+        self.hashed_elsewhere = frozenset(hashed_elsewhere.split())
+        # These fields do not change the KV of any engine that the connector accepts.
+        self.ignored = frozenset(ignored.split())
 
 
 # The keys are dotted paths from VllmConfig. A nested config without an entry of its own is
@@ -25,9 +26,9 @@ SECTIONS = {
     # Mamba layers and weight transfer are refused at start, and pooling is not cached.
     # quant_config is built from the model's config and the settings of quantization.
     "": Section(
-        counted="additional_config",
-        covered="quant_config",
-        harmless="""
+        hashed="additional_config",
+        hashed_elsewhere="quant_config",
+        ignored="""
             aux_output_config ec_transfer_config instance_id kv_events_config kv_transfer_config
             logging_config mamba_config observability_config offload_config optimization_level
             performance_mode profiler_config reasoning_config shutdown_timeout
@@ -37,16 +38,16 @@ SECTIONS = {
     # Keys are made of token ids, so the tokenizer does not matter. The seed matters only to
     # dummy weights, and max_model_len only to some kinds of RoPE.
     "model_config": Section(
-        counted="""
+        hashed="""
             code_revision convert model_class_overrides model_impl quantization_config revision
             runner
         """,
-        covered="""
+        hashed_elsewhere="""
             config_format disable_sliding_window dtype hf_config hf_config_path hf_overrides
             hf_text_config is_submodel_config max_model_len model model_weights quantization seed
             trust_remote_code word_embeddings_untied_by_checkpoint
         """,
-        harmless="""
+        ignored="""
             allow_deprecated_quantization allowed_local_media_path allowed_media_domains
             disable_cascade_attn enable_cumem_allocator enable_nccl_comm_suspend
             enable_prompt_embeds enable_sleep_mode enable_trace_replay enforce_eager
@@ -59,11 +60,11 @@ SECTIONS = {
     ),
     # vLLM's hash of an image leaves out the engine's own settings for processing it.
     "model_config.multimodal_config": Section(
-        counted="""
+        hashed="""
             media_io_kwargs mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_only
             mm_processor_kwargs video_pruning_method video_pruning_rate
         """,
-        harmless="""
+        ignored="""
             allow_missing_mm_embeddings enable_mm_embeds interleave_mm_strings language_model_only
             limit_per_prompt mm_device_do_normalize mm_encoder_attn_backend
             mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path mm_encoder_tp_mode
@@ -73,12 +74,12 @@ SECTIONS = {
     ),
     # Mamba layers, compressed layers and kv_sharing_fast_prefill are refused at start.
     "cache_config": Section(
-        counted="kv_cache_dtype_skip_layers swa_bounded_replay",
-        covered="""
+        hashed="kv_cache_dtype_skip_layers swa_bounded_replay",
+        hashed_elsewhere="""
             block_size cache_dtype is_attention_free kv_cache_layout skip_page_size_padded
             sliding_window
         """,
-        harmless="""
+        ignored="""
             _block_size_resolved cache_hit_alignment_tokens effective_attention_block_size
             enable_mamba_shared_prefix_checkpoint enable_prefix_caching gpu_memory_utilization
             hash_block_size kv_cache_max_concurrency kv_cache_memory_bytes kv_cache_size_tokens
@@ -90,13 +91,13 @@ SECTIONS = {
         """,
     ),
     "attention_config": Section(
-        counted="""
+        hashed="""
             backend_per_kind disable_flashinfer_q_quantization hisparse_config indexer_kv_dtype
             indexer_sparse_logits minimax_m3_msa_decode_backend trtllm_ragged_backend use_non_causal
             use_prefill_query_quantization use_trtllm_attention
         """,
-        covered="backend",
-        harmless="""
+        hashed_elsewhere="backend",
+        ignored="""
             flash_attn_max_num_splits_for_cuda_graph flash_attn_version flex_attn_block_m
             flex_attn_block_n flex_attn_kv_block_size flex_attn_q_block_size
             indexer_tp_shard_min_rows minimax_m3_indexer_cp mla_prefill_backend sparse_mla_force_mqa
@@ -105,36 +106,36 @@ SECTIONS = {
         """,
     ),
     "lora_config": Section(
-        counted="""
+        hashed="""
             enable_mixed_moe_lora_format enable_moe_shared_loras enable_tower_connector_lora
             lora_dtype target_modules
         """,
-        harmless="""
+        ignored="""
             default_mm_loras fully_sharded_loras max_cpu_loras max_lora_cls_labels max_lora_rank
             max_loras specialize_active_lora
         """,
     ),
     "load_config": Section(
-        counted="ignore_patterns load_format model_loader_extra_config",
-        harmless="""
+        hashed="ignore_patterns load_format model_loader_extra_config",
+        ignored="""
             device download_dir pt_load_map_location safetensors_load_strategy
             safetensors_prefetch_block_size safetensors_prefetch_num_threads use_tqdm_on_load
         """,
     ),
     # Some of these backends quantize activations, and others do not.
     "kernel_config": Section(
-        counted="""
+        hashed="""
             linear_backend linear_backend_per_quant moe_backend monokernel
             sparse_indexer_topk_backend
         """,
-        harmless="""
+        ignored="""
             enable_cutedsl_warmup enable_flashinfer_autotune enable_jit_warmup
             enable_rocm_segmented_attn_autotune ir_op_priority
         """,
     ),
     "compilation_config": Section(
-        counted="inductor_passes",
-        harmless="""
+        hashed="inductor_passes",
+        ignored="""
             backend cache_dir compilation_time compile_cache_save_format compile_mm_encoder
             compile_ranges_endpoints compile_sizes cudagraph_capture_sizes cudagraph_copy_inputs
             cudagraph_decoder_replay cudagraph_mm_encoder cudagraph_mode cudagraph_num_of_warmups
@@ -148,7 +149,7 @@ SECTIONS = {
         """,
     ),
     "compilation_config.pass_config": Section(
-        harmless="""
+        ignored="""
             eliminate_noops enable_qk_norm_rope_fusion fi_allreduce_fusion_max_size_mb
             fuse_act_padding fuse_act_quant fuse_allreduce_rms fuse_attn_quant
             fuse_mla_dual_rms_norm fuse_norm_quant fuse_qk_norm_rope_kvcache fuse_rope_kvcache
@@ -157,9 +158,9 @@ SECTIONS = {
     ),
     # Pipeline and context parallelism are refused at start.
     "parallel_config": Section(
-        counted="worker_cls worker_extension_cls",
-        covered="tensor_parallel_size",
-        harmless="""
+        hashed="worker_cls worker_extension_cls",
+        hashed_elsewhere="tensor_parallel_size",
+        ignored="""
             _allow_auto_resolve_cp_interleave_size _api_process_count _api_process_rank
             _coord_store_port _data_parallel_master_port_list all2all_backend
             assigned_physical_gpu_ids cp_kv_cache_interleave_size cpu_distributed_timeout_seconds
@@ -181,9 +182,9 @@ SECTIONS = {
         """,
     ),
     "scheduler_config": Section(
-        counted="scheduler_cls",
-        covered="disable_hybrid_kv_cache_manager runner_type",
-        harmless="""
+        hashed="scheduler_cls",
+        hashed_elsewhere="disable_hybrid_kv_cache_manager runner_type",
+        ignored="""
             async_scheduling disable_chunked_mm_input enable_chunked_prefill encoder_cache_size
             is_multimodal_model long_prefill_token_threshold long_prefill_token_threshold_adaptive
             max_num_active_seqs max_num_batched_tokens max_num_encoder_input_tokens
@@ -193,7 +194,7 @@ SECTIONS = {
     ),
     # Only methods without a draft model are accepted, and rejected tokens are never stored.
     "speculative_config": Section(
-        harmless="""
+        ignored="""
             attention_backend code_revision disable_eagle_block_drop disable_lookahead_block_hashes
             disable_padded_drafter_batch draft_lm_head_quantization draft_load_config
             draft_model_config draft_parallel_config draft_sample_method draft_tensor_parallel_size
@@ -210,15 +211,15 @@ SECTIONS = {
         """,
     ),
     "device_config": Section(
-        covered="device device_type",
+        hashed_elsewhere="device device_type",
     ),
     "diffusion_config": Section(
-        counted="canvas_length max_denoising_steps",
+        hashed="canvas_length max_denoising_steps",
     ),
     "engram_config": Section(
-        harmless="cpu_offload dp_shared_memory embedding_across_dp use_thp",
+        ignored="cpu_offload dp_shared_memory embedding_across_dp use_thp",
     ),
     "ec_manager_config": Section(
-        counted="encoder_cache_manager_cls manager_config",
+        hashed="encoder_cache_manager_cls manager_config",
     ),
 }

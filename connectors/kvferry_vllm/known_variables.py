@@ -1,11 +1,11 @@
 """Lists which of the environment variables that vLLM 0.33 declares affect KV.
 
-Each is counted, covered or harmless, as `known_fields.Section` explains. A variable that vLLM
-declares and that is not listed here goes into the engine's identity whenever it is set.
+Each is hashed, hashed elsewhere or ignored, as `known_fields.Section` explains. A variable that
+vLLM declares and that is not listed here goes into the engine's identity whenever it is set.
 """
 
-# Each counted variable has its default beside it, because vLLM reports only the current value.
-COUNTED: dict[str, object] = {
+# Each hashed variable has its default beside it, because vLLM reports only the current value.
+HASHED: dict[str, object] = {
     "VLLM_B12X_MOE_FP4_FORCE_A16": False,
     "VLLM_BATCH_INVARIANT": False,
     "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": True,
@@ -68,9 +68,11 @@ COUNTED: dict[str, object] = {
 }
 
 # The effect of these variables is already in the format, or in the digests of the model's files.
-COVERED = frozenset({"VLLM_KV_CACHE_LAYOUT", "VLLM_MLA_DISABLE", "VLLM_MODEL_REDIRECT_PATH"})
+HASHED_ELSEWHERE = frozenset(
+    {"VLLM_KV_CACHE_LAYOUT", "VLLM_MLA_DISABLE", "VLLM_MODEL_REDIRECT_PATH"}
+)
 
-_HARMLESS = """
+_IGNORED = """
     CMAKE_BUILD_TYPE CUDA_HOME CUDA_VISIBLE_DEVICES FORCE_COLOR LD_LIBRARY_PATH LOCAL_RANK MAX_JOBS
     MOONCAKE_PREFERRED_SEGMENT MOONCAKE_REQUESTER_LOCAL_HOSTNAME NO_COLOR NVCC_THREADS
     S3_ACCESS_KEY_ID S3_ENDPOINT_URL S3_SECRET_ACCESS_KEY VERBOSE
@@ -157,4 +159,4 @@ _HARMLESS = """
     VLLM_XPU_FORCE_N_CONTIG_WEIGHT VLLM_XPU_PP_MICROBATCH VLLM_XPU_USE_SAMPLER_KERNEL
     VLLM_ZENTORCH_WEIGHT_PREPACK
 """
-HARMLESS = frozenset(_HARMLESS.split())
+IGNORED = frozenset(_IGNORED.split())

@@ -46,19 +46,22 @@ def format_of(vllm_config: Any, kv_cache_config: Any, kv_caches: dict[str, Any])
         dtype=str(model.dtype if cache_dtype == "auto" else cache_dtype).removeprefix("torch."),
         block_tokens=block_tokens(kv_cache_config),
         shape=f"{layers} layers, {kv_heads} KV heads of {model.get_head_size()}",
-        order=_describe_byte_order(vllm_config, kv_cache_config, kv_caches),
+        order=_describe_block_layout(vllm_config, kv_cache_config, kv_caches),
         split=f"tensor {vllm_config.parallel_config.tensor_parallel_size}",
     )
 
 
-def _describe_byte_order(vllm_config: Any, kv_cache_config: Any, kv_caches: dict[str, Any]) -> str:
+def _describe_block_layout(
+    vllm_config: Any, kv_cache_config: Any, kv_caches: dict[str, Any]
+) -> str:
     """Name everything that decides where in a block each value lies."""
     attention_layers = vllm_config.compilation_config.static_forward_context
     backends = {attention_layers[name].get_attn_backend().get_name() for name in kv_caches}
     tensor = next(iter(kv_caches.values()))
-    rows_per_block = len(tensor) // kv_cache_config.num_blocks
-    words = ["vLLM", kv_cache_config.kv_cache_layout, *sorted(backends), f"in {rows_per_block}"]
+    # "in N" means that the attention kernel splits each of vLLM's blocks into N kernel blocks.
+    kernel_blocks = len(tensor) // kv_cache_config.num_blocks
+    words = ["vLLM", kv_cache_config.kv_cache_layout, *sorted(backends), f"in {kernel_blocks}"]
     if tensor.device.type == "cpu":
-        # vLLM's CPU kernels pack the keys to suit the processor.
+        # vLLM's CPU kernels pack the K tensor to suit the processor.
         words += [platform.machine(), "amx" if torch.cpu._is_amx_tile_supported() else "vec"]
     return " ".join(words)

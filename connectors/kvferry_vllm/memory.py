@@ -75,9 +75,9 @@ def _merge(spans: Iterable[_Span]) -> list[_Span]:
 def _spans_of(layer: Any, num_blocks: int) -> Iterator[_Span]:
     """Yield the ranges of bytes that block 0 occupies in one layer's tensor."""
     element_bytes = layer.element_size()
-    # An attention kernel may split each of vLLM's blocks into several rows of the first axis.
-    rows_per_block = len(layer) // num_blocks
-    block_shape = rows_per_block, *layer.shape[1:]
+    # An attention kernel may split each of vLLM's blocks into several kernel blocks on axis 0.
+    kernel_blocks = len(layer) // num_blocks
+    block_shape = kernel_blocks, *layer.shape[1:]
     axes = sorted(
         (stride * element_bytes, count)
         for count, stride in zip(block_shape, layer.stride(), strict=True)
@@ -90,7 +90,7 @@ def _spans_of(layer: Any, num_blocks: int) -> Iterator[_Span]:
             span_bytes *= count
         else:
             offsets_by_axis.append(range(0, count * stride, stride))
-    block_stride = rows_per_block * layer.stride(0) * element_bytes
+    block_stride = kernel_blocks * layer.stride(0) * element_bytes
     for offsets in itertools.product(*offsets_by_axis):
         start = layer.storage_offset() * element_bytes + sum(offsets)
         yield _Span(block_stride, start, start + span_bytes)

@@ -29,7 +29,7 @@ class ConnectorMetadata(KVConnectorMetadata):  # type: ignore[misc]
     """What the scheduler sends to every rank with each step."""
 
     # The attachment generation that each rank must fence its worker to reach.
-    generation: int
+    attachment_generation: int
     # A number that the ranks send back once they have computed the step, or 0 if no store waits.
     step: int = 0
     # Whether each load that has ended since the last step succeeded, by request id.
@@ -40,7 +40,7 @@ class ConnectorMetadata(KVConnectorMetadata):  # type: ignore[misc]
 class WorkerMetadata(KVConnectorWorkerMetadata):  # type: ignore[misc]
     """What the ranks send back to the scheduler after a step."""
 
-    # The `step` of the connector metadata. The KV of that step is now in its blocks.
+    # The `step` of the connector metadata. When the scheduler gets it, that step's KV is written.
     step: int = 0
     # The attachment generation of each rank that has reached a new one since it last reported.
     generation_by_rank: dict[int, int] = field(default_factory=dict)

@@ -89,7 +89,7 @@ def adapter_of(request: Any) -> Adapter | None:
     if lora is None:
         return None
     return Adapter(
-        number=lora.lora_int_id,
+        id=lora.lora_int_id,
         name=lora.lora_name,
         path=Path(lora.lora_path),
         options=("3D",) if lora.is_3d_lora_weight else (),

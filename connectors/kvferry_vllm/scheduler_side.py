@@ -35,12 +35,12 @@ class _RequestState:
     """What the connector keeps for one of vLLM's requests."""
 
     request: Any
-    cached: CachedRequest
+    cached_request: CachedRequest
     # Whether the first check of the request's adapter has ended. Until then it has no keys.
     adapter_checked: bool = False
     # The adapter's identity, which is empty for the base model and None if it is not to be cached.
     adapter_identity: str | None = None
-    # The number of tokens that vLLM had of its own when it last asked about the request.
+    # The number of tokens that hit in vLLM's own prefix cache when it last asked about the request.
     computed_tokens: int = 0
 
 
@@ -107,10 +107,10 @@ class SchedulerSideConnector:
     def on_new_request(self, request: Any) -> None:
         """Start following a request. Its lookup starts as soon as its adapter has been checked."""
         may_load = self._may_load and not request.skip_reading_prefix_cache
-        cached = CachedRequest(
+        cached_request = CachedRequest(
             self._connection, self._block_tokens, retention_of(request), may_load=may_load
         )
-        state = self._requests[request.request_id] = _RequestState(request, cached)
+        state = self._requests[request.request_id] = _RequestState(request, cached_request)
         self._receiver.on_new_request(request)
         self._adapters.check(adapter_of(request), partial(self._on_adapter_checked, state))
 
@@ -132,7 +132,7 @@ class SchedulerSideConnector:
             if self._connection.cache and offered_tokens > computed_tokens:
                 return offered_tokens - computed_tokens
             self._receiver.decline(request)
-        hit_tokens = state.cached.poll_hit(request.all_token_ids)
+        hit_tokens = state.cached_request.poll_hit(request.all_token_ids)
         if hit_tokens is None:
             return None
         return max(min(hit_tokens, max_tokens) - computed_tokens, 0)
@@ -143,12 +143,12 @@ class SchedulerSideConnector:
         `tokens_to_load` is what `count_loadable_tokens` returned, or zero.
         """
         state = self._requests[request.request_id]
-        lease = state.cached.accept_hit()
+        lease = state.cached_request.accept_hit()
         if tokens_to_load:
             first = state.computed_tokens // self._block_tokens
             end = kv_format.blocks_for(state.computed_tokens + tokens_to_load, self._block_tokens)
             # No block needs a pin, since vLLM keeps a load's blocks until it hears of the end.
-            transfer = self._transfers.reserve([], partial(self._on_load_ended, state))
+            transfer = self._transfers.prepare([], partial(self._on_load_ended, state))
             if self._receiver.pending_handoff(request):
                 self._receiver.take(request, transfer, block_tables, range(first, end))
             elif lease and self._connection.cache:
@@ -156,9 +156,9 @@ class SchedulerSideConnector:
                 load = partial(lease.load, block_ids, first_block=first, end_block=end)
                 self._transfers.start(transfer, load)
             else:
-                self._transfers.release(transfer)
+                self._transfers.abandon(transfer)  # This reports the load as failed.
         self._receiver.decline(request)
-        state.cached.end_lookup()
+        state.cached_request.end_lookup()
 
     def plan_step(self, scheduled_tokens: dict[str, int]) -> ConnectorMetadata:
         """Pin the blocks that the coming step fills, and return the metadata for the ranks.
@@ -168,7 +168,9 @@ class SchedulerSideConnector:
         self._adapters.poll()
         self._transfers.poll()
         stores = self._plan_stores(scheduled_tokens) if self._may_store else []
-        metadata = ConnectorMetadata(self._connection.generation, ended_loads=self._ended_loads)
+        metadata = ConnectorMetadata(
+            self._connection.attachment_generation, ended_loads=self._ended_loads
+        )
         self._ended_loads = {}
         if stores:
             metadata.step = next(self._step_numbers)
@@ -186,12 +188,13 @@ class SchedulerSideConnector:
         """Stop following a request. If it is offered, return the decode engine's parameters."""
         state = self._requests.pop(request.request_id)
         self._receiver.decline(request)
-        state.cached.finish()
-        return self._sender.offer(request, state.adapter_identity if state.cached.prompt else None)
+        state.cached_request.finish()
+        adapter_identity = state.adapter_identity if state.cached_request.prompt else None
+        return self._sender.offer(request, adapter_identity)
 
     def will_free_blocks_soon(self) -> bool:
         """Return whether a transfer that is about to end has the last reference to some block."""
-        return any(block.ref_cnt == 1 for block in self._transfers.blocks_due_soon())
+        return any(block.ref_cnt == 1 for block in self._transfers.blocks_released_soon())
 
     def has_open_transfers(self) -> bool:
         """Return whether any transfer is planned, running or waiting for a fence."""
@@ -206,9 +209,9 @@ class SchedulerSideConnector:
         self._prompts.reset()
         self._receiver.decline_all()
         for state in self._requests.values():
-            state.cached.end_lookup()
+            state.cached_request.end_lookup()
             self._assign_prompt(state)
-            state.cached.stores.restart()
+            state.cached_request.store_progress.restart()
         self._transfers.poll()
 
     def close(self) -> None:
@@ -225,34 +228,36 @@ class SchedulerSideConnector:
         self._assign_prompt(state)
         self._receiver.verify(request, adapter_identity)
         if not self._receiver.pending_handoff(request):
-            state.cached.start_lookup(request.all_token_ids)
+            state.cached_request.start_lookup(request.all_token_ids)
 
     def _assign_prompt(self, state: _RequestState) -> None:
         """Give the request its keys, unless it has KV that was computed before them."""
         if state.request.num_computed_tokens:
-            state.cached.prompt = None
+            state.cached_request.prompt = None
         else:
-            state.cached.prompt = self._prompts.for_cache(state.request, state.adapter_identity)
+            state.cached_request.prompt = self._prompts.for_cache(
+                state.request, state.adapter_identity
+            )
 
     def _on_load_ended(self, state: _RequestState, result: Any) -> None:
         """Record the end of a load or a take. A take can succeed without bringing any KV."""
         succeeded = result is not None and getattr(result, "prefilled", True)
         self._ended_loads[state.request.request_id] = succeeded
         if not succeeded:
-            state.cached.on_load_failed()
+            state.cached_request.on_load_failed()
 
     def _plan_stores(self, scheduled_tokens: dict[str, int]) -> list[Callable[[], None]]:
         """Pin the step's blocks for stores and offers. Return the functions that start stores."""
         stores = []
         for request_id, count in scheduled_tokens.items():
             state = self._requests[request_id]
-            request, cached = state.request, state.cached
-            if cached.prompt is None:
+            request, cached_request = state.request, state.cached_request
+            if cached_request.prompt is None:
                 continue
             # Speculative tokens, and tokens that have not been sampled yet, wait for a later step.
             known_tokens = min(request.num_computed_tokens + count, request.num_tokens)
             full_tokens = known_tokens - known_tokens % self._block_tokens
-            if cached.stores.is_due(full_tokens) and self._connection.cache:
+            if cached_request.store_progress.is_due(full_tokens) and self._connection.cache:
                 stores.append(self._plan_store(state, full_tokens))
             if known_tokens >= request.num_prompt_tokens:
                 self._sender.pin_blocks(request)
@@ -260,7 +265,8 @@ class SchedulerSideConnector:
 
     def _plan_store(self, state: _RequestState, tokens: int) -> Callable[[], None]:
         """Pin the unstored blocks of the first `tokens`. Return a function that stores them."""
-        request, prompt, progress = state.request, state.cached.prompt, state.cached.stores
+        request, cached_request = state.request, state.cached_request
+        prompt, progress = cached_request.prompt, cached_request.store_progress
         assert prompt is not None
         prompt.extend(request.all_token_ids[len(prompt) : tokens])
         first, end = progress.next_block, tokens // self._block_tokens
@@ -273,7 +279,7 @@ class SchedulerSideConnector:
         tables = self._kv_cache_manager.get_blocks(request.request_id).blocks
         block_ids = _block_ids(tables, first)
         blocks = [block for table in tables for block in table[first:end] if not block.is_null]
-        transfer = self._transfers.reserve(blocks, on_end)
+        transfer = self._transfers.prepare(blocks, on_end)
 
         def store_if_unchanged(adapter_identity: str | None) -> None:
             """Store the blocks, unless the adapter's files changed while they were computed."""
@@ -285,11 +291,11 @@ class SchedulerSideConnector:
                     block_ids,
                     first_block=first,
                     max_tokens=tokens,
-                    retention=state.cached.retention,
+                    retention=cached_request.retention,
                 )
                 self._transfers.start(transfer, store)
             else:
-                self._transfers.release(transfer)
+                self._transfers.abandon(transfer)
 
         return partial(self._adapters.check, adapter_of(request), store_if_unchanged)
 

@@ -9,7 +9,7 @@ from kvferry_engine.settings import EngineSettings
 
 
 class Settings(EngineSettings):
-    """The settings of every plug-in, and those that only the vLLM connector has."""
+    """The settings of every connector, and those that only the vLLM connector has."""
 
     source = "kv_connector_extra_config"
 

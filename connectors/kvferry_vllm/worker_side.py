@@ -55,10 +55,14 @@ class WorkerSideConnector:
             self._cleanup = cleanup.pop_all()
 
     def finish_step(self, metadata: ConnectorMetadata) -> WorkerMetadata | None:
-        """Start any fence that the scheduler asks for, and return what there is to report."""
-        self._attachment.request_generation(metadata.generation)
+        """Start any fence that the scheduler asks for, and return what there is to report.
+
+        The GPU may still be computing the step, and nothing here waits for it. Stores are safe only
+        because vLLM delivers this report with the step's output, which does wait for the GPU.
+        """
+        self._attachment.request_generation(metadata.attachment_generation)
         report = WorkerMetadata(metadata.step)
-        generation = self._attachment.generation
+        generation = self._attachment.attachment_generation
         if generation > self._reported_generation:
             report.generation_by_rank[self._rank] = self._reported_generation = generation
         return report if report.step or report.generation_by_rank else None

@@ -53,7 +53,9 @@ def test_a_rank_attaches_and_fences_in_spite_of_unexpected_errors(
     for generation, (owner, method) in enumerate(faults, 1):
         errors = fail_first(monkeypatch, owner, method, RuntimeError(method))
         keeper.request_generation(generation)
-        wait_until(lambda n=generation, errors=errors: not errors and keeper.generation == n)
+        wait_until(
+            lambda n=generation, errors=errors: not errors and keeper.attachment_generation == n
+        )
     assert caplog.text.count("cannot attach rank 0: too many open files") == 1
 
 
@@ -62,7 +64,7 @@ def test_a_rank_that_cannot_attach_has_nothing_to_fence(start_keeper, monkeypatc
     monkeypatch.setattr(AttachmentKeeper, "_find_group", lambda _: None)
     keeper = start_keeper()
     keeper.request_generation(1)
-    wait_until(lambda: keeper.generation == 1)
+    wait_until(lambda: keeper.attachment_generation == 1)
 
 
 def test_an_error_about_the_engines_memory_is_not_blamed_on_the_group(start_keeper, monkeypatch):

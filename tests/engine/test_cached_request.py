@@ -8,7 +8,7 @@ from kvferry_engine.cached_request import CachedRequest
 
 
 def test_incomplete_stores_are_retried_from_the_gap_and_ever_more_rarely():
-    progress = CachedRequest(mock.Mock(), 4, [], may_load=True).stores
+    progress = CachedRequest(mock.Mock(), 4, [], may_load=True).store_progress
     stores = []
     for blocks in range(1, 20):
         if progress.is_due(4 * blocks):

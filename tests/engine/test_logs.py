@@ -1,4 +1,4 @@
-"""Where the log lines of a plug-in go."""
+"""Where the log lines of a connector go."""
 
 from kvferry_engine.logs import log, use_logger
 

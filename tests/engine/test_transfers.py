@@ -11,7 +11,7 @@ from kvferry_engine.transfers import TransferTracker
 
 @pytest.fixture
 def connection():
-    return mock.Mock(generation=0)
+    return mock.Mock(attachment_generation=0)
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def tracker(connection, pinned):
 
 def start(tracker, blocks, on_end=None, **options):
     future = Future()
-    tracker.start(tracker.reserve(blocks, on_end), lambda: future, **options)
+    tracker.start(tracker.prepare(blocks, on_end), lambda: future, **options)
     return future
 
 
@@ -62,12 +62,12 @@ def test_the_blocks_of_an_unsettled_transfer_wait_for_every_rank_to_fence(
 
 
 def test_a_transfer_that_cannot_be_submitted_is_released_at_once(tracker, pinned):
-    tracker.start(tracker.reserve([1]), mock.Mock(side_effect=LimitExceeded("too many")))
+    tracker.start(tracker.prepare([1]), mock.Mock(side_effect=LimitExceeded("too many")))
     assert (pinned, len(tracker)) == (set(), 0)
 
 
 def test_only_short_transfers_that_have_started_are_worth_waiting_for(tracker):
-    tracker.reserve([1])
+    tracker.prepare([1])
     start(tracker, [2], long_lived=True)
     start(tracker, [3])
-    assert list(tracker.blocks_due_soon()) == [3]
+    assert list(tracker.blocks_released_soon()) == [3]

@@ -97,16 +97,20 @@ def survey():
     fields = [
         f"{path}.{name}".lstrip(".")
         for path, section in SECTIONS.items()
-        for name in (*section.counted, *section.covered, *section.harmless)
+        for name in (*section.hashed, *section.hashed_elsewhere, *section.ignored)
     ]
-    variables = [*known_variables.COUNTED, *known_variables.COVERED, *known_variables.HARMLESS]
+    variables = [
+        *known_variables.HASHED,
+        *known_variables.HASHED_ELSEWHERE,
+        *known_variables.IGNORED,
+    ]
     with mock.patch.dict(os.environ, clear=True):
-        defaults = {name: getattr(envs, name) for name in known_variables.COUNTED}
+        defaults = {name: getattr(envs, name) for name in known_variables.HASHED}
     return {
         "declared": sorted([*fields_under(VllmConfig), *envs.environment_variables]),
         "classified": sorted(fields + variables),
         "defaults": defaults,
-        "listed defaults": known_variables.COUNTED,
+        "listed defaults": known_variables.HASHED,
     }
 
 

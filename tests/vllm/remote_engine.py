@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kvferry_bench.vllm_engine import QUIET
+from kvferry_bench.vllm_engine import LOCAL_ENVIRONMENT
 from tests.support import wait_until
 
 MARKS = [
@@ -30,7 +30,7 @@ _OPTIONS = {
     "max_model_len": 512,
     "kv_cache_memory_bytes": 256 << 20,
 }
-_ENVIRONMENT = QUIET | {"OMP_NUM_THREADS": "2"}
+_ENVIRONMENT = LOCAL_ENVIRONMENT | {"OMP_NUM_THREADS": "2"}
 
 
 def script(name):

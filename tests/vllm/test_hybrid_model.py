@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from kvferry import Client, shared_array
-from kvferry_bench.vllm_engine import connector
+from kvferry_bench.vllm_engine import connector_config
 from kvferry_engine.local_cluster import LocalCluster
 from tests.support import Group, frozen, restart, wait_until
 from tests.vllm.remote_engine import MARKS, B, Engine, prompt, run, same, wait_idle, write_model
@@ -35,7 +35,7 @@ def service():
 @pytest.fixture(scope="module")
 def engine(tiny, service):
     options = {"model": tiny, "enable_lora": True, "max_num_batched_tokens": 100, "max_num_seqs": 4}
-    with Engine(connector(leader=service[0].address), **options) as engine:
+    with Engine(connector_config(leader=service[0].address), **options) as engine:
         yield engine
 
 
@@ -157,7 +157,7 @@ def test_new_weights_under_an_old_path_miss_and_are_then_cached(engine, service,
     weights.unlink()  # The running engine may have the old file mapped.
     write_model(tiny, seed=1)
     os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
-    with Engine(connector(leader=service[0].address), model=tiny) as retrained:
+    with Engine(connector_config(leader=service[0].address), model=tiny) as retrained:
         cold, warm = (run(retrained, tokens, params={"retention": 100}) for _ in range(2))
     assert (cold["cached"], warm["cached"], len(original)) == (0, 4 * B, weights.stat().st_size)
     assert (same(warm, cold), same(cold, before)) == (True, False)
@@ -178,7 +178,7 @@ def test_an_engine_attaches_again_after_its_group_has_taken_another_model_id(eng
 
 
 def test_only_the_blocks_that_vllms_own_cache_lacks_are_loaded(tiny):
-    tokens, config = prompt("both", 8 * B + 5), connector(host_size="16MiB")
+    tokens, config = prompt("both", 8 * B + 5), connector_config(host_size="16MiB")
     with Engine(config, model=tiny, enable_prefix_caching=True, async_scheduling=True) as engine:
         cold = run(engine, tokens)
         wait_idle(engine)
@@ -189,7 +189,10 @@ def test_only_the_blocks_that_vllms_own_cache_lacks_are_loaded(tiny):
 
 
 def test_a_reset_lasts_through_sleep_and_an_open_offer_does_not_block_preemption(tiny):
-    tokens, config = prompt("napping", 2 * B + 1), connector(host_size="16MiB", handoff_timeout=600)
+    tokens, config = (
+        prompt("napping", 2 * B + 1),
+        connector_config(host_size="16MiB", handoff_timeout=600),
+    )
     with Engine(config, model=tiny, num_gpu_blocks_override=24, max_model_len=8 * B) as engine:
         cold = run(engine, tokens, salt="apart")
         run(engine, tokens)
@@ -212,7 +215,9 @@ def test_a_reset_lasts_through_sleep_and_an_open_offer_does_not_block_preemption
 def test_speculative_tokens_are_never_stored(tiny):
     speculation = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 2}
     tokens = prompt("guessed", 7) * 5
-    with Engine(connector(host_size="16MiB"), model=tiny, speculative_config=speculation) as engine:
+    with Engine(
+        connector_config(host_size="16MiB"), model=tiny, speculative_config=speculation
+    ) as engine:
         turn = [*tokens, *run(engine, tokens, new=4 * B + 9)["tokens"], 7]
         warm, cold = run(engine, turn), run(engine, turn, salt="apart")
     assert (warm["cached"], same(warm, cold)) == (5 * B, True)
@@ -232,7 +237,7 @@ def is_daemon(pid):
 
 def test_two_ranks_start_their_own_daemons_which_end_with_them(tiny):
     environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "OMP_NUM_THREADS": "1"}
-    tokens, config = prompt("split", 8 * B), connector(host_size="16MiB")
+    tokens, config = prompt("split", 8 * B), connector_config(host_size="16MiB")
     with Engine(config, environment, model=tiny, tensor_parallel_size=2) as engine:
         daemons = daemons_under(engine.process.pid)
         assert len(daemons) == 3
@@ -253,7 +258,7 @@ def test_two_ranks_start_their_own_daemons_which_end_with_them(tiny):
 def test_what_cannot_be_served_is_refused_at_start(
     engine, service, tiny, tmp_path, config, options, words
 ):
-    config = connector(leader=service[0].address) | config
+    config = connector_config(leader=service[0].address) | config
     with (tmp_path / "log").open("w") as log, pytest.raises(ChildProcessError):
         with Engine(config, stderr=log, model=tiny, **options):
             pass

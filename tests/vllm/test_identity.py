@@ -10,7 +10,7 @@ import pytest
 from xxhash import xxh3_128_hexdigest
 
 from kvferry import Client, Format, Prompt
-from kvferry_bench.vllm_engine import connector
+from kvferry_bench.vllm_engine import connector_config
 from kvferry_engine.local_cluster import LocalCluster
 from tests.vllm.remote_engine import (
     MARKS,
@@ -26,8 +26,8 @@ from tests.vllm.remote_engine import (
 )
 
 pytestmark = MARKS
-PREFILL = json.dumps(connector(leader="127.0.0.1:1") | {"kv_role": "kv_producer"})
-DECODE = json.dumps(connector(leader="127.0.0.1:1", group="b") | {"kv_role": "kv_consumer"})
+PREFILL = json.dumps(connector_config(leader="127.0.0.1:1") | {"kv_role": "kv_producer"})
+DECODE = json.dumps(connector_config(leader="127.0.0.1:1", group="b") | {"kv_role": "kv_consumer"})
 ONLINE = "--dtype bfloat16 --quantization online --quantization-config "
 # Each case is a command line, in which a leading NAME=value sets a variable. Folders are in MODELS.
 SHARING = [
@@ -174,7 +174,7 @@ def test_weights_that_change_while_the_engine_starts_are_not_shared(identities, 
 def service():
     with LocalCluster() as cluster, Client(cluster.address) as client:
         cluster.add_group(host_size="4m")
-        yield connector(leader=cluster.address), client
+        yield connector_config(leader=cluster.address), client
 
 
 @pytest.fixture(scope="module")

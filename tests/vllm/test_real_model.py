@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from kvferry import Client
-from kvferry_bench.vllm_engine import connector
+from kvferry_bench.vllm_engine import connector_config
 from kvferry_engine.local_cluster import Daemon, LocalCluster
 from tests.support import PORT, Group, frozen, metric, restart, wait_until
 from tests.vllm.remote_engine import MARKS, B, Engine, prompt, same, wait_idle
@@ -42,7 +42,7 @@ def service(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def started(service):
-    with Engine(connector(leader=service[0].address)) as engine:
+    with Engine(connector_config(leader=service[0].address)) as engine:
         yield engine
 
 
@@ -178,7 +178,7 @@ def test_a_damaged_disk_block_is_computed_again(engine, service, case):
 
 
 def test_hits_are_shared_and_survive_restarts_of_the_engine_and_the_daemons(engine, service, case):
-    (tokens, expected), config = case(), connector(leader=service[0].address)
+    (tokens, expected), config = case(), connector_config(leader=service[0].address)
     with Engine(config) as second:
         store(second, service, tokens)
         shared = engine.generate(tokens)
@@ -203,7 +203,7 @@ def test_hits_are_shared_and_survive_restarts_of_the_engine_and_the_daemons(engi
 def test_preempted_requests_resume_with_their_kv(service, case):
     cases = {str(n): case(3 * B - 4, new=2 * B) for n in range(3)}
     small = {"num_gpu_blocks_override": 11, "max_model_len": 6 * B}
-    with Engine(connector(leader=service[0].address), **small) as engine:
+    with Engine(connector_config(leader=service[0].address), **small) as engine:
         before = service[1].state().cache.hit_blocks
         for name, (tokens, _) in cases.items():
             engine.add(name, tokens, new=2 * B)
@@ -220,7 +220,7 @@ def test_prefill_and_decode_on_two_engines(engine, service, case):
     before = Counter(group.state().handoffs)
     far = Group(group.client, cluster.add_group(group="decode", host_size="256m"), "decode")
 
-    with Engine(connector(leader=cluster.address, group="decode")) as decoder:
+    with Engine(connector_config(leader=cluster.address, group="decode")) as decoder:
         for length in (*LENGTHS, 150):
             tokens, expected = case(length)
             output = decoder.generate(tokens, params=engine.prefill(tokens))

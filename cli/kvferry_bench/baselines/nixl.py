@@ -26,7 +26,7 @@ _UCX_ENVIRONMENT = {
     "UCX_TCP_TX_SEG_SIZE": "256k",
     "UCX_TCP_RX_SEG_SIZE": "256k",
 }
-_PREFILL_WRITE_BYTES = 64 << 20
+_INITIAL_WRITE_BYTES = 64 << 20
 
 
 def is_installed() -> bool:
@@ -139,8 +139,8 @@ class NixlPosix(_NixlBaseline):
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
         os.posix_fallocate(self._file, 0, size)
         # The first write to each part of a file is slow for any program, so it is not timed.
-        for start in range(0, size, _PREFILL_WRITE_BYTES):
-            os.pwrite(self._file, self.memory[start : start + _PREFILL_WRITE_BYTES].data, start)
+        for start in range(0, size, _INITIAL_WRITE_BYTES):
+            os.pwrite(self._file, self.memory[start : start + _INITIAL_WRITE_BYTES].data, start)
         self.registrations.append(self.agent.register_memory([(0, size, self._file, "")], "FILE"))
 
     def __exit__(self, *_: object) -> None:

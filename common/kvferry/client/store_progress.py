@@ -1,7 +1,7 @@
 """Decides which of a growing sequence's blocks to store next.
 
 This is the one implementation of "store a sequence's blocks as they fill". `TrackedSequence` is a
-layer over it for programs that let kvferry keep their block tables. Engine plug-ins, whose engines
+layer over it for programs that let kvferry keep their block tables. Connectors, whose engines
 keep the tables, reach it through `kvferry_engine`.
 """
 

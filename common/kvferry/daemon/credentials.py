@@ -1,4 +1,4 @@
-"""The token-file and TLS settings, defined once for the commands and the engine plug-ins.
+"""The token-file and TLS settings, defined once for the commands and the connectors.
 
 These are plain pydantic models with no configuration of their own, so any settings class can
 inherit their fields. Their methods raise InvalidRequest for a file that cannot be used.
@@ -58,7 +58,7 @@ class Credentials(OwnCredentials):
     def client_token(self) -> str | None:
         """Return the `token` argument for a client: the token file's text, else KVFERRY_TOKEN.
 
-        An empty token counts as none. This is for engine plug-ins; the commands receive
+        An empty token counts as none. This is for connectors; the commands receive
         KVFERRY_TOKEN as a setting, and use `AccessSettings.read_token`.
         """
         token = self.read_token_file()

@@ -1,6 +1,6 @@
 """Identifies LoRA adapters by the content of their files, for use in keys.
 
-An engine may read an adapter's files again at any time without saying so. A plug-in therefore
+An engine may read an adapter's files again at any time without saying so. A connector therefore
 checks the files when a request arrives, and again before it stores or offers the request's blocks.
 Only background threads touch the files, because a large adapter or a hung file system must not
 hold up the scheduler.
@@ -32,11 +32,11 @@ IdentityCallback = Callable[[str | None], None]
 class Adapter:
     """A LoRA adapter, as one request describes it."""
 
-    # The engine's own number for the adapter, under which it keeps the loaded weights.
-    number: int
+    # The engine's own id for the adapter, under which it keeps the loaded weights.
+    id: int
     name: str
     path: Path
-    # Words for any options that change how the engine applies the files. They go into the keys.
+    # Flags that change how the engine applies the files. They go into the keys.
     options: tuple[str, ...] = ()
     # Whether this request makes the engine load the adapter again.
     reload: bool = field(default=False, compare=False)
@@ -44,7 +44,10 @@ class Adapter:
 
 @dataclass(eq=False)
 class _Check:
-    """One check of an adapter's files. It starts after every call that waits for its result."""
+    """One check of an adapter's files, which several callers may share.
+
+    It reads the files only after all those calls were made, so no caller gets a stale answer.
+    """
 
     deadline: float = field(default_factory=lambda: time.monotonic() + _CHECK_TIMEOUT_S)
     identity: str | None = None
@@ -61,7 +64,7 @@ class AdapterIdentities:
     def __init__(self) -> None:
         self._engine_started_ns = time.time_ns()
         self._thread_slots = threading.BoundedSemaphore(_MAX_THREADS)
-        # By the adapter's number, with the least recently used first.
+        # By the adapter's id, with the least recently used first.
         self._watchers: dict[int, _AdapterWatcher] = {}
         self._waiting: list[tuple[_Check, IdentityCallback]] = []
 
@@ -73,10 +76,10 @@ class AdapterIdentities:
         if adapter is None:
             callback("")
             return
-        watcher = self._watchers.pop(adapter.number, None)
+        watcher = self._watchers.pop(adapter.id, None)
         if watcher is None:
             watcher = _AdapterWatcher(adapter, self._engine_started_ns, self._thread_slots)
-        self._watchers[adapter.number] = watcher
+        self._watchers[adapter.id] = watcher
         if len(self._watchers) > _MAX_ADAPTERS:
             del self._watchers[next(iter(self._watchers))]
         self._waiting.append((watcher.request_check(adapter), callback))
@@ -96,7 +99,7 @@ class AdapterIdentities:
 
 
 class _AdapterWatcher:
-    """Checks the files behind one adapter number, on at most one thread at a time.
+    """Checks the files behind one adapter id, on at most one thread at a time.
 
     Once the files or their description have changed, the adapter has no identity from then on,
     because the engine may hold either version.
@@ -125,7 +128,7 @@ class _AdapterWatcher:
         with self._lock:
             if self._changed or not (self._has_thread or self._start_thread()):
                 return _Check(done=True)
-            # While the files hang, callers share one overdue check, and so do not wait at all.
+            # While the file system hangs, callers share one overdue check, and so do not wait.
             self._next_check = self._next_check or _Check()
             return self._next_check
 
@@ -183,7 +186,7 @@ class _AdapterWatcher:
             file_times = (changed_ns for _, changed_ns in self._file_versions)
             # The folder's own time shows whether it has been moved here since.
             if max(weights.changed_at_ns(path), *file_times) < self._engine_started_ns:
-                # A thread pool would keep the process from exiting while the files hang.
+                # A thread pool would keep the process from exiting while the file system hangs.
                 digest = weights.digest_of(path, _CONFIG_FILE, in_parallel=False)
         return digest or secrets.token_hex(16)
 

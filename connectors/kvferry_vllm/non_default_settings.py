@@ -2,7 +2,7 @@
 
 These settings become part of the engine's identity. Every field of VllmConfig and every environment
 variable that vLLM declares is compared, unless `known_fields` or `known_variables` lists it as
-harmless or as already covered. A default engine has no changed settings.
+ignored or as hashed elsewhere.
 """
 
 import dataclasses
@@ -22,26 +22,26 @@ from kvferry_vllm import known_variables
 from kvferry_vllm.known_fields import SECTIONS
 
 
-def find_changed_settings(vllm_config: Any) -> dict[str, str]:
-    """Return each changed setting's value by its name, as text that is equal in every process."""
-    changed = [*_changed_fields(vllm_config, ""), *_changed_variables()]
+def find_non_default_settings(vllm_config: Any) -> dict[str, str]:
+    """Return each non-default setting's value by name, as text that is equal in every process."""
+    found = [*_non_default_fields(vllm_config, ""), *_non_default_variables()]
     return {
         name: _describe(name, value)
-        for name, value in changed
+        for name, value in found
         if not _is_chosen_by_vllm(vllm_config, name, value)
     }
 
 
-def _changed_fields(section: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Yield the dotted name and the value of each changed field in the config section at `path`."""
+def _non_default_fields(section: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted name and value of each non-default field of the section at `path`."""
     known = SECTIONS[path]
     for field in dataclasses.fields(section):
-        if field.name in known.harmless or field.name in known.covered:
+        if field.name in known.ignored or field.name in known.hashed_elsewhere:
             continue
         name = f"{path}.{field.name}".lstrip(".")
         value = getattr(section, field.name, None)
         if name in SECTIONS and dataclasses.is_dataclass(value):
-            yield from _changed_fields(value, name)
+            yield from _non_default_fields(value, name)
         elif value != _default_of(get_field(type(section), field.name)):
             yield name, value
 
@@ -50,13 +50,13 @@ def _default_of(field: Any) -> Any:
     return field.default_factory() if callable(field.default_factory) else field.default
 
 
-def _changed_variables() -> Iterator[tuple[str, Any]]:
-    """Yield the name and the value of each changed environment variable."""
+def _non_default_variables() -> Iterator[tuple[str, Any]]:
+    """Yield the name and the value of each non-default environment variable."""
     for name, read in envs.environment_variables.items():
-        if name in known_variables.HARMLESS or name in known_variables.COVERED:
+        if name in known_variables.IGNORED or name in known_variables.HASHED_ELSEWHERE:
             continue
-        # An unclassified variable has no known default, so it counts whenever it is set.
-        default = known_variables.COUNTED.get(name, dataclasses.MISSING)
+        # An unclassified variable has no known default, so it is hashed whenever it is set.
+        default = known_variables.HASHED.get(name, dataclasses.MISSING)
         if name in os.environ and read() != default:
             yield name, read()
 
@@ -97,7 +97,7 @@ def _describe(name: str, value: Any) -> str:
 
 
 def _files_named_in(plain: Any) -> Iterator[Path]:
-    """Yield the files that a setting's value names, since their content matters as it does."""
+    """Yield the files that a setting's value names, because their contents affect KV too."""
     if isinstance(plain, tuple):
         for item in plain:
             yield from _files_named_in(item)
