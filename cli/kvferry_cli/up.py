@@ -39,7 +39,7 @@ def run(settings: UpSettings) -> None:
     if settings.tls_cert and not (settings.leader or settings.tls_ca or settings.tls):
         raise StartupError("the workers must trust the leader's certificate: give --tls-ca")
     addresses = [_worker_addresses(settings, rank) for rank in range(settings.ranks)]
-    host.check_available(settings.ranks * settings.ordinary_bytes)
+    host.check_available(settings.ranks * settings.main_memory_bytes)
     interrupt_on_signals()
     if settings.supervised:
         stop_with_parent()

@@ -12,17 +12,19 @@ from kvferry.v1.worker_pb2 import Hello
 from kvferry_leader.core.cluster.reachability import Location, Machine
 
 
-def locate_worker(hello: Hello, peer: str, announced_machine_id: str) -> Location:
+def locate_worker(hello: Hello, grpc_peer: str, announced_machine_id: str) -> Location:
     """Replace the wildcards in `hello` by addresses that others can use, and say who can.
 
-    `peer` is gRPC's name for the worker's end of the stream. Older workers announce no machine id.
+    `grpc_peer` names the worker's end of the stream. Older workers announce no machine id.
     """
-    machine = identify_machine(_origin(peer), announced_machine_id, hello.hostname)
+    machine = identify_machine(_origin(grpc_peer), announced_machine_id, hello.hostname)
     metrics, port = parse_address(hello.metrics_address), parse_address(hello.data_port.address)
-    hello.metrics_address = reachable_address(hello.metrics_address, peer)
+    hello.metrics_address = reachable_address(hello.metrics_address, grpc_peer)
     why_local_only = ""
     if port:
-        port, why_local_only = _locate_data_port(port, machine, bool(announced_machine_id))
+        # Only newer workers send a machine id, and they listen on both IP families.
+        dual_stack = bool(announced_machine_id)
+        port, why_local_only = _locate_data_port(port, machine, dual_stack)
     if hello.data_port.address:
         hello.data_port.address = str(port or "")
     return Location(
@@ -34,11 +36,11 @@ def locate_worker(hello: Hello, peer: str, announced_machine_id: str) -> Locatio
     )
 
 
-def reachable_address(announced: str, peer: str) -> str:
+def reachable_address(announced: str, grpc_peer: str) -> str:
     """Return `announced` with a wildcard replaced by the worker's IP, or "" if it is malformed."""
     if (address := parse_address(announced)) is None:
         return ""
-    if address.on_every_interface and (origin := _origin(peer)):
+    if address.on_every_interface and (origin := _origin(grpc_peer)):
         address = address._replace(host=str(origin))
     return str(address)
 
@@ -84,9 +86,9 @@ def identify_machine(
     return Machine(known_id, origin, hostname, runs_the_leader)
 
 
-def _origin(peer: str) -> IpAddress | None:
+def _origin(grpc_peer: str) -> IpAddress | None:
     """Return the IP address in gRPC's name for a peer, such as "ipv4:192.0.2.7:50000"."""
-    address = parse_address(unquote(peer).partition(":")[2])
+    address = parse_address(unquote(grpc_peer).partition(":")[2])
     return parse_ip(address.host) if address else None
 
 

@@ -60,7 +60,7 @@ class Driver:
         """Yield the time for calls into the core, and then perform their effects. Never await here.
 
         Any exception other than a KvferryError means that the core's state cannot be trusted. The
-        leader stores nothing, so ending the process is the safe way out.
+        leader keeps no durable state, so ending the process is the safe way out.
         """
         try:
             yield time.monotonic()

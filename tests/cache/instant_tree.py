@@ -23,7 +23,7 @@ class InstantTree:
         rules = HitRules(
             [encode_layer_group(layer) for layer in layers or [FullAttention()]], block_tokens=4
         )
-        self.tree, self.now = Tree(rules, [capacity], Policy()), 0.0
+        self.tree, self.now = Tree(rules, [capacity], Policy(capacity)), 0.0
         self.tree.slots.unpin(np.arange(capacity) + 1)
 
     def admit(self, names, wanted=None, retention=(), first=0, tail=None):

@@ -1,5 +1,6 @@
 """What the cache writes to disk when the disk is slow, stalled, or about to be all that is left."""
 
+import numpy as np
 import pytest
 
 from kvferry import FullAttention, SlidingWindow
@@ -161,6 +162,20 @@ def test_a_third_tier_needs_only_an_entry_in_the_list_of_tiers(monkeypatch):
     assert [copy.source.pool.name for copy in load.copies] == ["archive"]
     cache.script.finish(load)
     assert (load.error, load.result.blocks) == (None, 8)
+
+    cache.script.tell(0, disk_stalled=True)
+    assert cache.lookup(prompt) == 0
+
+
+def test_the_learned_policy_can_evict_blocks_of_any_level_that_another_policy_gave():
+    cache = ScriptedCache(script := Script(), host=8)
+    cache.store(keys_of("first", 4))
+    tree = script.core.caches.states["default"].cache.tree
+    tree.slots.policy.levels = lambda keys: np.full(len(keys), 255, np.uint8)
+    cache.store(keys_of("second", 4))
+    cache.spec.policy = pb.EVICTION_POLICY_LEARNED
+    cache.script.finish(cache.call(open=pb.Open()))
+    assert cache.store(keys_of("third", 8)).stored == 8
 
 
 def test_a_cache_with_only_a_stalled_disk_declines_stores():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvferry import FormatMismatch, SlidingWindow
+from kvferry import FormatMismatch, SlidingWindow, WorkerLost
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.validation import limits
 from kvferry_leader.core.cache.index.tree import Tree
@@ -79,6 +79,17 @@ def test_blocks_are_shared_only_within_a_sharing_domain():
         with pytest.raises(FormatMismatch, match="--sharing-domain") as raised:
             script.submit("device", [0], "device", [1], "a", name)
         assert raised.value.metadata["field"] == "sharing_domain"
+
+
+def test_a_sender_that_a_pull_could_not_reach_gives_no_remote_hits_for_a_while():
+    sender, receiver, bystander = groups(script := Script(), "abc")
+    sender.store(OLD)
+    pull = script.submit("device", [0], "device", [1], "a", "b")
+    script.finish(pull, WorkerLost("cannot connect", unreachable="a"))
+    script.wait(29)
+    assert (receiver.lookup(OLD), bystander.lookup(OLD)) == (0, 4)
+    script.wait(1)
+    assert receiver.lookup(OLD) == 4
 
 
 def test_the_ranks_of_a_group_have_one_sharing_domain():

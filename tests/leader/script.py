@@ -9,6 +9,7 @@ from kvferry.v1 import transfer_pb2, types_pb2
 from kvferry.v1.transfer_pb2 import TransferRequest, WriteRequest
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.v1.worker_pb2 import Hello, Holdings, Join, LabelPage, Notice, PoolSpec, Report
+from kvferry_leader.core.cluster.reachability import Location
 from kvferry_leader.core.effects import Disconnect, SendCommand
 from kvferry_leader.core.leader import Leader
 from kvferry_leader.core.transfers.operation import Operation
@@ -68,6 +69,7 @@ class Script:
             **more,
         )
         worker = self.core.on_connect(hello, self.now)
+        worker.location = Location(data_address=port)
         if len(labels):
             pages.append(LabelPage(pool="host", stamps=np.array(labels, np.uint64).tobytes()))
         notices = [*(Notice(labels=page) for page in pages), Notice(join=Join())]

@@ -34,7 +34,7 @@ def take(script, ids=(4, 5), places=(), group="decode", **fields):
 
 
 def finish(script, transfer, error=None):
-    serving = copy_of(transfer).peer
+    serving = copy_of(transfer).counterpart
     script.finish(transfer, error)
     script.finish(serving)
 
@@ -153,7 +153,7 @@ def test_an_id_serves_once_and_is_forgotten_in_time(script):
 
 def test_with_a_lost_receiver_the_offer_ends_and_settles_only_with_the_take(script):
     offered, taking = offer(script), take(script)
-    serving, receiver = copy_of(taking).peer, script.workers["decode", 0]
+    serving, receiver = copy_of(taking).counterpart, script.workers["decode", 0]
     script.core.on_disconnect(receiver, "was killed", script.now)
     script.finish(serving)
     assert (offered.error.reason, offered.settled) == ("WORKER_LOST", False)
@@ -188,7 +188,7 @@ def test_a_take_that_would_wait_for_its_own_offer_fails_at_once(script):
 def test_a_take_gets_the_priority_of_what_waits_for_its_offer(script):
     offer(script)
     script.submit("device", [3], "device", [0], priority=9)
-    assert [copy.priority for copy in copy_of(take(script, priority=-5)).with_peer] == [9, 9]
+    assert [copy.priority for copy in copy_of(take(script, priority=-5)).with_counterpart] == [9, 9]
 
 
 def test_a_router_is_answered_while_the_group_that_it_names_is_down(script):

@@ -51,7 +51,7 @@ def test_closing_waits_for_a_user_of_the_memory_and_refuses_later_ones(pool):
     def use(region):
         inside.set()
         may_leave.wait(30)
-        events.append(f"read {len(region.pieces(0)[0])} bytes")
+        events.append(f"read {len(region.segment_views(0)[0])} bytes")
 
     def close():
         pool.close()
@@ -75,7 +75,7 @@ def test_closing_waits_for_a_user_of_the_memory_and_refuses_later_ones(pool):
 def test_closing_unmaps_the_memory_although_its_region_is_still_held(file, path):
     pool = open_pool(file, path)
     stale = pool.region
-    stale.pieces(0)[0][:4] = b"kept"
+    stale.segment_views(0)[0][:4] = b"kept"
     assert is_mapped()
     pool.close()
     assert not is_mapped()

@@ -90,7 +90,7 @@ def _create_inventory(
     shape = settings.read_model()
     format = replace(shape.format if shape else Format(), model_id=settings.model_id)
     block_bytes = (shape or settings).block_bytes or 0
-    host.check_available(settings.ordinary_bytes)
+    host.check_available(settings.main_memory_bytes)
     if settings.gpu is not None:
         copier.gpus.open(settings.gpu)
     opened = [backend.open_storage(format, block_bytes) for backend in backends]

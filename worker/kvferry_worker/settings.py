@@ -48,9 +48,11 @@ class ModelSettings(Settings):
     ranks: int = Field(
         1, ge=1, le=limits.RANKS.maximum, description="The number of workers in the group."
     )
-    block_tokens: int = Field(16, ge=1, le=1 << 20, description="The number of tokens in a block.")
+    block_tokens: int = Field(
+        16, ge=1, le=1 << 20, description="With --model: the number of tokens in a block."
+    )
     dtype: Annotated[str, AfterValidator(_validate_dtype)] = Field(
-        "auto", description="The KV cache's data type; auto uses the model's."
+        "auto", description="With --model: the KV cache's data type; auto uses the model's."
     )
 
     def read_model(self) -> BlockShape | None:
@@ -129,7 +131,7 @@ class GroupSettings(DaemonSettings, ConnectionSettings, ModelSettings):
     )
 
     @property
-    def ordinary_bytes(self) -> int:
+    def main_memory_bytes(self) -> int:
         """The host memory that one worker's pools need. With no GPU, that includes `device`."""
         return self.host_size + (self.device_size if self.gpu is None else 0)
 

@@ -2,7 +2,7 @@
 
 from kvferry.memory import cuda
 from kvferry_bench.measurement.timing import wall_seconds
-from kvferry_worker.memory.gpu import allocate_on_gpu, lock
+from kvferry_worker.memory.gpu import allocate_on_gpu, page_lock
 from kvferry_worker.memory.host import allocate
 
 
@@ -13,7 +13,7 @@ class GpuMemcpy:
         self._gpu = gpu
         self._device = allocate_on_gpu(gpu, size)
         self._host = allocate(size)
-        lock(gpu, self._host)
+        page_lock(gpu, self._host)
         with cuda.using(gpu):
             self._stream = cuda.call("cuStreamCreate", 0)
 

@@ -24,7 +24,7 @@ def play(trace: Trace, blocks: int, policy: str) -> Iterator[int]:
     for ids in trace:
         keys = np.stack([ids, np.ones_like(ids)], axis=1)
         yield tree.match(keys, root).blocks
-        tree.slots.policy.on_lookup(keys)
+        tree.slots.policy.on_lookup(keys)  # The store that follows assigns the blocks' levels.
         stored = tree.allocate(keys, 0, np.ones((len(keys), 1), bool), 0).slots
         tree.mark_filled(stored)
         tree.slots.unpin(stored)

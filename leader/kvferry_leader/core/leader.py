@@ -7,7 +7,7 @@ from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import HandoffRequest
 from kvferry.v1.transfer_pb2 import GetStateResponse, TransferRequest
 from kvferry.v1.types_pb2 import Welcome
-from kvferry.v1.worker_pb2 import Hello, Notice
+from kvferry.v1.worker_pb2 import Hello, Notice, Report
 from kvferry_leader.core.cache.manager import CacheManager
 from kvferry_leader.core.cache.task import CacheTask
 from kvferry_leader.core.cluster.cluster import Cluster
@@ -26,9 +26,9 @@ class Leader:
     """The leader's state machine. Each public method handles one event at a given time.
 
     It owns all of the leader's state: the cluster, the transfers, the caches and the handoffs. A
-    method either raises a KvferryError and changes nothing, or appends what must be done to
-    `effects`, which the driver performs and clears. The work for one event is bounded. An event
-    that concerns thousands of copies, such as a lost worker, is finished in later ticks.
+    method appends what must be done to `effects`, which the driver performs and clears. A request
+    that is refused with a KvferryError has changed nothing. The work for one event is bounded. An
+    event that concerns thousands of copies, such as a lost worker, is finished in later ticks.
     """
 
     def __init__(self, epoch: int, heartbeat_timeout_s: float, secret: bytes) -> None:
@@ -202,8 +202,7 @@ class Leader:
         """Handle one item of a worker's message. Some come before it joins, and the rest after."""
         match worker.joined, notice.WhichOneof("kind"):
             case True, "report":
-                for pool, ids in self.transfers.on_report(worker, notice.report):
-                    self.caches.on_blocks_damaged(self.cluster.group_of(worker), pool, ids)
+                self._on_report(worker, notice.report, now)
             case True, "add_pools":
                 self._membership.add_pools(worker, notice.add_pools, now)
             case True, "drop_pool":
@@ -212,7 +211,7 @@ class Leader:
                 self._membership.begin_leaving(worker, now)
             case True, "disk_stalled":
                 worker.disk_stalled = notice.disk_stalled
-                self.caches.update_stalled_tier(self.cluster.group_of(worker))
+                self.caches.update_stalled_tiers(self.cluster.group_of(worker))
             case False, "labels":
                 worker.add_labels(notice.labels)
             case False, "stuck":
@@ -224,6 +223,12 @@ class Leader:
             case joined, kind:
                 when = "after" if joined else "before"
                 raise InvalidRequest(f"a worker may not send the notice {kind} {when} it joins")
+
+    def _on_report(self, worker: WorkerSession, report: Report, now: float) -> None:
+        for pool, ids in self.transfers.on_report(worker, report):
+            self.caches.on_blocks_damaged(self.cluster.group_of(worker), pool, ids)
+        if report.HasField("error") and (address := report.error.metadata.get("unreachable")):
+            self.cluster.on_data_port_unreachable(self.cluster.group_of(worker), address, now)
 
     def _check_epoch(self, epoch: int) -> None:
         """Refuse a request that was meant for an earlier leader. Zero means any leader."""

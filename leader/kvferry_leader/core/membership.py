@@ -122,8 +122,8 @@ class Membership:
         group = self._cluster.group_of(worker)
         group.remove_worker(worker, now)
         if worker.leaving or self.leader_is_draining:
-            self._warn_of_unwritten_blocks(group, worker)
-        self._caches.pause(group)
+            self._warn_of_blocks_not_offloaded(group, worker)
+        self._caches.stop_background_copies(group)
         self._transfers.fencing.on_worker_lost(group, worker, why, now)
 
     def tick(self, now: float) -> None:
@@ -135,6 +135,7 @@ class Membership:
                 self.remove(worker, "has left", now)
                 self._effects.append(Disconnect(worker, None))
         for group in list(self._cluster.groups.values()):
+            group.reachability.expire_failures(now)
             if not group.workers and now - group.last_worker_lost_at >= limits.ABSENCE_LIMIT_S:
                 self._remove_group(group)
 
@@ -177,9 +178,9 @@ class Membership:
         self._caches.remove(group)
         self._cluster.remove_group(group)
 
-    def _warn_of_unwritten_blocks(self, group: Group, worker: WorkerSession) -> None:
+    def _warn_of_blocks_not_offloaded(self, group: Group, worker: WorkerSession) -> None:
         """Say what a shutdown has left in host memory only, when the group's first worker goes."""
-        count = self._caches.count_unwritten(group)
+        count = self._caches.count_not_offloaded(group)
         if not count:
             return
         if not worker.leaving:

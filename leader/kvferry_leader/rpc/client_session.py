@@ -29,9 +29,9 @@ class ClientSession:
     client gives each call a number, its tag, which the answer repeats.
     """
 
-    def __init__(self, driver: Driver, pacer: Pacer, peer: str) -> None:
-        """`peer` is gRPC's name for the client's connection."""
-        self._driver, self._pacer, self._peer = driver, pacer, peer
+    def __init__(self, driver: Driver, pacer: Pacer, grpc_peer: str) -> None:
+        """`grpc_peer` is gRPC's name for the client's connection."""
+        self._driver, self._pacer, self._grpc_peer = driver, pacer, grpc_peer
         self._outbox = Outbox()
         self._unanswered = 0
         self._operations: dict[int, Operation] = {}  # These are the unanswered ones, by tag.
@@ -69,7 +69,7 @@ class ClientSession:
     async def _wait_for_room(self) -> None:
         await self._outbox.wait_until_shorter_than(_MAX_UNSENT_ANSWERS)
         await self._wait_for_unanswered_below(_MAX_UNANSWERED_CALLS)
-        await self._pacer.wait(self._peer)
+        await self._pacer.wait(self._grpc_peer)
 
     async def _wait_for_unanswered_below(self, count: int) -> None:
         while self._unanswered >= count:

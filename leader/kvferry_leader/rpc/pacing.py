@@ -30,11 +30,11 @@ class Pacer:
             asyncio.get_running_loop().call_soon(self._end_slice)
         return now < self._slice_ends_at
 
-    async def wait(self, peer: str) -> None:
-        """Return when a request that came over the connection `peer` may run."""
+    async def wait(self, grpc_peer: str) -> None:
+        """Return when a request that came over the connection `grpc_peer` may run."""
         if not self._queues and self.has_time():
             return
-        self._queues.setdefault(peer, deque()).append(may_run := asyncio.Future[None]())
+        self._queues.setdefault(grpc_peer, deque()).append(may_run := asyncio.Future[None]())
         if self._serving is None:
             self._serving = asyncio.create_task(self._serve_queues())
         await may_run
@@ -52,9 +52,9 @@ class Pacer:
         self._serving = None
 
     def _wake_next(self) -> None:
-        peer = next(iter(self._queues))
-        queue = self._queues.pop(peer)
+        grpc_peer = next(iter(self._queues))
+        queue = self._queues.pop(grpc_peer)
         if not (may_run := queue.popleft()).cancelled():
             may_run.set_result(None)
         if queue:
-            self._queues[peer] = queue
+            self._queues[grpc_peer] = queue

@@ -2,7 +2,7 @@
 
 These are the only block bytes that pass through the leader, and only a few chunks of each call are
 held at a time. A worker learns that a write is complete only after the caller has sent exactly the
-right number of bytes, so a write that breaks off never counts.
+right number of bytes, so a write that breaks off fails.
 """
 
 import asyncio
@@ -86,7 +86,7 @@ class Relays:
 
     @contextlib.contextmanager
     def open(self, request: WriteRequest | ReadRequest) -> Iterator[Relay]:
-        """Submit a write or a read. It is cancelled if it has not ended when the block is left."""
+        """Submit a write or a read. Leaving the `with` statement cancels it, if it is open."""
         limits.READS_AND_WRITES_IN_FLIGHT.check(len(self._open) + 1)
         with self._driver.event() as now:
             operation = self._driver.submit(request, now)

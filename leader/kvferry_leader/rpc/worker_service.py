@@ -1,6 +1,5 @@
 """The workers' gRPC service. proto/kvferry/v1/worker.proto says what each RPC does."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
 
@@ -15,8 +14,6 @@ from kvferry_leader.rpc.handlers import Context
 from kvferry_leader.rpc.relay import Relays
 
 log = logging.getLogger("kvferry.leader")
-
-_AVOID_UNREACHABLE_SENDER_S = 30.0
 
 
 class WorkerService:
@@ -97,20 +94,5 @@ class WorkerService:
         had_joined = worker.joined
         with self._driver.event() as now:
             self._driver.core.on_message(worker, notices, now)
-            for notice in notices if worker.joined else ():
-                if notice.report.HasField("error"):
-                    self._avoid_sender(worker, notice.report.error.metadata.get("unreachable"))
         if worker.joined and not had_joined:
             log.info("a worker joined", extra={"group": worker.group_name, "rank": worker.rank})
-
-    def _avoid_sender(self, receiver: WorkerSession, unreachable_address: str | None) -> None:
-        """For a while, promise the receiver's group no remote hits through that data port."""
-        if not unreachable_address:
-            return
-        cluster = self._driver.core.cluster
-        failed = cluster.group_of(receiver).reachability.failed_senders
-        for sender in (group.reachability for group in cluster.groups.values()):
-            if unreachable_address in sender.data_addresses and sender not in failed:
-                failed.add(sender)
-                loop = asyncio.get_running_loop()
-                loop.call_later(_AVOID_UNREACHABLE_SENDER_S, failed.discard, sender)

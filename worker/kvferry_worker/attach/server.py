@@ -148,10 +148,14 @@ class AttachServer:
                 limits.POOLS_PER_WORKER.check(engines + 1)  # This raises the limit's usual error.
             on_request()
             request = engine_memory.decode_request(message)
-            if (request.group, request.rank) != self._group_and_rank or not request.memory_id:
+            if (request.group, request.rank) != self._group_and_rank:
+                group, rank = self._group_and_rank
                 raise InvalidRequest(
-                    f"give a memory_id, and the group and rank {self._group_and_rank}"
+                    f"this socket belongs to rank {rank} of group {group}, but the request names"
+                    f" rank {request.rank} of group {request.group!r:.60}"
                 )
+            if not request.memory_id:
+                raise InvalidRequest("the request has no memory_id")
             check_name(request.pool, "pool")
             format = decode_format(request.format)
             return _OpenedPool(engine_memory.open_pool(request, files, self._copier), format)

@@ -9,7 +9,8 @@ There are two kinds of plan:
   schedule. The worker only starts it and stops it.
 
 A backend only moves bytes. The worker has checked the command and cleared the targets' labels
-beforehand, and it labels the targets and reports to the leader afterwards.
+beforehand, and it labels the targets and reports to the leader afterwards. A backend whose pool
+outlives the process must also save those labels, as memory/storage.py describes.
 """
 
 from __future__ import annotations
@@ -132,7 +133,7 @@ class Backend(ABC):
 
     @abstractmethod
     def accepts(self, copy: CopySpec) -> bool:
-        """Return whether this backend runs the copy. No two backends may accept the same one."""
+        """Return whether this backend can run the copy. The first one that accepts it runs it."""
 
     @abstractmethod
     def plan(self, copy: CopySpec) -> Plan:

@@ -8,7 +8,8 @@ from kvferry_worker.backends.relay.backend import RelayBackend
 from kvferry_worker.copy.copier import Copier
 from kvferry_worker.settings import WorkerSettings
 
-# Each copy is offered to the backends in this order, so the most frequent kind comes first.
+# The first backend that accepts a copy runs it. A backend that takes over some of another's copies
+# must therefore come before that one.
 BACKENDS: tuple[type[Backend], ...] = (
     LocalBackend,
     DiskBackend,

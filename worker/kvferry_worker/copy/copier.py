@@ -24,7 +24,7 @@ try:
 except ImportError:
     _NATIVE_KERNELS = ()
 
-# The CPU kernels that this installation can run, fastest first. --copy-path chooses one.
+# The CPU's copy routines that this installation can run, fastest first. --copy-path chooses one.
 PATHS = (*_NATIVE_KERNELS, "numpy")
 _STAGING_BYTES = 4 << 20
 _BLOCK_ZERO = np.zeros(1, ID)
@@ -34,7 +34,7 @@ class Copier:
     """Copies between regions of host or GPU memory, on the calling thread. It is thread-safe."""
 
     def __init__(self, path: str = PATHS[0], gpus: Gpus | None = None) -> None:
-        """`path` names the CPU kernel, and is one of PATHS."""
+        """`path` names the CPU copy routine, and is one of PATHS."""
         self.path = path
         self.gpus = gpus or Gpus()
         self._thread_local = threading.local()
@@ -50,9 +50,9 @@ class Copier:
         """
         return self if self.path == "numpy" else Copier("portable", self.gpus)
 
-    def region(self, buffers: Sequence[Any], layout: Layout, lockable: bool = False) -> Region:
+    def region(self, buffers: Sequence[Any], layout: Layout, page_lockable: bool = False) -> Region:
         """Return a region that this copier can use. The arguments are those of `Region`."""
-        region = Region(buffers, layout, lockable)
+        region = Region(buffers, layout, page_lockable)
         if region.gpu is not None:
             return region
         if self.path == "numpy":
@@ -63,14 +63,14 @@ class Copier:
         return region
 
     def staging_blocks(
-        self, memory: NDArray[np.uint8], block_bytes: int, lockable: bool = True
+        self, memory: NDArray[np.uint8], block_bytes: int, page_lockable: bool = True
     ) -> PoolBlocks:
         """Wrap a staging buffer as consecutive blocks, so that it can be one side of a copy.
 
-        Pass `lockable=False` for a short-lived buffer, which is not worth page-locking.
+        Pass `page_lockable=False` for a short-lived buffer, which is not worth page-locking.
         """
         blocks = len(memory) // block_bytes
-        region = self.region([memory], Layout.split(blocks, block_bytes), lockable)
+        region = self.region([memory], Layout.split(blocks, block_bytes), page_lockable)
         pool = MemoryPool("staging", POOL_KIND_HOST, region)
         return PoolBlocks(pool, np.arange(blocks, dtype=ID))
 
@@ -119,7 +119,7 @@ class Copier:
         if region is None or region.layout.block_bytes != block_bytes:
             blocks = max(_STAGING_BYTES // block_bytes, 1)
             layout = Layout.split(blocks, block_bytes)
-            region = self.region([allocate(blocks * block_bytes)], layout, lockable=True)
+            region = self.region([allocate(blocks * block_bytes)], layout, page_lockable=True)
             self._thread_local.staging = region
         return region
 

@@ -1,4 +1,4 @@
-"""Memory that a GPU can reach: the worker's allocations, engines' and page-locked host memory.
+"""Memory that a GPU can reach: GPU memory of the worker or an engine, and page-locked memory.
 
 Memory is released when its last reference is dropped, or by `release_gpu_memory`. Each release runs
 on a thread of its own, because the CUDA driver may hang.
@@ -95,9 +95,6 @@ def page_lock(ordinal: int, memory: NDArray[np.uint8]) -> None:
             cuda.call("cuMemHostRegister", address, len(memory), flags)
             _page_locked_addresses.add(address)
             _release_when_dropped(memory, partial(_page_unlock, ordinal, address, memory.base))
-
-
-lock = page_lock
 
 
 def release_gpu_memory(buffers: Sequence[GpuMemory]) -> None:

@@ -79,7 +79,7 @@ class Inventory:
     ) -> NewPools:
         """Check that `attached` can be added with this format, and return what to `add`.
 
-        Until the size of a block is known, the result also includes the worker's own pools.
+        If the inventory has no block size yet, this also builds the worker's own pools.
         Building those may wait for a disk, so do not call this on the event loop.
         """
         try:
@@ -146,8 +146,8 @@ class Inventory:
         name, memory = kind_name(kind), self._memory[kind]
         blocks = count_blocks(name, len(memory), block_bytes)
         layout = Layout.split(blocks, block_bytes, segments if kind == POOL_KIND_DEVICE else 1)
-        lockable = not isinstance(memory, GpuMemory)
-        return MemoryPool(name, kind, self._make_region([memory], layout, lockable))
+        page_lockable = not isinstance(memory, GpuMemory)
+        return MemoryPool(name, kind, self._make_region([memory], layout, page_lockable))
 
 
 def _save_in_each(

@@ -55,7 +55,10 @@ class Pool:
     def check_stamps(self, ids: Ids, expected: bytes) -> None:
         """Raise BlockEmpty unless each block has the stamp that the leader expects."""
         if not self.attached and self._stamps.take(ids).tobytes() != expected:
-            raise BlockEmpty(f"a block of pool {self.name} does not hold what was written to it")
+            raise BlockEmpty(
+                f"a source block of pool {self.name} is empty or has been overwritten: it lacks the"
+                " stamp that the leader expects"
+            )
 
     def set_stamps(self, ids: Ids, stamp: int) -> None:
         """Record that these blocks hold the write with this stamp. Zero marks them as empty."""

@@ -12,23 +12,23 @@ from kvferry_worker.memory.mappings import FileMapping
 class Region:
     """Owns buffers that are all in host memory or all on one GPU, and knows their blocks' layout.
 
-    Make one with `Copier.region`, which also prepares it for the CPU kernels.
+    Make one with `Copier.region`, which also prepares it for the CPU's copy routines.
     """
 
-    def __init__(self, buffers: Sequence[Any], layout: Layout, lockable: bool = False) -> None:
-        """`lockable` marks the worker's own long-lived arrays, which a GPU copy may page-lock."""
+    def __init__(self, buffers: Sequence[Any], layout: Layout, page_lockable: bool = False) -> None:
+        """`page_lockable` marks the worker's long-lived arrays, which a GPU copy may page-lock."""
         self.buffers = buffers
         self.layout = layout
-        self.lockable = lockable
+        self.page_lockable = page_lockable
         self.gpu = buffers[0].ordinal if isinstance(buffers[0], GpuMemory) else None
-        self.cpu_handle: Any = None  # The copier keeps its kernel's form of the region here.
+        self.cpu_handle: Any = None  # The copier keeps its copy routine's form of the region here.
 
     def close(self) -> None:
         """Release the buffers now, even if this object is still referenced. No copy may run."""
         buffers, self.buffers, self.cpu_handle = self.buffers, (), None
         release_buffers(buffers)
 
-    def pieces(self, block: int) -> list[memoryview]:
+    def segment_views(self, block: int) -> list[memoryview]:
         """Return a view of each segment of one block. The region must be in host memory."""
         return [
             memoryview(self.buffers[buffer])[offset + block * stride :][:length]

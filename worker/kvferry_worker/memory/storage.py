@@ -1,8 +1,8 @@
 """What a backend implements to give the worker a pool outside memory, such as on a disk.
 
 Storage differs from memory in two ways. Its blocks outlive the process, so it also records their
-format and the group metadata. And any call to it may hang, so the event loop never makes one and
-never waits indefinitely for one.
+format and the group metadata. And its I/O may hang, so the methods that the event loop calls must
+do none.
 """
 
 from abc import ABC, abstractmethod
@@ -14,10 +14,18 @@ from kvferry.validation.ids import Ids
 from kvferry_worker.memory.pools import Pool, PoolBlocks
 
 
-class StoragePool(Pool):
+class StoragePool(Pool, ABC):
     """A pool whose blocks are read and written with blocking calls, on any thread but the loop's.
 
-    Other backends use these methods to reach the blocks without knowing the kind of storage.
+    Other backends use these methods to reach the blocks without knowing the kind of storage. A
+    subclass keeps the saved labels true, whenever the process may be killed:
+
+    - When it is created, it loads the saved labels into `_stamps` and `block_metadata`.
+    - It overrides `clear_stamps`, so that a block's saved label is erased before the block is
+      overwritten. Otherwise a crash could leave an old label on new bytes.
+    - It saves a new label only in `commit`, which `plan_whole_blocks` calls after the last chunk.
+    - If it finds a block damaged, it clears that block's stamp and raises. The worker then reports
+      the block to the leader.
     """
 
     @abstractmethod

@@ -133,7 +133,7 @@ class _Config:
         self.whole = document
         while True:
             self.family = str(document.get("model_type") or self.family)
-            # Engines load the outermost dtype, except that they run a float32 model in 16 bits.
+            # The outermost dtype counts. If that is float32, a nested section's is preferred.
             if self.dtype in (None, "float32"):
                 self.dtype = document.get("dtype") or document.get("torch_dtype") or self.dtype
             inner = [key for key in _NESTED if isinstance(document.get(key), dict)]
@@ -224,8 +224,8 @@ def _check_supported(config: _Config) -> None:
 
 def _unsupported(name: str, feature: str) -> ValueError:
     return ValueError(
-        f"{printable(name):.200} shows {feature}, whose size cannot be computed from a config;"
-        f" {_CURE}"
+        f"{printable(name):.200} means that the model has {feature}, whose size cannot be"
+        f" computed from a config; {_CURE}"
     )
 
 
@@ -262,7 +262,7 @@ def _uses_latent(config: _Config) -> bool:
 
 
 def _default_dtype(config: _Config) -> str:
-    """Return the dtype that an engine gives the cache unless it is told otherwise."""
+    """Return the cache's dtype according to the config, for use when --dtype is auto."""
     names = "quantization_config", "compression_config"
     quantization = [section.get(name) for section in (config.whole, config.keys) for name in names]
     for entry in config_keys.active_entries(quantization, ()):

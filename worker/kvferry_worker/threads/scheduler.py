@@ -25,7 +25,7 @@ _THREAD_IDLE_TIMEOUT_S = 60
 class Job:
     """A range of bytes that a scheduler processes in chunks, and the progress so far.
 
-    `run_chunk(start, length)` may run on several threads at once. `on_stopped` is called exactly
+    `run_chunk(start, length)` may run on several threads at once. `on_ended` is called exactly
     once, when the job has finished or failed and none of its chunks is running. It is called with
     the scheduler's lock held, on any thread.
     """
@@ -35,18 +35,18 @@ class Job:
     chunk_bytes: int
     priority: int  # A higher number runs first.
     deadline: float  # This is on the clock of `time.monotonic`.
-    on_stopped: Callable[["Job"], object]
+    on_ended: Callable[["Job"], object]
     error: KvferryError | None = None
     done_bytes: int = 0
     started_bytes: int = 0
     running_chunks: int = 0
 
     def end(self) -> None:
-        """Call `on_stopped`. Only the scheduler calls this."""
+        """Call `on_ended`. Only the scheduler calls this."""
         # The callback may keep memory alive, or refer back to this job and so form a cycle.
         del self.run_chunk
         try:
-            self.on_stopped(self)
+            self.on_ended(self)
         except Exception:  # A thread that died here would leave the other jobs waiting.
             log.exception("the end of a job could not be reported")
 

@@ -89,7 +89,7 @@ class _ScheduledCopy:
                 close()
             on_done(error, moved_bytes)
 
-        def on_stopped(job: Job) -> None:
+        def on_ended(job: Job) -> None:
             loop.call_soon_threadsafe(close_and_report, job.error, job.done_bytes)
 
         self._scheduler = scheduler
@@ -100,7 +100,7 @@ class _ScheduledCopy:
             plan.chunk_bytes,
             copy.priority,
             copy.deadline,
-            on_stopped,
+            on_ended,
         )
         scheduler.submit(self._job)
 

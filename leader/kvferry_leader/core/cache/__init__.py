@@ -20,6 +20,6 @@ the cache: they copy blocks and keep their labels, from which a new leader rebui
     index/             which keys are in which slots, and how long a hit is
     eviction/          which slots are free or pinned, and which is evicted next
 
-All that is kept for each block is in numpy arrays, so that neither the garbage collector nor a
+All that is kept for a full block is in numpy arrays, so that neither the garbage collector nor a
 growing dict ever pauses the leader. Row 0 of each array stands for "none".
 """

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvferry.errors import Cancelled
 from kvferry.v1 import cache_pb2 as pb
+from kvferry.v1.types_pb2 import POOL_KIND_HOST
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cache.config import CacheConfig
 from kvferry_leader.core.cache.eviction.policy import Policy
@@ -66,7 +67,8 @@ class Cache:
         self._open_stores: dict[Operation, None] = {}
         self._flushing = False
 
-        def cached_in_other_groups(keys: Keys) -> Presence:  # It must not refer to `self`.
+        # This must not refer to `self`, or the cache would be in a reference cycle.
+        def cached_in_other_groups(keys: Keys) -> Presence:
             return cached_in_any(find_remotes(source), source, keys)
 
         first, *slower = tiers
@@ -80,7 +82,7 @@ class Cache:
         self._tier_copiers = [*self._onboarders, *self._offloaders]
         tree.slots.on_freed, tree.on_emptied = self._empty_blocks, self._dequeue
         self.configure(policy, config.spec.spare_disk)
-        self.update_stalled_tier()
+        self.update_stalled_tiers()
 
     # Requests. Each returns an operation for the leader to start.
 
@@ -114,6 +116,7 @@ class Cache:
         if gets_lease:
             result.lease = self._transfers.new_stamp()
             self.leases.add(result.lease, Lease(hit, slots, request.lease_s, now, remote_parts))
+            # A repeated lookup counts a hit only on its partial block, which is the last row.
             tree.count_hits(slots if is_counted else hit.grid[hit.blocks :].ravel())
         if len(slots):  # A hit may make a block worth offloading that was passed over before.
             self._enqueue_offloads(keys, hit.grid)
@@ -162,10 +165,13 @@ class Cache:
         for offloader in self._offloaders:
             offloader.min_hits = int(spare_disk)
 
-    def update_stalled_tier(self) -> None:
-        """Do without the disk tier for as long as some rank's disk does not answer."""
-        disk = next((tier.number for tier in self.tiers if tier.pool.name == "disk"), None)
-        self.tree.stalled_tier = disk if self._group.disk_stalled else None
+    def update_stalled_tiers(self) -> None:
+        """Do without the tiers in storage for as long as some rank's storage does not answer.
+
+        A worker does not say which storage has stalled, so only host memory is trusted meanwhile.
+        """
+        in_storage = [tier.number for tier in self.tiers if tier.pool.kind != POOL_KIND_HOST]
+        self.tree.stalled_tiers = in_storage if self._group.disk_stalled else []
 
     def on_blocks_damaged(self, pool: Pool, ids: Index) -> None:
         for tier in self.tiers:
@@ -177,7 +183,7 @@ class Cache:
         self.restorer.read_page(now)
         if self.restorer.done:
             for offloader in self._offloaders:
-                offloader.enqueue_all_by_value()
+                offloader.enqueue_all_best_first()
 
     def tick(self, now: float) -> None:
         self.restorer.unpin_finished_copies()
@@ -186,7 +192,7 @@ class Cache:
         for copier in self._tier_copiers:
             copier.advance(now)
 
-    def pause(self) -> None:
+    def stop_background_copies(self) -> None:
         """Start no more background copies, because the group has lost a worker."""
         for copier in self._tier_copiers:
             copier.stopped = True
@@ -199,7 +205,7 @@ class Cache:
         for onboarder in self._onboarders:
             onboarder.stopped = True
         for offloader in self._running_offloaders():
-            offloader.enqueue_all_by_value()
+            offloader.enqueue_all_best_first()
             offloader.advance(now)
 
     @property
@@ -207,19 +213,19 @@ class Cache:
         """Whether blocks are being offloaded, or will be once the index has been restored."""
         return any(len(each) or not self.restorer.done for each in self._running_offloaders())
 
-    def count_unwritten(self) -> int:
+    def count_not_offloaded(self) -> int:
         """Count the blocks that have yet to be offloaded."""
-        return sum(offloader.count_unwritten() for offloader in self._running_offloaders())
+        return sum(offloader.count_not_offloaded() for offloader in self._running_offloaders())
 
     def close(self) -> None:
-        """Stop everything except the loads under way, and leave the pools to the next cache."""
+        """Cancel the stores and end the leases. Loads and background copies under way go on."""
         self.tree.slots.on_freed = self.tree.on_emptied = lambda _: None
         self.source.closed = True
         self.restorer.close()
         self.leases.release_all()  # They may pin slots in other groups' caches.
         for tier, evicted in zip(self.tiers, self.tree.slots.evicted, strict=True):
             self._counters[f"evicted_from_{tier.pool.name}"] += evicted
-        self.pause()
+        self.stop_background_copies()
         for store in self._open_stores:
             self._transfers.stop(store, Cancelled("the cache was reset"))
 

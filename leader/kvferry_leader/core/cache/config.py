@@ -4,7 +4,7 @@ The protocol calls it `Charter`. It has:
 
 - `spec`: what callers opened the cache with, such as the block size and the layer groups.
 - `generation`: a number that is also written into each block's metadata. A reset draws a new one,
-  so once every rank has the new config, no older block counts, whatever is killed afterwards.
+  so once every rank has the new config, older blocks are ignored even if a crash leaves them.
 - `serial`: a count that rises with each reset. It tells which of two configs is the later.
 - `stored_since`: when the cache was reset. Other groups' blocks from before then are not used.
 """

@@ -53,7 +53,7 @@ class Load(CacheTask):
     @property
     def max_copies(self) -> int:
         """The most copies that the load can need. A copy from another group counts twice."""
-        copies = 1  # This one is for the blocks that have been lost.
+        copies = 1  # This one is for the blocks that are no longer available.
         for source in self._slots_by_source:
             of_source = sum(tier.kind.copies_per_load for tier in source.tiers)
             copies += of_source if source is self._local else 2 * of_source
@@ -63,13 +63,14 @@ class Load(CacheTask):
         """Pin the slots to be read, and return the operation that copies them into `pool`."""
         for source, slots in self._slots_by_source.items():
             self._target_rows.update(self._copies_from(source, slots, pool))
-        lost = np.flatnonzero(np.bitwise_or.reduce(list(self._slots_by_source.values())) == 0)
-        if len(lost):
+        # A leased block is gone if it was found damaged, or if its remote group has failed.
+        gone = np.flatnonzero(np.bitwise_or.reduce(list(self._slots_by_source.values())) == 0)
+        if len(gone):
             # This copy fails without running. Like any failed copy, it empties its targets.
-            copy = Copy(self._local.group, None, PoolBlocks(pool, self._targets.ids[lost]))
-            position = self._targets.positions[lost[0]]
-            copy.error = BlockEmpty(f"the block at position {position} has been lost")
-            self._target_rows[copy] = lost
+            copy = Copy(self._local.group, None, PoolBlocks(pool, self._targets.ids[gone]))
+            position = self._targets.positions[gone[0]]
+            copy.error = BlockEmpty(f"the block at position {position} is no longer available")
+            self._target_rows[copy] = gone
         return Operation(list(self._target_rows), options, context=self)
 
     def on_operation_ended(self, operation: Operation, now: float) -> None:
@@ -112,7 +113,7 @@ class Load(CacheTask):
                 read, target = slots[rows], PoolBlocks(pool, self._targets.ids[rows])
                 copy = make_copy(self._local.group, tier.blocks(read), target, source.group)
                 source.tree.slots.pin(read)
-                copy.reader.context = _PinnedSlots(source.tree.slots, read)
+                copy.source_side.context = _PinnedSlots(source.tree.slots, read)
                 yield copy, rows
 
 

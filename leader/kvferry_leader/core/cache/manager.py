@@ -34,7 +34,7 @@ from kvferry_leader.core.transfers.operation import Operation, Options
 # These are the fields of `CacheState` that count blocks.
 _COUNTERS = [f"{n}_blocks" for n in ("asked", "hit", "borrowed", "stored", "skipped", "declined")]
 _CACHES_RESTORED_PER_TICK = 4
-# After a reset, a remote block is a hit only if one of this many latest leaders stored it.
+# After a reset, a remote block is a hit only if it was stored under one of this many last leaders.
 _MAX_EPOCHS_SINCE_RESET = 32
 
 
@@ -99,7 +99,7 @@ class CacheManager:
             case "load" if cache:
                 return cache.load(request.load, options, now)
             case "load":
-                raise LeaseEnded("the lease has ended with a restart; look the prompt up again")
+                raise LeaseEnded("the lease was lost in a restart; look the prompt up again")
             case _:  # It is an open or a reset.
                 cache = cache or self._open_empty(group, spec, now, reset=reset)
                 return self._finish_open(group, cache, spec, options)
@@ -111,7 +111,8 @@ class CacheManager:
         state = self.states.get(group.name)
         configs = ([state.config] if state else []) + reported_configs(group)
         if state and state.reset_by_this_leader:
-            # A disk that was not mounted then must not undo the reset, under any leader.
+            # A disk that was unmounted during the reset still has the old config. The serial is
+            # raised above that config's, so that later leaders choose this one.
             others = [c.serial for c in configs if c.generation != state.config.generation]
             state.config.serial = max(state.config.serial, max(others, default=0) + 1)
             self._rebuild(group, state.config, now)
@@ -123,15 +124,15 @@ class CacheManager:
         if cache := self._cache_of(group):
             cache.on_blocks_damaged(pool, ids)
 
-    def update_stalled_tier(self, group: Group) -> None:
-        """Stop or resume using the group's disks, after a worker has reported on its own."""
+    def update_stalled_tiers(self, group: Group) -> None:
+        """Stop or resume using the group's disks, when one has stalled or recovered."""
         if cache := self._cache_of(group):
-            cache.update_stalled_tier()
+            cache.update_stalled_tiers()
 
-    def pause(self, group: Group) -> None:
+    def stop_background_copies(self, group: Group) -> None:
         """Stop the background copies of a group that has lost a worker."""
         if cache := self._cache_of(group):
-            cache.pause()
+            cache.stop_background_copies()
 
     def flush(self, group: Group, now: float) -> None:
         """Start offloading all of the group's blocks, since its workers are shutting down."""
@@ -142,9 +143,9 @@ class CacheManager:
         cache = self._cache_of(group)
         return cache is not None and cache.is_offloading
 
-    def count_unwritten(self, group: Group) -> int:
+    def count_not_offloaded(self, group: Group) -> int:
         cache = self._cache_of(group)
-        return cache.count_unwritten() if cache else 0
+        return cache.count_not_offloaded() if cache else 0
 
     def remove(self, group: Group) -> None:
         state = self.states.pop(group.name, None)

@@ -19,8 +19,10 @@ from kvferry_leader.core.cache.tiers import Tier
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.transfers.manager import TransferManager
 
-_MAX_BLOCKS_RANKED = 1 << 18  # Ranking more would hold up the leader. They go by position instead.
-_MAX_DOUBLINGS = 17  # These span the longest prompt. Keys that form a loop would never end.
+# More blocks than this are ordered by their position alone, since ranking would block the leader.
+_MAX_BLOCKS_RANKED = 1 << 18
+# 2**17 blocks exceed the longest prompt. The bound also ends the loop if keys form a cycle.
+_MAX_DOUBLINGS = 17
 
 
 class Offloader(TierCopier):
@@ -57,7 +59,7 @@ class Offloader(TierCopier):
         super().dequeue(slots)
         self._parent_keys[slots[slots < len(self._parent_keys)]] = 0
 
-    def enqueue_all_by_value(self) -> None:
+    def enqueue_all_best_first(self) -> None:
         """Queue every block that the target lacks, beginning with those that would be evicted last.
 
         If the target cannot hold them all, the rest are left out, since they would evict the best.
@@ -68,20 +70,20 @@ class Offloader(TierCopier):
             slots = self._needing_copy(slots)
         positions = self._source.metadata(slots)["position"]
         if len(slots) <= _MAX_BLOCKS_RANKED:
-            order = np.lexsort((positions, -self._values(slots)))
+            order = np.lexsort((positions, -self._keep_ranks(slots)))
         else:
             order = positions.argsort(kind="stable")
         self.enqueue(slots[order[: self._target.capacity]])
 
-    def count_unwritten(self) -> int:
+    def count_not_offloaded(self) -> int:
         """Count the blocks that should be in the target tier, and are only in the source."""
         tree = self._tree
         slots = tree.occupied(self._source.number)
         slots = slots[tree.filled[slots] & (tree.hits[slots] >= self.min_hits)]
-        return int(np.count_nonzero(~tree.filled[tree.copies_of(slots, self._target.number)]))
+        return int(np.count_nonzero(~tree.filled[tree.slots_in_tier(slots, self._target.number)]))
 
-    def _values(self, slots: Index) -> Index:
-        """Rank the slots. A block is worth as much as the best of the blocks that follow it."""
+    def _keep_ranks(self, slots: Index) -> Index:
+        """Rank the slots by how long they would be kept. A block ranks with its best successor."""
         nodes, node_of_slot = np.unique(self._tree.nodes_of(slots), return_inverse=True)
         values = np.zeros(len(nodes), np.intp)
         np.maximum.at(values, node_of_slot, self._tree.slots.eviction_positions(slots))

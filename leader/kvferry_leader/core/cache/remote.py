@@ -34,15 +34,15 @@ class CacheSource:
     stored_since: dict[int, int]
     closed: bool = False  # The cache has been reset or rebuilt, so its slots may hold anything.
 
-    def can_serve(self, reader: "CacheSource") -> bool:
+    def can_serve(self, receiver: "CacheSource") -> bool:
         """Whether another group may be promised blocks from this cache."""
-        same_rules = self.tree.rules.signature == reader.tree.rules.signature
-        return same_rules and not self.closed and reader.group.can_pull_from(self.group)
+        same_rules = self.tree.rules.signature == receiver.tree.rules.signature
+        return same_rules and not self.closed and receiver.group.can_pull_from(self.group)
 
-    def find_for(self, reader: "CacheSource", keys: Keys) -> SlotGrid:
-        """Return the slots of these full blocks, except those stored before `reader` was reset."""
+    def find_for(self, receiver: "CacheSource", keys: Keys) -> SlotGrid:
+        """Return these full blocks' slots, except those stored before `receiver` was reset."""
         grid = self.tree.find_full_blocks(keys)
-        if not (reader.stored_since and grid.any()):
+        if not (receiver.stored_since and grid.any()):
             return grid
         for tier in self.tiers:
             slots = grid[:, :, tier.number]
@@ -50,7 +50,7 @@ class CacheSource:
             metadata = tier.metadata(slots[found].astype(np.intp))
             epochs, stamps = block_metadata.store_times(metadata).T
             after_reset = np.zeros(len(stamps), bool)
-            for epoch, first_stamp in reader.stored_since.items():
+            for epoch, first_stamp in receiver.stored_since.items():
                 after_reset |= (epochs == np.uint64(epoch)) & (stamps >= np.uint64(first_stamp))
             slots[found] *= after_reset
         return grid
@@ -97,11 +97,11 @@ def extend_hit(
     return Hit(blocks, 0, own[:blocks] * needed[:, :, None], hints), parts
 
 
-def cached_in_any(remotes: Iterable[CacheSource], reader: CacheSource, keys: Keys) -> Presence:
-    """Tell which of these blocks some other group could serve to `reader`."""
-    present = np.zeros((len(keys), reader.tree.rules.layer_group_count), bool)
+def cached_in_any(remotes: Iterable[CacheSource], receiver: CacheSource, keys: Keys) -> Presence:
+    """Tell which of these blocks some other group could serve to `receiver`."""
+    present = np.zeros((len(keys), receiver.tree.rules.layer_group_count), bool)
     for source in remotes:
-        present |= in_any_tier(source.find_for(reader, keys))
+        present |= in_any_tier(source.find_for(receiver, keys))
     return present
 
 
@@ -121,7 +121,7 @@ def locate(keys: Keys, sources: Sequence[CacheSource]) -> pb.CacheResult:
     return result
 
 
-def _search(reader: CacheSource, keys: Keys, remotes: Sequence[CacheSource]) -> list[HitPart]:
+def _search(receiver: CacheSource, keys: Keys, remotes: Sequence[CacheSource]) -> list[HitPart]:
     """Return what other groups have of these blocks, up to a hole that no hit can go past.
 
     The grids all have one length. Groups that have nothing are left out.
@@ -130,14 +130,14 @@ def _search(reader: CacheSource, keys: Keys, remotes: Sequence[CacheSource]) -> 
     searched = 0
     for page in _pages(keys, remotes):
         for source, grids in zip(remotes, found, strict=True):
-            grids.append(source.find_for(reader, page))
+            grids.append(source.find_for(receiver, page))
         searched += len(page)
         if searched == len(keys):
             break
-        present = in_any_tier(reader.tree.find_full_blocks(page))
+        present = in_any_tier(receiver.tree.find_full_blocks(page))
         for grids in found:
             present |= in_any_tier(grids[-1])
-        if not reader.tree.rules.can_continue_past(present).all():
+        if not receiver.tree.rules.can_continue_past(present).all():
             break
     return [
         HitPart(source, np.concatenate(grids))

@@ -121,7 +121,7 @@ def read_block_tables(
 
 
 def _read_key(data: bytes) -> Keys:
-    """Return one key as an array of one row. No bytes stand for a key of zeros."""
+    """Return one key as an array of one row. An empty field means the all-zero key."""
     if len(data) not in (0, KEY_BYTES):
         raise InvalidRequest(f"a key has {KEY_BYTES} bytes, and this one has {len(data)}")
     return np.frombuffer(data or bytes(KEY_BYTES), "<u8").reshape(1, 2)

@@ -74,9 +74,10 @@ class Restorer:
             for first in range(tier.first_slot, end, _SLOTS_PER_PAGE):
                 page = np.arange(first, min(first + _SLOTS_PER_PAGE, end))
                 self._prefault(page)
-                valid = self._hold_valid_blocks(tier, page)
+                valid = self._valid_block_mask(tier, page)
                 self._hand_to_cache(page[~valid])
                 slots = page[valid]
+                # There are two buckets for each doubling of the position.
                 depths = np.log2(tier.metadata(slots)["position"] + 1.0) // 0.5
                 for depth in set(depths.tolist()):
                     by_depth.setdefault(depth, []).append((tier, slots[depths == depth]))
@@ -85,12 +86,12 @@ class Restorer:
             for tier, slots in by_depth.pop(depth):
                 slots = slots[tier.metadata(slots)["position"].argsort()]
                 # A read may have found damage since the first pass.
-                kept = slots[self._hold_valid_blocks(tier, slots)]
+                kept = slots[self._valid_block_mask(tier, slots)]
                 self._tree.restore(kept, tier.metadata(kept), self._now)
                 self._hand_to_cache(slots)
                 yield len(slots) + _SLOTS_PER_PAGE // 64  # Even a small step has a fixed cost.
 
-    def _hold_valid_blocks(self, tier: Tier, slots: Index) -> NDArray[np.bool_]:
+    def _valid_block_mask(self, tier: Tier, slots: Index) -> NDArray[np.bool_]:
         """Tell which slots hold a whole block of this cache, with metadata that can be believed."""
         metadata = tier.metadata(slots)
         valid: NDArray[np.bool_] = tier.pool.stamps[tier.ids(slots)] != 0
@@ -119,7 +120,7 @@ class Restorer:
                     self._being_written[slots] |= blocks is copy.target
 
     def _reuse_unconfirmed_blocks_last(self) -> None:
-        """Overwrite those free slots last whose blocks come back if a rank's disk does."""
+        """Reuse last the free slots whose blocks would be valid if a missing disk came back."""
         for tier, free in zip(self._tiers, self._tree.slots.free, strict=True):
             if tier.pool.unconfirmed and len(ids := np.flatnonzero(tier.pool.unconfirmed.stamps)):
                 free.move_to_back(tier.slots(ids))

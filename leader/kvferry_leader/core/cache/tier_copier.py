@@ -1,4 +1,4 @@
-"""Copies blocks from one tier to another in the background, behind all that callers wait for."""
+"""Copies blocks from one tier to another in the background, at the lowest priority."""
 
 from dataclasses import dataclass
 
@@ -65,7 +65,7 @@ class Backlog:
 class TierCopier:
     """Owns the backlog of blocks to copy from one tier to another, and copies it in batches.
 
-    It onboards blocks as it is, and `Offloader` extends it to offload them. A block in the backlog
+    This class does onboarding, and its subclass `Offloader` does offloading. A block in the backlog
     is not pinned, so it simply leaves the backlog if it is evicted before it is copied.
     """
 
@@ -99,7 +99,7 @@ class TierCopier:
     def advance(self, now: float) -> None:
         """Start copies from the front of the backlog, as far as there is room for them."""
         for _ in range(_BATCHES_PER_CALL):
-            paused = self.stopped or self._tree.stalled_tier is not None
+            paused = self.stopped or self._tree.stalled_tiers
             if paused or not self._backlog or self._copies_in_flight >= _MAX_COPIES_IN_FLIGHT:
                 return
             try:
@@ -132,7 +132,7 @@ class TierCopier:
 
     def _start_copy(self, sources: Index, now: float) -> None:
         slots = self._tree.slots
-        targets = self._tree.allocate_copies(sources, self._target.number, now)
+        targets = self._tree.allocate_in_tier(sources, self._target.number, now)
         if not len(targets):
             return
         sources = sources[: len(targets)]

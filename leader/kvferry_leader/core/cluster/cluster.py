@@ -35,6 +35,12 @@ class Cluster:
         self.groups[group.name] = group
         return group
 
+    def on_data_port_unreachable(self, receiver: Group, address: str, now: float) -> None:
+        """For a while, promise `receiver` no remote hits from the group that has this data port."""
+        for sender in self.groups.values():
+            if address in sender.reachability.data_addresses:
+                receiver.reachability.mark_failed(sender.reachability, now)
+
     def remove_group(self, group: Group) -> None:
         del self.groups[group.name]
         for other in self.groups.values():

@@ -2,16 +2,19 @@
 
 Each rank pulls from the same rank of the sender, so only those pairs matter. Some problems follow
 from the addresses, such as a loopback port on another machine, and such a transfer is refused.
-Others show only when a pull fails. After that the cache promises no remote hits from that sender.
+Others show only when a pull fails. For a while after that, the cache takes no remote hits from
+that sender.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from kvferry.types.addresses import IpAddress
+
+_AVOID_FAILED_SENDER_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -75,8 +78,17 @@ class Reachability:
         self._locations = locations
         self._reasons: WeakKeyDictionary[Reachability, str] = WeakKeyDictionary()
         self.data_addresses = {location.data_address for location in locations.values()}
-        # These are the senders that a worker of this group has lately failed to connect to.
-        self.failed_senders: WeakSet[Reachability] = WeakSet()
+        # These are the senders that a worker of this group has lately failed to connect to, each
+        # with the time until which it is avoided.
+        self.failed_senders: WeakKeyDictionary[Reachability, float] = WeakKeyDictionary()
+
+    def mark_failed(self, sender: Reachability, now: float) -> None:
+        self.failed_senders.setdefault(sender, now + _AVOID_FAILED_SENDER_S)
+
+    def expire_failures(self, now: float) -> None:
+        if self.failed_senders:
+            for sender in [sender for sender, until in self.failed_senders.items() if until <= now]:
+                del self.failed_senders[sender]
 
     def why_unreachable(self, sender: Reachability) -> str:
         """Return why some rank of this group cannot reach that rank of `sender`, or ""."""

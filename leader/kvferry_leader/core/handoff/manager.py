@@ -1,7 +1,7 @@
 """Pairs each offer with its take, whichever of the two calls arrives first.
 
-An offer starts as a held read of the offered blocks. That read never runs. It only claims the
-blocks, so that later writes wait. A take starts as a held write of its target blocks, with no
+An offer starts as a held copy that has only a source. It never runs, and only claims the blocks
+for reading, so that later writes wait. A take starts as a held copy that has only a target, and no
 source yet. When both are there, the take's copy gets the offered blocks as its source and inherits
 the offer's claim and deadline. From then on both operations wait for that one copy, so an offer
 ends, and settles, only when nothing reads its blocks any more.
@@ -140,7 +140,7 @@ class HandoffManager:
         """Add the group's handoffs to a state that has its copies counted already."""
         if counts := self._counts.get(group):
             state.offers = counts.waiting_offers
-            state.waiting -= counts.waiting_offers  # An offer's held read is no waiting transfer.
+            state.waiting -= counts.waiting_offers  # An offer's held copy is no waiting transfer.
             state.handoffs.update(counts.outcomes)
 
     def _admit_offer(self, request: HandoffRequest, handoff: Handoff) -> Operation:

@@ -37,7 +37,7 @@ def admit(
     """
     source = None if isinstance(request, WriteRequest) else request.source
     target = None if isinstance(request, ReadRequest) else request.target
-    # A write or a read names only one end, and the caller's end counts as the same.
+    # A write or a read names only one end, so that end is used for both.
     from_blocks, to_blocks = source or target, target or source
     assert from_blocks is not None
     assert to_blocks is not None
@@ -52,7 +52,7 @@ def admit(
             group.check_can_pull_from(sender)
         if writes:
             check_writable(writes, reads)
-        # This comes before `make_copy`, since a refused pair of peers would keep each other alive.
+        # This comes first because two linked copies form a reference cycle, which would leak.
         ids = (len(reads.ids) if reads else 0) + (len(writes.ids) if writes else 0)
         check_room(1 if sender is group else 2, ids)
         operation.copies = (make_copy(group, reads, writes, sender),)

@@ -25,7 +25,7 @@ from kvferry_leader.core.transfers.dependencies import Claim
 class CopyState(IntEnum):
     """How far a copy has got. A copy only ever moves to a greater state."""
 
-    HELD = 0  # It keeps its place among the dependencies, but may not start yet.
+    HELD = 0  # It has its claims, but waits for its caller or for the other half of a handoff.
     WAITING = 1  # It starts as soon as the copies that it depends on have finished.
     RUNNING = 2  # Every rank has been sent the copy command.
     STOPPING = 3  # The workers have been told to stop, and have a limited time to do so.
@@ -82,9 +82,9 @@ class Copy:
     `source` is None for a write, whose bytes come from the caller, and `target` is None for a read.
     Each also becomes None when the copy releases its claim on those blocks.
 
-    A transfer between two groups is a pair of copies, each the other's `peer`. The receiver's has
-    the target, and is the one that the caller waits for. The sender's has the source, and only lets
-    the receiver pull. The two start together, and if one is stopped then so is the other.
+    A transfer between two groups is a pair of copies, each the other's `counterpart`. The
+    receiver's has the target, and is the one that the caller waits for. The sender's has the
+    source, and only lets the receiver pull. The two start together, and are stopped together.
     """
 
     group: Group
@@ -92,7 +92,7 @@ class Copy:
     target: PoolBlocks | None
     route: str = ""  # This labels the copy in the metrics. With no route it is not counted.
     context: object = None  # Whoever made the copy gets this back when the copy is released.
-    peer: Copy | None = None  # The two are unlinked when either of them ends.
+    counterpart: Copy | None = None  # The two are unlinked when either of them ends.
 
     # These come from the copy's operation.
     stamp: int = 0
@@ -129,32 +129,32 @@ class Copy:
         return [blocks for blocks in (self.source, self.target) if blocks]
 
     @property
-    def with_peer(self) -> tuple[Copy, ...]:
-        return (self, self.peer) if self.peer else (self,)
+    def with_counterpart(self) -> tuple[Copy, ...]:
+        return (self, self.counterpart) if self.counterpart else (self,)
 
     @property
-    def reader(self) -> Copy:
+    def source_side(self) -> Copy:
         """The copy that has the source blocks: the sender's between groups, and else this one."""
-        return self.peer if self.peer and self.target else self
+        return self.counterpart if self.counterpart and self.target else self
 
     @property
     def can_start(self) -> bool:
-        """Whether the copy and its peer are not held, and all their claims have been granted."""
-        if self.peer and self.target is None:
-            return self.peer.can_start
-        source, target = self.reader.source, self.target
+        """Whether the copy and its counterpart are not held, and have all their claims."""
+        if self.counterpart and self.target is None:
+            return self.counterpart.can_start
+        source, target = self.source_side.source, self.target
         return self.state != HELD and not (
             (source and source.claim.waits_for) or (target and target.claim.waits_for)
         )
 
     def set_source(self, source: PoolBlocks | None, sender: Group) -> None:
-        """Set the source and the route. A source in another group gets a peer copy there."""
+        """Set the source and the route. A source in another group gets a counterpart copy there."""
         target_kind = self.target.pool.kind_name if self.target else None
         if sender is self.group:
             self.source = source
             self.route = route_name(source.pool.kind_name if source else None, target_kind)
         else:
-            self.peer = Copy(sender, source, None, peer=self)
+            self.counterpart = Copy(sender, source, None, counterpart=self)
             self.route = route_name(None, target_kind, between_groups=True)
 
     def mark_dispatched(self, workers: dict[int, WorkerSession]) -> None:
@@ -175,7 +175,9 @@ class Copy:
         """
         stack, seen = [self], {self}
         while stack:
-            claimed = [blocks for copy in stack.pop().with_peer for blocks in copy.claimed_blocks]
+            claimed = [
+                blocks for copy in stack.pop().with_counterpart for blocks in copy.claimed_blocks
+            ]
             for claim in (earlier for blocks in claimed for earlier in blocks.claim.waits_for):
                 if (owner := claim.owner) and owner not in seen and follow(owner):
                     seen.add(owner)

@@ -1,7 +1,7 @@
 """Builds the commands that workers get about copies and labels, and queues them for sending.
 
 The protocol's names differ from the code's. A command is an `Order`. `Hurry` raises a priority,
-`Forget` clears labels, and `Keep` saves the group metadata, which the protocol calls `memo`.
+`forget` clears labels, and `Keep` saves the group metadata, which the protocol calls `memo`.
 """
 
 from hashlib import blake2b
@@ -30,8 +30,8 @@ class Dispatcher:
             command = Order(keep=Keep(stamp=copy.stamp, memo=copy.group.metadata))
         else:
             command = _copy_command(copy, now)
-            if copy.peer:
-                self._fill_ticket(command.copy.ticket, copy, copy.peer)
+            if copy.counterpart:
+                self._fill_ticket(command.copy.ticket, copy, copy.counterpart)
         self._send_to_busy_workers(copy, command)
 
     def stop(self, copy: Copy) -> None:
@@ -73,15 +73,15 @@ class Dispatcher:
         )
         self._effects.append(LogWarning(message, {"group": receiver.name, "sender": sender.name}))
 
-    def _fill_ticket(self, ticket: Ticket, copy: Copy, peer: Copy) -> None:
+    def _fill_ticket(self, ticket: Ticket, copy: Copy, counterpart: Copy) -> None:
         """Write the ticket that lets the receiver pull. Sender and receiver get the same code."""
-        receiver = copy if copy.target else peer
+        receiver = copy if copy.target else counterpart
         ticket.stamp = receiver.stamp
         ticket.code = blake2b(ticket.stamp.to_bytes(8), key=self._secret, digest_size=16).digest()
-        if peer.source:  # The receiver is also told where to pull from.
-            sender = peer.group
+        if counterpart.source:  # The receiver is also told where to pull from.
+            sender = counterpart.group
             self.warn_if_weights_may_differ(copy.group, sender)
-            ticket.source_kind = peer.source.pool.kind
+            ticket.source_kind = counterpart.source.pool.kind
             ticket.senders.extend(sender.workers[rank].data_port for rank in range(sender.ranks))
 
     def _send_to_busy_workers(self, copy: Copy, command: Order) -> None:

@@ -21,16 +21,16 @@ from kvferry_leader.core.transfers.scheduler import Scheduler
 
 
 class Fencing:
-    """Updates the copies of lost and returning workers. It owns the stuck copies' placeholders."""
+    """Updates the copies of lost and returning workers. It owns the stuck copies' guards."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        # For each worker, the placeholders of its stuck copies, by the stamp that it knows them by.
-        self._placeholders: dict[WorkerSession, dict[int, Copy]] = {}
+        # For each worker, the guards of its stuck copies, by the stamp that it knows them by.
+        self._guards: dict[WorkerSession, dict[int, Copy]] = {}
 
     def on_worker_lost(self, group: Group, worker: WorkerSession, why: str, now: float) -> None:
         """Fail every copy of the group. The lost worker may still be running its part of them."""
-        self._placeholders.pop(worker, None)
+        self._guards.pop(worker, None)
         error = WorkerLost(f"{worker} {why}", rank=worker.rank)
         result = RankResult(reason_number(error))
         for copy in self._scheduler.copies_of(group):
@@ -67,25 +67,25 @@ class Fencing:
     def reserve_stuck_blocks(self, group: Group, worker: WorkerSession, now: float) -> None:
         """Keep the blocks of a joining worker's stuck copies out of use until it reports on them.
 
-        An earlier leader may have started those copies, so each gets a placeholder: a failed copy
+        An earlier leader may have started those copies, so each gets a guard: a failed copy
         of the same blocks, which only this worker is running.
         """
         while worker.stuck_copies:
             stamp, command = worker.stuck_copies.popitem()
-            placeholder = _placeholder_for(command, group, worker)
-            placeholder.stamp = self._scheduler.new_stamp()
-            placeholder.accepted_at, placeholder.timeout_s = now, limits.ABSENCE_LIMIT_S
-            placeholder.mark_dispatched({worker.rank: worker})
-            self._placeholders.setdefault(worker, {})[stamp] = placeholder
-            self._scheduler.add_failed(placeholder, Cancelled(f"the copy is stuck on {worker}"))
+            guard = _guard_for(command, group, worker)
+            guard.stamp = self._scheduler.new_stamp()
+            guard.accepted_at, guard.timeout_s = now, limits.ABSENCE_LIMIT_S
+            guard.mark_dispatched({worker.rank: worker})
+            self._guards.setdefault(worker, {})[stamp] = guard
+            self._scheduler.add_failed(guard, Cancelled(f"the copy is stuck on {worker}"))
 
-    def pop_placeholder(self, worker: WorkerSession, stamp: int) -> Copy | None:
-        """Return the placeholder of the stuck copy that a worker reports on, if there is one."""
-        placeholders = self._placeholders.get(worker)
-        return placeholders.pop(stamp, None) if placeholders else None
+    def pop_guard(self, worker: WorkerSession, stamp: int) -> Copy | None:
+        """Return the guard of the stuck copy that a worker reports on, if there is one."""
+        guards = self._guards.get(worker)
+        return guards.pop(stamp, None) if guards else None
 
 
-def _placeholder_for(command: worker_pb2.Copy, group: Group, worker: WorkerSession) -> Copy:
+def _guard_for(command: worker_pb2.Copy, group: Group, worker: WorkerSession) -> Copy:
     source, target = (
         PoolBlocks(group.pools[blocks.pool], worker.decode_ids(blocks)) if blocks.ids else None
         for blocks in (command.source, command.target)

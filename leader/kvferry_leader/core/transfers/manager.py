@@ -92,19 +92,19 @@ class TransferManager:
             self.scheduler.stop(copy, error)
 
     def hand_over(self, offer: Operation, take: Operation, now: float) -> None:
-        """Replace an offer's held read by the take's copy, for which both then wait."""
+        """Replace an offer's held copy by the take's copy, for which both then wait."""
         (held,), (taker,) = offer.copies, take.copies
         offer.copies = take.copies
         self._operations_of[held], self._operations_of[taker] = (), (take, offer)
         self.scheduler.hand_over(held, taker, now)
 
     def on_report(self, worker: WorkerSession, report: Report) -> list[DamagedBlocks]:
-        """Record that a worker has stopped working on a copy. Return any damage that it found."""
+        """Record that a worker's part of a copy has ended. Return any damage that it found."""
         worker.copies_reported += 1
         worker.copy_seconds += report.seconds
         stamp, damage = report.stamp, []
-        # A stuck copy that this leader started is there twice: itself, and as a placeholder.
-        for copy in (self.scheduler.copies.get(stamp), self.fencing.pop_placeholder(worker, stamp)):
+        # A stuck copy that this leader started is there twice: itself, and as a guard.
+        for copy in (self.scheduler.copies.get(stamp), self.fencing.pop_guard(worker, stamp)):
             is_awaited = copy and copy.busy_workers.get(worker.rank) is worker
             if copy and is_awaited and (damaged := self.scheduler.on_report(copy, worker, report)):
                 damage.append(damaged)

@@ -45,7 +45,7 @@ class RequestTable:
         return entry.operation
 
     def add(self, request: AnyRequest, operation: Operation) -> None:
-        """Record an operation under its request's id, or under its own id if that has none."""
+        """Record an operation under its request id, or its transfer id if the request has none."""
         request_id = request.request_id or transfer_id(operation.stamp)
         while request_id in self._entries:  # A caller has guessed the leader's next id.
             request_id += "+"

@@ -61,8 +61,8 @@ class Scheduler:
     """Owns every copy from its acceptance until it is released, and the claims that order them.
 
     A copy keeps its claims for as long as any worker may touch its blocks. A failed copy empties
-    its targets even if it never ran, and waits for the copies before it to do so. Otherwise a later
-    read would get old bytes or an error, depending on a race.
+    its targets even if it never ran, since a later read would otherwise get old bytes or an error,
+    depending on a race. Their labels are cleared once the earlier copies of them have finished.
     """
 
     def __init__(
@@ -120,7 +120,7 @@ class Scheduler:
         self._queue.append(copy)
 
     def hand_over(self, held: Copy, taker: Copy, now: float) -> None:
-        """Pass a held read's claim to `taker`, which has just been given those source blocks.
+        """Pass a held copy's claim to `taker`, which has just been given those source blocks.
 
         So `taker` reads what the blocks held when they were claimed, whatever has been accepted
         since. It also keeps the earlier of the two deadlines.
@@ -135,18 +135,18 @@ class Scheduler:
         self.finish_held(held, now)
 
     def stop(self, copy: Copy, error: KvferryError) -> None:
-        """Make a copy and its peer fail with `error`, unless the workers finish them first."""
+        """Make a copy and its counterpart fail with `error`, unless they finish first."""
         if copy.state >= ENDED or copy.error is not None:
             return
         # An error that was raised would keep its frames alive, and they refer to the copy.
         copy.error = clone_error(error) if error.__traceback__ else error
         self._dispatcher.stop(copy)
         self._queue.append(copy)
-        if copy.peer:
-            self.stop(copy.peer, error)
+        if copy.counterpart:
+            self.stop(copy.counterpart, error)
 
     def on_report(self, copy: Copy, worker: WorkerSession, report: Report) -> DamagedBlocks | None:
-        """Record that one rank has stopped working on a copy. Return any damage that it found."""
+        """Record that one rank's part of a copy has ended. Return any damage that it found."""
         damaged = self._empty_damaged_sources(copy, report.lost_ids) if report.lost_ids else None
         del copy.busy_workers[worker.rank]
         error = _reported_error(worker, report) if report.HasField("error") else None
@@ -222,7 +222,7 @@ class Scheduler:
             self.stop(copy, _deadline_exceeded(copy))
             return
         # The sender goes first, so that it usually has the ticket before the receiver shows it.
-        for each in copy.reader.with_peer:
+        for each in copy.source_side.with_counterpart:
             each.move_to(RUNNING)
             self._dispatcher.start(each, now)
 
@@ -237,9 +237,9 @@ class Scheduler:
                 for rank in range(ranks):
                     results.setdefault(rank, RankResult(reason_number(copy.error)))
                 self._propagate_failure(copy)
-        if peer := copy.peer:
-            copy.peer = peer.peer = None
-            self.stop(peer, Cancelled("the other group's side of the transfer has ended"))
+        if counterpart := copy.counterpart:
+            copy.counterpart = counterpart.counterpart = None
+            self.stop(counterpart, Cancelled("the other group's side of the transfer has ended"))
         if copy.busy_workers or copy.unfenced_memory_ids:
             self.timers.set(copy, now + limits.ABSENCE_LIMIT_S)
         else:
@@ -252,7 +252,10 @@ class Scheduler:
         self.changed[copy] = None
 
     def _release(self, copy: Copy) -> None:
-        """Give up the claims of an ended copy that no worker is running, as far as it may yet."""
+        """Give up the claims of an ended copy that no worker is running.
+
+        The target's claim is kept until the claims before it have been released.
+        """
         if source := copy.source:
             self._release_claim(source)
             copy.source = None
@@ -272,19 +275,19 @@ class Scheduler:
 
     def _claim_source(self, copy: Copy, inherited: Claim[Copy] | None = None) -> None:
         """Claim the blocks that the copy reads. Between groups, this adds the sender's copy."""
-        reader = copy.reader
-        if reader is not copy:
-            reader.stamp, reader.priority = self.new_stamp(), copy.priority
-            reader.accepted_at, reader.timeout_s = copy.accepted_at, copy.timeout_s
-            self._register(reader)
-            self._queue.append(reader)
-        if source := reader.source:
-            source.claim = inherited or self._tracker(source.pool).read(source.ids, reader)
-            source.claim.owner = reader
+        source_side = copy.source_side
+        if source_side is not copy:
+            source_side.stamp, source_side.priority = self.new_stamp(), copy.priority
+            source_side.accepted_at, source_side.timeout_s = copy.accepted_at, copy.timeout_s
+            self._register(source_side)
+            self._queue.append(source_side)
+        if source := source_side.source:
+            source.claim = inherited or self._tracker(source.pool).read(source.ids, source_side)
+            source.claim.owner = source_side
             self.ids_in_flight += len(source.ids)
             for write in source.claim.waits_for:
                 if write.owner and write.owner.failed:
-                    self.stop(reader, _dependency_failed(write.owner))
+                    self.stop(source_side, _dependency_failed(write.owner))
         if not copy.can_start:
             self._raise_priority_of_dependencies(copy)
         self._queue.append(copy)
@@ -296,7 +299,7 @@ class Scheduler:
     def _raise_priority_of_dependencies(self, waiter: Copy) -> None:
         """Make all that a copy waits for as urgent as it is. This is priority inheritance."""
         for dependency in waiter.dependencies(lambda other: other.priority < waiter.priority):
-            for each in dependency.with_peer:
+            for each in dependency.with_counterpart:
                 self._dispatcher.raise_priority(each, waiter.priority)
 
     def _propagate_failure(self, copy: Copy) -> None:

@@ -11,6 +11,7 @@ from kvferry_worker.backends.disk.pool import DiskPool
 from kvferry_worker.backends.disk.storage import DiskStorage
 from kvferry_worker.backends.disk.volume import Volume
 from kvferry_worker.backends.interface import Backend, ChunkedPlan, CopySpec, plan_whole_blocks
+from kvferry_worker.memory.pools import MemoryPool
 
 _CHUNK_BYTES = 256 << 10
 
@@ -24,7 +25,9 @@ class DiskBackend(Backend):
         source, target = copy.source, copy.target
         if source is None or target is None:
             return False
-        return isinstance(source.pool, DiskPool) or isinstance(target.pool, DiskPool)
+        pools = source.pool, target.pool
+        uses_disk = any(isinstance(pool, DiskPool) for pool in pools)
+        return uses_disk and all(isinstance(pool, DiskPool | MemoryPool) for pool in pools)
 
     def plan(self, copy: CopySpec) -> ChunkedPlan:
         source, target, stamp = copy.source, copy.target, copy.stamp

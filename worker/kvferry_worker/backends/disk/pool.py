@@ -116,9 +116,9 @@ class DiskPool(StoragePool):
         try:
             complete = self._volume.data.read_into(self._slot_offset(block), buffer)
         except OSError as error:
-            raise self._mark_lost(block, IoError, f"cannot be read: {error.strerror}") from None
+            raise self._mark_damaged(block, IoError, f"cannot be read: {error.strerror}") from None
         if not complete or self._checksum(block, stamp, buffer) != self._checksums[block]:
-            raise self._mark_lost(block, ChecksumMismatch, "is damaged")
+            raise self._mark_damaged(block, ChecksumMismatch, "is damaged")
 
     def _write_slot(self, block: int, buffer: memoryview, stamp: int) -> None:
         """Write one block from aligned memory. Its stamp must have been cleared."""
@@ -141,7 +141,7 @@ class DiskPool(StoragePool):
             chunk_bytes=1,
             priority=limits.MAX_PRIORITY + 1,
             deadline=math.inf,
-            on_stopped=lambda job: on_done(job.error),
+            on_ended=lambda job: on_done(job.error),
         )
         self.scheduler.submit(job)
 
@@ -159,7 +159,9 @@ class DiskPool(StoragePool):
         identity = struct.pack("<QQ", block, stamp) + self.block_metadata.rows[block].tobytes()
         return xxh3_64_intdigest(buffer[: self.block_bytes], xxh3_64_intdigest(identity))
 
-    def _mark_lost(self, block: int, error_class: type[KvferryError], cause: str) -> KvferryError:
+    def _mark_damaged(
+        self, block: int, error_class: type[KvferryError], cause: str
+    ) -> KvferryError:
         """Count a bad block and mark it as empty. Return the error to raise."""
         with self._index_lock:
             self.lost_blocks += bool(self._stamps[block])

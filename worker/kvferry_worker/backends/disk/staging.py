@@ -21,7 +21,7 @@ def views_in_place(blocks: PoolBlocks, slot_bytes: int) -> list[memoryview]:
     region, ids = blocks.span
     if region.layout.segments[0].length != slot_bytes:
         return []
-    return [region.pieces(block)[0] for block in ids.tolist()]
+    return [region.segment_views(block)[0] for block in ids.tolist()]
 
 
 class StagingBuffers:

@@ -19,8 +19,8 @@ class DiskWatchdog:
 
     def check_stalled(self, heartbeat_timeout_s: float) -> bool:
         """Return whether the disk has stalled, and log when that changes. Call it regularly."""
-        # The leader should hear of the stall before the heartbeat timeout, after which it fails a
-        # stuck transfer for its caller.
+        # The leader fails a stuck transfer after the heartbeat timeout. The stall is reported
+        # before that, so that the caller's next lookup avoids the disk.
         limit_s = min(_STALLED_AFTER_S, heartbeat_timeout_s / 2)
         is_slow = self._volume.longest_wait_s > limit_s
         # Every call looks slow just after this process was paused, so two checks must agree.

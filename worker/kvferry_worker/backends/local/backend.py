@@ -27,7 +27,7 @@ class LocalBackend(Backend):
     """Copies between memory pools.
 
     It owns the CPU's copy threads. Each direction that involves a GPU has threads of its own, so
-    that a load does not queue behind an offload.
+    that host-to-GPU copies do not queue behind GPU-to-host copies.
     """
 
     def __init__(self, settings: WorkerSettings, copier: Copier) -> None:

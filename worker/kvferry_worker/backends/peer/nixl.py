@@ -54,13 +54,15 @@ class NixlAgent:
             config = nixl.nixl_agent_config(enable_prog_thread=False, enable_listen_thread=False)
             self._agent = nixl.nixl_agent(f"kvferry-{secrets.token_hex(8)}", config)
         except ImportError as error:
-            raise StartupError(f"--peer-transport nixl needs the extra nixl: {error}") from None
+            raise StartupError(
+                f"--peer-transport nixl needs `pip install 'kvferry[nixl]'`: {error}"
+            ) from None
         except Exception as error:  # noqa: BLE001 - NIXL's errors have no common base class
             raise StartupError(f"NIXL cannot start: {error}") from None
         if _NIXL_PLUGIN not in self._agent.backends:  # NIXL only warns, and then fails every read.
             raise StartupError(
                 f"--peer-transport nixl needs NIXL's {_NIXL_PLUGIN} plug-in, and NIXL found only"
-                f" {', '.join(self._agent.plugin_list)}. Install the extra nixl again, point"
+                f" {', '.join(self._agent.plugin_list)}. Install kvferry[nixl] again, point"
                 " NIXL_PLUGIN_DIR at the plug-in, or use --peer-transport tcp"
             )
         self._copier = copier

@@ -205,7 +205,7 @@ class _Puller:
         """
         connection, block_bytes = outgoing.connection, blocks.pool.block_bytes
         if self._context.nixl:
-            # Getting the buffer now settles whether this connection can ask for NIXL.
+            # Getting the buffer now decides whether this connection can ask for NIXL.
             outgoing.staging_buffer(block_bytes, for_nixl=True)
         request = Pull(
             ticket=self._ticket,
@@ -249,7 +249,7 @@ class _Puller:
         nixl.read(outgoing.nixl_sender, remote, buffer, length, check_abandoned)
 
     def _verify_checksum(self, connection: PeerConnection, views: list[memoryview]) -> None:
-        """Read the second reply, which also confirms that the ticket outlasted the chunk."""
+        """Read the second reply, which is sent only if the ticket is still valid."""
         if staging.checksum(views) != self._read_reply(connection).checksum:
             raise ChecksumMismatch(f"bytes from {self._port.address} were damaged on the network")
 

@@ -176,8 +176,8 @@ class _ServedCopy:
     """The sender's side of one copy.
 
     The sender cannot tell when the receiver has everything, so the leader stops every such copy. It
-    is done once it has been stopped and no thread is reading its blocks. It succeeds if as many
-    bytes as it has were sent.
+    is done once it has been stopped and no thread is reading its blocks. It succeeds if the
+    bytes sent add up to at least its size.
     """
 
     def __init__(self, copy: CopySpec, tickets: _TicketTable) -> None:

@@ -48,7 +48,7 @@ def can_receive_in_place(blocks: PoolBlocks) -> bool:
 @contextmanager
 def views_in_place(blocks: PoolBlocks) -> Iterator[list[memoryview]]:
     """Yield a view of every segment of the blocks, and release the views afterwards."""
-    views = [view for block in blocks.ids.tolist() for view in blocks.span[0].pieces(block)]
+    views = [view for block in blocks.ids.tolist() for view in blocks.span[0].segment_views(block)]
     try:
         yield views
     finally:

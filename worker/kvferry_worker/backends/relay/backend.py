@@ -97,7 +97,7 @@ class _RelayedCopy:
         block_bytes = blocks.pool.block_bytes
         count = min(max(_STAGING_BYTES // block_bytes, 1), len(blocks.ids))
         memory = allocate(count * block_bytes)
-        staging = self._copier.staging_blocks(memory, block_bytes, lockable=False)
+        staging = self._copier.staging_blocks(memory, block_bytes, page_lockable=False)
         for first in range(0, len(blocks.ids), count):
             part = blocks.part(first, count)
             staged, length = staging.part(0, len(part.ids)), part.total_bytes

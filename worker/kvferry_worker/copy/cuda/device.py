@@ -25,10 +25,10 @@ from kvferry_worker.memory.host import allocate
 from kvferry_worker.memory.region import Region, Span
 
 # A direction says whether the source and the target are on the GPU. Each direction has its own
-# stream, so that loads and offloads overlap.
+# stream, so that host-to-GPU and GPU-to-host copies overlap.
 _DIRECTIONS = (False, True), (True, False), (True, True)
 
-# The kernel is used from this many pieces on, if they are on average smaller than this. That is
+# The kernel is used for a copy of 16 or more pieces that average under 28 KiB. That is
 # where vLLM found a kernel to overtake the copy engines for loads, on an H100.
 _MANY_PIECES, _SMALL_PIECE_BYTES = 16, 28 << 10
 # The grid is small, so that under MPS the other multiprocessors are left to the engine.
@@ -83,7 +83,7 @@ class Gpu:
         self._batch_attributes.srcAccessOrder = order
 
     def copy(self, source: Span, target: Span) -> None:
-        """Copy whole blocks and wait for them. A side that is not on this GPU must be lockable."""
+        """Copy whole blocks and wait for them. A side off this GPU must be `page_lockable`."""
         (from_region, source_ids), (to_region, target_ids) = source, target
         stream = self._streams[from_region.gpu is not None, to_region.gpu is not None]
         try:

@@ -47,10 +47,12 @@ class Gpus:
     def try_copy(self, source: Span, target: Span) -> bool:
         """Copy whole blocks if one GPU can reach both sides, and return whether one can.
 
-        At least one side must be on a GPU. A GPU reaches its own memory and lockable host memory,
+        At least one side must be on a GPU. A GPU reaches its own memory and `page_lockable` memory,
         but neither another GPU's memory nor an engine's host memory.
         """
-        ordinal, *others = {region.gpu for region, _ in (source, target) if not region.lockable}
+        ordinal, *others = {
+            region.gpu for region, _ in (source, target) if not region.page_lockable
+        }
         if others or ordinal is None:
             return False
         self._opened[ordinal].copy(source, target)

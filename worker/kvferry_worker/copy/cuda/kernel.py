@@ -46,7 +46,7 @@ def _call_nvrtc(function: str, *arguments: object) -> Any:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         status, *values = getattr(nvrtc, function)(*arguments)
     except RuntimeError:
-        raise Unsupported("NVRTC cannot be loaded: install kvferry's extra, cuda") from None
+        raise Unsupported("NVRTC cannot be loaded: pip install 'kvferry[cuda]'") from None
     if status:
         raise Unsupported(f"the copy kernel cannot be compiled: {function} gives {status.name}")
     return values[0] if values else None

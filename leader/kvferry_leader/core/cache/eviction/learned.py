@@ -89,7 +89,7 @@ class LearnedPolicy(Policy):
     default_level = _LEVEL_COUNT // 2
 
     def __init__(self, blocks: int) -> None:
-        super().__init__()
+        super().__init__(blocks)
         rows = max(_HISTORY_ROWS_PER_BLOCK * blocks, _MIN_HISTORY_ROWS)
         self._history = np.zeros(rows, _HISTORY_RECORD)
         self.arrays_to_prefault = [self._history]
@@ -148,7 +148,7 @@ class LearnedPolicy(Policy):
 
     def score(self, level: int, ages: Ages) -> Floats:
         """Return the expected hits for each tick of storage, interpolated between age buckets."""
-        scores = np.interp(ages, _AGE_EDGES[:-1], self._scores[level])
+        scores = np.interp(ages, _AGE_EDGES[:-1], self._scores[min(level, _LEVEL_COUNT - 1)])
         return np.asarray(scores - ages * _AGE_TIE_BREAK)
 
     def _levels_along_prompt(self, categories: NDArray[np.integer]) -> Levels:

@@ -16,10 +16,11 @@ class Policy:
 
     Whenever a block is used, the policy assigns it a *level*, a number from 0 to 255 whose meaning
     is up to the policy. Within a level, the least recently used block is evicted first. Between
-    levels, the block with the lowest `score` is. LRU simply puts every block on one level.
+    levels, the block with the lowest `score` is. LRU simply puts every block on one level. A
+    policy never sees a slot, an insertion or an eviction, so one such as ARC does not fit here.
 
-    Time is counted in *ticks*: `clock` advances by one for each key that is looked up. So blocks
-    age with traffic, and not while the cache is idle.
+    A policy has a logical clock, which advances by one *tick* for each key that is looked up. So
+    blocks age with traffic, and not while the cache is idle.
 
     A policy runs in the leader's core, so it may use no I/O, real time or randomness. It outlives
     a rebuild of the cache's index, and it can take over blocks that another policy gave levels to.
@@ -28,7 +29,8 @@ class Policy:
     # This is the level of a block whose history is unknown, as after a restart.
     default_level = 0
 
-    def __init__(self) -> None:
+    def __init__(self, blocks: int) -> None:
+        """`blocks` is the cache's capacity, for a subclass that sizes its tables by it."""
         self.clock = 0
         # A subclass lists its large hash tables here. `Tree.arrays_to_prefault` explains why.
         self.arrays_to_prefault: list[NDArray[Any]] = []
@@ -52,5 +54,6 @@ class Policy:
         """Return the value of keeping blocks of this level at these ages. The lowest is evicted.
 
         A score must not rise with age, because only the oldest blocks of each level are compared.
+        `level` may be any from 0 to 255, since an earlier policy may have assigned it.
         """
         return -ages.astype(np.float64)

@@ -1,15 +1,12 @@
 """The eviction policies, by their values in the protocol."""
 
-from collections.abc import Callable
-
 from kvferry.v1 import cache_pb2 as pb
 from kvferry_leader.core.cache.eviction.learned import LearnedPolicy
 from kvferry_leader.core.cache.eviction.policy import Policy
 
-# Each factory takes the cache's capacity in blocks.
-_POLICIES: dict[pb.EvictionPolicy.ValueType, Callable[[int], Policy]] = {
+_POLICIES: dict[pb.EvictionPolicy.ValueType, type[Policy]] = {
     pb.EVICTION_POLICY_UNSPECIFIED: LearnedPolicy,
-    pb.EVICTION_POLICY_LRU: lambda _: Policy(),
+    pb.EVICTION_POLICY_LRU: Policy,
     pb.EVICTION_POLICY_LEARNED: LearnedPolicy,
 }
 

@@ -84,7 +84,7 @@ class Slots:
         # The retention priority expires this long after the last use. 0 means that it never does.
         self.duration_s = np.zeros(slot_count, np.float32)
         self._last_used_s = np.zeros(slot_count)
-        self._last_used_tick = np.zeros(slot_count, np.int64)
+        self._last_used_clock = np.zeros(slot_count, np.int64)
         self._sequence_numbers = np.zeros(slot_count, np.int64)  # A slot in no queue has 0.
 
         self._last_sequence_number = 0
@@ -130,7 +130,7 @@ class Slots:
         slots = slots[::-1]
         self._sequence_numbers[slots] = np.arange(1, len(slots) + 1) + self._last_sequence_number
         self._last_sequence_number += len(slots)
-        self._last_used_s[slots], self._last_used_tick[slots] = now, self.policy.clock
+        self._last_used_s[slots], self._last_used_clock[slots] = now, self.policy.clock
         # Each slot's queue id is packed into one integer, so that one comparison finds all the
         # slots of a queue. The loop runs once for each queue.
         packed_ids = self.tier_of(slots) << 16 | self.retention[slots].astype(np.intp) << 8
@@ -180,7 +180,7 @@ class Slots:
         The first victim has position 0. Pins are ignored.
         """
         scores, levels = np.zeros(len(slots)), self.level[slots]
-        ages = self.policy.clock - self._last_used_tick[slots]
+        ages = self.policy.clock - self._last_used_clock[slots]
         for level in np.unique(levels).tolist():
             scores[levels == level] = self.policy.score(level, ages[levels == level])
         # `lexsort` sorts by its last key first.
@@ -225,7 +225,7 @@ class Slots:
         spare = min(int(self.tier_starts[-1]) // _SLOTS_PER_SPARE_VICTIM, _MAX_SPARE_VICTIMS)
         fronts = [self._front(queue_id, count + spare) for queue_id in queue_ids]
         scores = [
-            self.policy.score(queue_id.level, self.policy.clock - self._last_used_tick[front])
+            self.policy.score(queue_id.level, self.policy.clock - self._last_used_clock[front])
             for queue_id, front in zip(queue_ids, fronts, strict=True)
         ]
         lowest = np.concatenate(scores).argsort(kind="stable")[: count + spare]

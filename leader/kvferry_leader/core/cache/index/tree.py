@@ -114,7 +114,7 @@ class Tree:
         # This is called with slots that are about to lose their blocks, by eviction or by `drop`.
         self.on_emptied: Callable[[Index], None] = lambda _: None
         # A tier whose disk does not answer keeps its blocks, but they count as absent.
-        self.stalled_tier: int | None = None
+        self.stalled_tiers: list[int] = []
 
         # These arrays are indexed by slot.
         slot_count = sum(capacities) + 1
@@ -199,17 +199,19 @@ class Tree:
     def slots_of(self, nodes: Index) -> SlotGrid:
         """Return these nodes' slots, filled or still being written, except in a stalled tier."""
         grid = self._grid.take(nodes, axis=0)
-        if self.stalled_tier is not None:
-            grid[:, :, self.stalled_tier] = 0
+        for tier in self.stalled_tiers:
+            grid[:, :, tier] = 0
         return grid
 
-    def copies_of(self, slots: Index, tier: int) -> NDArray[np.int32]:
+    def slots_in_tier(self, slots: Index, tier: int) -> NDArray[np.int32]:
         """Return, for each slot, the slot in `tier` that has the same block, or 0."""
         return np.asarray(self._grid[self._slot_node[slots], self._slot_layer_group[slots], tier])
 
     def missing_from(self, slots: Index, tier: int) -> Index:
         """Return those of `slots` whose block is neither in `tier` nor being copied there."""
-        return slots.compress((self._slot_node[slots] != 0) & (self.copies_of(slots, tier) == 0))
+        return slots.compress(
+            (self._slot_node[slots] != 0) & (self.slots_in_tier(slots, tier) == 0)
+        )
 
     def occupied(self, tier: int) -> Index:
         """Return the slots of a tier that hold a block, or are being filled with one."""
@@ -284,7 +286,7 @@ class Tree:
         # Pinning the prompt's cached blocks keeps this store from evicting its own prefix.
         already_cached = slots_in(grid)
         self.slots.pin(already_cached)
-        count = 0 if self.stalled_tier == 0 else len(missing)
+        count = 0 if 0 in self.stalled_tiers else len(missing)
         slots = self.slots.acquire(0, count, self._unlink)
 
         key_indices, layer_groups = np.divmod(missing[: len(slots)], self.rules.layer_group_count)
@@ -300,11 +302,11 @@ class Tree:
         declined = len(missing) - len(slots)
         return Allocation(slots, key_indices, layer_groups, skipped, declined, grid)
 
-    def allocate_copies(self, sources: Index, tier: int, now: float) -> Index:
-        """Allocate pinned slots in `tier` for copies of the blocks in `sources`, and return them.
+    def allocate_in_tier(self, sources: Index, tier: int, now: float) -> Index:
+        """Allocate pinned slots in `tier` for the blocks in the slots `sources`, and return them.
 
-        If there is no room for all, the result is shorter, and matches the first sources. A copy
-        inherits its source's count of hits, level and retention.
+        If there is no room for all, the result is shorter, and matches the first sources. A new
+        slot inherits its source's count of hits, level and retention.
         """
         slots = self.slots.acquire(tier, len(sources), self._unlink)
         sources = sources[: len(slots)]
