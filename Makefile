@@ -10,7 +10,7 @@ QUICK := $(UNMARKED) --numprocesses 2 --dist worksteal
 
 # The tests that run in CUDA memory, in three parts.
 GPU_TESTS_cuda := tests/cuda
-GPU_TESTS_attach := $(addprefix tests/service/,test_attach.py test_stream_gate.py test_releasing.py)
+GPU_TESTS_attach := $(addprefix tests/service/,test_attach.py test_cuda_gate.py test_releasing.py)
 GPU_TESTS_transfers := tests/service/test_transfers.py tests/peers/test_transfers.py
 GPU_TEST_STEPS := gpu-test-cuda gpu-test-attach gpu-test-transfers
 GPU_WHEELS ?= .tools/gpu-wheels

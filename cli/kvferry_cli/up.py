@@ -34,7 +34,7 @@ def run(settings: UpSettings) -> None:
     configure_logging(settings.log_level)
     # The workers check these settings too, but each of them would print the same error.
     settings.read_model()
-    settings.endpoint("")
+    settings.check_credentials()
     settings.check_worker_access(worker_metrics=settings.worker_metrics)
     if settings.tls_cert and not (settings.leader or settings.tls_ca or settings.tls):
         raise StartupError("the workers must trust the leader's certificate: give --tls-ca")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from kvferry.results import Handle, TransferResult
+from kvferry.results import SettlementInfo, TransferResult
 from kvferry.v1 import types_pb2
 
 # Messages are truncated because they quote callers' text, and gRPC drops a status above 8 KB.
@@ -39,7 +39,7 @@ class KvferryError(Exception):
         self.settled = True
         self.result: TransferResult | None = None
         # The client sets this, so that `wait_settled` can ask the leader about the transfer.
-        self._handle: Handle | None = None
+        self._settlement_info: SettlementInfo | None = None
 
     @property
     def good_tokens(self) -> int:

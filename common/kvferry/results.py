@@ -1,4 +1,4 @@
-"""The results of finished transfers, and the handle for asking about a transfer later.
+"""The results of finished transfers, and what is needed to ask about a transfer later.
 
 This module imports nothing from the package, because errors carry these values too.
 """
@@ -78,7 +78,7 @@ class WorkerProcess(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Handle:
+class SettlementInfo:
     """What a client needs to ask whether a transfer has settled, even after a leader restart."""
 
     request_id: str

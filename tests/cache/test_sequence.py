@@ -70,7 +70,7 @@ def test_decoding_sends_one_store_a_block_and_nothing_else(engine):
     engine.group.fill("device", range(64))
     sequence, session = (
         engine.cache.sequence(engine.cache.prompt([])),
-        engine.group.client._caller.session,
+        engine.group.client._core.session,
     )
     with mock.patch.object(session, "send", wraps=session.send) as send:
         futures = [

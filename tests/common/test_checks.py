@@ -20,7 +20,7 @@ id_lists = st.lists(st.integers(0, 200) | st.integers(0, 2**32 - 1), min_size=1,
 def offline():
     """A client that fails the test if it tries to reach anyone."""
     with Client() as client:
-        client._caller.session._start = lambda: pytest.fail("the client went to the network")
+        client._core.session._start = lambda: pytest.fail("the client went to the network")
         yield client
 
 

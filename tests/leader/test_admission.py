@@ -80,7 +80,7 @@ def test_past_a_limit_requests_are_refused_by_its_name_until_there_is_room(
         script.submit("device", [0], "host", [2])
     assert raised.value.metadata == {"limit": limit.lower(), "maximum": str(maximum)}
     script.finish(first)
-    script.wait(limits.REQUEST_ID_RETENTION_S)
+    script.wait(limits.REQUEST_ID_TTL_S)
     assert script.submit("device", [0], "host", [2]).state == RUNNING
 
 

@@ -147,7 +147,7 @@ def test_an_id_serves_once_and_is_forgotten_in_time(script):
     call(script, decline=Decline())
     assert not offered.ended
     finish(script, taking)
-    script.wait(limits.REQUEST_ID_RETENTION_S + 1)
+    script.wait(limits.REQUEST_ID_TTL_S + 1)
     assert len(script.core.handoffs) == 0
 
 

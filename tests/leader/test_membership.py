@@ -99,7 +99,7 @@ def test_a_group_is_forgotten_some_time_after_all_have_left(script):
     transfer = script.submit("device", [0], "host", [0])
     script.lose(0)
     script.lose(1)
-    script.wait(limits.ABSENCE_LIMIT_S - 1)
+    script.wait(limits.PRESUMED_DEAD_AFTER_S - 1)
     assert (list(script.core.cluster.groups), transfer.settled) == (["default"], False)
     script.wait(1)
     assert (list(script.core.cluster.groups), transfer.settled) == ([], True)
@@ -163,7 +163,7 @@ def test_a_rank_that_stays_lost_is_taken_for_dead(script):
     transfer = script.submit("device", [0], "host", [0])
     script.report(transfer, 0)
     script.lose(1)
-    script.wait(limits.ABSENCE_LIMIT_S - 1)
+    script.wait(limits.PRESUMED_DEAD_AFTER_S - 1)
     assert not transfer.settled
     script.wait(1)
     assert transfer.settled

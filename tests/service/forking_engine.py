@@ -85,9 +85,9 @@ class Engine:
         self.pending.add_done_callback(lambda _: self.called_in.append(os.getpid()))
 
     def locks(self):
-        core = self.client._caller
+        core = self.client._core
         return (
-            *(core.session._lock, self.unused._caller.session._lock, core._attachments_lock),
+            *(core.session._lock, self.unused._core.session._lock, core._attachments_lock),
             *(core._gate._lock, self.attachment._state_changed),
             *(self.pending._condition, self.ended._condition),
         )

@@ -27,7 +27,7 @@ from kvferry.v1.transfer_pb2_grpc import (
 )
 from kvferry.v1.types_pb2 import Welcome
 from kvferry_engine.local_cluster import LocalCluster
-from tests.service.test_stream_gate import Event
+from tests.service.test_cuda_gate import Event
 from tests.support import BLOCK_BYTES, frozen, restart, wait_until
 
 ENDS = Blocks("device", [0]), Blocks("host", [0])
@@ -197,7 +197,7 @@ def copy(timeout):
 client, usual = Client({cluster.address!r}), resource.getrlimit(resource.RLIMIT_NOFILE)
 for _ in ("at the first connection", "at a later one"):
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, usual[1]))
-    session = client._caller.session
+    session = client._core.session
     session._disconnect(session._connection, LeaderLost("the connection broke"))
     copy(0.2)
     resource.setrlimit(resource.RLIMIT_NOFILE, usual)

@@ -13,7 +13,7 @@ import pytest
 import kvferry
 from kvferry import AsyncClient, Blocks, Client
 from kvferry_bench.footprint import footprint_of
-from tests.service.test_stream_gate import Event
+from tests.service.test_cuda_gate import Event
 from tests.support import BLOCK_BYTES, frozen, wait_until
 
 NOWHERE = Blocks("absent", [0])
@@ -144,7 +144,7 @@ def test_a_closed_client_leaves_no_session_thread_or_descriptor(cluster, group):
         assert client.transfer(NOWHERE, Blocks("host", [0])).exception()
         with contextlib.suppress(kvferry.UnknownPool):
             client.read(NOWHERE)
-    session = weakref.ref(client._caller.session)
+    session = weakref.ref(client._core.session)
     del client
     wait_until(lambda: session() is None and set(threading.enumerate()) <= before, 10)
     wait_until(lambda: footprint_of(os.getpid()).descriptors <= descriptors, 10)

@@ -110,7 +110,7 @@ def lost_with_the_leader():
                 for block, client in enumerate((engine, scheduler))
             ]
             group.wait_for(running=2)
-            wait_until(lambda: scheduler._caller.session.connection(30).workers_of("default"))
+            wait_until(lambda: scheduler._core.session.connection(30).workers_of("default"))
             restart(cluster.leader)
             assert [future.exception().settled for future in futures] == [False, False]
             assert not attachment.close(0)
@@ -135,14 +135,14 @@ def test_a_transfer_whose_pool_was_detached_does_not_settle_while_a_replaced_wor
     assert not engine_future.wait_settled(0.2)
     with Client(cluster.address) as other, monkeypatch.context() as patch:
         other.attach("engine", kvferry.shared_array((2, POOLS["block_bytes"])))
-        patch.setattr(limits, "ABSENCE_LIMIT_S", 0)
+        patch.setattr(limits, "PRESUMED_DEAD_AFTER_S", 0)
         assert not engine_future.wait_settled(0.2)  # Neither a same-named pool nor time is proof.
     worker.kill()
     assert engine_future.wait_settled(30)
     with Client(cluster.address) as client:
         wait_until(lambda: "engine" not in client.wait_ready().pools)
     assert not scheduler_future.wait_settled(0.2)  # Its client cannot know that the worker died.
-    monkeypatch.setattr(limits, "ABSENCE_LIMIT_S", 0)
+    monkeypatch.setattr(limits, "PRESUMED_DEAD_AFTER_S", 0)
     assert scheduler_future.wait_settled(30)
 
 

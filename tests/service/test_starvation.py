@@ -11,7 +11,7 @@ import pytest
 import kvferry
 from kvferry import AsyncClient, Blocks, Client
 from kvferry.validation import limits
-from tests.service.test_stream_gate import Event
+from tests.service.test_cuda_gate import Event
 from tests.support import BLOCK_BYTES, frozen, wait_until
 
 

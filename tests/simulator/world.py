@@ -437,7 +437,7 @@ class World:
         assert all(write and write.error is None for write in writes), "blocks stayed out of use"
 
     def _check_drained(self):
-        self.core.tick(self.now + limits.REQUEST_ID_RETENTION_S)
+        self.core.tick(self.now + limits.REQUEST_ID_TTL_S)
         left = self.core.transfers.scheduler.copies, self.core.transfers.scheduler.ids_in_flight
         left += len(self.core.transfers.requests), len(self.core.transfers._operations_of)
         left += len(self.core.handoffs), *(group.offers for group in self.core.describe().groups)

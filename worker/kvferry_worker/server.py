@@ -12,7 +12,7 @@ from functools import partial
 
 from kvferry.daemon.lifecycle import announce, first_of, run_daemon
 from kvferry.daemon.monitoring import serve_pages, standard_pages
-from kvferry.daemon.settings import refusals_stop_startup
+from kvferry.daemon.settings import as_startup_error
 from kvferry.daemon.transfer_metrics import TransferMetrics
 from kvferry.errors import WorkerLost
 from kvferry.types.format import Format
@@ -47,7 +47,7 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
     settings.check_worker_access(metrics=settings.metrics)
     endpoint = settings.endpoint(settings.leader)
     copier = Copier(settings.copy_path, Gpus(with_kernel=not settings.no_gpu_kernel))
-    with refusals_stop_startup():
+    with as_startup_error():
         backends = create_backends(settings, copier)
         inventory = await asyncio.to_thread(_create_inventory, settings, copier, backends)
     transfer_metrics = TransferMetrics("kvferry_worker", log)

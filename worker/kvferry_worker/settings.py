@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
-from kvferry.daemon.access import ConnectionSettings, refuse_exposure
+from kvferry.daemon.access import ConnectionSettings, check_listen_addresses
 from kvferry.daemon.network import MACHINE_ID_HEADER, machine_id
 from kvferry.daemon.settings import (
     Address,
@@ -139,8 +139,8 @@ class GroupSettings(DaemonSettings, ConnectionSettings, ModelSettings):
         """Raise StartupError if the data port or any of `addresses` would be unprotected."""
         if self.peer_listen:
             addresses["peer_listen"] = self.peer_listen
-        guarded = bool(self.read_token() or self.tls_cert or self.insecure)
-        refuse_exposure(guarded, **addresses)
+        allow_remote = bool(self.read_token() or self.tls_cert or self.insecure)
+        check_listen_addresses(allow_remote, **addresses)
 
     @model_validator(mode="after")
     def _check_disk_settings(self) -> Self:

@@ -142,7 +142,7 @@ def _probe_latency(address: str) -> Iterator[list[float]]:
         while not stopping.wait(0.002):
             with contextlib.suppress(LeaderLost):
                 # Connecting comes first, so that a leader's downtime does not count as a pause.
-                connection = client._caller.session.connection(1)
+                connection = client._core.session.connection(1)
                 # No group has this name, so the leader has next to nothing to encode.
                 latencies_s.append(wall_seconds(partial(connection.get_state, "none", 60)))
 

@@ -3,8 +3,8 @@
 Start with `blocking.Client`. A call such as `Client.transfer` passes through these modules:
 
     blocking, cache   check the arguments and build the request
-    core              gives the request an id and a future, and binds it to attachments
-    stream_gate       holds it until a CUDA event has fired, if the caller gave one
+    core              gives the request an id and a future, and names the attachments that it uses
+    cuda_gate         holds it until a CUDA event has fired, if the caller gave one
     session           sends it on the stream to the leader, and completes the future
     call_queue        keeps the session's calls in order until they are answered
     connection        is one gRPC channel, which the session replaces when it breaks

@@ -13,7 +13,7 @@ import numpy as np
 from kvferry.errors import InvalidRequest
 from kvferry.protocol.encoding import make_table
 from kvferry.v1.cache_pb2 import BlockTable
-from kvferry.validation.arguments import is_list
+from kvferry.validation.arguments import is_sliceable
 from kvferry.validation.ids import ID, as_ids
 
 
@@ -33,19 +33,19 @@ PLACEHOLDER: Final = Placeholder.PLACEHOLDER
 Entry = int | Literal[Placeholder.PLACEHOLDER]
 Table = Sequence[Entry]
 # The entries that each layer group's table has gained, with None for no entries.
-Change = Sequence[Table | None] | Table | None
+NewBlocks = Sequence[Table | None] | Table | None
 
 
 def as_tables(tables: Sequence[Table] | Table, layer_group_count: int) -> Sequence[Table]:
     """Return one table for each layer group. A single table need not be wrapped in a list."""
-    if not is_list(tables):
+    if not is_sliceable(tables):
         unwrapped = True
     elif layer_group_count == 1:
-        unwrapped = not (len(tables) == 1 and is_list(tables[0]))
+        unwrapped = not (len(tables) == 1 and is_sliceable(tables[0]))
     else:
         unwrapped = False
     wrapped: Sequence[Any] = [tables] if unwrapped else tables
-    if len(wrapped) != layer_group_count or not all(map(is_list, wrapped)):
+    if len(wrapped) != layer_group_count or not all(map(is_sliceable, wrapped)):
         raise InvalidRequest(
             f"give a block table, which is a list of ids, for each of the cache's"
             f" {layer_group_count} layer groups"
@@ -74,12 +74,14 @@ def count_blocks(tables: Iterable[Table], first: int, end: int) -> int:
     return sum(entry is not PLACEHOLDER for entries in slices for entry in entries)
 
 
-def read_change(new_blocks: Change, layer_group_count: int, resumed: bool) -> list[list[Entry]]:
+def parse_new_blocks(
+    new_blocks: NewBlocks, layer_group_count: int, resumed: bool
+) -> list[list[Entry]]:
     """Check a step's `new_blocks`, and return the entries to append to each layer group's table.
 
     If the sequence has `resumed`, they are the whole tables, so none of them may be None.
     """
-    if not (new_blocks is None or is_list(new_blocks)):
+    if not (new_blocks is None or is_sliceable(new_blocks)):
         raise InvalidRequest(
             f"new_blocks must have a list for each layer group, not {new_blocks!r:.40}"
         )

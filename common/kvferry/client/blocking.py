@@ -6,10 +6,10 @@ from typing import Any, Literal, Self, TypeVar
 from kvferry.client.attachment import Attachment
 from kvferry.client.cache import LOAD_PRIORITY, Cache, PromptOrKeys
 from kvferry.client.core import ClientCore
+from kvferry.client.cuda_gate import Synchronizes
 from kvferry.client.future import TransferFuture
 from kvferry.client.pending_call import ResultDecoder
 from kvferry.client.read_write import Read, Write
-from kvferry.client.stream_gate import Synchronizes
 from kvferry.errors import (
     GroupNotReady,
     InvalidRequest,
@@ -40,17 +40,18 @@ from kvferry.v1.transfer_pb2 import (
     WriteRequest,
 )
 from kvferry.validation import limits
-from kvferry.validation.arguments import MAX_UINT32, check_kind, check_wait, check_whole, is_list
+from kvferry.validation.arguments import MAX_UINT32, check_int, check_type, check_wait, is_sliceable
 from kvferry.validation.ids import as_ids
 from kvferry.validation.limits import DEFAULT_HEARTBEAT_TIMEOUT_S, DEFAULT_TIMEOUT_S
 from kvferry.validation.requests import (
     DEFAULT_GROUP,
+    check_counts,
     check_id,
     check_name,
     check_priority,
     check_targets,
     check_timeout,
-    has_work,
+    warn_if_empty,
 )
 
 T = TypeVar("T")
@@ -81,7 +82,7 @@ class Client:
             address = HostPort.parse(str(leader))
         except ValueError as error:
             raise InvalidRequest(f"{leader!r:.60} is not a valid leader address: {error}") from None
-        self._caller = ClientCore(Endpoint(str(address), token, tls))
+        self._core = ClientCore(Endpoint(str(address), token, tls))
 
     def transfer(
         self,
@@ -119,12 +120,13 @@ class Client:
             LimitExceeded: There are too many ids, or too many calls in flight.
         """
         check_blocks(source, target)
-        check_kind(request_id, str | None, "request_id must be a string")
+        check_type(request_id, str | None, "request_id must be a string")
         if request_id:
             check_id(request_id, "request")
-        if not has_work(len(source.ids), len(target.ids)):
-            return self._caller.completed_future(TransferResult(), request_id)
-        future: TransferFuture[TransferResult] = self._caller.new_future(request_id)
+        check_counts(len(source.ids), len(target.ids))
+        if warn_if_empty(len(source.ids)):
+            return self._core.completed_future(TransferResult(), request_id)
+        future: TransferFuture[TransferResult] = self._core.new_future(request_id)
         same_pool = (source.group, source.pool) == (target.group, target.pool)
         check_targets(target.ids, source.ids if same_pool else None)
         call = Call()
@@ -134,15 +136,15 @@ class Client:
         request.priority = check_priority(priority)
         request.request_id = future.request_id
         request.no_retry = not request_id
-        request.epoch = check_whole(epoch, "an epoch")
+        request.epoch = check_int(epoch, "an epoch")
         if source.group == target.group:
             pools: tuple[str, ...] = source.pool, target.pool
         else:
             # Between groups, settling depends only on the receivers, since the senders only read.
             pools = (target.pool,)
-            self._caller.bind_attachments(request, source.group, source.pool)
-        self._caller.bind_attachments(request, target.group, *pools)
-        return self._caller.send_call(
+            self._core.bind_attachments(request, source.group, source.pool)
+        self._core.bind_attachments(request, target.group, *pools)
+        return self._core.send_call(
             call, future, timeout, target.group, pools, decode_result, after
         )
 
@@ -223,9 +225,9 @@ class Client:
             PoolExists: The worker already has a pool of that name.
             LeaderLost, UnknownGroup, GroupNotReady, WorkerLost: The worker was not reached in time.
         """
-        rank = check_whole(rank, "a rank", most=limits.RANKS.maximum - 1)
-        block_axis = check_whole(block_axis, "block_axis", -_MAX_AXES, _MAX_AXES)
-        check_kind(format, Format | None, "format must be a Format")
+        rank = check_int(rank, "a rank", maximum=limits.RANKS.maximum - 1)
+        block_axis = check_int(block_axis, "block_axis", -_MAX_AXES, _MAX_AXES)
+        check_type(format, Format | None, "format must be a Format")
         request = AttachRequest(
             group=check_name(group, "group"),
             rank=rank,
@@ -248,10 +250,10 @@ class Client:
             tensors,
             block_axis,
             find_socket,
-            self._caller.attachment_history,
+            self._core.attachment_history,
             check_timeout(timeout),
         )
-        self._caller.add_attachment(attachment)
+        self._core.add_attachment(attachment)
         return attachment
 
     def open_cache(
@@ -302,14 +304,14 @@ class Client:
             reserved_host_blocks=_optional_count(reserved_host_blocks, "reserved_host_blocks"),
             reserved_disk_blocks=_optional_count(reserved_disk_blocks, "reserved_disk_blocks"),
             policy=POLICIES[policy] if policy else EVICTION_POLICY_UNSPECIFIED,
-            spare_disk=check_kind(spare_disk, bool | None, "spare_disk must be True or False"),
+            spare_disk=check_type(spare_disk, bool | None, "spare_disk must be True or False"),
         )
         # Engines add callbacks to a cache's futures in the middle of a step, which must not fail
         # for lack of a thread.
-        self._caller.callbacks.start()
-        return self._caller.send_request(
+        self._core.callbacks.start()
+        return self._core.send_request(
             CacheRequest(group=group, spec=spec, open=Open(reset=reset)),
-            lambda result: Cache(self._caller, group, pool, layers, result.cache.spec),
+            lambda result: Cache(self._core, group, pool, layers, result.cache.spec),
             timeout,
         )
 
@@ -363,7 +365,7 @@ class Client:
         if places is not None:
             indices = as_ids(places)
             if len(indices) or len(target):
-                has_work(len(indices), len(target))  # This raises if the counts differ.
+                check_counts(len(indices), len(target))
                 request.take.places.extend(indices.tolist())
         check_targets(target.ids)
         return self._send_handoff(handoff_id, request, target, decode_taken, timeout, priority)
@@ -371,7 +373,7 @@ class Client:
     def decline(self, handoff_id: str) -> TransferFuture[TransferResult]:
         """End a handoff without copying, to free the sender's blocks. The offer may come later."""
         request = HandoffRequest(handoff_id=check_id(handoff_id, "handoff"), decline=Decline())
-        return self._caller.send_request(request, decode_result, DEFAULT_TIMEOUT_S)
+        return self._core.send_request(request, decode_result, DEFAULT_TIMEOUT_S)
 
     def locate(
         self,
@@ -394,11 +396,11 @@ class Client:
             A future of the number of cached tokens, by group name.
         """
         keys = prompt.keys if isinstance(prompt, Prompt) else prompt
-        if is_list(keys):  # `join_keys` refuses anything else.
+        if is_sliceable(keys):  # `join_keys` refuses anything else.
             keys = keys[: limits.BLOCKS_PER_CACHE_CALL.maximum]
         locate = Locate(keys=join_keys(keys))
         request = CacheRequest(group=check_name(group, "group"), locate=locate)
-        return self._caller.send_request(
+        return self._core.send_request(
             request, lambda result: dict(result.cache.tokens_by_group), timeout
         )
 
@@ -409,7 +411,7 @@ class Client:
             LeaderLost: The leader did not answer within `timeout` seconds.
         """
         timeout_s = check_timeout(timeout)
-        connection = self._caller.session.connection(timeout_s)
+        connection = self._core.session.connection(timeout_s)
         return decode_state(connection.get_state("", timeout_s))
 
     def wait_ready(
@@ -447,14 +449,14 @@ class Client:
         Returns:
             True once the transfer has settled, or False after `timeout` seconds.
         """
-        return self._caller.wait_settled(error, timeout)
+        return self._core.wait_settled(error, timeout)
 
     def close(self, *, cancel: bool = False) -> None:
         """Wait for pending transfers to end, close all attachments, and disconnect.
 
         With `cancel`, the pending transfers are cancelled first. Later calls raise InvalidRequest.
         """
-        self._caller.close(cancel)
+        self._core.close(cancel)
 
     def __enter__(self) -> Self:
         return self
@@ -464,7 +466,7 @@ class Client:
 
     def _group_state(self, name: str, timeout_s: float) -> GroupState:
         """Return the state of one group, or raise UnknownGroup."""
-        connection = self._caller.session.connection(timeout_s)
+        connection = self._core.session.connection(timeout_s)
         try:
             state = decode_state(connection.get_state(name, timeout_s))
         except LimitExceeded as error:
@@ -480,18 +482,18 @@ class Client:
     ) -> Write:
         check_blocks(target)
         header = WriteRequest(
-            request_id=self._caller.new_request_id(), priority=check_priority(priority)
+            request_id=self._core.new_request_id(), priority=check_priority(priority)
         )
-        self._caller.bind_attachments(header, target.group, target.pool)
-        return Write(self._caller.session, header, target, buffers, timeout_s)
+        self._core.bind_attachments(header, target.group, target.pool)
+        return Write(self._core.session, header, target, buffers, timeout_s)
 
     def _begin_read(self, source: Blocks, timeout_s: float, priority: int) -> Read:
         check_blocks(source)
         request = ReadRequest(
-            request_id=self._caller.new_request_id(), priority=check_priority(priority)
+            request_id=self._core.new_request_id(), priority=check_priority(priority)
         )
-        self._caller.bind_attachments(request, source.group, source.pool)
-        return Read(self._caller.session, request, source, timeout_s)
+        self._core.bind_attachments(request, source.group, source.pool)
+        return Read(self._core.session, request, source, timeout_s)
 
     def _send_handoff(
         self,
@@ -504,8 +506,8 @@ class Client:
     ) -> TransferFuture[T]:
         request.handoff_id = check_id(handoff_id, "handoff")
         pools = (blocks.pool,) if len(blocks) else ()
-        return self._caller.send_request(request, decode, timeout_s, priority, blocks.group, pools)
+        return self._core.send_request(request, decode, timeout_s, priority, blocks.group, pools)
 
 
 def _optional_count(value: int | None, what: str) -> int | None:
-    return None if value is None else check_whole(value, what, most=MAX_UINT32)
+    return None if value is None else check_int(value, what, maximum=MAX_UINT32)

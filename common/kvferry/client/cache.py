@@ -16,10 +16,10 @@ from typing import Self, TypeVar
 
 from kvferry.client.block_tables import Table, as_tables, count_blocks, encode_tables
 from kvferry.client.core import ClientCore
+from kvferry.client.cuda_gate import Synchronizes
 from kvferry.client.future import TransferFuture
 from kvferry.client.pending_call import ResultDecoder
 from kvferry.client.sequence import TrackedSequence
-from kvferry.client.stream_gate import Synchronizes
 from kvferry.errors import InvalidRequest, KvferryError
 from kvferry.protocol.results import decode_result
 from kvferry.results import TransferResult
@@ -28,7 +28,7 @@ from kvferry.types.prompt import Media, Prompt, join_keys
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1 import transfer_pb2
 from kvferry.validation import limits
-from kvferry.validation.arguments import check_whole, is_list
+from kvferry.validation.arguments import check_int, is_sliceable
 from kvferry.validation.limits import DEFAULT_LEASE_S, DEFAULT_TIMEOUT_S
 from kvferry.validation.requests import check_timeout
 
@@ -154,7 +154,7 @@ class Cache:
         Returns:
             A future of the `Lease`, whose `tokens` is zero for a miss.
         """
-        tokens = self._within_reach(self._token_count(prompt, max_tokens))
+        tokens = self._clip_to_call_limit(self._token_count(prompt, max_tokens))
         lookup = pb.Lookup(keys=self._joined_keys(prompt, 0, tokens // self.block_tokens))
         lookup.retention.extend(encode_retention(retention))
         lookup.lease_s = check_timeout(lease_timeout)
@@ -204,13 +204,13 @@ class Cache:
         tokens = self._token_count(prompt, max_tokens)
         if not partial_block:
             tokens -= tokens % block_tokens
-        first = check_whole(
-            first_block, f"for {tokens} tokens, first_block", most=tokens // block_tokens
+        first = check_int(
+            first_block, f"for {tokens} tokens, first_block", maximum=tokens // block_tokens
         )
         tables = as_tables(tables, len(self.layer_groups))
 
         unreachable_blocks = 0
-        reachable_tokens = self._within_reach(tokens)
+        reachable_tokens = self._clip_to_call_limit(tokens)
         if tokens > reachable_tokens:
             positions = (tokens + block_tokens - 1) // block_tokens
             first_unreachable = max(first, self._max_lookup_blocks)
@@ -231,7 +231,7 @@ class Cache:
             store.tail_parent = prompt.key(tokens - partial_tokens)
         store.tables.extend(encode_tables(tables, first, end))
         store.retention.extend(encode_retention(retention))
-        replaced_tokens = min(check_whole(replaces, "replaces"), tokens)
+        replaced_tokens = min(check_int(replaces, "replaces"), tokens)
         store.replaces = self._partial_block_key(prompt, replaced_tokens)
         decode = partial(_decode_stored, unreachable_blocks)
         return self._send(pb.CacheRequest(store=store), decode, timeout, priority, after=after)
@@ -244,7 +244,7 @@ class Cache:
         Call it after storing a prompt in several pieces. Otherwise the first piece is the oldest,
         and is evicted before the later pieces that depend on it.
         """
-        tokens = self._within_reach(self._token_count(prompt, max_tokens))
+        tokens = self._clip_to_call_limit(self._token_count(prompt, max_tokens))
         keys = self._joined_keys(prompt, 0, tokens // self.block_tokens)
         request = pb.CacheRequest(lookup=pb.Lookup(keys=keys, refresh_only=True))
         return self._send(request, decode_result, DEFAULT_TIMEOUT_S)
@@ -303,7 +303,7 @@ class Cache:
     def _tokens_in(self, result: pb.CacheResult) -> int:
         return result.blocks * self.block_tokens + result.tail_tokens
 
-    def _within_reach(self, tokens: int) -> int:
+    def _clip_to_call_limit(self, tokens: int) -> int:
         """Return how many of a prompt's first `tokens` fit in one lookup."""
         return min(tokens, self._max_lookup_blocks * self.block_tokens)
 
@@ -311,13 +311,13 @@ class Cache:
         """Check both arguments, and return the prompt's length in tokens, up to `max_tokens`."""
         if isinstance(prompt, Prompt):
             length = len(prompt)
-        elif is_list(prompt):
+        elif is_sliceable(prompt):
             length = len(prompt) * self.block_tokens
         else:
             raise InvalidRequest(
                 f"prompt must be a Prompt or a list of digests, not {prompt!r:.40}"
             )
-        return length if max_tokens is None else min(check_whole(max_tokens, "max_tokens"), length)
+        return length if max_tokens is None else min(check_int(max_tokens, "max_tokens"), length)
 
     def _joined_keys(self, prompt: PromptOrKeys, first: int, end: int) -> bytes:
         """Return the concatenated keys of the full blocks in `range(first, end)`."""
@@ -412,8 +412,8 @@ class Lease:
             InvalidRequest: The range is not within the hit, or a table is too short.
         """
         cache = self._cache
-        first = check_whole(first_block, "first_block")
-        end = self.blocks if end_block is None else check_whole(end_block, "end_block")
+        first = check_int(first_block, "first_block")
+        end = self.blocks if end_block is None else check_int(end_block, "end_block")
         if not first <= end <= self.blocks:
             raise InvalidRequest(
                 f"first_block={first} and end_block={end} are not a range within this hit of"

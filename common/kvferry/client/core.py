@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from kvferry.client.attachment import Attachment
 from kvferry.client.attachment_history import AttachmentHistory
 from kvferry.client.callbacks import CallbackThread
+from kvferry.client.cuda_gate import CudaGate, Synchronizes, as_event
 from kvferry.client.fork_safety import reset_after_fork
 from kvferry.client.future import TransferFuture
 from kvferry.client.pending_call import ResultDecoder
 from kvferry.client.session import Session
 from kvferry.client.settlement import wait_settled
-from kvferry.client.stream_gate import StreamGate, Synchronizes, as_event
 from kvferry.errors import KvferryError
 from kvferry.protocol.channels import Endpoint
 from kvferry.v1.cache_pb2 import CacheRequest
@@ -29,7 +29,7 @@ T = TypeVar("T")
 class ClientCore:
     """Turns requests into calls on the session, each with a request id and a future.
 
-    It owns one client's session, stream gate, callback thread and attachments, and is thread-safe.
+    It owns one client's session, CUDA gate, callback thread and attachments, and is thread-safe.
     In every method, `pools` are those of `group` whose blocks the call may touch.
     """
 
@@ -87,7 +87,7 @@ class ClientCore:
         decode: ResultDecoder[T],
         after: Synchronizes | None,
     ) -> TransferFuture[T]:
-        """Send a complete call, through the stream gate if `after` is given. Return `future`."""
+        """Send a complete call, through the CUDA gate if `after` is given. Return `future`."""
         event, timeout_s = as_event(after), check_timeout(timeout_s)
         call.held = event is not None
 
@@ -120,8 +120,8 @@ class ClientCore:
     ) -> None:
         """Add to a request the current ids of this client's attachments of `pools`.
 
-        The leader refuses the request if one of them has ended by the time that it arrives. A
-        request that was submitted before a fence therefore cannot touch the memory after it.
+        The leader refuses the request if one of them has been detached by the time that it arrives.
+        A request that was submitted before a fence therefore cannot touch the memory after it.
         """
         for attachment in self._attachments:
             if not attachment.closed and attachment.group == group and attachment.pool in pools:
@@ -144,7 +144,7 @@ class ClientCore:
 
     def _create_locks_and_threads(self) -> None:
         self._attachments_lock = threading.Lock()
-        self._gate = StreamGate(self.session.send_control)
+        self._gate = CudaGate(self.session.send_control)
         self.callbacks = CallbackThread()
 
     def _after_fork(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from kvferry.client.connection import Connection
 from kvferry.errors import IoError, KvferryError, clone_error
 from kvferry.protocol.results import failure
-from kvferry.results import Handle, WorkerProcess
+from kvferry.results import SettlementInfo, WorkerProcess
 from kvferry.v1 import transfer_pb2
 from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import HandoffRequest
@@ -80,7 +80,7 @@ class PendingCall:
         if connection := self.sent_on:
             if not error.settled and (request := self.request):
                 # `wait_settled` will need these facts to ask about the call.
-                error._handle = Handle(
+                error._settlement_info = SettlementInfo(
                     request.request_id,
                     connection.epoch,
                     self.group,

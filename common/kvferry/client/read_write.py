@@ -28,15 +28,15 @@ from kvferry.errors import (
     SizeMismatch,
     clone_error,
 )
-from kvferry.protocol.chunks import CHUNK_BYTES, decode_chunk, encode_chunk
+from kvferry.protocol.chunks import SEND_CHUNK_BYTES, decode_chunk, encode_chunk
 from kvferry.protocol.encoding import write_blocks
 from kvferry.protocol.results import decode_result
-from kvferry.results import Handle, TransferResult
+from kvferry.results import SettlementInfo, TransferResult
 from kvferry.types.blocks import Blocks
 from kvferry.v1.transfer_pb2 import TRANSFER_STATE_DONE, ReadRequest, WriteRequest
 from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 from kvferry.validation import limits
-from kvferry.validation.requests import check_timeout, has_work
+from kvferry.validation.requests import check_timeout, warn_if_empty
 
 Result = TypeVar("Result")
 
@@ -142,7 +142,7 @@ class StreamingTransfer(ABC, Generic[Result]):
                 return self._finish()
         except KvferryError as error:
             # `wait_settled` will need these facts to ask about the transfer.
-            error._handle = Handle(
+            error._settlement_info = SettlementInfo(
                 request.request_id,
                 connection.epoch,
                 blocks.group,
@@ -182,7 +182,8 @@ class Write(StreamingTransfer[TransferResult]):
         # With no sizes at all, the leader would not check them before it accepts the write.
         header.sizes.extend([len(buffer) for buffer in self._buffers] or [0])
         write_blocks(header.target, target)
-        needs_leader = any(header.sizes) or has_work(len(target), len(target))
+        limits.IDS_PER_TRANSFER.check(len(target))
+        needs_leader = any(header.sizes) or not warn_if_empty(len(target))
         empty_result = None if needs_leader else TransferResult()
         super().__init__(session, header, target, timeout_s, empty_result)
 
@@ -216,9 +217,9 @@ class Write(StreamingTransfer[TransferResult]):
             self._send_failure = f"the client could not send the write's bytes: {error!r}"
 
     def _chunks(self) -> Iterator[WriteRequest]:
-        for start in range(0, max(self._header.sizes), CHUNK_BYTES):
+        for start in range(0, max(self._header.sizes), SEND_CHUNK_BYTES):
             for rank, buffer in enumerate(self._buffers):
-                data = buffer[start : start + CHUNK_BYTES].tobytes()
+                data = buffer[start : start + SEND_CHUNK_BYTES].tobytes()
                 # The check follows the copy, so bytes that changed after a cancel are not sent.
                 if self._cancelled:
                     return
@@ -235,7 +236,8 @@ class Read(StreamingTransfer[list[bytes]]):
         self._read_request = request
         self._chunks_by_rank: dict[int, list[bytes]] = defaultdict(list)
         write_blocks(request.source, source)
-        needs_leader = has_work(len(source), len(source))
+        limits.IDS_PER_TRANSFER.check(len(source))
+        needs_leader = not warn_if_empty(len(source))
         super().__init__(session, request, source, timeout_s, None if needs_leader else [])
 
     def _open(self, stub: TransferServiceStub, **options: Any) -> Any:
@@ -266,7 +268,11 @@ def _unsettled(error: KvferryError) -> KvferryError:
 
 def _with_outcome_of(reported: KvferryError, error: KvferryError) -> KvferryError:
     """Give `error` what the leader's `reported` error says about the transfer, and return it."""
-    error.settled, error.result, error._handle = reported.settled, reported.result, reported._handle
+    error.settled, error.result, error._settlement_info = (
+        reported.settled,
+        reported.result,
+        reported._settlement_info,
+    )
     return error
 
 

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from kvferry.client.block_tables import PLACEHOLDER, Change, Entry, Table, read_change
+from kvferry.client.block_tables import PLACEHOLDER, Entry, NewBlocks, Table, parse_new_blocks
+from kvferry.client.cuda_gate import Synchronizes, as_event
 from kvferry.client.future import TransferFuture
 from kvferry.client.store_progress import StoreProgress
-from kvferry.client.stream_gate import Synchronizes, as_event
 from kvferry.errors import InvalidRequest
 from kvferry.types.layers import (
     FullAttention,
@@ -17,7 +17,7 @@ from kvferry.types.layers import (
     as_retentions,
 )
 from kvferry.types.prompt import Prompt, as_tokens
-from kvferry.validation.arguments import check_kind, check_whole
+from kvferry.validation.arguments import check_int, check_type
 
 # The result of a store is `kvferry.Stored`, which is defined in a module that imports this one.
 Stored = Any
@@ -44,7 +44,7 @@ class _Cache(Protocol):
 
     def refresh(self, prompt: Prompt, *, max_tokens: int) -> object: ...
 
-    def _within_reach(self, tokens: int) -> int: ...
+    def _clip_to_call_limit(self, tokens: int) -> int: ...
 
 
 class _PendingStore(NamedTuple):
@@ -64,8 +64,8 @@ class TrackedSequence:
     """
 
     def __init__(self, cache: _Cache, prompt: Prompt, reused: int, retention: Retentions) -> None:
-        check_kind(prompt, Prompt, "a sequence starts from a Prompt")
-        reused = check_whole(reused, "the count of reused tokens", most=len(prompt))
+        check_type(prompt, Prompt, "a sequence starts from a Prompt")
+        reused = check_int(reused, "the count of reused tokens", maximum=len(prompt))
         self.prompt = prompt.copy()
         # The number of tokens whose KV is in the blocks that the tables name.
         self.computed = reused
@@ -80,7 +80,7 @@ class TrackedSequence:
     def step(
         self,
         computed: int,
-        new_blocks: Change = None,
+        new_blocks: NewBlocks = None,
         *,
         new_tokens: Iterable[int] = (),
         resumed: bool = False,
@@ -95,9 +95,9 @@ class TrackedSequence:
         """
         after = as_event(after)
         tokens = as_tokens(new_tokens)
-        additions = read_change(new_blocks, len(self.tables), resumed)
+        additions = parse_new_blocks(new_blocks, len(self.tables), resumed)
         length = len(self.prompt) + len(tokens)
-        computed = check_whole(computed, "the count of computed tokens", most=length)
+        computed = check_int(computed, "the count of computed tokens", maximum=length)
         tables: list[list[Entry]] = [[] for _ in additions] if resumed else self.tables
         entries = min(len(old) + len(new) for old, new in zip(tables, additions, strict=True))
         if entries * self.prompt.block_tokens < computed:
@@ -122,7 +122,8 @@ class TrackedSequence:
     def pause(self, *, after: Synchronizes | None = None) -> TransferFuture[Stored] | None:
         """Store everything that has been computed, including a partial last block.
 
-        A later store replaces the partial block once it has grown.
+        Call it when the sequence is preempted or ends a turn. Nothing is paused: `step` may follow,
+        and a later store replaces the partial block once it has grown.
         """
         return self._store(self.computed, after)
 
@@ -134,7 +135,7 @@ class TrackedSequence:
 
     def _store(self, tokens: int, after: Synchronizes | None) -> TransferFuture[Stored] | None:
         """Store whatever the cache lacks of the first `tokens`, if they include any new ones."""
-        tokens = self._cache._within_reach(tokens)
+        tokens = self._cache._clip_to_call_limit(tokens)
         if not self._progress.is_due(tokens):
             return None
         self._record_ended_stores()
@@ -145,7 +146,7 @@ class TrackedSequence:
             first_block=first_block,
             max_tokens=tokens,
             partial_block=True,
-            replaces=self._progress.attempted_tokens,
+            replaces=self._progress.last_stored_tokens,
             retention=self._retention,
             after=after,
         )

@@ -34,22 +34,23 @@ class StoreProgress:
         self._incomplete_stores = 0
         # The first block that the cache neither has in full nor is being sent.
         self.next_block = cached_tokens // block_tokens
-        # No store is due until the sequence is longer than this. Without `back_off`, it is the
-        # length at which the sequence was last stored.
-        self.attempted_tokens = cached_tokens
+        # The sequence's length when its last store started.
+        self.last_stored_tokens = cached_tokens
+        # No store is due until the sequence is longer than this. Backing off raises it.
+        self._due_after_tokens = cached_tokens
         # Whether the sequence was stored in several pieces. Its first blocks are then the least
         # recently used, and would be evicted first unless the whole sequence is refreshed.
         self.needs_refresh = False
 
     def is_due(self, tokens: int) -> bool:
         """Return whether the sequence's first `tokens` call for a new store."""
-        return tokens > self.attempted_tokens and tokens > self.next_block * self._block_tokens
+        return tokens > self._due_after_tokens and tokens > self.next_block * self._block_tokens
 
     def on_store_started(self, tokens: int) -> None:
         """Record a store from `next_block` to the end of the first `tokens`."""
         self.needs_refresh |= self.next_block > 0
         self.next_block = tokens // self._block_tokens
-        self.attempted_tokens = tokens
+        self.last_stored_tokens = self._due_after_tokens = tokens
 
     def on_store_ended(self, first_block: int, tokens: int, *, complete: bool) -> None:
         """Record how a store ended. It is `complete` unless it failed or had blocks declined."""
@@ -61,13 +62,13 @@ class StoreProgress:
             # Each retry covers everything that is missing, and the blocks past the limit of one
             # call are always declined. Retrying at every block would therefore be quadratic.
             pause_tokens = (2**self._incomplete_stores - 1) * self._block_tokens
-            self.attempted_tokens = max(self.attempted_tokens, tokens + pause_tokens)
+            self._due_after_tokens = max(self._due_after_tokens, tokens + pause_tokens)
             self._incomplete_stores += 1
 
     def abandon_retries(self) -> None:
         """Continue after the last store, even if an earlier one left a gap."""
-        self.next_block = self.attempted_tokens // self._block_tokens
+        self.next_block = self.last_stored_tokens // self._block_tokens
 
     def restart(self) -> None:
         """Assume that the cache has none of the sequence, so that it is stored from its start."""
-        self.next_block = self.attempted_tokens = 0
+        self.next_block = self.last_stored_tokens = self._due_after_tokens = 0

@@ -4,7 +4,7 @@ from pydantic import SecretStr
 
 from kvferry.daemon.credentials import Credentials, OwnCredentials
 from kvferry.daemon.network import resolve
-from kvferry.daemon.settings import Settings, StartupError, flag, refusals_stop_startup
+from kvferry.daemon.settings import Settings, StartupError, as_startup_error, flag
 from kvferry.protocol.channels import Endpoint, check_token
 from kvferry.types.addresses import HostPort
 
@@ -19,7 +19,7 @@ class AccessSettings(OwnCredentials, Settings):
         """Return the checked token from `token` or `token_file`, or None if neither is set."""
         if self.token is not None and self.token_file is not None:
             raise StartupError("give KVFERRY_TOKEN or --token-file, not both")
-        with refusals_stop_startup():
+        with as_startup_error():
             token = self.read_token_file()
             if self.token is not None:
                 token = self.token.get_secret_value().strip()
@@ -31,18 +31,24 @@ class ConnectionSettings(Credentials, AccessSettings):
 
     def endpoint(self, address: str) -> Endpoint:
         """Return the endpoint of the leader at `address`, with this command's token and TLS."""
-        with refusals_stop_startup():
+        with as_startup_error():
             tls = self.client_tls()
         return Endpoint(address, self.read_token(), tls)
 
+    def check_credentials(self) -> None:
+        """Raise StartupError if the token or the TLS settings cannot be used."""
+        with as_startup_error():
+            self.client_tls()
+        self.read_token()
 
-def refuse_exposure(guarded: bool, **addresses: str) -> None:
+
+def check_listen_addresses(allow_remote: bool, **addresses: str) -> None:
     """Raise StartupError if a port with no authentication would be open to other machines.
 
-    `guarded` is true if callers must authenticate, or if the operator gave --insecure.
+    `allow_remote` is true if callers must authenticate, or if the operator gave --insecure.
     `addresses` maps the name of each setting to the address that will be listened on.
     """
-    if guarded:
+    if allow_remote:
         return
     for name, address in addresses.items():
         if not _is_loopback(HostPort.parse(address).host):

@@ -29,7 +29,7 @@ class StartupError(Exception):
 
 
 @contextmanager
-def refusals_stop_startup() -> Iterator[None]:
+def as_startup_error() -> Iterator[None]:
     """Turn a KvferryError from the body into a StartupError with the same message."""
     try:
         yield

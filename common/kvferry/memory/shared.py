@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from kvferry.errors import InvalidLayout, InvalidRequest
-from kvferry.validation.arguments import check_whole
+from kvferry.validation.arguments import check_int
 
 # Python from conda is built without os.memfd_create and these constants, so libc is called instead.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
@@ -42,7 +42,7 @@ def shared_array(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDA
     `torch.from_numpy` turns it into a tensor. The memory has no name in any file system, so it is
     freed when the last process that uses it exits, even if that process is killed.
     """
-    axes = [check_whole(n, "a length") for n in (shape if isinstance(shape, Sequence) else [shape])]
+    axes = [check_int(n, "a length") for n in (shape if isinstance(shape, Sequence) else [shape])]
     count = math.prod(axes)
     try:
         size = max(1, count * np.dtype(dtype).itemsize)

@@ -6,7 +6,6 @@ silent.
 """
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +15,7 @@ from kvferry.errors import InvalidRequest, LeaderLost
 from kvferry.protocol.tls import Tls as Tls
 from kvferry.protocol.tls import read_tls as read_tls
 from kvferry.validation import limits
-from kvferry.validation.arguments import check_kind
+from kvferry.validation.arguments import check_type
 
 DEFAULT_LEADER = "127.0.0.1:7420"
 
@@ -49,7 +48,7 @@ class Endpoint:
     def __post_init__(self) -> None:
         if self.token is not None:
             check_token(self.token)
-        check_kind(self.tls, Tls | None, "tls must be a Tls, such as Tls() or Tls(ca=...)")
+        check_type(self.tls, Tls | None, "tls must be a Tls, such as Tls() or Tls(ca=...)")
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -81,10 +80,3 @@ def _credentials_and_options(tls: Tls) -> tuple[grpc.ChannelCredentials, list[tu
     except InvalidRequest as error:
         # The files may be in the middle of a renewal, so this is an error that callers retry.
         raise LeaderLost(str(error)) from None
-
-
-def retry_delays() -> Iterator[float]:
-    """Yield the seconds to wait before each further attempt."""
-    yield from (0.02, 0.05, 0.1, 0.1, 0.2)
-    while True:
-        yield 0.25

@@ -6,7 +6,7 @@ from kvferry.errors import ChecksumMismatch
 from kvferry.v1.types_pb2 import Chunk
 
 # A chunk is small enough that handling one never stalls an event loop.
-CHUNK_BYTES = 256 << 10
+SEND_CHUNK_BYTES = 256 << 10
 
 
 def encode_chunk(rank: int, data: bytes) -> Chunk:

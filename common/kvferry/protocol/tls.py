@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvferry.errors import InvalidRequest
-from kvferry.validation.arguments import check_kind
+from kvferry.validation.arguments import check_type
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +34,8 @@ class Tls:
 
     def __post_init__(self) -> None:
         for path in (self.ca, self.cert, self.key):
-            check_kind(path, str | os.PathLike | None, "a TLS file must be given as a path")
-        check_kind(self.server_name, str | None, "server_name must be a string")
+            check_type(path, str | os.PathLike | None, "a TLS file must be given as a path")
+        check_type(self.server_name, str | None, "server_name must be a string")
         read_tls(self)
 
 

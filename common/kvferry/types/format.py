@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from kvferry.errors import FormatMismatch, InvalidRequest
 from kvferry.v1 import types_pb2
 from kvferry.validation import limits
-from kvferry.validation.arguments import MAX_UINT32, check_kind, check_whole, keep_checked
+from kvferry.validation.arguments import MAX_UINT32, check_int, check_type, set_frozen_fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +24,10 @@ class Format:
     split: str = ""  # How the ranks split the model, such as "tensor 2".
 
     def __post_init__(self) -> None:
-        block_tokens = check_whole(self.block_tokens, "block_tokens", 0, MAX_UINT32)
-        keep_checked(self, block_tokens=block_tokens)
+        block_tokens = check_int(self.block_tokens, "block_tokens", 0, MAX_UINT32)
+        set_frozen_fields(self, block_tokens=block_tokens)
         for name in (field.name for field in fields(self) if field.type is str):
-            value = check_kind(getattr(self, name), str, f"a format's {name} is text")
+            value = check_type(getattr(self, name), str, f"a format's {name} is text")
             limits.FORMAT_FIELD_BYTES.check(len(value.encode(errors="replace")))
             if not value.isprintable():
                 raise InvalidRequest(f"a format's {name} must be printable text, not {value!r}")

@@ -9,9 +9,9 @@ from kvferry.validation import limits
 from kvferry.validation.arguments import (
     MAX_UINT32,
     check_each,
+    check_int,
     check_seconds,
-    check_whole,
-    keep_checked,
+    set_frozen_fields,
 )
 
 _MAX_TOKENS = 1 << 63
@@ -30,7 +30,7 @@ class SlidingWindow:
     tokens: int
 
     def __post_init__(self) -> None:
-        keep_checked(self, tokens=check_whole(self.tokens, "a window's length", 1, MAX_UINT32))
+        set_frozen_fields(self, tokens=check_int(self.tokens, "a window's length", 1, MAX_UINT32))
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,15 @@ class Retention:
     duration: float | None = None
 
     def __post_init__(self) -> None:
-        priority = check_whole(self.priority, "a retention's priority", most=limits.MAX_RETENTION)
-        start = check_whole(self.start, "a retention's start", most=_MAX_TOKENS - 1)
+        priority = check_int(self.priority, "a retention's priority", maximum=limits.MAX_RETENTION)
+        start = check_int(self.start, "a retention's start", maximum=_MAX_TOKENS - 1)
         end, duration = self.end, self.duration
         if end is not None:
-            end = check_whole(end, "a retention's end", start + 1, _MAX_TOKENS)
+            end = check_int(end, "a retention's end", start + 1, _MAX_TOKENS)
         if duration is not None:
             duration = check_seconds(duration, "a duration")
             limits.RETENTION_S.check(duration)
-        keep_checked(self, priority=priority, start=start, end=end, duration=duration)
+        set_frozen_fields(self, priority=priority, start=start, end=end, duration=duration)
 
 
 # The forms of a `retention` argument. A plain number is the priority of all blocks.

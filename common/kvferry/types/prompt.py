@@ -21,7 +21,7 @@ from typing import Self
 
 from kvferry.errors import InvalidRequest, KvferryError
 from kvferry.validation import limits
-from kvferry.validation.arguments import MAX_UINT32, check_each, check_whole, keep_checked
+from kvferry.validation.arguments import MAX_UINT32, check_each, check_int, set_frozen_fields
 from kvferry.validation.ids import ID, Ids, as_ids
 
 KEY_BYTES = 16
@@ -36,9 +36,9 @@ class Media:
     digest: str | bytes  # This must identify both the content and its preprocessing.
 
     def __post_init__(self) -> None:
-        start = check_whole(self.start, "a media item's start", 0, MAX_UINT32)
-        length = check_whole(self.length, "a media item's length", 1, MAX_UINT32)
-        keep_checked(self, start=start, length=length)
+        start = check_int(self.start, "a media item's start", 0, MAX_UINT32)
+        length = check_int(self.length, "a media item's length", 1, MAX_UINT32)
+        set_frozen_fields(self, start=start, length=length)
         if not _bytes(self.digest):
             raise InvalidRequest("a media item needs a digest that is not empty")
 
@@ -63,7 +63,7 @@ class Prompt:
         Prompts share keys only if they have the same `salt`, which isolates tenants, and the same
         `adapter`, which names a LoRA's weights.
         """
-        block_tokens = check_whole(block_tokens, "block_tokens", 1)
+        block_tokens = check_int(block_tokens, "block_tokens", 1)
         limits.BLOCK_TOKENS.check(block_tokens)
         self.block_tokens = block_tokens
         size = _field(b"B", struct.pack("<I", block_tokens))
@@ -99,7 +99,7 @@ class Prompt:
 
     def key(self, tokens: int) -> bytes:
         """Return the key of the first `tokens` tokens, which may end in a partial block."""
-        tokens = check_whole(tokens, f"a prefix of a prompt of {len(self)} tokens", most=len(self))
+        tokens = check_int(tokens, f"a prefix of a prompt of {len(self)} tokens", maximum=len(self))
         full, rest = divmod(tokens, self.block_tokens)
         return self._hash_block(full, rest) if rest else self._key_before(full)
 

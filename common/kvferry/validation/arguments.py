@@ -20,15 +20,15 @@ MAX_UINT32, MAX_UINT64 = (1 << 32) - 1, (1 << 64) - 1
 _NUMBERS: Any = float, int, Real
 
 
-def check_whole(value: Any, what: str, least: int = 0, most: int = MAX_UINT64) -> int:
-    """Return `value` as an int, if it is an integer from `least` to `most` and not a bool."""
+def check_int(value: Any, what: str, minimum: int = 0, maximum: int = MAX_UINT64) -> int:
+    """Return `value` as an int, if it is an integer from `minimum` to `maximum` and not a bool."""
     try:
         number = operator.index(value)
-        if least <= number <= most and not isinstance(value, bool):
+        if minimum <= number <= maximum and not isinstance(value, bool):
             return number
     except TypeError:
         pass
-    span = f"from {least} up" if most == MAX_UINT64 else f"from {least} to {most}"
+    span = f"from {minimum} up" if maximum == MAX_UINT64 else f"from {minimum} to {maximum}"
     raise InvalidRequest(f"{what} is a whole number {span}, not {value!r:.40}")
 
 
@@ -51,7 +51,7 @@ def check_wait(timeout_s: Any) -> float:
     return min(check_seconds(timeout_s, "a timeout"), threading.TIMEOUT_MAX)
 
 
-def check_kind(value: T, kind: type | UnionType, rule: str) -> T:
+def check_type(value: T, kind: type | UnionType, rule: str) -> T:
     """Return `value`, if it has the type `kind`. `rule` starts the error: "a name is text"."""
     if not isinstance(value, kind):
         raise InvalidRequest(f"{rule}, not {value!r:.40}")
@@ -64,15 +64,15 @@ def check_each(values: Iterable[T], kind: type, rule: str) -> list[T]:
         items = iter(values)
     except TypeError:
         raise InvalidRequest(f"{rule}, not {values!r:.40}") from None
-    return [check_kind(value, kind, rule) for value in items]
+    return [check_type(value, kind, rule) for value in items]
 
 
-def keep_checked(frozen: object, **fields: object) -> None:
+def set_frozen_fields(frozen: object, **fields: object) -> None:
     """Replace fields of a frozen dataclass with the normalized values that the checks returned."""
     vars(frozen).update(fields)
 
 
-def is_list(value: Any) -> bool:
+def is_sliceable(value: Any) -> bool:
     """Return whether `value` can be sliced, like a list, or a tensor with at least one axis."""
     try:
         value[:0]

@@ -132,8 +132,8 @@ MAX_PRIORITY = 100
 # A transfer's timeout, unless the caller gives one.
 DEFAULT_TIMEOUT_S = 60.0
 # How long the leader remembers a request id or a handoff id after its transfer has settled.
-REQUEST_ID_RETENTION_S = 60.0
+REQUEST_ID_TTL_S = 60.0
 # How long a process may send nothing before it counts as lost. The flag is --silence-limit.
 DEFAULT_HEARTBEAT_TIMEOUT_S = 5.0
 # A worker that has been lost for this long is presumed dead, and so unable to touch any block.
-ABSENCE_LIMIT_S = 600.0
+PRESUMED_DEAD_AFTER_S = 600.0

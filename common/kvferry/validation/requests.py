@@ -16,7 +16,7 @@ from kvferry.errors import (
     Unsupported,
 )
 from kvferry.validation import limits
-from kvferry.validation.arguments import check_seconds, check_whole
+from kvferry.validation.arguments import check_int, check_seconds
 from kvferry.validation.ids import Ids, Index, find_common, find_repeat, highest
 
 log = logging.getLogger("kvferry")
@@ -27,30 +27,27 @@ _WARNING_INTERVAL_S = 10.0
 _next_warning_at = -math.inf
 
 
-def has_work(source_count: int, target_count: int) -> bool:
-    """Check a transfer's block counts, and return whether it has anything to copy.
-
-    An empty transfer is allowed, but it is logged because it is probably a mistake.
-    """
+def check_counts(source_count: int, target_count: int) -> None:
+    """Raise unless a transfer has as many sources as targets, and no more than the limit."""
     if source_count != target_count:
         raise CountMismatch(
             f"{source_count} source blocks but {target_count} target blocks",
             source_count=source_count,
             target_count=target_count,
         )
-    if source_count == 0:
-        _warn_of_empty_transfer()
-        return False
     limits.IDS_PER_TRANSFER.check(source_count)
-    return True
 
 
-def _warn_of_empty_transfer() -> None:
+def warn_if_empty(block_count: int) -> bool:
+    """Return whether a transfer has no blocks. That is allowed, but logged as a likely mistake."""
     global _next_warning_at
+    if block_count:
+        return False
     now = time.monotonic()
     if now >= _next_warning_at:
         _next_warning_at = now + _WARNING_INTERVAL_S
         log.warning("empty transfer: no blocks were named, so nothing was copied")
+    return True
 
 
 def check_targets(targets: Ids | Index, sources_in_same_pool: Ids | Index | None = None) -> None:
@@ -119,4 +116,4 @@ def check_timeout(timeout_s: float) -> float:
 
 def check_priority(priority: int) -> int:
     """Return a transfer's priority, if it is within the allowed range."""
-    return check_whole(priority, "a priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
+    return check_int(priority, "a priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)

@@ -136,7 +136,10 @@ class Membership:
                 self._effects.append(Disconnect(worker, None))
         for group in list(self._cluster.groups.values()):
             group.reachability.expire_failures(now)
-            if not group.workers and now - group.last_worker_lost_at >= limits.ABSENCE_LIMIT_S:
+            if (
+                not group.workers
+                and now - group.last_worker_lost_at >= limits.PRESUMED_DEAD_AFTER_S
+            ):
                 self._remove_group(group)
 
     def is_idle(self, group: Group) -> bool:

@@ -8,8 +8,8 @@ import grpc
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvferry.daemon.access import refuse_exposure
-from kvferry.daemon.settings import StartupError, refusals_stop_startup
+from kvferry.daemon.access import check_listen_addresses
+from kvferry.daemon.settings import StartupError, as_startup_error
 from kvferry.errors import Unauthenticated
 from kvferry.protocol.channels import Tls, read_tls
 from kvferry_leader.rpc.handlers import Context, set_error
@@ -26,8 +26,8 @@ class Authenticator(grpc.aio.ServerInterceptor, Collector):
 
     def __init__(self, settings: LeaderSettings) -> None:
         token = settings.read_token()
-        guarded = bool(token or settings.tls_client_ca or settings.insecure)
-        refuse_exposure(guarded, listen=settings.listen, metrics=settings.metrics)
+        allow_remote = bool(token or settings.tls_client_ca or settings.insecure)
+        check_listen_addresses(allow_remote, listen=settings.listen, metrics=settings.metrics)
         self.credentials = _credentials(settings)
         self._expected = f"Bearer {token}".encode() if token else None
         self._refused_calls = 0
@@ -56,7 +56,7 @@ async def _refuse(requests: object, context: Context) -> None:
 
 
 def _credentials(settings: LeaderSettings) -> grpc.ServerCredentials | None:
-    with refusals_stop_startup():
+    with as_startup_error():
         tls = Tls(ca=settings.tls_client_ca, cert=settings.tls_cert, key=settings.tls_key)
         ca, key, cert = read_tls(tls)
     if key and cert:

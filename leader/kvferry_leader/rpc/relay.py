@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 
 from kvferry.errors import Cancelled, SizeMismatch, UnknownTransfer
-from kvferry.protocol.chunks import CHUNK_BYTES, decode_chunk, encode_chunk
+from kvferry.protocol.chunks import SEND_CHUNK_BYTES, decode_chunk, encode_chunk
 from kvferry.v1.transfer_pb2 import ReadRequest, WriteRequest
 from kvferry.v1.types_pb2 import Chunk
 from kvferry.validation import limits
@@ -70,8 +70,10 @@ class Relay:
             if rank >= len(self._bytes_left) or len(data) > self._bytes_left[rank]:
                 raise SizeMismatch(f"rank {rank} was given more than its blocks hold", rank=rank)
             self._bytes_left[rank] -= len(data)
-            for start in range(0, len(data), CHUNK_BYTES):
-                await self._queues[rank].put(encode_chunk(rank, data[start : start + CHUNK_BYTES]))
+            for start in range(0, len(data), SEND_CHUNK_BYTES):
+                await self._queues[rank].put(
+                    encode_chunk(rank, data[start : start + SEND_CHUNK_BYTES])
+                )
 
 
 class Relays:

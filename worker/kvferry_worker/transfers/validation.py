@@ -8,7 +8,7 @@ import numpy as np
 from kvferry.errors import PoolDetached
 from kvferry.v1.worker_pb2 import Copy, LocalBlocks
 from kvferry.validation.ids import ID, Ids
-from kvferry.validation.requests import check_range, has_work
+from kvferry.validation.requests import check_counts, check_range, warn_if_empty
 from kvferry_worker.backends.interface import CopySpec, LeaderChannel
 from kvferry_worker.memory.pools import Pool, PoolBlocks
 
@@ -24,7 +24,8 @@ def check_copy(command: Copy, pools: Mapping[str, Pool], leader: LeaderChannel) 
     # A side that is outside this worker has no ids, so the other side's stand in for them.
     source_ids = np.frombuffer((named_source or command.target).ids, ID)
     target_ids = np.frombuffer((named_target or command.source).ids, ID)
-    if not has_work(len(source_ids), len(target_ids)):
+    check_counts(len(source_ids), len(target_ids))
+    if warn_if_empty(len(source_ids)):
         return None
     source = _find_blocks(named_source, source_ids, pools) if named_source else None
     target = _find_blocks(named_target, target_ids, pools) if named_target else None

@@ -19,7 +19,7 @@ from kvferry_leader.core.transfers.copy import Copy
 from kvferry_leader.core.transfers.manager import TransferManager
 from kvferry_leader.core.transfers.operation import Operation, Options
 
-_OPTIONS = Options(priority=-limits.MAX_PRIORITY, timeout_s=limits.ABSENCE_LIMIT_S)
+_OPTIONS = Options(priority=-limits.MAX_PRIORITY, timeout_s=limits.PRESUMED_DEAD_AFTER_S)
 _MAX_COPIES_IN_FLIGHT = 2
 _BATCHES_PER_CALL = 8  # A batch may turn out to hold nothing that is worth copying.
 _MAX_BATCH_BYTES = 64 << 20

@@ -27,7 +27,7 @@ from kvferry.v1.transfer_pb2 import GroupState
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.validation import limits
 from kvferry.validation.ids import STAMP, Index, highest
-from kvferry.validation.requests import check_id, has_work
+from kvferry.validation.requests import check_counts, check_id
 from kvferry_leader.core.cluster.cluster import Cluster
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.transfers.admission import (
@@ -159,7 +159,7 @@ class HandoffManager:
     def _admit_take(self, request: HandoffRequest, handoff: Handoff, now: float) -> Operation:
         call, options = request.take, read_options(request)
         if call.places:
-            has_work(len(call.places), len(call.target.ids))
+            check_counts(len(call.places), len(call.target.ids))
         offer_is_over = handoff.offer and not handoff.offer_is_waiting
         if handoff.waiting_take or handoff.receiver_answer or offer_is_over:
             raise _not_on_offer(handoff)
@@ -244,7 +244,7 @@ class HandoffManager:
         if handoff.offer_is_waiting or handoff.waiting_take:
             handoff.forget_at = 0.0
         elif not handoff.forget_at:
-            handoff.forget_at = now + limits.REQUEST_ID_RETENTION_S
+            handoff.forget_at = now + limits.REQUEST_ID_TTL_S
             self._finished_ids.append((handoff.forget_at, handoff.id))
 
 
@@ -254,7 +254,7 @@ def _check_take_fits(held: Copy, taker: Copy, indexes: Index | None) -> PoolBloc
     assert offered is not None
     assert target is not None
     if indexes is None:
-        has_work(len(offered.ids), len(target.ids))
+        check_counts(len(offered.ids), len(target.ids))
     elif (index := highest(indexes)) >= len(offered.ids):
         raise BlockOutOfRange(f"an offer of {len(offered.ids)} blocks has no place {index}")
     if held.group is taker.group:

@@ -13,11 +13,12 @@ from kvferry.v1.transfer_pb2 import ReadRequest, TransferRequest, WriteRequest
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.validation import limits
 from kvferry.validation.requests import (
+    check_counts,
     check_priority,
     check_range,
     check_targets,
     check_timeout,
-    has_work,
+    warn_if_empty,
 )
 from kvferry_leader.core.cluster.cluster import Cluster
 from kvferry_leader.core.cluster.group import Group
@@ -41,7 +42,8 @@ def admit(
     from_blocks, to_blocks = source or target, target or source
     assert from_blocks is not None
     assert to_blocks is not None
-    is_empty = not has_work(len(from_blocks.ids), len(to_blocks.ids))
+    check_counts(len(from_blocks.ids), len(to_blocks.ids))
+    is_empty = warn_if_empty(len(from_blocks.ids))
     operation = Operation((), read_options(request))
     if not is_empty:
         sender, group = cluster.find_group(from_blocks.group), cluster.find_group(to_blocks.group)

@@ -8,7 +8,7 @@ at once, but stay unsettled, with their blocks out of use, until one of these ha
 - Another process takes the rank. That process has pools of its own, so only an engine's attached
   memory is still in danger. The memory is safe once the engine attaches it again, since an engine
   does that only after the old worker has let go of it.
-- `limits.ABSENCE_LIMIT_S` passes, and the worker counts as dead.
+- `limits.PRESUMED_DEAD_AFTER_S` passes, and the worker counts as dead.
 """
 
 from kvferry.errors import Cancelled, WorkerLost, reason_number
@@ -38,7 +38,7 @@ class Fencing:
                 # Even a rank that had finished has failed, since its blocks may be gone with it.
                 copy.rank_results[worker.rank] = result
             elif copy.busy_workers.get(worker.rank) is worker:
-                self._scheduler.timers.set(copy, now + limits.ABSENCE_LIMIT_S)
+                self._scheduler.timers.set(copy, now + limits.PRESUMED_DEAD_AFTER_S)
             self._scheduler.stop(copy, error)
             self._scheduler.recheck(copy)
 
@@ -74,7 +74,7 @@ class Fencing:
             stamp, command = worker.stuck_copies.popitem()
             guard = _guard_for(command, group, worker)
             guard.stamp = self._scheduler.new_stamp()
-            guard.accepted_at, guard.timeout_s = now, limits.ABSENCE_LIMIT_S
+            guard.accepted_at, guard.timeout_s = now, limits.PRESUMED_DEAD_AFTER_S
             guard.mark_dispatched({worker.rank: worker})
             self._guards.setdefault(worker, {})[stamp] = guard
             self._scheduler.add_failed(guard, Cancelled(f"the copy is stuck on {worker}"))

@@ -65,7 +65,7 @@ class RequestTable:
         if request_id not in self._entries:
             self._check_room(request_id, remembered=True)
             self._entries[request_id] = _Entry(None, None)
-            self._expiring.append((now + limits.REQUEST_ID_RETENTION_S, request_id))
+            self._expiring.append((now + limits.REQUEST_ID_TTL_S, request_id))
         return self._entries[request_id].operation
 
     def on_settled(self, operation: Operation, now: float) -> None:
@@ -73,7 +73,7 @@ class RequestTable:
         if self._entries[operation.request_id].fingerprint is None:
             del self._entries[operation.request_id]
         else:
-            self._expiring.append((now + limits.REQUEST_ID_RETENTION_S, operation.request_id))
+            self._expiring.append((now + limits.REQUEST_ID_TTL_S, operation.request_id))
 
     def expire(self, now: float) -> None:
         while self._expiring and self._expiring[0][0] <= now:

@@ -241,7 +241,7 @@ class Scheduler:
             copy.counterpart = counterpart.counterpart = None
             self.stop(counterpart, Cancelled("the other group's side of the transfer has ended"))
         if copy.busy_workers or copy.unfenced_memory_ids:
-            self.timers.set(copy, now + limits.ABSENCE_LIMIT_S)
+            self.timers.set(copy, now + limits.PRESUMED_DEAD_AFTER_S)
         else:
             copy.move_to(SETTLED)
         if copy.route:

@@ -12,7 +12,7 @@ from dataclasses import replace
 import grpc
 
 from kvferry.errors import IoError, KvferryError, SizeMismatch
-from kvferry.protocol.chunks import CHUNK_BYTES, decode_chunk, encode_chunk
+from kvferry.protocol.chunks import SEND_CHUNK_BYTES, decode_chunk, encode_chunk
 from kvferry.protocol.status import from_status
 from kvferry.v1.types_pb2 import Chunk
 from kvferry.v1.worker_pb2 import DeliverRequest, FetchRequest
@@ -145,8 +145,8 @@ class _RelayedCopy:
             # These errors mean that the call has ended. Awaiting it below raises the reason.
             with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.InternalError):
                 async for span, length in spans:
-                    for start in range(0, length, CHUNK_BYTES):
-                        buffer = bytearray(min(CHUNK_BYTES, length - start))
+                    for start in range(0, length, SEND_CHUNK_BYTES):
+                        buffer = bytearray(min(SEND_CHUNK_BYTES, length - start))
                         self._copier.gather(span, start, buffer)
                         chunk = encode_chunk(self._rank, bytes(buffer))
                         await call.write(DeliverRequest(stamp=self._copy.stamp, chunk=chunk))

@@ -42,7 +42,7 @@ def as_event(after: Any) -> Synchronizes | None:
     return event
 
 
-class StreamGate:
+class CudaGate:
     """Releases held calls when their CUDA events fire. It is thread-safe.
 
     Each event is waited for on its own thread, so an event that hangs delays no other. Calls that
