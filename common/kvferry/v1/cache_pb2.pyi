@@ -116,8 +116,8 @@ class CacheRequest(_message.Message):
     """As in WriteRequest."""
     @_builtins.property
     def spec(self) -> Global___CacheSpec:
-        """The cache's settings, which Open needs. If another call has them, it reopens the cache if a
-        restart has lost it, and is refused with FORMAT_MISMATCH if the cache has other settings.
+        """The cache's settings. Open requires them. Any other call may include them, and then reopens a
+        cache that was lost in a restart. It gets FORMAT_MISMATCH if the cache has other settings.
         """
 
     @_builtins.property
@@ -206,7 +206,7 @@ class CacheSpec(_message.Message):
     """The eviction policy. The default is EVICTION_POLICY_LEARNED."""
     spare_disk: _builtins.bool
     """Spare the disk from writes: offload a block to disk only once it has been hit since it was
-    stored. The default is false, with which a block need not have been hit.
+    stored. By default, every stored block is queued for offloading.
     """
     @_builtins.property
     def layer_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerGroup]:
@@ -555,7 +555,8 @@ class Store(_message.Message):
     first_block: _builtins.int
     """The position of the first key. A store that continues a prompt should start one key early, and
     give no block for that key. The cache then knows which block the new ones follow, and can tell
-    whether they are worth offloading to disk.
+    whether they are worth offloading to disk. So unlike Load.first_block, this need not be a block
+    that is copied.
     """
     keys: _builtins.bytes
     """The keys of consecutive blocks, concatenated."""
@@ -831,9 +832,9 @@ class Charter(_message.Message):
 
     @_builtins.property
     def stored_since(self) -> _containers.RepeatedCompositeFieldContainer[Global___LeaderTime]:
-        """Limits remote hits after a reset, and is empty until then. It has one time for each leader: the
-        reset itself, or the moment when a later leader learned of it. Another group's block is used
-        only if one of these leaders stored it, at or after that leader's time.
+        """Keeps blocks from before a reset from returning as remote hits, and is empty until a reset.
+        There is one entry for each leader epoch since the reset, up to the last 32. Another group's
+        block is used only if it was stored in one of these epochs, at or after that entry's stamp.
         """
 
     def __init__(

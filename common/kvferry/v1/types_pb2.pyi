@@ -268,7 +268,9 @@ class Error(_message.Message):
     """A description for people. Its wording may change between versions."""
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Details for programs. The comments on Reason list the keys."""
+        """Details for programs. The comments on Reason list the main keys. Where they apply, there are
+        also group, rank, pool, id, capacity, cuda_error and, for a failed load, good_tokens.
+        """
 
     def __init__(
         self,
@@ -321,8 +323,8 @@ Global___Blocks: _TypeAlias = Blocks  # noqa: Y015
 
 @_typing.final
 class Format(_message.Message):
-    """What a block's bytes mean. Any field may be left out. Two formats agree if they are equal in
-    every field that both have set.
+    """What a block's bytes mean. Any field may be left out. Within a group, two formats agree if they
+    are equal in every field that both have set. Between groups, they must be identical.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

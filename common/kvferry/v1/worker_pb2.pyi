@@ -4,8 +4,8 @@ isort:skip_file
 The service that workers call on the leader. Workers connect to the leader, so they need no open
 port for it. types.proto defines the basic terms, and this file adds these:
 
-  stamp           A number that identifies one transfer. It is the leader's epoch plus a serial
-                  number, so it does not repeat.
+  stamp           A unique number from the leader: its epoch plus a rising serial number. Each
+                  copy gets one, and leaves it in its targets' labels.
   label           What a worker keeps beside each block of a pool that it owns: the stamp of the
                   write that last filled the block (zero if it is empty), and its block metadata.
                   A block is valid only if all ranks have the same stamp for it.
@@ -539,14 +539,14 @@ class Copy(_message.Message):
     """The block metadata for each target's label, in 48 bytes. Empty if all of it is zeros."""
     @_builtins.property
     def source(self) -> Global___LocalBlocks:
-        """The blocks to read. If this is absent, the worker gets the bytes by pulling them from a peer if
-        there is a ticket, and otherwise by calling Fetch, as for a caller's Write.
+        """The blocks to read. With no source and a ticket, the worker pulls the bytes from a peer. With
+        neither, it calls Fetch, as for a caller's Write.
         """
 
     @_builtins.property
     def target(self) -> Global___LocalBlocks:
-        """The blocks to write. If this is absent, the worker serves a peer's pulls until it is told to
-        Stop if there is a ticket, and otherwise calls Deliver, as for a caller's Read.
+        """The blocks to write. With no target and a ticket, the worker serves a peer's pulls until Stop.
+        With neither, it calls Deliver, as for a caller's Read.
         """
 
     @_builtins.property

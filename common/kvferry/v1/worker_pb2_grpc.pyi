@@ -4,8 +4,8 @@ isort:skip_file
 The service that workers call on the leader. Workers connect to the leader, so they need no open
 port for it. types.proto defines the basic terms, and this file adds these:
 
-  stamp           A number that identifies one transfer. It is the leader's epoch plus a serial
-                  number, so it does not repeat.
+  stamp           A unique number from the leader: its epoch plus a rising serial number. Each
+                  copy gets one, and leaves it in its targets' labels.
   label           What a worker keeps beside each block of a pool that it owns: the stamp of the
                   write that last filled the block (zero if it is empty), and its block metadata.
                   A block is valid only if all ranks have the same stamp for it.
