@@ -63,7 +63,7 @@ def print_chaos(result: ChaosResult, soak_s: float | None) -> None:
     if soak_s and soak_s >= MIN_MEMORY_CHECK_S:
         print("memory stayed flat")
     else:
-        print(f"memory is judged only from --soak {MIN_MEMORY_CHECK_S}")
+        print(f"memory growth was not checked; that needs --soak {MIN_MEMORY_CHECK_S} or more")
 
 
 def _format_baseline(figure: Figure) -> str:

@@ -49,7 +49,7 @@ class DemoSettings(ConnectionSettings):
     leader: Annotated[Address | None, ONLY_A_FLAG] = Field(
         None,
         description="Use this running cluster instead of starting one. This overwrites the lower"
-        " half of its pools.",
+        " half of its pools. KVFERRY_LEADER and --config do not set this.",
     )
     cache: bool = Field(
         False,

@@ -26,7 +26,7 @@ from kvferry_engine.local_cluster import BAD_SETTING, DaemonExited
 
 
 def _root_command(
-    version: bool = typer.Option(False, "--version", help="Show the version."),
+    version: bool = typer.Option(False, "--version", metavar="", help="Show the version."),
 ) -> None:
     """Moves the KV-cache blocks of LLM engines. Each flag is also a KVFERRY_* variable (--host-size
     is KVFERRY_HOST_SIZE) and a key of the TOML file given as --config."""

@@ -55,13 +55,16 @@ class ReplaySettings(OutputSettings, ConnectionSettings):
         [], description="The cache capacities to simulate, in blocks, such as 1000,10000."
     )
     policy: Annotated[Literal["learned", "lru"], AnyCase] = Field(
-        "learned", description="The eviction policy: learned or lru."
+        "learned",
+        description="The eviction policy: learned or lru. With --leader, the group's cache is"
+        " switched to it, even by default, and stays so.",
     )
     plot: Path | None = Field(None, description="Draw the hit rates in this .png, .svg or .pdf.")
     leader: Annotated[Address | None, ONLY_A_FLAG] = Field(
         None,
         description="Instead of --blocks: replay against this running cluster, and verify the"
-        " bytes. This gives its host and disk pools to a cache, and overwrites its device pool.",
+        " bytes. This gives its host and disk pools to a cache, and overwrites its device pool."
+        " KVFERRY_LEADER and --config do not set this.",
     )
     group: GroupName = Field(DEFAULT_GROUP, description="With --leader: the group to use.")
 

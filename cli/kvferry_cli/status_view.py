@@ -39,7 +39,7 @@ def _render_routes(
 ) -> Iterator[RenderableType]:
     """Yield a table of traffic by route, such as device to host, and a line about failures."""
     suffix, divisor = ("/s", elapsed_s) if previous else ("", 1)
-    table = _new_table("route", f"transfers{suffix}", f"moved{suffix}", "50% within", "99% within")
+    table = _new_table("route", f"transfers{suffix}", f"moved{suffix}", "p50 up to", "p99 up to")
     failures: Counter[str] = Counter()
     for route, totals in sorted(state.routes.items()):
         earlier = previous.routes.get(route, _NO_TRAFFIC) if previous else _NO_TRAFFIC
@@ -73,7 +73,8 @@ def _render_group(group: GroupState, previous: GroupState | None) -> Iterator[Re
         yield Text(printable(f"  format: {'; '.join(format_fields)}"))
     if group.sharing_domain:
         yield Text(printable(f"  sharing domain: {group.sharing_domain}"))
-    yield _pool_table(group) if group.pools else Text("  no pool is on every rank")
+    no_pools = Text("  no usable pool yet (a pool must exist on all ranks)")
+    yield _pool_table(group) if group.pools else no_pools
     if group.cache:
         yield Text(f"  cache: {_format_cache(group.cache, previous.cache if previous else None)}")
     if group.offers or group.handoffs:
@@ -119,7 +120,8 @@ def _format_cache(cache: CacheState, previous: CacheState | None) -> str:
     evicted = sum(tier.evicted_blocks for tier in cache.tiers.values())
     return (
         f"{hit_rate}; {', '.join(tiers)};"
-        f" {evicted:,} evicted, {cache.declined_blocks:,} declined, {cache.leases:,} leases"
+        f" {evicted:,} evicted, {cache.declined_blocks:,} not stored (no room),"
+        f" {cache.leases:,} leases"
     )
 
 

@@ -49,4 +49,5 @@ def test_a_short_soak_kills_no_leader_and_reports_each_footprint():
 def test_a_run_too_short_to_check_memory_does_not_say_that_it_stayed_flat():
     result = kvferry("bench", "--soak=1", "--seed=1")
     assert result.returncode == 0, result.stderr
-    assert result.stdout.splitlines()[-1] == "memory is judged only from --soak 600"
+    last_line = result.stdout.splitlines()[-1]
+    assert last_line == "memory growth was not checked; that needs --soak 600 or more"
