@@ -69,9 +69,10 @@ def decode_error(error: types_pb2.Error) -> KvferryError:
 
 
 def clone_error(error: KvferryError, message: str = "", **more: object) -> KvferryError:
-    """Return a copy of `error`, optionally with a new message and more metadata.
+    """Return a new error of the same class, optionally with a new message and more metadata.
 
-    The copy has no traceback, so storing it keeps no frames or buffers alive.
+    It does not keep `settled` or `result`, so the clone of an unsettled error is a settled one. It
+    has no traceback, so storing it keeps no frames or buffers alive.
     """
     return type(error)(message or str(error), **error.metadata | more)
 
@@ -137,7 +138,10 @@ class LimitExceeded(KvferryError, reason="LIMIT_EXCEEDED", code="RESOURCE_EXHAUS
 
 
 class FormatMismatch(KvferryError, reason="FORMAT_MISMATCH", code="FAILED_PRECONDITION"):
-    """Two formats disagree, so the bytes would be misread. `metadata["field"]` names the field."""
+    """Two formats, cache settings or sharing domains differ, so the bytes would be misread.
+
+    `metadata["field"]` names the field that differs.
+    """
 
 
 class RequestIdReused(KvferryError, reason="REQUEST_ID_REUSED", code="ALREADY_EXISTS"):
@@ -193,7 +197,7 @@ class Unauthenticated(KvferryError, reason="UNAUTHENTICATED", code="UNAUTHENTICA
 
 
 class BlockInCache(KvferryError, reason="BLOCK_IN_CACHE", code="FAILED_PRECONDITION"):
-    """The block belongs to the group's prefix cache, so it cannot be used by its id."""
+    """The block belongs to the group's prefix cache, so it cannot be written or stored from."""
 
 
 class CacheNotOpen(KvferryError, reason="CACHE_NOT_OPEN", code="FAILED_PRECONDITION"):

@@ -139,9 +139,12 @@ def test_formats_merge_what_each_states_and_name_what_differs():
         (lambda _: Client("http://127.0.0.1:7420"), "HOST:PORT"),
         (lambda _: Client(tls=True), "must be a Tls"),
         (lambda _: Client(token=b"secret"), "a token is"),
-        (lambda client: client.transfer("device:0", Blocks("host", [0])), "named as Blocks"),
-        (lambda client: client.write([b""], Blocks("host", [0])), "named as Blocks"),
-        (lambda client: client.offer(Blocks("host", [0]), "id"), "named as Blocks"),
+        (
+            lambda client: client.transfer("device:0", Blocks("host", [0])),
+            "must be given as in Blocks",
+        ),
+        (lambda client: client.write([b""], Blocks("host", [0])), "must be given as in Blocks"),
+        (lambda client: client.offer(Blocks("host", [0]), "id"), "must be given as in Blocks"),
         (lambda client: client.open_cache(layer_groups=kvferry.FullAttention()), "a list"),
     ],
 )

@@ -30,7 +30,7 @@ def test_keys_never_change():
 
 @pytest.mark.parametrize("tokens", [-1, 10])
 def test_there_is_no_key_beyond_the_prompt(tokens):
-    with pytest.raises(InvalidRequest, match="of 9 tokens"):
+    with pytest.raises(InvalidRequest, match="prompt must be an integer from 0 to 9,"):
         Prompt(range(9), 4).key(tokens)
 
 

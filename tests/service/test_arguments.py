@@ -120,7 +120,7 @@ def test_a_wrong_argument_gets_one_of_our_errors_and_breaks_nothing(made, name):
 
 
 def test_a_call_that_is_refused_changes_nothing(made):
-    with pytest.raises(InvalidRequest, match="computed tokens is a whole number"):
+    with pytest.raises(InvalidRequest, match="computed tokens must be an integer"):
         made.sequence.step(8.0, [2], new_tokens=[8])
     assert (len(made.sequence.prompt), made.sequence.tables) == (8, [TABLE])
     with pytest.raises(InvalidRequest, match="a timeout"):

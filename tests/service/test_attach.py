@@ -186,7 +186,7 @@ def test_what_was_submitted_before_a_fence_is_never_written_after_it(
 def test_blocks_made_under_no_stated_format_are_not_given_one_later(new_group):
     group = new_group(block_bytes=100, host_size=100)
     group.fill("host", [0])
-    with pytest.raises(kvferry.FormatMismatch, match="dtype: it is unstated, not 'float32'"):
+    with pytest.raises(kvferry.FormatMismatch, match="dtype: expected no value, got 'float32'"):
         group.client.attach(
             "engine", shared_array((1, 100)), group=group.name, format=Format(dtype="float32")
         )

@@ -221,7 +221,7 @@ class Client:
 
         Raises:
             InvalidLayout: The tensors cannot be shared, or their blocks overlap.
-            FormatMismatch: The format or the block size differs from the worker's.
+            FormatMismatch: The format or `block_bytes` differs from the worker's.
             PoolExists: The worker already has a pool of that name.
             LeaderLost, UnknownGroup, GroupNotReady, WorkerLost: The worker was not reached in time.
         """
@@ -285,12 +285,12 @@ class Client:
             policy: The eviction policy. A new cache uses "learned".
             spare_disk: Offload a block to disk only after it has been hit.
             reset: Empty the cache and start from the default settings. This is the only way to
-                change its block size, layer groups or reserved blocks.
+                change its `block_tokens`, layer groups or reserved blocks.
             timeout: The deadline, in seconds from now.
 
         Returns:
             A future of the `Cache`. It fails with FormatMismatch if the existing cache has another
-            block size, other layer groups or other reserved blocks.
+            `block_tokens`, other layer groups or other reserved blocks.
         """
         if policy is not None and str(policy) not in POLICIES:
             raise InvalidRequest(f"policy must be one of {', '.join(POLICIES)}, not {policy!r:.40}")
@@ -388,7 +388,7 @@ class Client:
         fits is considered.
 
         Args:
-            prompt: The prompt, or its blocks' digests.
+            prompt: The prompt, or the engine's own block hashes (16 bytes or more each).
             group: Only ready groups with this group's format and sharing domain are considered.
             timeout: The deadline, in seconds from now.
 

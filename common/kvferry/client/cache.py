@@ -59,7 +59,8 @@ class Stored:
         stored: The number of blocks that were copied into the cache.
         skipped: The number that the cache already had, or was already storing.
         declined: The number that were not stored, because every block of the cache was pinned or
-            because they lie further into the prompt than a lookup reaches.
+            because they lie beyond the limit `blocks_per_cache_call` (65,536 blocks into the
+            prompt, divided by the number of layer groups).
         transfer: The bytes and times of the copy.
     """
 
@@ -81,8 +82,8 @@ class Cache:
         cache.store(prompt, block_table)
 
     No method blocks. A malformed argument raises InvalidRequest at once, and other errors come
-    through the future. In `lookup`, `store` and `refresh`, a list of the engine's own digests, one
-    for each full block, may stand for the prompt.
+    through the future. In `lookup`, `store` and `refresh`, a list of the engine's own block hashes,
+    one of 16 bytes or more for each full block, may stand for the prompt.
 
     It is thread-safe, and stays usable across restarts of the leader and the workers.
 
@@ -121,7 +122,7 @@ class Cache:
         adapter: str | bytes | None = None,
         media: Iterable[Media] = (),
     ) -> Prompt:
-        """Return a `Prompt` of these token ids, with this cache's block size. Nothing is sent.
+        """Return a `Prompt` of these token ids, with this cache's `block_tokens`. Nothing is sent.
 
         Args:
             tokens: The token ids.
@@ -145,7 +146,7 @@ class Cache:
         If the prompt is too long for one call, only the part that fits is looked up.
 
         Args:
-            prompt: The prompt, or its blocks' digests.
+            prompt: The prompt, or the engine's own block hashes (16 bytes or more each).
             max_tokens: Look up only this many leading tokens.
             retention: Eviction priorities for the blocks that are hit; see `Retention`.
             lease_timeout: The lease expires after this many seconds without a load.
@@ -183,7 +184,7 @@ class Cache:
         The engine must not change these blocks until the future has settled.
 
         Args:
-            prompt: The prompt, or its blocks' digests.
+            prompt: The prompt, or the engine's own block hashes (16 bytes or more each).
             tables: The engine's block table for each layer group, or just the table if there is
                 one layer group. Tables start at position 0, whatever `first_block` is.
             first_block: Leave out the blocks before this position.
@@ -197,15 +198,17 @@ class Cache:
             after: A CUDA event or stream to wait for before the blocks are read.
 
         Returns:
-            A future of the counts of blocks. Blocks that lie further into the prompt than a lookup
-            reaches are counted as declined.
+            A future of the counts of blocks. Blocks beyond the limit `blocks_per_cache_call` are
+            counted as declined, since no lookup could find them.
         """
         block_tokens = self.block_tokens
         tokens = self._token_count(prompt, max_tokens)
         if not partial_block:
             tokens -= tokens % block_tokens
         first = check_int(
-            first_block, f"for {tokens} tokens, first_block", maximum=tokens // block_tokens
+            first_block,
+            f"first_block of a store of {tokens} tokens",
+            maximum=tokens // block_tokens,
         )
         tables = as_tables(tables, len(self.layer_groups))
 
@@ -315,7 +318,7 @@ class Cache:
             length = len(prompt) * self.block_tokens
         else:
             raise InvalidRequest(
-                f"prompt must be a Prompt or a list of digests, not {prompt!r:.40}"
+                f"prompt must be a Prompt or a list of block hashes, not {prompt!r:.40}"
             )
         return length if max_tokens is None else min(check_int(max_tokens, "max_tokens"), length)
 
@@ -333,7 +336,7 @@ class Cache:
     def _partial_block_key(self, prompt: PromptOrKeys, tokens: int) -> bytes:
         """Return the key of the partial block that ends the first `tokens`, or b"" for none.
 
-        A list of digests has keys only for full blocks.
+        A list of block hashes has keys only for full blocks.
         """
         if tokens % self.block_tokens and isinstance(prompt, Prompt):
             return prompt.key(tokens)
@@ -395,8 +398,9 @@ class Lease:
 
         Args:
             tables: The engine's block table for each layer group, or just the table if there is
-                one layer group. Tables start at position 0, whatever `first_block` is, and must
-                have PLACEHOLDER at the loaded positions that are outside `needed`.
+                one layer group. Tables start at position 0, whatever `first_block` is. Between
+                `first_block` and `end_block`, put PLACEHOLDER wherever a position is outside that
+                layer group's `needed`.
             first_block: The first position to load. The engine has the blocks before it.
             end_block: The position to stop before. By default, the end of the hit.
             timeout: The call's deadline, in seconds from now.

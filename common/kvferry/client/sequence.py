@@ -64,7 +64,7 @@ class TrackedSequence:
     """
 
     def __init__(self, cache: _Cache, prompt: Prompt, reused: int, retention: Retentions) -> None:
-        check_type(prompt, Prompt, "a sequence starts from a Prompt")
+        check_type(prompt, Prompt, "a sequence must start from a Prompt")
         reused = check_int(reused, "the count of reused tokens", maximum=len(prompt))
         self.prompt = prompt.copy()
         # The number of tokens whose KV is in the blocks that the tables name.

@@ -52,8 +52,10 @@ def resolve(host: str) -> list[IpAddress]:
 def listen(address: HostPort, purpose: str = "listen") -> tuple[socket.socket, HostPort]:
     """Open a listening socket, and return it with the address to advertise.
 
-    Both 0.0.0.0 and [::] accept IPv4 and IPv6, as they do on the leader's gRPC port. Others reach
-    a wildcard through the address of some connection to the leader, which may be of either family.
+    Both 0.0.0.0 and [::] accept IPv4 and IPv6, as they do on the leader's gRPC port. For a
+    wildcard, the leader gives others the IP address from which this process connected to it, and
+    that may be of either family.
+
     `purpose` completes "cannot ... on ADDRESS" in the StartupError.
     """
     candidates = resolve(address.host)

@@ -17,7 +17,7 @@ class Blocks:
 
     def __init__(self, pool: str, ids: Iterable[int], group: str = DEFAULT_GROUP) -> None:
         self.pool = check_name(pool, "pool")
-        check_type(group, str, "a group's name is text")
+        check_type(group, str, "a group's name must be a string")
         self.group = check_name(group or DEFAULT_GROUP, "group")
         self.ids = as_ids(ids)
 
@@ -40,4 +40,4 @@ class Blocks:
 def check_blocks(*arguments: Blocks) -> None:
     """Raise InvalidRequest unless every argument is a `Blocks`."""
     for argument in arguments:
-        check_type(argument, Blocks, 'blocks are named as Blocks("host", [0, 1])')
+        check_type(argument, Blocks, 'blocks must be given as in Blocks("host", [0, 1])')

@@ -27,7 +27,7 @@ class Format:
         block_tokens = check_int(self.block_tokens, "block_tokens", 0, MAX_UINT32)
         set_frozen_fields(self, block_tokens=block_tokens)
         for name in (field.name for field in fields(self) if field.type is str):
-            value = check_type(getattr(self, name), str, f"a format's {name} is text")
+            value = check_type(getattr(self, name), str, f"a format's {name} must be a string")
             limits.FORMAT_FIELD_BYTES.check(len(value.encode(errors="replace")))
             if not value.isprintable():
                 raise InvalidRequest(f"a format's {name} must be printable text, not {value!r}")
@@ -64,5 +64,6 @@ def decode_format(message: types_pb2.Format) -> Format:
 
 def mismatch(field: str, ours: object, theirs: object) -> FormatMismatch:
     """Return the error for a field whose value is `ours` here, but `theirs` in what arrived."""
-    values = ", not ".join(repr(value) if value else "unstated" for value in (ours, theirs))
-    return FormatMismatch(f"the formats differ in {field}: it is {values}", field=field)
+    expected, got = (repr(value) if value else "no value" for value in (ours, theirs))
+    message = f"the formats differ in {field}: expected {expected}, got {got}"
+    return FormatMismatch(message, field=field)

@@ -51,7 +51,7 @@ def encode_layer_group(group: LayerGroup) -> pb.LayerGroup:
         case RecurrentState():
             return pb.LayerGroup(attention=pb.ATTENTION_RECURRENT)
     raise InvalidRequest(
-        "a layer group is FullAttention(), SlidingWindow(tokens) or RecurrentState(),"
+        "a layer group must be FullAttention(), SlidingWindow(tokens) or RecurrentState(),"
         f" not {group!r:.40}"
     )
 
@@ -91,7 +91,7 @@ def as_retentions(retention: Retentions) -> list[Retention]:
         retention = [retention]
     elif not isinstance(retention, Iterable):
         retention = [Retention(retention)]
-    rule = "a retention is a number, a Retention or a list of those objects"
+    rule = "a retention must be a number, a Retention or a list of those objects"
     ranges = check_each(retention, Retention, rule)
     limits.RETENTION_RANGES.check(len(ranges))
     return ranges

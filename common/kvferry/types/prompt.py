@@ -71,7 +71,7 @@ class Prompt:
         self._root = _digest(size, _field(b"S", salt), _field(b"A", adapter))
         self.keys: list[bytes] = []
         self._tokens = bytearray()
-        media = check_each(media, Media, "media is a list of Media")
+        media = check_each(media, Media, "media must be a list of Media")
         self._media = sorted(media, key=lambda item: (item.start, item.length, _bytes(item.digest)))
         self._media_starts = [item.start for item in self._media]
         # The media that overlap each block, by position. Copies of the prompt share this, since
@@ -99,7 +99,7 @@ class Prompt:
 
     def key(self, tokens: int) -> bytes:
         """Return the key of the first `tokens` tokens, which may end in a partial block."""
-        tokens = check_int(tokens, f"a prefix of a prompt of {len(self)} tokens", maximum=len(self))
+        tokens = check_int(tokens, "the length of a prefix of this prompt", maximum=len(self))
         full, rest = divmod(tokens, self.block_tokens)
         return self._hash_block(full, rest) if rest else self._key_before(full)
 
@@ -153,12 +153,14 @@ def join_keys(keys: Sequence[bytes]) -> bytes:
             return b"".join(
                 key if len(key) == KEY_BYTES else _digest(_field(b"K", key)) for key in keys
             )
-    raise InvalidRequest(f"give a Prompt, or digests of {KEY_BYTES} bytes or more")
+    raise InvalidRequest(f"give a Prompt, or block hashes of {KEY_BYTES} bytes or more")
 
 
 def _bytes(value: str | bytes | bytearray) -> bytes:
     if not isinstance(value, str | bytes | bytearray):
-        raise InvalidRequest(f"a salt, an adapter or a digest is text or bytes, not {type(value)}")
+        raise InvalidRequest(
+            f"a salt, an adapter or a digest must be str or bytes, not {type(value)}"
+        )
     return value.encode(errors="surrogatepass") if isinstance(value, str) else bytes(value)
 
 

@@ -29,7 +29,7 @@ def check_int(value: Any, what: str, minimum: int = 0, maximum: int = MAX_UINT64
     except TypeError:
         pass
     span = f"from {minimum} up" if maximum == MAX_UINT64 else f"from {minimum} to {maximum}"
-    raise InvalidRequest(f"{what} is a whole number {span}, not {value!r:.40}")
+    raise InvalidRequest(f"{what} must be an integer {span}, not {value!r:.40}")
 
 
 def check_seconds(value: Any, what: str) -> float:
@@ -52,7 +52,10 @@ def check_wait(timeout_s: Any) -> float:
 
 
 def check_type(value: T, kind: type | UnionType, rule: str) -> T:
-    """Return `value`, if it has the type `kind`. `rule` starts the error: "a name is text"."""
+    """Return `value`, if it has the type `kind`.
+
+    `rule` starts the error's message, as in "a name must be a string".
+    """
     if not isinstance(value, kind):
         raise InvalidRequest(f"{rule}, not {value!r:.40}")
     return value

@@ -21,7 +21,7 @@ class Limit:
         if wanted > self.maximum:
             # Decimal can format both an infinity and an integer that is too large for a float.
             raise LimitExceeded(
-                f"{Decimal(str(wanted)):,.0f} is past the limit {self.name} of {self.maximum:,}",
+                f"{Decimal(str(wanted)):,.0f} exceeds the limit {self.name} ({self.maximum:,})",
                 limit=self.name,
                 maximum=self.maximum,
             )

@@ -102,7 +102,7 @@ def check_name(name: str, what: str) -> str:
 def check_id(name: str, what: str) -> str:
     """Return `name`, if it is a valid id. `what` is "request" or "handoff"."""
     if not isinstance(name, str) or not name or not name.isprintable():
-        raise InvalidRequest(f"a {what} id is printable text, not {name!r:.60}")
+        raise InvalidRequest(f"a {what} id must be printable text, not {name!r:.60}")
     limits.REQUEST_ID_BYTES.check(len(name.encode()))
     return name
 
