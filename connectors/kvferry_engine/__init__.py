@@ -38,8 +38,8 @@ To load a request's hit, in the scheduler:
 
 6. Make a `cached_request.CachedRequest`, and set its `prompt`. Until then, the request is neither
    looked up nor stored. Salt the `kvferry.Prompt` with both the identity and the request's own
-   cache salt, which keeps tenants apart. Pass it the request's media, and the adapter identity from
-   `AdapterIdentities.check`. If that is None, leave `prompt` unset.
+   cache salt, which keeps tenants apart. Pass it the request's media, and the adapter identity that
+   `AdapterIdentities.check` gives its callback. If that is None, leave `prompt` unset.
 7. Call `start_lookup`, and then `poll_hit` at each step until it returns a number of tokens.
    Keep calling it while the request waits for memory, since it renews a lookup that is out of date.
 8. In the same step as the last `poll_hit`, allocate blocks and call `accept_hit` for the lease.
@@ -52,11 +52,14 @@ To load a request's hit, in the scheduler:
 To store a request's blocks, where `progress` is its `store_progress`:
 
 10. Before a step, let `tokens` be the length of the full blocks that the request will have after
-    it. If `progress.is_due(tokens)`, extend the prompt to that length, pass the blocks from
-    `progress.next_block` onwards to `tracker.prepare`, and call `progress.on_store_started`.
+    it. If `progress.is_due(tokens)`, extend the prompt to that length, and save
+    `first = progress.next_block`. Pass the blocks from `first` to the end of `tokens` to
+    `tracker.prepare`, and call `progress.on_store_started(tokens)`.
 11. After every rank has computed the step, check the adapter again. If its identity is the same and
-    there is a `connection.cache`, call `tracker.start` with a function that calls `cache.store`.
-    Otherwise call `tracker.abandon`. Call `progress.on_store_ended` from `on_end`.
+    there is a `connection.cache`, call `tracker.start` with a function that calls
+    `cache.store(prompt, tables, first_block=first, max_tokens=tokens)`. Those two arguments keep it
+    from reading blocks that are not pinned. Otherwise call `tracker.abandon`. Call
+    `progress.on_store_ended` from `on_end`.
 12. When the request ends or is aborted, call its `finish`.
 
 At each step of the engine:

@@ -121,6 +121,23 @@ def test_a_partial_block_is_reused_and_then_replaced(engine, pauses):
     assert (engine.reuse(prompt), engine.group.state().pools["host"].used) == (12, 3)
 
 
+def test_the_second_lookup_for_a_partial_block_gets_only_the_time_that_is_left(engine, monkeypatch):
+    engine = engine(BLOCKS)
+    sequence = engine.cache.sequence(prompt := prompt_of(engine, 12))
+    run_to(engine, sequence, 6)
+    sequence.pause().result()
+    session, timeouts_s = engine.cache._core.session, []
+
+    def send(call, future, timeout_s, *rest, send=session.send):
+        timeouts_s.extend([timeout_s] * call.cache.HasField("lookup"))
+        send(call, future, timeout_s, *rest)
+
+    monkeypatch.setattr(session, "send", send)
+    with engine.cache.lookup(prompt, timeout=30).result() as lease:
+        assert lease.tokens == 6
+    assert timeouts_s[1] < timeouts_s[0] == 30
+
+
 def test_a_reader_of_a_replaced_block_still_gets_its_bytes(engine):
     engine = engine(3)
     first = engine.cache.sequence(prompt := prompt_of(engine, 8))

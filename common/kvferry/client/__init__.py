@@ -4,7 +4,7 @@ Start with `blocking.Client`. A call such as `Client.transfer` passes through th
 
     blocking, cache   check the arguments and build the request
     core              gives the request an id and a future, and names the attachments that it uses
-    cuda_gate         holds it until a CUDA event has fired, if the caller gave one
+    cuda_gate         tells the leader to start it once the caller's CUDA event, if any, has fired
     session           sends it on the stream to the leader, and completes the future
     call_queue        keeps the session's calls in order until they are answered
     connection        is one gRPC channel, which the session replaces when it breaks

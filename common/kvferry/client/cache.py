@@ -9,6 +9,7 @@ The protocol calls a partial block, which is a prompt's partly filled last block
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -162,7 +163,8 @@ class Cache:
         if isinstance(prompt, Prompt):
             lookup.root = prompt.key(0)
         future: TransferFuture[Lease] = self._core.new_future()
-        decode = partial(self._on_lookup_result, prompt, tokens, lookup, timeout, future)
+        deadline = time.monotonic() + check_timeout(timeout)
+        decode = partial(self._on_lookup_result, prompt, tokens, lookup, deadline, future)
         return self._send(pb.CacheRequest(lookup=lookup), decode, timeout, future=future)
 
     def store(
@@ -273,7 +275,7 @@ class Cache:
         prompt: PromptOrKeys,
         max_tokens: int,
         lookup: pb.Lookup,
-        timeout_s: float,
+        deadline: float,
         future: TransferFuture[Lease],
         result: transfer_pb2.TransferResult,
     ) -> Lease | None:
@@ -290,7 +292,8 @@ class Cache:
             end = hint.position * self.block_tokens + hint.tokens
             if end <= max_tokens:
                 lookup.tails.add(position=hint.position, tokens=hint.tokens, key=prompt.key(end))
-        if not lookup.tails:
+        timeout_s = deadline - time.monotonic()
+        if not lookup.tails or timeout_s <= 0:
             return lease
         # The first lease is released after the second lookup, so the hit stays pinned in between.
         with lease:

@@ -17,7 +17,7 @@ from kvferry_worker.memory.pools import Pool, PoolBlocks
 class StoragePool(Pool, ABC):
     """A pool whose blocks are read and written with blocking calls, on any thread but the loop's.
 
-    Other backends use these methods to reach the blocks without knowing the kind of storage. A
+    The peer backend uses these methods to reach the blocks without knowing the kind of storage. A
     subclass keeps the saved labels true, whenever the process may be killed:
 
     - When it is created, it loads the saved labels into `_stamps` and `block_metadata`.
@@ -26,6 +26,10 @@ class StoragePool(Pool, ABC):
     - It saves a new label only in `commit`, which `plan_whole_blocks` calls after the last chunk.
     - If it finds a block damaged, it clears that block's stamp and raises. The worker then reports
       the block to the leader.
+
+    The worker does not wait for a copy on storage before it releases an engine's memory. So a
+    subclass does its I/O in a staging buffer, and touches an attached pool only inside
+    `PoolBlocks.with_span`, where it must not wait for the storage.
     """
 
     @abstractmethod

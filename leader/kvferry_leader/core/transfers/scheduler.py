@@ -1,9 +1,9 @@
 """Moves each copy through the states that copy.py lists.
 
-The public methods only record what has happened and queue the copies concerned. `run` then takes
-the consequences one step at a time, where a step is one look at one copy. A step acts on the copy
-as it finds it, so steps may be taken late, twice or in any order. That lets one event, such as a
-lost worker with 100,000 copies, be spread over many ticks.
+The public methods act on the copy that an event names, and queue the others that it affects. `run`
+then takes the consequences one step at a time, where a step is one look at one copy. A step acts on
+the copy as it finds it, so steps may be taken late, twice or in any order. That lets one event,
+such as a lost worker with 100,000 copies, be spread over many ticks.
 """
 
 from collections import deque
