@@ -117,9 +117,6 @@ class LeaderConnection:
 
     async def _run_stream(self) -> KvferryError:
         """Run one stream from start to end, and return the reason why it ended."""
-        self._outbox = Outbox()  # What was queued for the last leader means nothing to this one.
-        self._reported_disk_stalled = False
-        self._queue_join()
         self._last_tick_at = time.monotonic()
         self._heartbeats.reset(self._last_tick_at)
         error: KvferryError = LeaderLost("the leader ended the stream")
@@ -142,6 +139,8 @@ class LeaderConnection:
 
     def _queue_join(self) -> None:
         """Queue the notices that open a stream, from which the leader learns this rank's state."""
+        self._outbox = Outbox()  # What was queued for the last leader means nothing to this one.
+        self._reported_disk_stalled = False
         self._hello.holdings.CopyFrom(self._inventory.describe())
         self._hello.memo = self._inventory.group_metadata  # The protocol calls this a memo.
         self._send(Notice(hello=self._hello))
@@ -151,9 +150,13 @@ class LeaderConnection:
         for command in self._executor.stuck_commands():
             self._send(Notice(stuck=command))
         self._send(Notice(join=Join()))
+        self._last_tick_at = time.monotonic()  # Encoding many labels is no pause of the process.
 
     async def _send_notices(self, call: _Stream) -> None:
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            # The labels may be gigabytes, so they are encoded only once a leader is there.
+            await call.wait_for_connection()
+            self._queue_join()
             await self._outbox.send_all(call.write)
         await asyncio.Future()  # The stream has ended, and `_receive_commands` will raise why.
 
@@ -164,7 +167,7 @@ class LeaderConnection:
             now = time.monotonic()
             self._check_not_paused(now)
             self._heartbeats.reset(now)
-            for command in response.orders:
+            for command in response.orders[:]:
                 self._run_command(command, leader)
 
         try:
