@@ -5,6 +5,7 @@ If a request is refused, whatever had been opened for it is released before the 
 
 import os
 import stat
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -22,6 +23,9 @@ from kvferry_worker.memory.gpu import GpuMemory, open_ipc_handle
 from kvferry_worker.memory.mappings import FileMapping
 from kvferry_worker.memory.pools import MemoryPool
 from kvferry_worker.memory.region import Region, release_buffers
+
+# The engine waits while its memory is converted to huge pages, so a very large pool gets only some.
+_MAX_HUGE_PAGE_CONVERSION_S = 5
 
 
 def decode_request(message: bytes) -> AttachRequest:
@@ -62,12 +66,15 @@ def fault_in(pool: MemoryPool) -> None:
     The pool can be closed between two slices of this work, and PoolDetached is then raised.
     """
     slices: list[tuple[FileMapping, int]] = []
+    convert_until = time.monotonic() + _MAX_HUGE_PAGE_CONVERSION_S
 
     def list_slices(region: Region) -> None:
         mappings = [buffer for buffer in region.buffers if isinstance(buffer, FileMapping)]
         slices.extend((mapping, start) for mapping in mappings for start in mapping.slice_starts())
 
     def fault_in_slice(mapping: FileMapping, start: int, _: Region) -> None:
+        if time.monotonic() < convert_until:
+            mapping.convert_to_huge_pages(start)
         mapping.fault_in(start)
 
     pool.with_region(list_slices)

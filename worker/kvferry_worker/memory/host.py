@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kvferry.daemon.settings import StartupError, format_size
 
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 # A control group's files for its limit and its usage, and the prefix of the fields in memory.stat
 # that count its descendants too.
 _CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
@@ -26,15 +26,15 @@ def allocate(size: int) -> NDArray[np.uint8]:
     Every page is touched now, so that no transfer pays for page faults or triggers the
     out-of-memory killer.
     """
-    huge_pages = -(-size // _HUGE_PAGE_BYTES) + 1  # The extra page leaves room to align the start.
+    huge_pages = -(-size // HUGE_PAGE_BYTES) + 1  # The extra page leaves room to align the start.
     try:
-        mapping = mmap.mmap(-1, huge_pages * _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, huge_pages * HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
     except OSError as error:
         raise StartupError(f"cannot allocate {format_size(size)}: {error.strerror}") from None
     with contextlib.suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(mapping, np.uint8)
-    padding = -whole.ctypes.data % _HUGE_PAGE_BYTES
+    padding = -whole.ctypes.data % HUGE_PAGE_BYTES
     memory = whole[padding : padding + size]
     memory[:: mmap.PAGESIZE] = 0
     return memory
