@@ -65,9 +65,18 @@ def start_private_leader() -> tuple[PrivateDaemon, PrivateLeader]:
 
 
 def start_private_worker(
-    leader: PrivateLeader, settings: EngineSettings, *, rank: int, ranks: int, replica: int
+    leader: PrivateLeader,
+    settings: EngineSettings,
+    *,
+    rank: int,
+    ranks: int,
+    replica: int,
+    gpu: int | None = None,
 ) -> PrivateDaemon:
-    """Start the worker of one rank. `replica` is the engine's data-parallel index."""
+    """Start the worker of one rank. `replica` is the engine's data-parallel index.
+
+    `gpu` is the ordinal of the GPU that holds the rank's KV. The worker runs on its NUMA node.
+    """
     pools = settings.model_dump(include=PRIVATE_WORKER_SETTINGS)
     if settings.disk_dir and replica:
         # All replicas have the same settings, and two workers cannot share a disk pool's files.
@@ -79,5 +88,6 @@ def start_private_worker(
         group=settings.group,
         rank=rank,
         ranks=ranks,
+        gpu=gpu,
         **pools,
     )

@@ -36,8 +36,10 @@ class WorkerSideConnector:
             private_leader = self.handshake.private_leader
             if private_leader:
                 replica = vllm_config.parallel_config.data_parallel_index
+                device = next(iter(kv_caches.values())).device
+                gpu = device.index if device.type == "cuda" else None
                 worker = start_private_worker(
-                    private_leader, settings, rank=rank, ranks=ranks, replica=replica
+                    private_leader, settings, rank=rank, ranks=ranks, replica=replica, gpu=gpu
                 )
                 cleanup.callback(worker.close)
             client = cleanup.enter_context(settings.connect(private_leader))

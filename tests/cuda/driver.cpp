@@ -217,6 +217,9 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     REQUIRE(major || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, NOT_SUPPORTED);
     return *value = major ? 9 - visible()[device] : 0, CUDA_SUCCESS;
 }
+CUresult cuDeviceGetPCIBusId(char *address, int length, CUdevice device) {
+    return snprintf(address, length, "FFFF:FF:%02X.0", visible()[device]), CUDA_SUCCESS;
+}
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     return *context = &primary[visible()[device]], CUDA_SUCCESS;
 }
@@ -377,6 +380,7 @@ CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint
     static const std::map<std::string, void *> functions = {
         NAMED(cuInit), NAMED(cuDriverGetVersion), NAMED(cuGetProcAddress),
         NAMED(cuDeviceGetCount), NAMED(cuDeviceGet), NAMED(cuDeviceGetName),
+        NAMED(cuDeviceGetPCIBusId),
         NAMED(cuDeviceGetUuid), NAMED(cuDeviceGetAttribute), NAMED(cuDevicePrimaryCtxRetain),
         NAMED(cuCtxPushCurrent), NAMED(cuCtxPopCurrent), NAMED(cuMemAlloc),
         NAMED(cuMemAllocManaged), NAMED(cuMemFree), NAMED(cuMemGetAddressRange),

@@ -82,6 +82,8 @@ def test_every_method_copies_as_plain_python_does_and_touches_nothing_else(copie
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device, "_MANY_PIECES", 0 if method == "kernel" else 1 << 30)
         patch.setattr(device, "_SMALL_PIECE_BYTES", 1 << 30)
+        patch.setattr(device, "_MAX_BATCH_COPIES", 5)
+        patch.setattr(copier.gpus.open(0), "_kernel_use", device.KernelUse.ALWAYS)
         if method == "loop":
             patch.setattr(copier.gpus.open(0), "_memcpy_batch", None)
         spans = (source, as_ids(source_ids)), (target, as_ids(target_ids))

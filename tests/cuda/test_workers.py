@@ -132,6 +132,20 @@ def test_neighbours_are_merged_large_pieces_batched_and_small_ones_left_to_the_k
     assert calls(large, "device", [0], "host", [0]) == ["copy 32768"] * 4
 
 
+def test_stores_use_the_copy_engines_in_batches_of_a_bounded_size(stand_in, new_group):
+    def calls(group):
+        data = group.fill("device", range(100))
+        stand_in.calls()
+        group.copy("device", range(100), "host", range(100)).result()
+        made = stand_in.calls()
+        assert group.read("host", range(100)) == data
+        return made
+
+    pools = {"block_bytes": 3200, "segments": 50, "device_size": "1m", "host_size": "1m"}
+    assert calls(new_group(**pools)) == ["batch 4096", "batch 904"]
+    assert calls(new_group(**pools, gpu_kernel_for_stores=True)) == ["kernel 5000"]
+
+
 def test_an_offload_overlaps_a_load_whose_cancel_waits_for_the_gpu(stand_in, new_group):
     group, engine = new_group(**LARGE), filled((2, 128 << 10))
     group.client.attach("engine", engine, group=group.name)

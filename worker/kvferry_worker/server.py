@@ -24,8 +24,9 @@ from kvferry_worker.backends.interface import Backend
 from kvferry_worker.backends.registry import create_backends
 from kvferry_worker.control.leader_connection import LeaderConnection
 from kvferry_worker.copy.copier import Copier
+from kvferry_worker.copy.cuda.device import KernelUse
 from kvferry_worker.copy.cuda.gpus import Gpus
-from kvferry_worker.memory import host
+from kvferry_worker.memory import host, numa
 from kvferry_worker.memory.gpu import allocate_on_gpu
 from kvferry_worker.memory.inventory import Inventory
 from kvferry_worker.metrics import WorkerCollector
@@ -46,7 +47,7 @@ def run_worker(settings: WorkerSettings) -> None:
 async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
     settings.check_worker_access(metrics=settings.metrics)
     endpoint = settings.endpoint(settings.leader)
-    copier = Copier(settings.copy_path, Gpus(with_kernel=not settings.no_gpu_kernel))
+    copier = Copier(settings.copy_path, Gpus(_kernel_use(settings)))
     with as_startup_error():
         backends = create_backends(settings, copier)
         inventory = await asyncio.to_thread(_create_inventory, settings, copier, backends)
@@ -83,6 +84,12 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
             await executor.stop_all(WorkerLost("the worker shut down"))
 
 
+def _kernel_use(settings: WorkerSettings) -> KernelUse:
+    if settings.no_gpu_kernel:
+        return KernelUse.NEVER
+    return KernelUse.ALWAYS if settings.gpu_kernel_for_stores else KernelUse.TO_GPU
+
+
 def _create_inventory(
     settings: WorkerSettings, copier: Copier, backends: Sequence[Backend]
 ) -> Inventory:
@@ -92,7 +99,7 @@ def _create_inventory(
     block_bytes = (shape or settings).block_bytes or 0
     host.check_available(settings.main_memory_bytes)
     if settings.gpu is not None:
-        copier.gpus.open(settings.gpu)
+        numa.run_near_device(copier.gpus.open(settings.gpu).pci_address)
     opened = [backend.open_storage(format, block_bytes) for backend in backends]
     storages = [storage for storage in opened if storage]
     on_device = host.allocate if settings.gpu is None else partial(allocate_on_gpu, settings.gpu)

@@ -89,11 +89,16 @@ class GroupSettings(DaemonSettings, ConnectionSettings, ModelSettings):
     gpu: int | None = Field(
         None,
         ge=0,
-        description="Allocate the device pool on this GPU. With `up`, rank N uses this GPU plus N.",
+        description="Allocate the device pool on this GPU, and run on its NUMA node. With `up`,"
+        " rank N uses this GPU plus N.",
     )
     no_gpu_kernel: bool = Field(
         False,
         description="Copy even small pieces with the GPU's copy engines, never with a CUDA kernel.",
+    )
+    gpu_kernel_for_stores: bool = Field(
+        False,
+        description="Use the CUDA kernel for small pieces from the GPU too, not only to the GPU.",
     )
     host_size: Size = Field(0, description="The size of each worker's host pool, such as 64GiB.")
     disk_size: Size = Field(

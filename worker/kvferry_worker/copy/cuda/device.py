@@ -1,7 +1,9 @@
 """Runs copies on one GPU.
 
-Many small pieces go through the kernel in copy_blocks.cu. Other copies go to the copy engines: in
-one cuMemcpyBatchAsync call if the driver has it, and else in one cuMemcpyAsync call for each piece.
+Most copies go to the GPU's copy engines: in calls of cuMemcpyBatchAsync if the driver has it, and
+else in one cuMemcpyAsync call for each piece. Many small pieces are faster through the kernel in
+copy_blocks.cu. But a kernel takes time slices from the engine, whose process is another. That is
+worth it for a load, which a request is waiting for, and by default not for a store.
 
 A copy returns only when the GPU has finished all the work that was queued for it, even after a
 failure. So nothing is written to a target after its copy has been reported.
@@ -10,6 +12,7 @@ failure. So nothing is written to a target after its copy has been reported.
 import ctypes
 import threading
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -36,6 +39,9 @@ _GRID, _THREADS = 16, 512
 # cuMemcpyBatchAsync is called through its address, because the bindings want a Python object for
 # each piece. Its signature changed in CUDA 13, but drivers serve the version that is asked for.
 _BATCH_VERSION = 12080
+# A driver has been reported to crash on a batch of 51,828 copies, and to hang with many batches
+# queued (https://github.com/vllm-project/vllm/issues/49276). So each is small, and is waited for.
+_MAX_BATCH_COPIES = 4096
 _BatchFunction = ctypes.CFUNCTYPE(
     ctypes.c_int,
     ctypes.c_void_p,  # target addresses
@@ -50,14 +56,23 @@ _BatchFunction = ctypes.CFUNCTYPE(
 )
 
 
+class KernelUse(Enum):
+    """Which copies of many small pieces use the kernel."""
+
+    NEVER = auto()
+    TO_GPU = auto()  # Those to host memory do too, if the driver has no cuMemcpyBatchAsync.
+    ALWAYS = auto()
+
+
 class Gpu:
     """Owns one GPU's streams and copy kernel. It is thread-safe."""
 
     def __init__(
-        self, ordinal: int, with_kernel: bool, on_fatal_error: Callable[[IoError], None]
+        self, ordinal: int, kernel_use: KernelUse, on_fatal_error: Callable[[IoError], None]
     ) -> None:
         """`on_fatal_error` is called, on any thread, with an error that breaks the context."""
         self.ordinal = ordinal
+        self._kernel_use = kernel_use
         self._on_fatal_error = on_fatal_error
         self._thread_local = threading.local()
         driver, device = cuda.driver(), cuda.call("cuDeviceGet", ordinal)
@@ -73,6 +88,7 @@ class Gpu:
             self._streams = {
                 direction: cuda.call("cuStreamCreate", flags) for direction in _DIRECTIONS
             }
+            with_kernel = kernel_use is not KernelUse.NEVER
             self._kernel = kernel.load(10 * major + minor) if with_kernel else None
         self._memcpy_batch = None
         if cuda.call("cuDriverGetVersion") >= _BATCH_VERSION:
@@ -91,8 +107,7 @@ class Gpu:
                 pieces = Pieces(
                     self._locate(from_region), self._locate(to_region), source_ids, target_ids
                 )
-                small = pieces.total_bytes < len(pieces) * _SMALL_PIECE_BYTES
-                if self._kernel is not None and small and len(pieces) >= _MANY_PIECES:
+                if self._suits_kernel(pieces, to_gpu=to_region.gpu is not None):
                     self._launch_kernel(pieces, stream)
                 else:
                     self._enqueue_memcpys(pieces, stream)
@@ -100,6 +115,19 @@ class Gpu:
         except IoError as error:
             self._drain_after_error(stream, error)
             raise
+
+    @property
+    def pci_address(self) -> str:
+        """The GPU's address on the PCI bus, such as "0000:3B:00.0"."""
+        address: bytes = cuda.call(
+            "cuDeviceGetPCIBusId", 32, cuda.call("cuDeviceGet", self.ordinal)
+        )
+        return address.partition(b"\0")[0].decode()
+
+    def _suits_kernel(self, pieces: Pieces, to_gpu: bool) -> bool:
+        is_allowed = to_gpu or self._kernel_use is KernelUse.ALWAYS or self._memcpy_batch is None
+        are_small = pieces.total_bytes < len(pieces) * _SMALL_PIECE_BYTES
+        return self._kernel is not None and is_allowed and are_small and len(pieces) >= _MANY_PIECES
 
     def _locate(self, region: Region) -> tuple[Layout, list[int]]:
         return region.layout, list(map(self._address_of, region.buffers))
@@ -118,16 +146,20 @@ class Gpu:
                 cuda.call("cuMemcpyAsync", target, source, length, stream)
             return
         first_index, failed_index = ctypes.c_size_t(0), ctypes.c_size_t()
-        status = self._memcpy_batch(
-            *(column.ctypes.data for column in columns),
-            len(pieces),
-            self._batch_attributes.getPtr(),
-            ctypes.byref(first_index),
-            1,
-            ctypes.byref(failed_index),
-            int(stream),
-        )
-        cuda.check("cuMemcpyBatchAsync", status)
+        for start in range(0, len(pieces), _MAX_BATCH_COPIES):
+            if start:
+                self._wait(stream)
+            batch = columns[:, start : start + _MAX_BATCH_COPIES]
+            status = self._memcpy_batch(
+                *(column.ctypes.data for column in batch),
+                batch.shape[1],
+                self._batch_attributes.getPtr(),
+                ctypes.byref(first_index),
+                1,
+                ctypes.byref(failed_index),
+                int(stream),
+            )
+            cuda.check("cuMemcpyBatchAsync", status)
 
     def _launch_kernel(self, pieces: Pieces, stream: Any) -> None:
         """Launch the kernel. It reads the pieces and ids from this thread's page-locked table."""

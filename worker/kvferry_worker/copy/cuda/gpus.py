@@ -8,15 +8,15 @@ from contextlib import suppress
 
 from kvferry.errors import InvalidLayout, IoError, Unsupported
 from kvferry.memory import cuda
-from kvferry_worker.copy.cuda.device import Gpu
+from kvferry_worker.copy.cuda.device import Gpu, KernelUse
 from kvferry_worker.memory.region import Span
 
 
 class Gpus:
     """Owns one `Gpu` for each device in use, opened on first need. It is thread-safe."""
 
-    def __init__(self, with_kernel: bool = True) -> None:
-        self._with_kernel = with_kernel
+    def __init__(self, kernel_use: KernelUse = KernelUse.TO_GPU) -> None:
+        self._kernel_use = kernel_use
         self._opened: dict[int, Gpu] = {}
         # Each GPU has its own lock, so that a GPU that hangs while opening delays no other.
         self._opening: dict[int, threading.Lock] = {}
@@ -29,7 +29,7 @@ class Gpus:
                 count = cuda.call("cuDeviceGetCount")
                 if ordinal >= count:
                     raise Unsupported(f"there is no GPU {ordinal}: this process sees {count}")
-                self._opened[ordinal] = Gpu(ordinal, self._with_kernel, self._on_fatal_error)
+                self._opened[ordinal] = Gpu(ordinal, self._kernel_use, self._on_fatal_error)
             return self._opened[ordinal]
 
     def find(self, gpu_uuid: bytes) -> Gpu:
