@@ -37,6 +37,7 @@ log = logging.getLogger("kvferry.worker")
 
 _RECORD = np.dtype([("stamp", STAMP), ("checksum", "<u8"), ("metadata", BLOCK_METADATA)])
 _RECORDS_PER_PAGE = ALIGNMENT // _RECORD.itemsize
+_MAX_PAGES_PER_WRITE = 256
 # There are enough threads to keep this many bytes in flight, which keeps a disk busy. More would
 # waste memory, since each thread may need a staging buffer.
 _BYTES_IN_FLIGHT = 64 << 20
@@ -226,14 +227,19 @@ class DiskPool(StoragePool):
         """
         failures: dict[int, str | None] = {}  # The cause, by page.
         with self._index_lock:
-            for page in sorted(self._dirty_pages):
-                # The page is marked clean first, because it may change again during the write.
-                self._dirty_pages.remove(page)
+            runs = _consecutive_runs(sorted(self._dirty_pages))
+            while runs:
+                pages = runs.pop()
+                # The pages are marked clean first, because they may change again during the write.
+                self._dirty_pages.difference_update(pages)
                 try:
-                    self._write_index_page(page)
+                    self._write_index_pages(pages)
                 except OSError as error:
-                    self._dirty_pages.add(page)
-                    failures[page] = error.strerror
+                    self._dirty_pages.update(pages)
+                    if len(pages) == 1:
+                        failures[pages[0]] = error.strerror
+                    else:
+                        runs += [range(page, page + 1) for page in pages]
         if not failures:
             return
         for block in needed_blocks:
@@ -242,10 +248,21 @@ class DiskPool(StoragePool):
                 cause = f"cannot write to {self._volume.index.path}: {failures[page]}"
                 raise IoError(cause, pool="disk", id=block)
 
-    def _write_index_page(self, page: int) -> None:
-        blocks = slice(page * _RECORDS_PER_PAGE, (page + 1) * _RECORDS_PER_PAGE)
+    def _write_index_pages(self, pages: range) -> None:
+        blocks = slice(pages.start * _RECORDS_PER_PAGE, pages.stop * _RECORDS_PER_PAGE)
         records = np.empty(len(self._stamps[blocks]), _RECORD)
         records["stamp"] = self._stamps[blocks]
         records["checksum"] = self._checksums[blocks]
         records["metadata"] = self.block_metadata.rows[blocks]
-        self._volume.index.write(HEADER_BYTES + page * ALIGNMENT, records.tobytes())
+        self._volume.index.write(HEADER_BYTES + pages.start * ALIGNMENT, records.tobytes())
+
+
+def _consecutive_runs(pages: list[int]) -> list[range]:
+    """Group rising page numbers into runs that can each be written with one call."""
+    runs: list[range] = []
+    for page in pages:
+        if runs and runs[-1].stop == page and len(runs[-1]) < _MAX_PAGES_PER_WRITE:
+            runs[-1] = range(runs[-1].start, page + 1)
+        else:
+            runs.append(range(page, page + 1))
+    return runs
