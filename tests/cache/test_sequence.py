@@ -126,13 +126,13 @@ def test_the_second_lookup_for_a_partial_block_gets_only_the_time_that_is_left(e
     sequence = engine.cache.sequence(prompt := prompt_of(engine, 12))
     run_to(engine, sequence, 6)
     sequence.pause().result()
-    session, timeouts_s = engine.cache._core.session, []
+    core, timeouts_s = engine.cache._core, []
 
-    def send(call, future, timeout_s, *rest, send=session.send):
+    def send_call(call, request, future, timeout_s, *rest, send_call=core.send_call):
         timeouts_s.extend([timeout_s] * call.cache.HasField("lookup"))
-        send(call, future, timeout_s, *rest)
+        return send_call(call, request, future, timeout_s, *rest)
 
-    monkeypatch.setattr(session, "send", send)
+    monkeypatch.setattr(core, "send_call", send_call)
     with engine.cache.lookup(prompt, timeout=30).result() as lease:
         assert lease.tokens == 6
     assert timeouts_s[1] < timeouts_s[0] == 30

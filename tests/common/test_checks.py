@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 import kvferry
 from kvferry import Blocks, Client, Format, errors
-from kvferry.protocol.encoding import read_ids, write_ids
+from kvferry.protocol.encoding import make_transfer_call, read_ids, write_blocks
 from kvferry.types.format import merge_formats
 from kvferry.v1 import types_pb2
+from kvferry.v1.transfer_pb2 import Call
 from kvferry.validation.ids import as_ids, find_common, find_repeat, highest
 
 id_lists = st.lists(st.integers(0, 200) | st.integers(0, 2**32 - 1), min_size=1, max_size=80)
@@ -105,9 +106,12 @@ def test_questions_about_ids_agree_with_plain_python(left, right):
 
 @given(id_lists)
 def test_ids_cross_the_wire_as_protobuf_would_send_them(ids):
-    message = types_pb2.Blocks(group="g", pool="p")
-    write_ids(message, as_ids(ids))
+    message, blocks = types_pb2.Blocks(), kvferry.Blocks("p", ids, "g")
+    write_blocks(message, blocks)
     assert message == types_pb2.Blocks(group="g", pool="p", ids=ids)
+    call = make_transfer_call(blocks, kvferry.Blocks("q", [7]))
+    target = {"group": "default", "pool": "q", "ids": [7]}
+    assert call == Call(transfer={"source": message, "target": target})
     message.MergeFromString(b"\xa0\x01\x07")  # a field from some later version
     assert read_ids(message).tolist() == ids
 

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from concurrent.futures._base import FINISHED
 from typing import Any, TypeVar
 
 from kvferry.client.fork_safety import inherited_client_error, reset_after_fork
@@ -23,9 +24,11 @@ class BaseFuture(Future[T]):
     hands out a copy. The copy stays the same object for as long as anyone refers to it.
     """
 
+    _result: T
+    _error_copy: "weakref.ref[KvferryError] | None" = None
+
     def __init__(self) -> None:
         super().__init__()
-        self._error_copy: weakref.ref[KvferryError] | None = None
         reset_after_fork(self)
 
     def result(self, timeout: float | None = None) -> T:
@@ -33,8 +36,10 @@ class BaseFuture(Future[T]):
 
         TimeoutError means only that this wait took more than `timeout` seconds. The call goes on.
         """
-        if super().exception(timeout) is None:
-            return super().result()
+        # A future that has succeeded never changes, so its result can be read without the lock.
+        has_succeeded = self._state == FINISHED and self._exception is None
+        if has_succeeded or super().exception(timeout) is None:
+            return self._result
         # A local variable would form a cycle: the error, its traceback, this frame, the error.
         raise self.exception()  # type: ignore[misc]
 

@@ -20,7 +20,7 @@ from kvferry.errors import (
     clone_error,
 )
 from kvferry.protocol.channels import DEFAULT_LEADER, Endpoint
-from kvferry.protocol.encoding import write_blocks
+from kvferry.protocol.encoding import make_transfer_call, write_blocks
 from kvferry.protocol.results import decode_freed, decode_result, decode_taken
 from kvferry.protocol.retry import POLL_DELAYS_S, Retry
 from kvferry.protocol.tls import Tls
@@ -34,11 +34,7 @@ from kvferry.types.state import ClusterState, GroupState, decode_state
 from kvferry.v1.attach_pb2 import AttachRequest
 from kvferry.v1.cache_pb2 import EVICTION_POLICY_UNSPECIFIED, CacheRequest, CacheSpec, Locate, Open
 from kvferry.v1.handoff_pb2 import Decline, HandoffRequest
-from kvferry.v1.transfer_pb2 import (
-    Call,
-    ReadRequest,
-    WriteRequest,
-)
+from kvferry.v1.transfer_pb2 import ReadRequest, WriteRequest
 from kvferry.validation import limits
 from kvferry.validation.arguments import MAX_UINT32, check_int, check_type, check_wait, is_sliceable
 from kvferry.validation.ids import as_ids
@@ -120,19 +116,17 @@ class Client:
             LimitExceeded: There are too many ids, or too many calls in flight.
         """
         check_blocks(source, target)
-        check_type(request_id, str | None, "request_id must be a string")
-        if request_id:
+        if request_id is not None and check_type(request_id, str, "request_id must be a string"):
             check_id(request_id, "request")
-        check_counts(len(source.ids), len(target.ids))
-        if warn_if_empty(len(source.ids)):
+        count = len(source.ids)
+        check_counts(count, len(target.ids))
+        if warn_if_empty(count):
             return self._core.completed_future(TransferResult(), request_id)
         future: TransferFuture[TransferResult] = self._core.new_future(request_id)
-        same_pool = (source.group, source.pool) == (target.group, target.pool)
+        same_pool = source.pool == target.pool and source.group == target.group
         check_targets(target.ids, source.ids if same_pool else None)
-        call = Call()
+        call = make_transfer_call(source, target)
         request = call.transfer
-        write_blocks(request.source, source)
-        write_blocks(request.target, target)
         request.priority = check_priority(priority)
         request.request_id = future.request_id
         request.no_retry = not request_id
@@ -145,7 +139,7 @@ class Client:
             self._core.bind_attachments(request, source.group, source.pool)
         self._core.bind_attachments(request, target.group, *pools)
         return self._core.send_call(
-            call, future, timeout, target.group, pools, decode_result, after
+            call, request, future, timeout, target.group, pools, decode_result, after
         )
 
     def write(

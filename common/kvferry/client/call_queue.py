@@ -33,8 +33,8 @@ class CallsByTag:
         if len(self._deadlines) > 2 * len(self._calls) + _STALE_DEADLINE_SLACK:
             self._deadlines = [(call.deadline, tag) for tag, call in self._calls.items()]
             heapq.heapify(self._deadlines)
-        self._calls[pending.call.tag] = pending
-        heapq.heappush(self._deadlines, (pending.deadline, pending.call.tag))
+        self._calls[pending.tag] = pending
+        heapq.heappush(self._deadlines, (pending.deadline, pending.tag))
 
     def pop(self, tag: int) -> PendingCall | None:
         return self._calls.pop(tag, None)
@@ -89,7 +89,7 @@ class CallQueue:
         self.barrier = None
         while self._blocked and self.barrier is None:
             pending = self._blocked.popleft()
-            self._blocked_by_tag.pop(pending.call.tag)
+            self._blocked_by_tag.pop(pending.tag)
             if not pending.expired:
                 self._make_ready(pending)
 
@@ -98,7 +98,7 @@ class CallQueue:
         expired = self._blocked_by_tag.pop_due_before(cutoff)
         for pending in expired:
             pending.expired = True  # It stays in `_blocked`, and is skipped at the front.
-            self.unanswered.pop(pending.call.tag)
+            self.unanswered.pop(pending.tag)
         return expired
 
     def remove_all(self) -> list[PendingCall]:

@@ -2,18 +2,19 @@
 
 import concurrent.futures
 import itertools
-import os
 import secrets
 import threading
+import time
+from functools import partial
 from typing import Any, TypeVar
 
 from kvferry.client.attachment import Attachment
 from kvferry.client.attachment_history import AttachmentHistory
 from kvferry.client.callbacks import CallbackThread
-from kvferry.client.cuda_gate import CudaGate, Synchronizes, as_event
+from kvferry.client.cuda_gate import CudaGate, Synchronizes
 from kvferry.client.fork_safety import reset_after_fork
 from kvferry.client.future import TransferFuture
-from kvferry.client.pending_call import ResultDecoder
+from kvferry.client.pending_call import PendingCall, Request, ResultDecoder
 from kvferry.client.session import Session
 from kvferry.client.settlement import wait_settled
 from kvferry.errors import KvferryError
@@ -36,16 +37,14 @@ class ClientCore:
     def __init__(self, endpoint: Endpoint) -> None:
         self.session = Session(endpoint)
         self.attachment_history = AttachmentHistory()
-        self._client_id = secrets.token_hex(8)
         self._request_numbers = itertools.count()
         # The tuple is replaced and never changed, so readers need no lock.
         self._attachments: tuple[Attachment, ...] = ()
-        self._create_locks_and_threads()
+        self._create_process_state()
         reset_after_fork(self)
 
     def new_request_id(self) -> str:
-        # The process id keeps apart the ids of children that were forked from one unused client.
-        return f"{self._client_id}-{os.getpid()}-{next(self._request_numbers)}"
+        return f"{self._request_id_prefix}-{next(self._request_numbers)}"
 
     def new_future(self, request_id: str | None = None) -> TransferFuture[Any]:
         return TransferFuture(self, request_id or self.new_request_id())
@@ -74,12 +73,15 @@ class ClientCore:
         future = future or self.new_future()
         request.request_id, request.priority = future.request_id, check_priority(priority)
         self.bind_attachments(request, group, *pools)
-        call = Call(cache=request) if isinstance(request, CacheRequest) else Call(handoff=request)
-        return self.send_call(call, future, timeout_s, group, pools, decode, after)
+        call = Call()
+        in_call: Any = call.cache if isinstance(request, CacheRequest) else call.handoff
+        in_call.CopyFrom(request)
+        return self.send_call(call, in_call, future, timeout_s, group, pools, decode, after)
 
     def send_call(
         self,
         call: Call,
+        request: Request,
         future: TransferFuture[T],
         timeout_s: float,
         group: str,
@@ -87,20 +89,17 @@ class ClientCore:
         decode: ResultDecoder[T],
         after: Synchronizes | None,
     ) -> TransferFuture[T]:
-        """Send a complete call, through the CUDA gate if `after` is given. Return `future`."""
-        event, timeout_s = as_event(after), check_timeout(timeout_s)
-        call.held = event is not None
+        """Send a complete call, through the CUDA gate if `after` is given. Return `future`.
 
-        def send() -> int:
-            self.session.send(call, future, timeout_s, group, pools, decode)
-            # The call may already have been answered, and a follow-up sent with a later tag.
-            future._tag = max(future._tag, call.tag)
-            return call.tag
-
-        if event is None:
-            send()
+        `request` is the message inside the call.
+        """
+        deadline = time.monotonic() + check_timeout(timeout_s)
+        pending = PendingCall(call, future, deadline, decode, request, group, pools)
+        if after is None:
+            self._send(pending, future)
         else:
-            self._gate.send_held(event, send, future)
+            call.held = True
+            self._gate.send_held(after, partial(self._send, pending, future), future)
         return future
 
     def wait_settled(self, error: KvferryError, timeout_s: float) -> bool:
@@ -142,10 +141,20 @@ class ClientCore:
         self.session.close()
         self.callbacks.close()
 
-    def _create_locks_and_threads(self) -> None:
+    def _send(self, pending: PendingCall, future: TransferFuture[Any]) -> int:
+        """Queue a call on the session, and return its tag."""
+        self.session.send(pending)
+        # The call may already have been answered, and a follow-up sent with a later tag.
+        if pending.tag > future._tag:
+            future._tag = pending.tag
+        return pending.tag
+
+    def _create_process_state(self) -> None:
+        """Create what a forked child must not share with its parent."""
+        self._request_id_prefix = secrets.token_hex(8)
         self._attachments_lock = threading.Lock()
         self._gate = CudaGate(self.session.send_control)
         self.callbacks = CallbackThread()
 
     def _after_fork(self) -> None:
-        self._create_locks_and_threads()
+        self._create_process_state()

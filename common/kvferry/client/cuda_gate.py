@@ -57,12 +57,14 @@ class CudaGate:
         self._tags_by_event: dict[int, dict[int, None]] = {}
 
     def send_held(
-        self, event: Synchronizes, send: Callable[[], int], future: BaseFuture[Any]
+        self, after: Synchronizes, send: Callable[[], int], future: BaseFuture[Any]
     ) -> None:
-        """Send a held call with `send`, which returns its tag, and release it after `event`.
+        """Send a held call with `send`, which returns its tag, and release it after `after`.
 
         Raise LimitExceeded, and send nothing, if no thread can be started for the event.
         """
+        event = as_event(after)
+        assert event is not None
         with self._lock:
             tags = self._tags_by_event.get(id(event))
             if tags is None:

@@ -25,13 +25,14 @@ class ResetsAfterFork(Protocol):
         """Reset the object in the child, which has one thread. Take no inherited lock."""
 
 
-_registered: weakref.WeakSet[ResetsAfterFork] = weakref.WeakSet()
+# Every future is registered, and a WeakSet would take twice as long to add and remove one.
+_registered: set[weakref.ref[ResetsAfterFork]] = set()
 _parent_was_connected = False
 
 
 def reset_after_fork(instance: ResetsAfterFork) -> None:
     """Register an object, once all its attributes are set. This does not keep it alive."""
-    _registered.add(instance)
+    _registered.add(weakref.ref(instance, _registered.discard))
 
 
 def inherited_client_error() -> InvalidRequest:
@@ -67,8 +68,9 @@ def check_grpc_is_usable() -> None:
 
 
 def _reset_all() -> None:
-    for instance in list(_registered):
-        instance._after_fork()
+    for reference in list(_registered):
+        if (instance := reference()) is not None:
+            instance._after_fork()
 
 
 os.register_at_fork(after_in_child=_reset_all)

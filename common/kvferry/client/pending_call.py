@@ -19,6 +19,7 @@ from kvferry.v1.transfer_pb2 import Answer, Call, TransferRequest
 log = logging.getLogger("kvferry")
 
 T = TypeVar("T")
+Request = TransferRequest | CacheRequest | HandoffRequest
 # Turns the leader's answer into a future's result. It returns None instead if it has sent a
 # follow-up call that will complete the same future.
 ResultDecoder = Callable[[transfer_pb2.TransferResult], T | None]
@@ -35,9 +36,13 @@ class PendingCall:
     future: Future[Any]
     deadline: float
     decode: ResultDecoder[Any]
+    # The request inside the call, or None for a cancel, a proceed or a barrier.
+    request: Request | None = None
     # The group, and those of its pools, whose blocks the call may touch.
     group: str = ""
     pools: tuple[str, ...] = ()
+    # The session sets this, and the call's own tag, when it queues the call.
+    tag: int = 0
     # Whether later calls must wait for it; see `CallQueue`.
     is_barrier: bool = False
     # Whether its deadline passed behind a barrier, so that it must never be sent.
@@ -47,10 +52,10 @@ class PendingCall:
     workers: frozenset[WorkerProcess] = frozenset()
 
     @property
-    def request(self) -> TransferRequest | CacheRequest | HandoffRequest | None:
-        """The request inside the call, or None for a cancel, a proceed or a barrier."""
-        kind = self.call.WhichOneof("request")
-        return getattr(self.call, kind) if kind in ("transfer", "cache", "handoff") else None
+    def frees_resources(self) -> bool:
+        """Whether the call helps others to end, so that the limit on calls must not prevent it."""
+        is_control = self.call.WhichOneof("request") in ("cancel", "proceed")
+        return is_control or self.call.cache.HasField("release")
 
     def complete(self, answer: Answer) -> None:
         """End the future with the leader's answer."""

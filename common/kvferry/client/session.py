@@ -16,7 +16,7 @@ from kvferry.client import fork_safety
 from kvferry.client.call_queue import CallQueue
 from kvferry.client.connection import Connection, keep_grpc_running
 from kvferry.client.os_resources import out_of_threads, start_thread
-from kvferry.client.pending_call import PendingCall, ResultDecoder
+from kvferry.client.pending_call import PendingCall
 from kvferry.errors import (
     DeadlineExceeded,
     InvalidRequest,
@@ -79,28 +79,22 @@ class Session:
         self._threads: list[threading.Thread] = []
         fork_safety.reset_after_fork(self)
 
-    def send(
-        self,
-        call: Call,
-        future: Future[Any],
-        timeout_s: float,
-        group: str = "",
-        pools: tuple[str, ...] = (),
-        decode: ResultDecoder[Any] = decode_result,
-    ) -> None:
-        """Set `call.tag` and queue the call. Its answer completes `future` through `decode`.
-
-        `pools` are those of `group` whose blocks the call may touch.
-        """
-        pending = PendingCall(call, future, time.monotonic() + timeout_s, decode, group, pools)
-        # Releasing a lease frees resources, so the limit on calls must not prevent it.
-        self._enqueue(pending, enforce_limit=not call.cache.HasField("release"))
+    def send(self, pending: PendingCall) -> None:
+        """Give a call its tag, and queue it."""
+        with self._lock:
+            self._start()
+            in_flight = len(self._calls.unanswered) + 1
+            if in_flight > limits.TRANSFERS_IN_FLIGHT.maximum and not pending.frees_resources:
+                limits.TRANSFERS_IN_FLIGHT.check(in_flight)
+            pending.tag = pending.call.tag = next(self._tags)
+            self._wake_idle_sender()
+            self._calls.add(pending)
 
     def send_control(self, call: Call) -> None:
         """Queue a cancel or a proceed. Its answer is ignored, and no limit applies to it."""
         # If the session is closed, the call that this one refers to is failing anyway.
         with contextlib.suppress(InvalidRequest):
-            self._enqueue(PendingCall(call, Future(), math.inf, decode_result), enforce_limit=False)
+            self.send(PendingCall(call, Future(), math.inf, decode_result))
 
     def add_barrier(self, reached: Future[Any], timeout_s: float) -> PendingCall:
         """Reserve a place in the order of calls for a read or a write, and return the barrier.
@@ -110,7 +104,7 @@ class Session:
         """
         deadline = time.monotonic() + timeout_s
         barrier = PendingCall(Call(), reached, deadline, decode_result, is_barrier=True)
-        self._enqueue(barrier, enforce_limit=True)
+        self.send(barrier)
         return barrier
 
     def lift_barrier(self, barrier: PendingCall) -> None:
@@ -179,15 +173,6 @@ class Session:
             targets = self._run_timer, self._stay_connected
             for target in targets[len(self._threads) :]:
                 self._threads.append(start_thread(target, "kvferry-session"))
-
-    def _enqueue(self, pending: PendingCall, enforce_limit: bool) -> None:
-        with self._lock:
-            self._start()
-            if enforce_limit:
-                limits.TRANSFERS_IN_FLIGHT.check(len(self._calls.unanswered) + 1)
-            pending.call.tag = next(self._tags)
-            self._wake_idle_sender()
-            self._calls.add(pending)
 
     def _wake_idle_sender(self) -> None:
         """Wake the sender, which sleeps while no call is ready. Call it before making one ready.
@@ -282,7 +267,7 @@ class Session:
                 connection.sender_wakeups.put(None)
                 self._connection_changed.notify_all()
             unanswered = self._calls.unanswered
-            answered = [(unanswered.pop(answer.tag), answer) for answer in response.answers]
+            answered = [(unanswered.pop(answer.tag), answer) for answer in response.answers[:]]
         # Completing a future may send another call, so the lock must not be held.
         for pending, answer in answered:
             if pending is not None:

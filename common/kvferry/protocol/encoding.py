@@ -6,10 +6,15 @@ millions of block ids. The functions here rely on three facts of the encoding in
 - A packed list of fixed32 values is a little-endian array, so numpy can read it in place.
 - Fields are serialized in the order of their numbers.
 - Encoded messages that are concatenated parse as one message with the fields of them all.
+
+Elsewhere, hot code reads a repeated field as `field[:]`. That makes a list in one call, which is
+several times faster than iterating over the field.
 """
 
+import struct
 from collections import deque
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -17,6 +22,7 @@ from google.protobuf.message import Message
 
 from kvferry.v1 import types_pb2
 from kvferry.v1.cache_pb2 import BlockTable
+from kvferry.v1.transfer_pb2 import Call, TransferRequest
 from kvferry.validation.ids import ID, Ids, Index
 
 Item = TypeVar("Item")
@@ -27,6 +33,9 @@ _BATCH_BYTES = 1 << 20
 # Small batches keep every process of the pipeline busy at once, and its event loop responsive.
 _BATCH_ITEMS = 256
 _WIRE_TYPE_LENGTH_DELIMITED = 2
+_IDS, _TRANSFER = types_pb2.Blocks.IDS_FIELD_NUMBER, Call.TRANSFER_FIELD_NUMBER
+_SOURCE, _TARGET = TransferRequest.SOURCE_FIELD_NUMBER, TransferRequest.TARGET_FIELD_NUMBER
+_pack_two_bytes = struct.Struct("BB").pack
 
 
 class _NamedBlocks(Protocol):
@@ -37,13 +46,14 @@ class _NamedBlocks(Protocol):
 
 def write_blocks(message: types_pb2.Blocks, blocks: _NamedBlocks) -> None:
     """Fill an empty Blocks message from the caller's `kvferry.Blocks`."""
-    message.group, message.pool = blocks.group, blocks.pool
-    write_ids(message, blocks.ids)
+    message.MergeFromString(_encode_blocks(blocks))
 
 
-def write_ids(message: types_pb2.Blocks, ids: Ids) -> None:
-    """Append `ids` to the ids of a Blocks message."""
-    message.MergeFromString(_encode_field(types_pb2.Blocks.IDS_FIELD_NUMBER, ids.tobytes()))
+def make_transfer_call(source: _NamedBlocks, target: _NamedBlocks) -> Call:
+    """Return a Call message for a transfer, with only its source and its target filled in."""
+    request = _encode_field(_SOURCE, _encode_blocks(source))
+    request += _encode_field(_TARGET, _encode_blocks(target))
+    return Call.FromString(_encode_field(_TRANSFER, request))
 
 
 def read_ids(message: types_pb2.Blocks) -> Index:
@@ -51,7 +61,7 @@ def read_ids(message: types_pb2.Blocks) -> Index:
     ids = message.ids
     count = len(ids)
     if count <= _MAX_IDS_TO_ITERATE:
-        return np.fromiter(ids, np.intp, count)
+        return np.array(ids[:], np.intp)
     # The ids are the last field, so they end the encoding once unknown fields are discarded.
     message.DiscardUnknownFields()
     encoded = message.SerializeToString()
@@ -97,16 +107,29 @@ def take_batch(queue: deque[Item], encode: Callable[[Item], bytes]) -> bytes:
     """
     parts: list[bytes] = []
     size = 0
-    while queue and size < _BATCH_BYTES and len(parts) < _BATCH_ITEMS:
-        parts.append(encode(queue.popleft()))
-        size += len(parts[-1])
+    for _ in range(min(len(queue), _BATCH_ITEMS)):
+        parts.append(part := encode(queue.popleft()))
+        size += len(part)
+        if size >= _BATCH_BYTES:
+            break
     return b"".join(parts)
+
+
+def _encode_blocks(blocks: _NamedBlocks) -> bytes:
+    return _encode_names(blocks.group, blocks.pool) + _encode_field(_IDS, blocks.ids.tobytes())
+
+
+@lru_cache(1024)
+def _encode_names(group: str, pool: str) -> bytes:
+    return types_pb2.Blocks(group=group, pool=pool).SerializeToString()
 
 
 def _encode_field(number: int, content: bytes) -> bytes:
     """Return a field numbered below 16: its tag, its length as a varint, and its content."""
-    header = [number << 3 | _WIRE_TYPE_LENGTH_DELIMITED]
-    length = len(content)
+    tag, length = number << 3 | _WIRE_TYPE_LENGTH_DELIMITED, len(content)
+    if length <= 0x7F:
+        return _pack_two_bytes(tag, length) + content
+    header = [tag]
     while length > 0x7F:
         header.append(length & 0x7F | 0x80)
         length >>= 7

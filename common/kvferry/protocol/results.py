@@ -9,7 +9,7 @@ def decode_result(result: transfer_pb2.TransferResult) -> TransferResult:
     """Return the result of a transfer."""
     ranks = [
         RankResult(r.rank, error_class(r.reason).reason if r.reason else None, r.bytes, r.seconds)
-        for r in result.ranks
+        for r in result.ranks[:]
     ]
     return TransferResult(result.transfer_id, result.settled, result.seconds, tuple(ranks))
 

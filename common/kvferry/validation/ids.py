@@ -1,7 +1,6 @@
 """Builds and inspects arrays of block ids, quickly for both a few ids and millions."""
 
-import array
-import contextlib
+import struct
 from collections.abc import Iterable, Mapping, Set
 from typing import TypeVar
 
@@ -15,7 +14,7 @@ from kvferry.validation import limits
 Ids = NDArray[np.uint32]
 # Block ids in numpy's index type. Indexing an array with any other type is far slower.
 Index = NDArray[np.intp]
-# A stamp is the number of the write that last filled a block.
+# A block's stamp is that of the copy that last filled it.
 Stamps = NDArray[np.uint64]
 # These are the encodings of an id and a stamp in messages.
 ID = np.dtype("<u4")
@@ -24,18 +23,22 @@ _Integer = TypeVar("_Integer", np.uint32, np.intp)
 
 # For up to this many ids, plain Python is faster than the fixed cost of a numpy call.
 _FEW = 32
+_PACKERS = [struct.Struct(f"<{count}I").pack for count in range(_FEW + 1)]
+_ONLY_INT = {int}  # A bool or a float would be packed too, but is no id.
 
 
 def transfer_id(stamp: int) -> str:
     """Return the name of the transfer with this stamp, as shown in results and logs."""
-    return f"{stamp:016x}"
+    return stamp.to_bytes(8).hex()
 
 
 def as_ids(values: Iterable[int]) -> Ids:
     """Return a read-only copy of `values`, which must be integers that fit in 32 unsigned bits."""
-    if type(values) is list and len(values) <= _FEW and {*map(type, values)} == {int}:
-        with contextlib.suppress(OverflowError):  # The general path below reports a bad id.
-            return np.frombuffer(array.array("I", values).tobytes(), ID)
+    if type(values) is list and len(values) <= _FEW and _ONLY_INT.issuperset(map(type, values)):
+        try:
+            return np.frombuffer(_PACKERS[len(values)](*values), ID)
+        except struct.error:
+            pass  # The general path below says which id is bad.
     if isinstance(values, range):
         limits.IDS_PER_TRANSFER.check(len(values))
         values = np.arange(values.start, values.stop, values.step)
@@ -70,7 +73,8 @@ def distinct(ids: NDArray[_Integer]) -> NDArray[_Integer]:
 
 def find_repeat(ids: Ids | Index) -> int | None:
     """Return an id that occurs more than once, or None if all are distinct."""
-    if len(ids) <= _FEW and len(set(ids.tolist())) == len(ids):
+    count = len(ids)
+    if count < 2 or (count <= _FEW and len(set(ids.tolist())) == count):
         return None
     ordered = np.sort(ids)
     repeats = ordered[1:][ordered[1:] == ordered[:-1]]
