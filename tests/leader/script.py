@@ -54,10 +54,11 @@ class Script:
     def join(self, rank=0, ranks=2, group="default", labels=(), incarnation=None, port="", **extra):
         """Connect a worker and have it join its group. `labels` are its host pool's stamps.
 
-        `extra` may give other `pools`, a format's fields, a sharing `domain`, the
+        `extra` may give other `pools`, a format's fields, a sharing `domain`, `long_pulls`, the
         `group_metadata`, and `pages` of labels for any pool.
         """
         more = {"sharing_domain": extra.pop("domain")} if "domain" in extra else {}
+        more["long_pulls"] = extra.pop("long_pulls", False)
         more["memo"], pages = extra.pop("group_metadata", b""), list(extra.pop("pages", ()))
         hello = Hello(
             group=group,

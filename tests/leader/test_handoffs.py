@@ -71,6 +71,17 @@ def test_each_transfer_between_groups_has_a_ticket_of_its_own_that_only_its_work
     assert codes[0] == codes[1] != codes[2] == codes[3]
 
 
+@pytest.mark.parametrize(("sender", "receiver"), [(True, True), (True, False), (False, True)])
+def test_long_pulls_are_allowed_only_if_the_workers_of_both_groups_know_them(sender, receiver):
+    script = Script()
+    script.join(ranks=1, port="port", long_pulls=sender)
+    script.join(ranks=1, group="decode", long_pulls=receiver)
+    script.fill("device", [0])
+    script.submit("device", [0], "host", [0], target_group="decode")
+    allowed = [copy.ticket.long_pulls for copy in script.commands("copy") if copy.ticket.senders]
+    assert allowed == [sender and receiver]
+
+
 def test_priority_is_inherited_across_groups(script):
     first = script.submit("device", [0], "host", [0])
     between_groups = script.submit("host", [0], "host", [0], target_group="decode")

@@ -15,7 +15,7 @@ from kvferry.types.addresses import HostPort
 from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry.validation import limits
 from kvferry_engine.local_cluster import LocalCluster
-from kvferry_worker.backends.peer.framing import encode_frame, read_frame
+from kvferry_worker.backends.peer.framing import encode_chunk_frame, encode_frame, read_frame
 from tests.peers.proxy import Proxy
 from tests.support import (
     BLOCK_BYTES,
@@ -51,7 +51,7 @@ def proxied():
         (5, False),
         (17, False),
         (1000, False),
-        (BLOCK_BYTES + 40, False),
+        (len(encode_chunk_frame(BLOCK_BYTES)) + BLOCK_BYTES + 20, False),
         (4, True),
         (30, True),
     ],
@@ -67,6 +67,28 @@ def test_a_flipped_bit_gives_checksum_mismatch_and_the_next_try_works(
     assert receiver.copy("host", [0], "device", [0]).exception().reason == "BLOCK_EMPTY"
     sender.send("host", [0], receiver, "host", [0]).result()
     assert receiver.read("host", [0]) == data
+
+
+@pytest.mark.parametrize("segments", [1, 100], ids=["in place", "staged"])
+def test_a_large_transfer_takes_several_chunks_in_a_pull_and_verifies_them_all(segments):
+    blocks, block_bytes = 35, 1_000_000  # That is 17 chunks and a half, or 9 pulls of two at most.
+    settings = {"block_bytes": block_bytes, "segments": segments, "copy_threads": 2}
+    with (
+        LocalCluster() as cluster,
+        Client(cluster.address) as client,
+        behind_proxy(cluster, client, device_size=blocks * block_bytes, **settings) as parts,
+    ):
+        proxy, sender, receiver = parts
+        ids, data = range(blocks), sender.fill("device", range(blocks))
+        sender.send("device", ids, receiver, "device", ids).result()
+        assert receiver.read("device", ids) == data
+        start_of_last_reply = encode_frame(Reply(checksum=1))[:8]
+        assert proxy.seen.count(start_of_last_reply) == 9
+
+        proxy.flip_a_bit(1000)  # This is in the first chunk of some pull.
+        error = sender.send("device", ids, receiver, "device", ids).exception()
+        assert error.reason == "CHECKSUM_MISMATCH"
+        assert receiver.state().pools["device"].used == 0
 
 
 def test_connections_are_kept(proxied):
@@ -139,6 +161,8 @@ def test_running_out_of_descriptors_is_logged_once_and_ends_no_worker(tmp_path):
         data, pid = sender.fill("host", [0]), sender.workers[0].pid
         usual = resource.prlimit(pid, resource.RLIMIT_NOFILE)
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, usual[1]))
+        # A thread that is waiting to accept already has a descriptor, which this uses up.
+        socket.create_connection(("127.0.0.1", listening_ports(sender.workers[0])[0])).close()
         assert sender.send("host", [0], receiver, "host", [0]).exception()
         wait_until(lambda: "data port cannot accept" in log.read_text())
         resource.prlimit(pid, resource.RLIMIT_NOFILE, usual)

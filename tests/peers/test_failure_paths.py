@@ -5,14 +5,15 @@ import contextlib
 import errno
 import gc
 import math
+import mmap
 import socket
 import threading
-import time
 import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from xxhash import xxh3_64
 
 from kvferry.errors import Cancelled
 from kvferry.v1.peer_pb2 import Pull, Reply
@@ -143,11 +144,11 @@ def raising(kind, *arguments):
     ("owner", "step", "fault", "reason"),
     [
         (staging.StagingBuffer, "copy_from", raising(MemoryError), "IO_ERROR"),
-        (staging, "memory_file", raising(OSError, errno.EMFILE, "no descriptors"), "IO_ERROR"),
-        (PeerConnection, "send_file", raising(ConnectionResetError), "WORKER_LOST"),
+        (mmap, "mmap", raising(OSError, errno.ENOMEM, "no memory"), "IO_ERROR"),
+        (PeerConnection, "send", raising(ConnectionResetError), "WORKER_LOST"),
         (receiver._Puller, "_verify_checksum", raising(ValueError), "IO_ERROR"),
         (receiver._Puller, "_verify_checksum", raising(TimeoutError), "WORKER_LOST"),
-        (staging, "checksum", lambda _: time.monotonic_ns(), "CHECKSUM_MISMATCH"),
+        (sender, "xxh3_64", lambda: xxh3_64(seed=1), "CHECKSUM_MISMATCH"),
         (socket, "create_connection", raising(OSError, errno.ENETUNREACH, "no"), "WORKER_LOST"),
     ],
 )

@@ -5,12 +5,13 @@ How a worker pulls blocks from its peer, the worker of the same rank in another 
 exchange does not use gRPC.
 
 The receiver connects to the sender's data port, over TLS if the cluster uses TLS. It then
-repeats these steps for each chunk of the transfer:
+repeats these steps until it has the whole transfer:
 
   1. The receiver sends a Pull, with the ticket that the leader gave to both sides.
-  2. The sender answers with a Reply. If that has no error, the blocks' bytes follow,
-     concatenated. With NIXL, the receiver reads them from a staging buffer instead.
-  3. The sender sends a second Reply, with the bytes' checksum. This also confirms that the
+  2. The sender divides the blocks into chunks. A full chunk has as many blocks as fit in 2 MiB,
+     and at least one. For each chunk it sends a Reply, and unless that has an error, the chunk's
+     bytes. With NIXL, the receiver reads the bytes from a staging buffer instead.
+  3. The sender sends a last Reply, with the checksum of all those bytes. This confirms that the
      ticket was still valid when the sender had read the last byte, so the blocks cannot have
      been reused meanwhile. Without this Reply, the receiver must treat the bytes as invalid.
 
@@ -38,8 +39,8 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Pull(_message.Message):
-    """Asks for consecutive entries of a ticket's list of source blocks: up to 2 MiB of blocks, or a
-    single block if that is larger.
+    """Asks for consecutive entries of a ticket's list of source blocks. That is one chunk at most, or
+    eight if Ticket.long_pulls is set and by_nixl is not.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -80,7 +81,7 @@ Global___Pull: _TypeAlias = Pull  # noqa: Y015
 
 @_typing.final
 class Reply(_message.Message):
-    """The sender's first or second answer to a Pull."""
+    """One of the sender's answers to a Pull."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -89,9 +90,9 @@ class Reply(_message.Message):
     SHELF_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     length: _builtins.int
-    """In the first reply: the number of bytes in the blocks."""
+    """Before a chunk: the number of bytes in it."""
     checksum: _builtins.int
-    """In the second reply: the XXH3-64 hash of the bytes."""
+    """In the last reply: the XXH3-64 hash of the bytes of all the chunks."""
     @_builtins.property
     def error(self) -> _types_pb2.Error:
         """Why the pull failed. UNKNOWN_TRANSFER may only mean that the ticket has not reached the sender
@@ -100,7 +101,7 @@ class Reply(_message.Message):
 
     @_builtins.property
     def shelf(self) -> Global___Shelf:
-        """In the first reply, if NIXL is used: where to read the bytes. None then follow on the socket."""
+        """Before a chunk, if NIXL is used: where to read the bytes. None then follow on the socket."""
 
     def __init__(
         self,

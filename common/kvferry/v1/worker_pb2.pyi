@@ -243,6 +243,7 @@ class Hello(_message.Message):
     DATA_PORT_FIELD_NUMBER: _builtins.int
     PEER_TRANSPORT_FIELD_NUMBER: _builtins.int
     SHARING_DOMAIN_FIELD_NUMBER: _builtins.int
+    LONG_PULLS_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """The name of the worker's group."""
     rank: _builtins.int
@@ -271,6 +272,8 @@ class Hello(_message.Message):
     """As in WorkerState."""
     sharing_domain: _builtins.str
     """As in GroupState."""
+    long_pulls: _builtins.bool
+    """The worker can make and answer a Pull of several chunks. Workers of version 0.1 cannot."""
     @_builtins.property
     def holdings(self) -> Global___Holdings:
         """The worker's pools and format."""
@@ -297,10 +300,11 @@ class Hello(_message.Message):
         data_port: Global___DataPort | None = ...,
         peer_transport: _builtins.str = ...,
         sharing_domain: _builtins.str = ...,
+        long_pulls: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data_port", b"data_port", "holdings", b"holdings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_path", b"copy_path", "data_port", b"data_port", "disk_mode", b"disk_mode", "group", b"group", "holdings", b"holdings", "hostname", b"hostname", "incarnation", b"incarnation", "memo", b"memo", "metrics_address", b"metrics_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "ranks", b"ranks", "sharing_domain", b"sharing_domain", "socket_path", b"socket_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_path", b"copy_path", "data_port", b"data_port", "disk_mode", b"disk_mode", "group", b"group", "holdings", b"holdings", "hostname", b"hostname", "incarnation", b"incarnation", "long_pulls", b"long_pulls", "memo", b"memo", "metrics_address", b"metrics_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "ranks", b"ranks", "sharing_domain", b"sharing_domain", "socket_path", b"socket_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -587,6 +591,7 @@ class Ticket(_message.Message):
     STAMP_FIELD_NUMBER: _builtins.int
     SENDERS_FIELD_NUMBER: _builtins.int
     SOURCE_KIND_FIELD_NUMBER: _builtins.int
+    LONG_PULLS_FIELD_NUMBER: _builtins.int
     code: _builtins.bytes
     """A secret that only the leader and the two groups' workers know. Every Pull must present it."""
     stamp: _builtins.int
@@ -595,6 +600,8 @@ class Ticket(_message.Message):
     """For receivers: the kind of the source pool. Pulls from a disk use connections of their own, so
     that a disk that hangs does not hold up pulls from memory.
     """
+    long_pulls: _builtins.bool
+    """For receivers: a Pull may have several chunks, since all workers of both groups support that."""
     @_builtins.property
     def senders(self) -> _containers.RepeatedCompositeFieldContainer[Global___DataPort]:
         """For receivers: the data port of each sending rank, in order of rank."""
@@ -606,10 +613,11 @@ class Ticket(_message.Message):
         stamp: _builtins.int = ...,
         senders: _abc.Iterable[Global___DataPort] | None = ...,
         source_kind: _types_pb2.PoolKind.ValueType = ...,
+        long_pulls: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "senders", b"senders", "source_kind", b"source_kind", "stamp", b"stamp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "long_pulls", b"long_pulls", "senders", b"senders", "source_kind", b"source_kind", "stamp", b"stamp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

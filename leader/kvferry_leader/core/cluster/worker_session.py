@@ -42,7 +42,7 @@ class WorkerSession:
         domain = hello.sharing_domain
         self.sharing_domain = domain and check_name(domain, "sharing domain")
         self.group_metadata = hello.memo  # An earlier leader gave it this to keep.
-        self.data_port = hello.data_port
+        self.data_port, self.supports_long_pulls = hello.data_port, hello.long_pulls
         self.location = Location()  # The gRPC service fills this in before the worker joins.
         self.heartbeat = heartbeat
         self.joined = False  # This is true from joining the group until the stream closes.

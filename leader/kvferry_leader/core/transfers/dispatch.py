@@ -83,6 +83,8 @@ class Dispatcher:
             self.warn_if_weights_may_differ(copy.group, sender)
             ticket.source_kind = counterpart.source.pool.kind
             ticket.senders.extend(sender.workers[rank].data_port for rank in range(sender.ranks))
+            workers = *sender.workers.values(), *copy.group.workers.values()
+            ticket.long_pulls = all(worker.supports_long_pulls for worker in workers)
 
     def _send_to_busy_workers(self, copy: Copy, command: Order) -> None:
         if workers := copy.connected_busy_workers():

@@ -52,6 +52,7 @@ class PeerBackend(Backend):
 
     def describe(self, hello: Hello) -> None:
         hello.peer_transport = self._settings.peer_transport
+        hello.long_pulls = True
         if self._data_port:
             hello.data_port.CopyFrom(self._data_port)
 

@@ -1,6 +1,5 @@
 """A blocking TCP or TLS connection between two workers."""
 
-import os
 import socket
 import ssl
 import struct
@@ -37,16 +36,6 @@ class PeerConnection:
         """Send all of each buffer."""
         self._transfer_all(self._send_some, buffers)
 
-    def send_file(self, frame: bytes, descriptor: int, content: memoryview) -> None:
-        """Send `frame`, and then `content`, which is a mapping of the start of that file.
-
-        The kernel does not copy the content, so it must not change until the peer has received it.
-        """
-        self._socket.sendall(frame, socket.MSG_MORE)
-        sent = 0
-        while sent < len(content):
-            sent += os.sendfile(self._socket.fileno(), descriptor, sent, len(content) - sent)
-
     def receive_into(self, *buffers: Buffer) -> None:
         """Fill each buffer completely."""
         self._transfer_all(self._receive_some, buffers)
@@ -70,7 +59,7 @@ class PeerConnection:
             self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
 
     def _send_some(self, views: list[memoryview]) -> int:
-        return self._socket.send(views[0])
+        return self._socket.sendmsg(views[:_MAX_VIEWS_PER_CALL])
 
     def _receive_some(self, views: list[memoryview]) -> int:
         return self._socket.recvmsg_into(views[:_MAX_VIEWS_PER_CALL], 0, socket.MSG_WAITALL)[0]
@@ -101,7 +90,7 @@ class PeerConnection:
 
 
 class TlsPeerConnection(PeerConnection):
-    """A connection over TLS, which cannot use `sendfile` or receive into many buffers at once."""
+    """A connection over TLS, which can send from or receive into only one buffer at a time."""
 
     _socket: ssl.SSLSocket
 
@@ -109,9 +98,6 @@ class TlsPeerConnection(PeerConnection):
         """Do the TLS handshake. Return the peer's certificate as DER, or nothing if it has none."""
         self._socket.do_handshake()
         return self._socket.getpeercert(binary_form=True) or b""
-
-    def send_file(self, frame: bytes, descriptor: int, content: memoryview) -> None:
-        self.send(frame, content)
 
     def _apply_timeout(self, seconds: float) -> None:
         self._socket.settimeout(seconds)

@@ -6,12 +6,14 @@ does not leave the reader waiting for bytes that will never come.
 
 import struct
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 from xxhash import xxh3_64_intdigest
 
 from kvferry.errors import ChecksumMismatch
+from kvferry.v1.peer_pb2 import Reply
 from kvferry.validation.requests import reject_unknown_fields
 
 MessageT = TypeVar("MessageT", bound=Message)
@@ -23,8 +25,18 @@ _MAX_LENGTH = 0xFFFF
 
 def encode_frame(message: Message) -> bytes:
     """Return the message's bytes, preceded by a header."""
-    body = message.SerializeToString()
-    return _HEADER.pack(_MAGIC, len(body), len(body) ^ _MAX_LENGTH, xxh3_64_intdigest(body)) + body
+    return _with_header(message.SerializeToString())
+
+
+@lru_cache(64)
+def encode_chunk_frame(length: int) -> bytes:
+    """Return the frame that goes before a chunk's bytes on the socket.
+
+    The frame shifts the chunk within the kernel's buffers. If that shift is under 32 bytes, AMD's
+    Zen 3 copies the chunk seven times more slowly. So the frame is made longer, by repeating its
+    message, which protobuf reads as the same message.
+    """
+    return _with_header(Reply(length=length).SerializeToString() * 32)
 
 
 def read_frame(read: Callable[[int], bytes], message_class: type[MessageT]) -> MessageT:
@@ -41,3 +53,7 @@ def read_frame(read: Callable[[int], bytes], message_class: type[MessageT]) -> M
         raise ChecksumMismatch(f"a frame is not a {message_class.__name__}") from None
     reject_unknown_fields(message)
     return message
+
+
+def _with_header(body: bytes) -> bytes:
+    return _HEADER.pack(_MAGIC, len(body), len(body) ^ _MAX_LENGTH, xxh3_64_intdigest(body)) + body

@@ -1,4 +1,4 @@
-"""The receiving end of a copy between groups: it pulls the blocks, one chunk at a time.
+"""The receiving end of a copy between groups: it pulls the blocks, a few chunks at a time.
 
 Each sender gets threads of its own, and separate ones for copies that involve its disk or this
 worker's. So a sender or a disk that hangs delays no other copy.
@@ -12,6 +12,8 @@ import threading
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from xxhash import xxh3_64
 
 from kvferry.errors import (
     ChecksumMismatch,
@@ -47,6 +49,7 @@ _WRONG_ADDRESS = {
 }
 # They are retried briefly all the same. If the sender has only just died, the leader says so first.
 _WRONG_ADDRESS_RETRY_S = 0.25
+_MIN_PULLS_PER_THREAD = 4
 
 
 class _QueueKey(NamedTuple):
@@ -81,8 +84,11 @@ class Receiver:
             queue.running_copies -= 1
 
         puller = _Puller(copy, port, queue, self._context)
-        blocks_per_chunk = staging.blocks_per_chunk(copy.target.pool.block_bytes)
-        plan = plan_whole_blocks(copy, puller.pull, blocks_per_chunk, queue.scheduler)
+        # A pull of several chunks is only for copies that go from memory to memory on the socket.
+        may_hang = key.source_may_hang or key.target_may_hang
+        long_pulls = copy.ticket.long_pulls and not may_hang and not self._context.nixl
+        blocks_per_pull = self._blocks_per_pull(copy.target, long_pulls)
+        plan = plan_whole_blocks(copy, puller.pull, blocks_per_pull, queue.scheduler)
         plan.stop, plan.close = puller.stop, leave_queue
         queue.running_copies += 1
         return plan
@@ -97,6 +103,12 @@ class Receiver:
                 cutoff = time.monotonic() - IDLE_TIMEOUT_S
                 if all(outgoing.last_used_at < cutoff for outgoing in queue.idle):
                     self._queues.pop(key).close_idle()
+
+    def _blocks_per_pull(self, target: PoolBlocks, long_pulls: bool) -> int:
+        """Return the size of a copy's pulls, which leaves several of them for each thread."""
+        per_chunk = staging.blocks_per_chunk(target.pool.block_bytes)
+        chunks = len(target.ids) // (per_chunk * self._threads_per_queue * _MIN_PULLS_PER_THREAD)
+        return per_chunk * min(max(chunks, 1), staging.MAX_CHUNKS_PER_PULL if long_pulls else 1)
 
 
 class _Puller:
@@ -129,7 +141,7 @@ class _Puller:
                 connection.interrupt()
 
     def pull(self, first: int, count: int) -> None:
-        """Pull one chunk into the target.
+        """Pull the blocks at these positions of the copy's list into the target.
 
         This retries after a network failure, and while the sender is busy or lacks the ticket.
         """
@@ -139,9 +151,7 @@ class _Puller:
             try:
                 outgoing = reused or OutgoingConnection(self._port, self._context)
                 with self._using(outgoing):
-                    blocks = self._target.part(first, count)
-                    if buffer := self._receive_chunk(outgoing, first, blocks):
-                        buffer.copy_to(blocks, self._stamp)
+                    self._receive_blocks(outgoing, first, self._target.part(first, count))
                 return
             except (OSError, UnknownTransfer, LimitExceeded) as error:
                 failure, retry_for_s = self._classify(error)
@@ -196,13 +206,8 @@ class _Puller:
             else:
                 outgoing.close()
 
-    def _receive_chunk(
-        self, outgoing: OutgoingConnection, first: int, blocks: PoolBlocks
-    ) -> StagingBuffer | None:
-        """Ask for a chunk, receive it and verify it.
-
-        Return the staging buffer that holds it, or None if it went straight into `blocks`.
-        """
+    def _receive_blocks(self, outgoing: OutgoingConnection, first: int, blocks: PoolBlocks) -> None:
+        """Send one pull, receive its chunks into `blocks`, and verify them."""
         connection, block_bytes = outgoing.connection, blocks.pool.block_bytes
         if self._context.nixl:
             # Getting the buffer now decides whether this connection can ask for NIXL.
@@ -215,21 +220,38 @@ class _Puller:
             by_nixl=bool(outgoing.nixl),
         )
         connection.send(encode_frame(request))
+        chunks, digest = staging.split_into_chunks(blocks), xxh3_64()
+        for chunk in chunks:
+            buffer = self._receive_chunk(outgoing, chunk, digest)
+            if chunk is chunks[-1]:  # So a pull of one staged chunk writes nothing unverified.
+                self._verify_checksum(connection, digest.intdigest())
+            if buffer:
+                buffer.copy_to(chunk, self._stamp)
+
+    def _receive_chunk(
+        self, outgoing: OutgoingConnection, chunk: PoolBlocks, digest: xxh3_64
+    ) -> StagingBuffer | None:
+        """Receive one chunk, and add its bytes to `digest`.
+
+        Return the staging buffer that holds it, or None if it went straight into the pool.
+        """
+        connection, block_bytes = outgoing.connection, chunk.pool.block_bytes
         reply = self._read_reply(connection)
-        if reply.length != blocks.total_bytes:
-            raise mismatch("block_bytes", block_bytes, reply.length // request.count)
+        if reply.length != chunk.total_bytes:
+            raise mismatch("block_bytes", block_bytes, reply.length // len(chunk.ids))
         by_nixl = reply.HasField("shelf")  # The protocol calls the sender's staging buffer a shelf.
-        if not by_nixl and staging.can_receive_in_place(blocks):
-            with staging.views_in_place(blocks) as views:
+        if not by_nixl and staging.can_receive_in_place(chunk):
+            with staging.views_in_place(chunk) as views:
                 connection.receive_into(*views)
-                self._verify_checksum(connection, views)
+                for view in views:
+                    digest.update(view)
             return None
         buffer = outgoing.staging_buffer(block_bytes)
         if by_nixl:
-            self._read_by_nixl(outgoing, reply.shelf, buffer, blocks.total_bytes)
+            self._read_by_nixl(outgoing, reply.shelf, buffer, chunk.total_bytes)
         else:
-            connection.receive_into(buffer.view_for(blocks))
-        self._verify_checksum(connection, [buffer.view_for(blocks)])
+            connection.receive_into(buffer.view_for(chunk))
+        digest.update(buffer.view_for(chunk))
         return buffer
 
     def _read_by_nixl(
@@ -248,9 +270,9 @@ class _Puller:
 
         nixl.read(outgoing.nixl_sender, remote, buffer, length, check_abandoned)
 
-    def _verify_checksum(self, connection: PeerConnection, views: list[memoryview]) -> None:
-        """Read the second reply, which is sent only if the ticket is still valid."""
-        if staging.checksum(views) != self._read_reply(connection).checksum:
+    def _verify_checksum(self, connection: PeerConnection, checksum: int) -> None:
+        """Read the last reply, which is sent only if the ticket is still valid."""
+        if checksum != self._read_reply(connection).checksum:
             raise ChecksumMismatch(f"bytes from {self._port.address} were damaged on the network")
 
     def _read_reply(self, connection: PeerConnection) -> Reply:

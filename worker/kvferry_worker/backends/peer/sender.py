@@ -1,7 +1,7 @@
 """The sending end of a copy between groups: the data port, which answers receivers' pulls.
 
 A ticket is the secret that lets a receiver pull one copy's blocks. The port serves only the blocks
-of a live ticket. It sends each chunk's checksum last, and only if the ticket is still live by then,
+of a live ticket. It sends each pull's checksum last, and only if the ticket is still live by then,
 because once the ticket has ended the blocks may be overwritten.
 """
 
@@ -11,6 +11,8 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
+
+from xxhash import xxh3_64
 
 from kvferry.daemon.connections import AcceptedConnection, ConnectionServer
 from kvferry.daemon.network import listen
@@ -29,7 +31,7 @@ from kvferry_worker.backends.interface import CopySpec, OnDone, RunCopy, Streame
 from kvferry_worker.backends.peer import staging
 from kvferry_worker.backends.peer.connection import PeerConnection, TlsPeerConnection
 from kvferry_worker.backends.peer.context import IDLE_TIMEOUT_S, PeerContext
-from kvferry_worker.backends.peer.framing import encode_frame
+from kvferry_worker.backends.peer.framing import encode_chunk_frame, encode_frame
 from kvferry_worker.backends.peer.staged_connection import StagedConnection
 from kvferry_worker.backends.peer.tls import ServerCertificate
 from kvferry_worker.memory.pools import PoolBlocks
@@ -96,7 +98,7 @@ class Sender:
             served = self._find_copy(pull)
             with self._limit_storage_readers(served), served.reading(pull, connection) as blocks:
                 accepted.mark_busy()
-                checksum = self._send_chunk(incoming, blocks, pull.by_nixl)
+                checksum = self._send_blocks(incoming, blocks, pull.by_nixl)
         except KvferryError as error:
             connection.send(encode_frame(Reply(error=encode_error(error))))
             return False
@@ -126,23 +128,23 @@ class Sender:
             if served.reads_storage:
                 self._storage_readers.release()
 
-    def _send_chunk(
+    def _send_blocks(
         self, incoming: "_IncomingConnection", blocks: PoolBlocks, by_nixl: bool
     ) -> int:
-        """Stage the blocks, and send them or publish them to NIXL. Return their checksum."""
+        """Stage each chunk, and send it or publish it to NIXL. Return the checksum of them all."""
         buffer = incoming.staging_buffer(blocks.pool.block_bytes, by_nixl)
-        content = buffer.copy_from(blocks)
-        checksum = staging.checksum([content])
-        reply = Reply(length=blocks.total_bytes)
-        if by_nixl and incoming.nixl:
-            # The protocol calls the published staging buffer a shelf.
-            with_metadata = not incoming.has_nixl_metadata
-            reply.shelf.CopyFrom(incoming.nixl.publish(buffer, with_metadata))
-            incoming.connection.send(encode_frame(reply))
-            incoming.has_nixl_metadata = True
-        else:
-            incoming.connection.send_file(encode_frame(reply), buffer.descriptor, content)
-        return checksum
+        digest = xxh3_64()
+        for chunk in staging.split_into_chunks(blocks):
+            content = buffer.copy_from(chunk)
+            digest.update(content)
+            if by_nixl and incoming.nixl:
+                # The protocol calls the published staging buffer a shelf.
+                shelf = incoming.nixl.publish(buffer, with_metadata=not incoming.has_nixl_metadata)
+                incoming.connection.send(encode_frame(Reply(length=len(content), shelf=shelf)))
+                incoming.has_nixl_metadata = True
+            else:
+                incoming.connection.send(encode_chunk_frame(len(content)), content)
+        return digest.intdigest()
 
 
 class _IncomingConnection(StagedConnection):
@@ -214,7 +216,9 @@ class _ServedCopy:
 
         Raise UnknownTransfer if the ticket has ended, both on entering and on leaving.
         """
-        max_count = staging.blocks_per_chunk(self._source.pool.block_bytes)
+        # With NIXL, the one staging buffer must keep its chunk until the next pull.
+        max_chunks = 1 if pull.by_nixl else staging.MAX_CHUNKS_PER_PULL
+        max_count = max_chunks * staging.blocks_per_chunk(self._source.pool.block_bytes)
         if not 0 < pull.count <= min(max_count, len(self._source.ids) - pull.first):
             raise IoError("the ticket does not name those blocks, or not so many at once")
         blocks = self._source.part(pull.first, pull.count)
@@ -251,7 +255,7 @@ class _ServedCopy:
         if self._stop_reason and not self._readers:
             total_bytes = self._source.total_bytes
             error = self._stop_reason if self._sent_bytes < total_bytes else None
-            # A chunk that the receiver retried has been counted twice.
+            # A pull that the receiver retried has been counted twice.
             self._loop.call_soon_threadsafe(self._finish, error, min(self._sent_bytes, total_bytes))
 
     def _finish(self, error: KvferryError | None, sent_bytes: int) -> None:

@@ -1,5 +1,6 @@
 """Pairs a connection to a peer with the staging buffer that its chunks pass through."""
 
+from kvferry.daemon.settings import StartupError
 from kvferry.errors import IoError, LimitExceeded
 from kvferry_worker.backends.peer.connection import PeerConnection
 from kvferry_worker.backends.peer.context import PeerContext, throttled_log
@@ -30,14 +31,14 @@ class StagedConnection:
             try:
                 self._buffer = nixl.acquire_buffer(block_bytes)
                 self.nixl = nixl
-            except (LimitExceeded, OSError) as error:
+            except (LimitExceeded, OSError, StartupError) as error:
                 throttled_log.warning("a connection uses TCP instead of NIXL: %s", str(error))
         if self._buffer is None:
             try:
                 self._buffer = StagingBuffer(self._context.copier, block_bytes)
-            except OSError as error:  # The caller would mistake an OSError for a network failure.
-                throttled_log.warning("cannot allocate a buffer for a peer: %s", error.strerror)
-                raise IoError(f"cannot allocate a buffer for a peer: {error.strerror}") from None
+            except StartupError as error:  # That is how a failed allocation is reported.
+                throttled_log.warning("a peer's connection has no buffer: %s", str(error))
+                raise IoError(f"a peer's connection has no buffer: {error}") from None
         return self._buffer
 
     def release_buffer(self) -> None:

@@ -1,39 +1,32 @@
 """Turns a chunk of blocks into buffers that a socket can send or fill.
 
-A sender gathers each chunk into a staging buffer, which `sendfile` sends with no further copy. A
+A sender gathers each chunk into a staging buffer, and hashes and sends it while it is in cache. A
 receiver reads large segments straight into its pool, and scatters small ones from a staging buffer.
 """
 
-import mmap
-import os
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-from xxhash import xxh3_64
-
-from kvferry.memory.shared import memory_file
 from kvferry_worker.copy.copier import Copier
+from kvferry_worker.memory import host
 from kvferry_worker.memory.pools import MemoryPool, PoolBlocks
 from kvferry_worker.memory.storage import StoragePool
 
 _CHUNK_BYTES = 2 << 20
+# A long pull pays once for the work around its chunks, which costs as much as moving one of them.
+MAX_CHUNKS_PER_PULL = 8
 # Smaller segments cost more to list and to hash one by one than to copy.
 _MIN_IN_PLACE_SEGMENT_BYTES = 256 << 10
 
 
 def blocks_per_chunk(block_bytes: int) -> int:
-    """Return the most blocks that one pull may ask for. Both ends must agree on this."""
+    """Return the number of blocks in a full chunk. Both ends must agree on this."""
     return max(_CHUNK_BYTES // block_bytes, 1)
 
 
-def checksum(views: list[memoryview]) -> int:
-    """Return the XXH3-64 hash of the views, joined in order."""
-    digest = xxh3_64()
-    for view in views:
-        digest.update(view)
-    return digest.intdigest()
+def split_into_chunks(blocks: PoolBlocks) -> list[PoolBlocks]:
+    count = blocks_per_chunk(blocks.pool.block_bytes)
+    return [blocks.part(first, count) for first in range(0, len(blocks.ids), count)]
 
 
 def can_receive_in_place(blocks: PoolBlocks) -> bool:
@@ -57,17 +50,11 @@ def views_in_place(blocks: PoolBlocks) -> Iterator[list[memoryview]]:
 
 
 class StagingBuffer:
-    """Contiguous memory for one chunk, for one thread at a time.
-
-    The memory is a mapping of the anonymous file `descriptor`, so that `sendfile` can send it.
-    """
+    """Contiguous memory for one chunk, for one thread at a time."""
 
     def __init__(self, copier: Copier, block_bytes: int) -> None:
         self._copier = copier
-        size = blocks_per_chunk(block_bytes) * block_bytes
-        self.descriptor = memory_file("kvferry-staging", size)
-        weakref.finalize(self, os.close, self.descriptor)
-        self.memory = np.frombuffer(mmap.mmap(self.descriptor, size), np.uint8)
+        self.memory = host.allocate(blocks_per_chunk(block_bytes) * block_bytes)
         self._blocks = copier.staging_blocks(self.memory, block_bytes)
 
     def view_for(self, blocks: PoolBlocks) -> memoryview:
