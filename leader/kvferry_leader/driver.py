@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from kvferry.daemon.transfer_metrics import TransferMetrics
 from kvferry.errors import KvferryError
@@ -55,22 +56,12 @@ class Driver:
         self._heartbeat_outboxes: set[Outbox] = set()
         self._watchers: dict[int, dict[Watcher, None]] = {}  # by the operation's stamp
 
-    @contextlib.contextmanager
-    def event(self) -> Iterator[float]:
-        """Yield the time for calls into the core, and then perform their effects. Never await here.
+    def event(self) -> "_Event":
+        """Return a context for calls into the core. It gives the time, and performs their effects.
 
-        Any exception other than a KvferryError means that the core's state cannot be trusted. The
-        leader keeps no durable state, so ending the process is the safe way out.
+        Never await within it.
         """
-        try:
-            yield time.monotonic()
-        except KvferryError:
-            raise
-        except Exception:
-            log.critical("an invariant is broken; exiting", exc_info=True)
-            os._exit(os.EX_SOFTWARE)
-        finally:
-            self._perform_effects()
+        return _Event(self)
 
     def submit(self, request: AnyRequest, now: float, held: bool = False) -> Operation:
         """Submit a request to the core, and count it if it is refused. Call this within `event`."""
@@ -121,7 +112,8 @@ class Driver:
                 for outbox in self._heartbeat_outboxes:
                     outbox.send_heartbeat()
 
-    def _perform_effects(self) -> None:
+    def perform_effects(self) -> None:
+        """Do what the core has asked for since the last call."""
         for effect in self.core.effects:
             if isinstance(effect, SendCommand):
                 item = encode_item(effect.command)
@@ -137,3 +129,23 @@ class Driver:
                 for watcher in self._watchers.pop(effect.stamp, ()):
                     watcher()
         self.core.effects.clear()
+
+
+@dataclass(slots=True)
+class _Event:
+    """The context that `Driver.event` returns.
+
+    Any exception other than a KvferryError means that the core's state cannot be trusted. The
+    leader keeps no durable state, so ending the process is the safe way out.
+    """
+
+    driver: Driver
+
+    def __enter__(self) -> float:
+        return time.monotonic()
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, KvferryError):
+            log.critical("an invariant is broken; exiting", exc_info=error)
+            os._exit(os.EX_SOFTWARE)
+        self.driver.perform_effects()

@@ -59,7 +59,7 @@ class InstantTree:
         return hit
 
     def slots(self, name):
-        return slots_in(self.tree._grid[self.tree._key_table.find(as_keys([name]))])
+        return slots_in(self.tree._grid[self.tree.key_table.find(as_keys([name]))])
 
     def holds(self, *names):
         return [name for name in names if len(self.slots(name))]

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def check_tree(tree):
-    slots, index = tree.slots, tree._key_table
+    slots, index = tree.slots, tree.key_table
     everything = range(1, len(tree.filled))
     linked = [slot for slot in everything if tree._slot_node[slot]]
     free = [slot for rows in slots.free for slot in rows._stack[: len(rows)].tolist()]
@@ -52,3 +52,13 @@ def check_backlogs(cache):
         queued = np.flatnonzero(copier._backlog._sequence_numbers)
         assert len(queued) == len(copier._backlog), "a backlog has lost count"
         assert cache.tree._slot_node[queued].all(), "an empty slot is in a backlog"
+
+
+def check_directory(caches):
+    """The directory names each sharing cache for all its keys, and has no keys beside those."""
+    shared, everyones = caches.shared, set()
+    for bit, source in shared._sources.items():
+        keys = source.tree.key_table.all_keys()
+        assert all(holders & bit for holders in shared.directory.holders(keys))
+        everyones.update(map(tuple, keys.tolist()))
+    assert shared.directory.is_purging or len(shared.directory) == len(everyones)

@@ -167,7 +167,7 @@ def test_the_tree_does_what_the_rules_say(seed):
             end_hold(*holds.pop(0))
         check_tree(tree)
         names = sorted(names_used)
-        held = np.argwhere(tree._grid[tree._key_table.find(as_keys(names))][:, :, 0])
+        held = np.argwhere(tree._grid[tree.key_table.find(as_keys(names))][:, :, 0])
         assert {(names[row], group) for row, group in held.tolist()} == set(reference.blocks)
 
     for hold in holds:

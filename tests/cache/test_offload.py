@@ -171,7 +171,7 @@ def test_the_learned_policy_can_evict_blocks_of_any_level_that_another_policy_ga
     cache = ScriptedCache(script := Script(), host=8)
     cache.store(keys_of("first", 4))
     tree = script.core.caches.states["default"].cache.tree
-    tree.slots.policy.levels = lambda keys: np.full(len(keys), 255, np.uint8)
+    tree.slots.policy.levels = lambda keys, _: np.full(len(keys), 255, np.uint8)
     cache.store(keys_of("second", 4))
     cache.spec.policy = pb.EVICTION_POLICY_LEARNED
     cache.script.finish(cache.call(open=pb.Open()))

@@ -1,10 +1,13 @@
 """Which of another group's blocks a cache may take, and how much it searches for them."""
 
+import os
+
 import pytest
 
 from kvferry import FormatMismatch, SlidingWindow, WorkerLost
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.validation import limits
+from kvferry_bench.footprint import footprint_of
 from kvferry_leader.core.cache.index.tree import Tree
 from tests.cache.scripted import ScriptedCache, keys_of
 from tests.leader.script import Script
@@ -129,3 +132,33 @@ def test_a_search_of_other_groups_is_bounded_even_where_no_gap_ends_it(searched,
         cache.store(prompt[:40])
     located = caches[0].call(locate=pb.Locate(keys=b"".join(prompt))).result.tokens_by_group
     assert (set(located.values()), sum(searched)) == ({40 * 16}, 4000)
+
+
+def test_a_lookup_asks_only_the_groups_that_have_its_keys(searched):
+    asker, holder, *others = groups(Script(), [f"g{number}" for number in range(40)])
+    for cache in others:
+        cache.store(keys_of(cache.name, 4))
+    holder.store(OLD)
+    assert (asker.lookup(NEW), searched) == (0, [])
+    assert (asker.lookup(OLD + NEW), len(searched)) == (4, 2)  # The holder's index, and its own.
+
+
+def test_the_directory_forgets_keys_that_are_evicted_or_reset():
+    asker, evicting, resetting = groups(script := Script(), "abc", host=4)
+    directory = script.core.caches.shared.directory
+    evicting.store(OLD)
+    resetting.store(OLD)
+    evicting.store(NEW)
+    assert (len(directory), asker.lookup(OLD)) == (8, 4)
+    resetting.reset()
+    assert (len(directory), asker.lookup(OLD), asker.lookup(NEW)) == (4, 0, 4)
+
+
+def test_an_empty_cache_takes_little_memory():
+    script, before = Script(), footprint_of(os.getpid()).resident_bytes
+    names = [f"g{number}" for number in range(64)]
+    for cache in groups(script, names, policy=pb.EVICTION_POLICY_LEARNED):
+        script.finish(cache.call(open=pb.Open()))
+    script.wait(1)
+    assert len(script.core.caches.states) == 64
+    assert footprint_of(os.getpid()).resident_bytes - before < 64 * (3 << 20)

@@ -7,11 +7,11 @@ from unittest import mock
 from kvferry import FullAttention, KvferryError, SlidingWindow
 from kvferry.types.layers import encode_layer_group
 from kvferry.v1 import cache_pb2 as pb
-from tests.cache.invariants import check_backlogs, check_tree
+from tests.cache.invariants import check_backlogs, check_directory, check_tree
 from tests.simulator.model_worker import BLOCKS, RESERVED_BLOCKS
 from tests.simulator.oracle import only_copy
 
-ACTIONS = {"store": 10, "lookup": 10, "load": 10, "release": 4, "reset": 0.3}
+ACTIONS = {"store": 8, "store_batch": 3, "lookup": 10, "load": 10, "release": 4, "reset": 0.3}
 LEASE_S = 2
 
 
@@ -54,16 +54,41 @@ class CacheUser:
         if state and self._rng.random() < 0.2:
             check_tree(state.cache.tree)
             check_backlogs(state.cache)
+            check_directory(self._world.core.caches)
 
     def store(self, keys=None, pool=None):
         keys, pool = keys or self._prompt(), pool or self._rng.choice(["host", "engine"])
+        store, cells = self._new_store(keys, pool, 0)
+        return self._store_accepted(self._call(store=store), keys, pool, cells)
+
+    def store_batch(self):
+        """Stores of the last blocks of several prompts, which arrive together."""
+        pool, timeout_s = self._rng.choice(["host", "engine"]), self._rng.choice([3, 20])
+        prompts = [self._prompt() for _ in range(self._rng.randint(2, 4))]
+        stores = [self._new_store(keys, pool, len(keys) - 1) for keys in prompts]
+        fields = {"group": self._group, "spec": self._spec, "timeout_s": timeout_s}
+        requests = [pb.CacheRequest(store=store, **fields) for store, _ in stores]
+        merged = self._world.submit_merged(requests, "merged stores")
+        for index, (keys, (store, cells)) in enumerate(zip(prompts, stores, strict=True)):
+            operation = merged[index] if merged else self._call(store=store)
+            self._store_accepted(operation, keys, pool, cells)
+
+    def _new_store(self, keys, pool, first):
+        """Return a store of the blocks from `first` on, and each one's position, layer and id."""
         cells = [
             (p, g, self._rng.randrange(RESERVED_BLOCKS))
-            for p in range(len(keys))
+            for p in range(first, len(keys))
             for g in self._layers
         ]
         tables = [table([(p, i) for p, g, i in cells if g == layer]) for layer in self._layers]
-        if operation := self._call(store=pb.Store(keys=b"".join(keys), pool=pool, tables=tables)):
+        start = max(first - 1, 0)
+        joined = b"".join(keys[start:])
+        return pb.Store(first_block=start, keys=joined, pool=pool, tables=tables), cells
+
+    def _store_accepted(self, operation, keys, pool, cells):
+        if operation:
+            result = operation.result
+            assert result.stored + result.skipped + result.declined == len(cells)
             sources = [(self._group, pool, block) for *_, block in cells]
             record = self._accepted(operation, only_copy(operation), sources, [], checked=False)
             self._world.seen["declined"] += operation.result.declined

@@ -32,7 +32,9 @@ class Record:
     targets: list
     # For each source, the writes to it that were accepted before.
     histories: list
+    first_row: int = 0  # In a merged copy, its blocks start at this row.
     checked: bool = True  # whether it copies each of its sources, in order
+    cancelled: bool = False
     done: bool = False
     ended: bool = False
     settled: bool = False
@@ -49,7 +51,7 @@ class Oracle:
 
     def __init__(self):
         self.records = {}  # by operation, or by copy if the record has no operation
-        self._by_stamp = {}  # by the stamp of the record's copy
+        self._by_stamp = defaultdict(list)  # by the stamp of their copy, which merged calls share
         self.open = {}  # those that have not settled
         self._replaced_at = {}  # by process: the serial at which another last took its rank
         self._last_joined = {}  # by group and rank: the process that joined last
@@ -58,10 +60,14 @@ class Oracle:
 
     def accepted(self, operation, copy, epoch, sources, targets, histories=None, checked=True):
         histories, serial = histories or self.histories(sources), len(self.records)
-        record = Record(operation, copy, epoch, serial, sources, targets, histories, checked)
+        merged = copy and copy.merged
+        first_row = sum(merged.sizes[: operation.stamp - copy.stamp]) if merged else 0
+        record = Record(
+            operation, copy, epoch, serial, sources, targets, histories, first_row, checked
+        )
         self.records[operation or copy] = self.open[operation or copy] = record
         if copy:
-            self._by_stamp[copy.stamp] = record
+            self._by_stamp[copy.stamp].append(record)
         for index, block in enumerate(targets):
             self._writes[block].append((record, index))
         return record
@@ -80,6 +86,8 @@ class Oracle:
         record.ended, record.done = True, work.error is None
         ranks = record.copy.group.ranks if record.copy else len(rank_results)
         assert len(rank_results) == ranks, "a result lacks a rank"
+        if record.copy and record.copy.merged and work.error:
+            self._check_failed_by_itself(record, work.error)
         if record.done and record.checked:
             self._check_bytes(record, ranks)
         elif record.checked and work.error.reason == "BLOCK_EMPTY":
@@ -116,6 +124,8 @@ class Oracle:
             return {(pool, block) for block in ids}
 
         reads, writes = blocks(copy.source, copy.source_ids), blocks(copy.target, copy.target_ids)
+        is_clean = len(writes) == len(copy.target_ids) and not reads & writes
+        assert is_clean, "a copy's blocks conflict with each other"
         for other in worker.copies.values():
             theirs = blocks(other.target, other.target_ids)
             clash = theirs & (reads | writes) or writes & blocks(other.source, other.source_ids)
@@ -123,14 +133,20 @@ class Oracle:
 
     def touches(self, worker, copy):
         """Check a write. A replaced worker may write its own pools, which nobody reads any more."""
-        if (record := self._by_stamp.get(copy.command.stamp)) is None:
-            return
-        seen = copy.target.memory_id or record.serial >= self._replaced_at.get(worker, 0)
-        assert not (seen and record.settled), "a write landed after settling"
+        for record in self._by_stamp.get(copy.command.stamp, ()):
+            seen = copy.target.memory_id or record.serial >= self._replaced_at.get(worker, 0)
+            assert not (seen and record.settled), "a write landed after settling"
 
     def copied(self, worker, copy):
-        if record := self._by_stamp.get(copy.command.stamp):
-            record.copied[worker.rank].append(copy.value)
+        for record in self._by_stamp.get(copy.command.stamp, ()):
+            if copy.done >= record.first_row:
+                record.copied[worker.rank].append(copy.value)
+
+    def _check_failed_by_itself(self, record, error):
+        """A merged call must not fail for a reason that concerns only its neighbours."""
+        assert error.reason != "DEPENDENCY_FAILED", "a call failed through another call's source"
+        is_excused = record.cancelled or "reset" in str(error)
+        assert error.reason != "CANCELLED" or is_excused, "a call failed that nobody cancelled"
 
     def _check_bytes(self, record, ranks):
         for index in range(max(len(record.sources), len(record.targets))):

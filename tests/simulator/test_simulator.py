@@ -2,10 +2,11 @@ from collections import Counter
 
 import pytest
 
+from kvferry import Cancelled
 from kvferry_leader.core.cache import leases, manager, remote
 from kvferry_leader.core.cache.index import tree
 from kvferry_leader.core.cluster import pool, unconfirmed_labels, worker_session
-from kvferry_leader.core.transfers import dependencies, fencing, scheduler
+from kvferry_leader.core.transfers import admission, dependencies, fencing, scheduler
 from tests.simulator.world import World
 
 SEEDS = 200
@@ -20,6 +21,7 @@ def test_the_promises_hold_whatever_happens(first):
     failures = (
         "WORKER_LOST CANCELLED DEADLINE_EXCEEDED DEPENDENCY_FAILED CHECKSUM_MISMATCH IO_ERROR"
     )
+    merging = "merged transfers", "merged stores", "not merged", "merged cancel"
     events = "ok unsettled hit declined prefilled UNKNOWN_HANDOFF"
     assert {
         *failures.split(),
@@ -27,6 +29,7 @@ def test_the_promises_hold_whatever_happens(first):
         "stuck at joining",
         "remote hit",
         "between groups",
+        *merging,
     } <= set(+seen)
 
 
@@ -39,7 +42,7 @@ def writes_do_not_wait_for_reads(patch):
     patch(
         dependencies.Claim,
         "wait_for",
-        lambda self, other: other and other.writes and wait_for(self, other),
+        lambda self, other: other.writes and wait_for(self, other),
     )
 
 
@@ -113,10 +116,22 @@ def a_take_claims_its_source_anew(patch):
 
     def claim_anew(self, copy, inherited=None):
         if inherited:
-            self._queue += inherited.release()
+            self._queue += self._tracker(copy.source_side.source.pool).release(inherited)
         claim_source(self, copy)
 
     patch(scheduler.Scheduler, "_claim_source", claim_anew)
+
+
+def merged_transfers_ignore_conflicts_among_themselves(patch):
+    patch(admission, "check_targets", lambda *_: None)
+
+
+def one_cancel_stops_a_whole_merged_copy(patch):
+    patch(scheduler.Scheduler, "finish_soon", lambda self, copy: self.stop(copy, Cancelled("no")))
+
+
+def merged_stores_do_not_wait_apart(patch):
+    patch(scheduler.Scheduler, "can_start_now", lambda *_: True)
 
 
 @pytest.mark.slow
@@ -135,6 +150,9 @@ def a_take_claims_its_source_anew(patch):
         (a_reset_keeps_its_generation, "no store had finished"),
         (a_reset_still_hits_old_remote_blocks, "no store had finished"),
         (a_take_claims_its_source_anew, "wrong bytes|has been lost"),
+        (merged_transfers_ignore_conflicts_among_themselves, "conflict with each other"),
+        (one_cancel_stops_a_whole_merged_copy, "nobody cancelled"),
+        (merged_stores_do_not_wait_apart, "through another call's source"),
     ],
 )
 def test_a_broken_rule_is_caught(monkeypatch, break_rule, symptom):

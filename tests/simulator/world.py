@@ -13,8 +13,9 @@ from kvferry_leader.core.effects import Disconnect, NotifyEnded, NotifySettled, 
 from kvferry_leader.core.leader import Leader
 from kvferry_leader.core.transfers import scheduler
 from kvferry_leader.core.transfers.copy import ENDED, SETTLED, Copy
+from kvferry_leader.core.transfers.merging import merge_key
 from tests.simulator.cache_user import CacheUser
-from tests.simulator.handoff_user import HandoffUser
+from tests.simulator.handoff_user import HandoffUser, named
 from tests.simulator.model_worker import BLOCKS, DAMAGED, RESERVED_BLOCKS, Engine, Pool, Worker
 from tests.simulator.oracle import Oracle, only_copy
 
@@ -26,7 +27,8 @@ SECOND_FAULTY = "faulty-2"  # Every other world has this group too, and the two 
 
 # How often each of World's methods is what happens next.
 EVERYDAY = {
-    "submit": 12,
+    "submit": 10,
+    "submit_batch": 2,
     "deliver": 50,
     "work": 30,
     "tick": 3,
@@ -123,6 +125,17 @@ class World:
         self._operations[operation.stamp] = operation
         return operation
 
+    def submit_merged(self, requests, what):
+        """Try to submit requests as one. If that fails, it must have changed nothing."""
+        assert len({str(merge_key(request)) for request in requests}) == 1
+        before = self.core.transfers.scheduler.calls_in_flight, len(self.core.effects)
+        operations = self.core.submit_merged(requests, self.now) or []
+        self._operations.update({operation.stamp: operation for operation in operations})
+        self.seen[what if operations else "not merged"] += 1
+        after = self.core.transfers.scheduler.calls_in_flight, len(self.core.effects)
+        assert operations or after == before
+        return operations
+
     def may_damage(self, group):
         return group != HEALTHY and self._weights["damage"]
 
@@ -144,6 +157,28 @@ class World:
         options = {"priority": rng.randint(-1, 1), "timeout_s": rng.choice([0.5, 3, 20])}
         self._submit(group, source, ids[:count], target, ids[count:], sender, **options)
 
+    def submit_batch(self):
+        """Similar transfers that arrive together. Some may conflict, be invalid or be cancelled."""
+        rng, (_, group) = self.rng, self.two_groups()
+        source, target = rng.choices(POOLS, [4, 1, 4], k=2)
+        options = {"priority": rng.randint(-1, 1), "timeout_s": rng.choice([0.5, 3, 20])}
+        unused, requests = rng.sample(range(RESERVED_BLOCKS), RESERVED_BLOCKS), []
+        for count in rng.choice([[1, 1], [1, 2], [2, 1, 1], [1, 1, 1, 1]]):
+            ids = [unused.pop() for _ in range(2 * count)]
+            if rng.random() < 0.1:
+                ids[rng.randrange(len(ids))] = rng.choice([*range(RESERVED_BLOCKS), BLOCKS])
+            requests.append(
+                self._request(group, source, ids[:count], target, ids[count:], **options)
+            )
+        if operations := self.submit_merged(requests, "merged transfers"):
+            for request, operation in zip(requests, operations, strict=True):
+                self._accepted(request, operation)
+        else:
+            operations = list(filter(None, map(self._submit_one, requests)))
+        if operations and rng.random() < 0.3:
+            for operation in rng.sample(operations, rng.randint(1, len(operations))):
+                self._cancel(self.oracle.records[operation])
+
     def hand_off(self):
         self._handoffs.act()
 
@@ -152,8 +187,8 @@ class World:
 
     def cancel(self):
         records = [r for r in self.oracle.open.values() if r.epoch == self.core.epoch]
-        if names := [r.operation.request_id for r in records if r.operation]:
-            self.core.cancel(self.rng.choice(names), 0, self.now)
+        if records := [record for record in records if record.operation]:
+            self._cancel(self.rng.choice(records))
 
     def deliver(self):
         worker = self.rng.choice(self.workers)
@@ -283,25 +318,39 @@ class World:
         else:
             worker.pools["disk"].records = list(worker.pools["disk"].labels)
 
-    def _submit(self, group, source, source_ids, target, target_ids, sender=None, **options):
+    def _request(self, group, source, source_ids, target, target_ids, sender=None, **options):
         ends = {
             "source": (sender if sender and target else group, source, source_ids),
             "target": (group, target, target_ids),
         }
         given = {k: Blocks(group=g, pool=p, ids=ids) for k, (g, p, ids) in ends.items() if p}
         kind = TransferRequest if source and target else ReadRequest if source else WriteRequest
-        sources, targets = ([(g, p, i) for i in ids if p] for g, p, ids in ends.values())
+        return kind(**given, **options)
+
+    def _submit(self, *ends, **options):
+        return self._submit_one(self._request(*ends, **options))
+
+    def _submit_one(self, request):
         try:
-            operation = self.submit_request(kind(**given, **options))
+            operation = self.submit_request(request)
         except KvferryError as error:
             self.seen[f"refused {error.reason}"] += 1
             if isinstance(error, BlockEmpty):
-                self.oracle.refused_as_empty(sources)
+                self.oracle.refused_as_empty(named(request.source))
             return None
-        copy = only_copy(operation)
-        self.oracle.accepted(operation, copy, self.core.epoch, sources, targets)
-        self.workers_at_acceptance[operation] = _incarnations(copy.group)
+        self._accepted(request, operation)
         return operation
+
+    def _accepted(self, request, operation):
+        ends = (named(getattr(request, end, Blocks())) for end in ("source", "target"))
+        copy = only_copy(operation)
+        self.oracle.accepted(operation, copy, self.core.epoch, *ends)
+        self.workers_at_acceptance[operation] = _incarnations(copy.group)
+
+    def _cancel(self, record):
+        record.cancelled = True
+        self.seen["merged cancel"] += bool(record.copy and record.copy.merged)
+        self.core.cancel(record.operation.request_id, 0, self.now)
 
     def _to_leader(self, worker):
         stream = worker.stream
@@ -439,6 +488,7 @@ class World:
     def _check_drained(self):
         self.core.tick(self.now + limits.REQUEST_ID_TTL_S)
         left = self.core.transfers.scheduler.copies, self.core.transfers.scheduler.ids_in_flight
+        left += (self.core.transfers.scheduler.calls_in_flight,)
         left += len(self.core.transfers.requests), len(self.core.transfers._operations_of)
         left += len(self.core.handoffs), *(group.offers for group in self.core.describe().groups)
         assert not any(left), "something leaked in the leader"

@@ -49,19 +49,30 @@ class TransferMetrics(Collector):
         self._log.debug("transfer refused: %s", error, extra={"outcome": error.reason.lower()})
 
     def record(
-        self, stamp: int, route: str, error: KvferryError | None, nbytes: int, seconds: float
+        self,
+        stamp: int,
+        route: str,
+        error: KvferryError | None,
+        nbytes: int,
+        seconds: float,
+        count: int = 1,
     ) -> None:
-        """Count a finished transfer, and log it. A failure is a warning, unless throttled."""
+        """Count a finished transfer, and log it. A failure is a warning, unless throttled.
+
+        `count` transfers that ended together, with stamps from `stamp` on, take one call.
+        """
         outcome = error.reason.lower() if error else "ok"
         totals = self._routes[route]
-        totals.outcomes[outcome] += 1
+        totals.outcomes[outcome] += count
         totals.bytes += 0 if error else nbytes
-        totals.seconds += seconds
-        totals.buckets[bisect_left(_BOUNDS_US, seconds * 1e6)] += 1
-        warn = error is not None and not isinstance(error, Cancelled) and self._warnings.allow()
-        level = logging.WARNING if warn else logging.DEBUG
-        if self._log.isEnabledFor(level):
-            fields = {"transfer": transfer_id(stamp), "route": route, "outcome": outcome}
+        totals.seconds += seconds * count
+        totals.buckets[bisect_left(_BOUNDS_US, seconds * 1e6)] += count
+        is_failure = error is not None and not isinstance(error, Cancelled)
+        for each in range(stamp, stamp + count):
+            level = logging.WARNING if is_failure and self._warnings.allow() else logging.DEBUG
+            if not self._log.isEnabledFor(level):
+                break
+            fields = {"transfer": transfer_id(each), "route": route, "outcome": outcome}
             self._log.log(
                 level, "transfer %s", f"failed: {error}" if error else "done", extra=fields
             )

@@ -10,4 +10,5 @@ is what lets tests/simulator drive this very code through any order of faults. I
     transfers/      runs the copies that callers, the cache and handoffs ask for
     effects.py      what the core asks the driver to do
     cluster/        groups, workers and pools
+    free_list.py    a stack of unused numbers, for the tables that are kept in arrays
 """

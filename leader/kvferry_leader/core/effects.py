@@ -34,13 +34,14 @@ class NotifySettled(NamedTuple):
 
 
 class RecordTransfer(NamedTuple):
-    """Count a finished transfer in the metrics, and log it."""
+    """Count a finished transfer in the metrics, and log it. Merged calls count one each."""
 
     stamp: int
     route: str
     error: KvferryError | None
     bytes: int
     seconds: float
+    calls: int = 1
 
 
 class LogWarning(NamedTuple):

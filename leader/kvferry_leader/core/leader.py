@@ -1,6 +1,7 @@
 """The leader's state machine, which routes each event to the part of the core that it concerns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 from kvferry.errors import Cancelled, InvalidRequest, KvferryError, LeaderLost
 from kvferry.v1.cache_pb2 import CacheRequest
@@ -16,9 +17,10 @@ from kvferry_leader.core.cluster.worker_session import WorkerSession
 from kvferry_leader.core.effects import Effect, RecordTransfer
 from kvferry_leader.core.handoff.manager import Handoff, HandoffManager
 from kvferry_leader.core.membership import Membership
-from kvferry_leader.core.transfers.admission import AnyRequest, admit
+from kvferry_leader.core.transfers.admission import AnyRequest, admit, admit_merged
 from kvferry_leader.core.transfers.copy import NO_ROUTE
 from kvferry_leader.core.transfers.manager import CopyReleased, TransferManager
+from kvferry_leader.core.transfers.merging import CannotMerge, MergeableRequest
 from kvferry_leader.core.transfers.operation import Operation
 
 
@@ -82,6 +84,36 @@ class Leader:
             return operation
         finally:
             self._advance(now)
+
+    def submit_merged(
+        self, requests: Sequence[MergeableRequest], now: float
+    ) -> list[Operation] | None:
+        """Accept requests that have one `merge_key` all at once, and return their operations.
+
+        If they cannot all be accepted as one copy, this changes nothing and returns None. They must
+        then be submitted in smaller runs, or one by one, which gives each refusal its own error.
+        """
+        transfers, first = self.transfers, requests[0]
+        if self.draining or not transfers.requests.are_all_new(requests):
+            return None
+        try:
+            if isinstance(first, TransferRequest):
+                self._check_epoch(first.epoch)
+                operations = admit_merged(
+                    cast(Sequence[TransferRequest], requests),
+                    self.cluster,
+                    transfers.check_room,
+                    transfers.scheduler.can_start_now,
+                )
+            else:
+                stores = cast(Sequence[CacheRequest], requests)
+                group = self.cluster.find_group(first.group)
+                operations = self.caches.admit_merged(stores, group, now)
+        except (CannotMerge, KvferryError):
+            return None
+        transfers.start_merged(operations, requests, now)
+        self._advance(now)
+        return operations
 
     def proceed(self, operation: Operation, now: float) -> None:
         """Let an operation run that was submitted with `held=True`."""
@@ -180,7 +212,7 @@ class Leader:
     def has_deferred_work(self) -> bool:
         """Whether long work is under way, of which each tick does a part."""
         return (
-            self.caches.restoring
+            self.caches.has_deferred_work
             or self.transfers.scheduler.has_deferred_work
             or bool(self._groups_to_flush)
         )

@@ -88,7 +88,7 @@ class WorkerService:
         self, worker: WorkerSession, requests: AsyncIterator[pb.LinkRequest]
     ) -> None:
         async for request in requests:
-            self._on_message(worker, request.notices)
+            self._on_message(worker, request.notices[:])
 
     def _on_message(self, worker: WorkerSession, notices: Sequence[pb.Notice]) -> None:
         had_joined = worker.joined

@@ -11,6 +11,7 @@ the cache: they copy blocks and keep their labels, from which a new leader rebui
     load.py, store.py  the copies of one load or store, and what happens when they end
     leases.py          keeps a hit's blocks from being evicted until they are loaded
     remote.py          remote hits, whose blocks come from other groups' caches
+    directory.py       which of those caches has each key
     offload.py         which blocks are copied to a slower tier, and in what order
     tier_copier.py     background copies between tiers: offloading and onboarding
     restore.py         rebuilds the index from the workers' labels

@@ -1,7 +1,8 @@
 """One group's prefix cache: its lookups, loads and stores."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,13 +12,13 @@ from kvferry.v1.types_pb2 import POOL_KIND_HOST
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cache.config import CacheConfig
 from kvferry_leader.core.cache.eviction.policy import Policy
-from kvferry_leader.core.cache.index.hit_rules import HitRules, Presence
+from kvferry_leader.core.cache.index.hit_rules import HitRules
 from kvferry_leader.core.cache.index.key_table import Keys
 from kvferry_leader.core.cache.index.tree import SlotGrid, Tree
 from kvferry_leader.core.cache.leases import Lease, Leases
 from kvferry_leader.core.cache.load import Load
 from kvferry_leader.core.cache.offload import Offloader
-from kvferry_leader.core.cache.remote import CacheSource, HitPart, cached_in_any, extend_hit
+from kvferry_leader.core.cache.remote import CacheSource, HitPart, SharedCaches, extend_hit
 from kvferry_leader.core.cache.requests import LookupRequest, StoreRequest, read_block_tables
 from kvferry_leader.core.cache.restore import Restorer
 from kvferry_leader.core.cache.store import Store
@@ -26,7 +27,7 @@ from kvferry_leader.core.cache.tiers import Tier
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.pool import Pool
 from kvferry_leader.core.transfers.admission import check_writable
-from kvferry_leader.core.transfers.copy import PoolBlocks
+from kvferry_leader.core.transfers.copy import Copy, PoolBlocks
 from kvferry_leader.core.transfers.manager import TransferManager
 from kvferry_leader.core.transfers.operation import Operation, Options
 
@@ -51,26 +52,25 @@ class Cache:
         policy: Policy,
         counters: Counter[str],
         transfers: TransferManager,
-        find_remotes: Callable[[CacheSource], Sequence[CacheSource]],
+        shared: SharedCaches,
     ) -> None:
-        """`find_remotes` returns the other groups' caches from which this one may take blocks."""
+        """If the group has data ports, the cache joins `shared` until it is closed."""
         self.tiers = tiers
         rules = HitRules(config.spec.layer_groups, config.spec.block_tokens)
         self.tree = tree = Tree(rules, [tier.capacity for tier in tiers], policy)
         stored_since = {time.epoch: time.stamp for time in config.stored_since}
         self.source = source = CacheSource(group, tiers, tree, stored_since)
+        if group.has_data_ports:
+            shared.add(source)
         self.leases = Leases(tree.slots)
         copies_from_before = transfers.scheduler.copies_of(group)
         self.restorer = Restorer(tree, tiers, copies_from_before, config.generation)
         self._group, self._counters, self._transfers = group, counters, transfers
-        self._generation, self._find_remotes = config.generation, find_remotes
-        self._open_stores: dict[Operation, None] = {}
+        self._generation, self._shared = config.generation, shared
+        self._open_stores: dict[Copy, None] = {}
         self._flushing = False
 
-        # This must not refer to `self`, or the cache would be in a reference cycle.
-        def cached_in_other_groups(keys: Keys) -> Presence:
-            return cached_in_any(find_remotes(source), source, keys)
-
+        cached_in_other_groups = partial(shared.cached_elsewhere, source)
         first, *slower = tiers
         self._offloaders = [
             Offloader(tree, first, tier, group, transfers, cached_in_other_groups)
@@ -90,8 +90,12 @@ class Cache:
         """Find the longest hit in this and other groups' caches, and lease its blocks."""
         tree, keys = self.tree, request.keys
         local_hit = tree.match(keys, request.root, request.partial_blocks)
-        remotes = () if request.refresh_only else self._find_remotes(self.source)
-        hit, remote_parts = extend_hit(self.source, local_hit, keys, remotes)
+        found = (
+            []
+            if request.refresh_only
+            else self._shared.search(self.source, keys[local_hit.blocks :])
+        )
+        hit, remote_parts = extend_hit(self.source, local_hit, keys, found)
         gets_lease = len(hit.grid) and not request.refresh_only
         if gets_lease:
             self.leases.check_room(hit, remote_parts)
@@ -99,11 +103,9 @@ class Cache:
         # A lookup with partial blocks repeats an earlier one, and must not be counted twice.
         is_counted = not (request.refresh_only or request.partial_blocks)
         if is_counted:
-            self._counters.update(
-                asked_blocks=len(keys),
-                hit_blocks=hit.blocks,
-                borrowed_blocks=hit.blocks - local_hit.blocks,
-            )
+            self._counters["asked_blocks"] += len(keys)
+            self._counters["hit_blocks"] += hit.blocks
+            self._counters["borrowed_blocks"] += hit.blocks - local_hit.blocks
         self._touch_remote_parts(remote_parts, keys, now)
         policy = tree.slots.policy
         levels = policy.on_lookup(keys) if is_counted else policy.levels(keys)
@@ -140,22 +142,33 @@ class Cache:
             onboarder.advance(now)
         return operation
 
-    def store(self, request: StoreRequest, options: Options, now: float) -> Operation:
-        """Copy those of an engine's blocks that the cache lacks into the first tier."""
-        self._transfers.check_room(1, 2 * len(request.blocks.ids))
+    def store(
+        self, request: StoreRequest, options: Options, now: float, call_count: int = 1
+    ) -> list[Operation]:
+        """Copy those of an engine's blocks that the cache lacks into the first tier.
+
+        Returns an operation for each of the calls that were merged into `request`.
+        """
+        self._transfers.check_room(call_count, 2 * request.block_count)
 
         store = Store(self.tree, request, now, self._on_store_ended)
-        result = store.result
-        self._counters.update(skipped_blocks=result.skipped, declined_blocks=result.declined)
-        operation = Operation((), options, result, context=store)
-        if result.stored:
+        allocation = store.allocation
+        self._counters["skipped_blocks"] += allocation.skipped
+        self._counters["declined_blocks"] += allocation.declined
+        copies: tuple[Copy, ...] = ()
+        if len(allocation.slots):
             time = self._transfers.epoch, self._transfers.new_stamp()
-            copy = store.make_copy(self._group, self.tiers[0], self._generation, time)
-            operation.copies = (copy,)
-            self._open_stores[operation] = None
+            copies = (store.make_copy(self._group, self.tiers[0], self._generation, time),)
+            self._open_stores[copies[0]] = None
+        operations = [
+            Operation(copies if (stored := result.stored) else (), options, result, None, stored)
+            for result in store.results(call_count)
+        ]
+        # The operations that have the copy end together, so one of them is enough to hear from.
+        next((each for each in operations if each.copies), operations[0]).context = store
         # The blocks are queued now, in the prompt's order, since stores may finish in any order.
-        self._enqueue_offloads(request.keys, store.allocation.grid)
-        return operation
+        self._enqueue_offloads(request.keys, allocation.grid, request.calls)
+        return operations
 
     # Changes in the group, and time
 
@@ -221,13 +234,14 @@ class Cache:
         """Cancel the stores and end the leases. Loads and background copies under way go on."""
         self.tree.slots.on_freed = self.tree.on_emptied = lambda _: None
         self.source.closed = True
+        self._shared.remove(self.source)
         self.restorer.close()
         self.leases.release_all()  # They may pin slots in other groups' caches.
         for tier, evicted in zip(self.tiers, self.tree.slots.evicted, strict=True):
             self._counters[f"evicted_from_{tier.pool.name}"] += evicted
         self.stop_background_copies()
-        for store in self._open_stores:
-            self._transfers.stop(store, Cancelled("the cache was reset"))
+        for copy in self._open_stores:
+            self._transfers.scheduler.stop(copy, Cancelled("the cache was reset"))
 
     def describe(self, state: pb.CacheState) -> None:
         slots = self.tree.slots
@@ -249,14 +263,15 @@ class Cache:
             remote.tree.touch(grid, remote.tree.slots.policy.levels(keys[: len(grid)]), 0, (), now)
 
     def _on_store_ended(self, operation: Operation, new_blocks: int, now: float) -> None:
-        self._open_stores.pop(operation, None)
+        for copy in operation.copies:
+            del self._open_stores[copy]
         if operation.error is None:
             self._counters["stored_blocks"] += new_blocks
             self._start_offloads(now)
 
-    def _enqueue_offloads(self, keys: Keys, grid: SlotGrid) -> None:
+    def _enqueue_offloads(self, keys: Keys, grid: SlotGrid, prompts: Index | None = None) -> None:
         for offloader in self._offloaders:
-            offloader.enqueue_prompt(keys, grid)
+            offloader.enqueue_prompt(keys, grid, prompts)
 
     def _start_offloads(self, now: float) -> None:
         for offloader in self._offloaders:

@@ -1,6 +1,7 @@
 """Opens, resets and restores each group's cache, and passes requests on to it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,14 +22,20 @@ from kvferry_leader.core.cache.config import (
 from kvferry_leader.core.cache.eviction.policy import Policy
 from kvferry_leader.core.cache.eviction.registry import new_policy
 from kvferry_leader.core.cache.index.hit_rules import HitRules
-from kvferry_leader.core.cache.remote import CacheSource, locate
-from kvferry_leader.core.cache.requests import read_keys, read_lookup, read_store
+from kvferry_leader.core.cache.remote import CacheSource, SharedCaches, locate
+from kvferry_leader.core.cache.requests import (
+    read_keys,
+    read_lookup,
+    read_merged_stores,
+    read_store,
+)
 from kvferry_leader.core.cache.tiers import find_tiers, reserved_blocks, tier_pools
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.pool import Pool
 from kvferry_leader.core.transfers.admission import check_attached, read_options
-from kvferry_leader.core.transfers.copy import GroupMetadataWrite
+from kvferry_leader.core.transfers.copy import GroupMetadataWrite, PoolBlocks
 from kvferry_leader.core.transfers.manager import TransferManager
+from kvferry_leader.core.transfers.merging import CannotMerge, check_size_and_pools, shared_options
 from kvferry_leader.core.transfers.operation import Operation, Options
 
 # These are the fields of `CacheState` that count blocks.
@@ -60,6 +67,7 @@ class CacheManager:
 
     def __init__(self, transfers: TransferManager) -> None:
         self.states: dict[str, GroupCacheState] = {}  # by the group's name
+        self.shared = SharedCaches()
         self._transfers = transfers
 
     def admit(self, request: pb.CacheRequest, group: Group, now: float) -> Operation:
@@ -76,7 +84,7 @@ class CacheManager:
             if not group.block_bytes:  # It has never been complete, so its format is not known.
                 group.check_ready()
             keys = read_keys(request.locate.keys, layer_group_count=1)
-            return Operation((), options, locate(keys, self._compatible_caches(group)))
+            return Operation((), options, locate(keys, self._compatible_caches(group), self.shared))
 
         group.check_ready()
         check_attached(request.attachments, group)
@@ -94,8 +102,8 @@ class CacheManager:
                 return cache.lookup(lookup, options, now)
             case "store":
                 store = read_store(request.store, rules, group, spec)
-                cache = cache or self._open_empty(group, spec, now, ids=2 * len(store.blocks.ids))
-                return cache.store(store, options, now)
+                cache = cache or self._open_empty(group, spec, now, ids=2 * store.block_count)
+                return cache.store(store, options, now)[0]
             case "load" if cache:
                 return cache.load(request.load, options, now)
             case "load":
@@ -103,6 +111,24 @@ class CacheManager:
             case _:  # It is an open or a reset.
                 cache = cache or self._open_empty(group, spec, now, reset=reset)
                 return self._finish_open(group, cache, spec, options)
+
+    def admit_merged(
+        self, requests: Sequence[pb.CacheRequest], group: Group, now: float
+    ) -> list[Operation]:
+        """Check stores that have one `merge_key`, and apply them to the index in one pass."""
+        first, options, cache = requests[0], shared_options(requests), self._cache_of(group)
+        if cache is None:
+            raise CannotMerge("the first store must open the cache")
+        pool = group.find_pool(first.store.pool)
+        check_size_and_pools(group, len(requests), pool, cache.tiers[0].pool)
+        check_attached(first.attachments, group)
+        spec, stores = self._resolve_spec(first, group), [request.store for request in requests]
+        merged = read_merged_stores(stores, cache.tree.rules, group, spec)
+        check_size_and_pools(group, merged.block_count)
+        source = PoolBlocks(pool, merged.engine_ids[merged.engine_ids >= 0])
+        if not self._transfers.scheduler.can_start_now(source):
+            raise CannotMerge("a store must wait for a copy into its source")
+        return cache.store(merged, options, now, len(requests))
 
     def restore(self, group: Group, now: float) -> None:
         """Rebuild a group's cache from its labels, after its workers or pools have changed."""
@@ -153,6 +179,7 @@ class CacheManager:
             state.cache.close()
 
     def tick(self, now: float) -> None:
+        self.shared.directory.tick()
         # The caches that are nearest to being restored go first.
         restoring = sorted(self._restoring_caches(), key=lambda cache: cache.restorer.slots_left)
         for cache in restoring[:_CACHES_RESTORED_PER_TICK]:
@@ -161,8 +188,8 @@ class CacheManager:
             self._tick_cache(state, now)
 
     @property
-    def restoring(self) -> bool:
-        return bool(self._restoring_caches())
+    def has_deferred_work(self) -> bool:
+        return self.shared.directory.is_purging or bool(self._restoring_caches())
 
     def describe(self, group: Group, group_state: GroupState) -> None:
         state = self.states.get(group.name)
@@ -183,13 +210,6 @@ class CacheManager:
         """Return the caches of all ready groups that serve the same model, this one's included."""
         sources = (state.cache.source for state in self.states.values() if state.cache)
         return [s for s in sources if s.group.ready and s.group.is_compatible_with(group)]
-
-    def _find_remotes(self, local: CacheSource) -> list[CacheSource]:
-        """Return the other groups' caches that a lookup in `local` may take blocks from."""
-        if not local.group.has_data_ports:  # Such a group has not asked to share.
-            return []
-        compatible = self._compatible_caches(local.group)
-        return [other for other in compatible if other is not local and other.can_serve(local)]
 
     def _resolve_spec(self, request: pb.CacheRequest, group: Group) -> pb.CacheSpec:
         """Return the spec that a request is served under. Raise if it contradicts the cache's."""
@@ -255,7 +275,7 @@ class CacheManager:
             blocks = sum(tier.capacity for tier in tiers)
             policy = state.policy = state.policy or new_policy(config.spec.policy, blocks)
             state.cache = Cache(
-                group, tiers, config, policy, state.counters, self._transfers, self._find_remotes
+                group, tiers, config, policy, state.counters, self._transfers, self.shared
             )
             state.cache.restore_page(now)
         options = Options(priority=0, timeout_s=limits.DEFAULT_TIMEOUT_S)

@@ -6,6 +6,7 @@ metrics call such blocks "borrowed".
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.validation import limits
 from kvferry_leader.core.cache import block_metadata
+from kvferry_leader.core.cache.directory import KeyDirectory
 from kvferry_leader.core.cache.index.hit_rules import Presence
 from kvferry_leader.core.cache.index.key_table import Keys
 from kvferry_leader.core.cache.index.tree import Hit, SlotGrid, Tree, in_any_tier
@@ -20,6 +22,8 @@ from kvferry_leader.core.cache.tiers import Tier
 from kvferry_leader.core.cluster.group import Group
 
 _KEYS_IN_FIRST_PAGE = 256
+_KEYS_IN_FIRST_DIRECTORY_PAGE = 8  # Most searches end at their first key.
+_MAX_CACHES_ASKED = 8
 
 
 @dataclass(eq=False)
@@ -32,6 +36,7 @@ class CacheSource:
     # This is empty unless the cache has been reset. Then it takes only those remote blocks that
     # were stored later: for each leader's epoch, this has the first stamp that counts.
     stored_since: dict[int, int]
+    bit: int = 0  # This stands for the cache in the directory of keys. Zero if it does not share.
     closed: bool = False  # The cache has been reset or rebuilt, so its slots may hold anything.
 
     def can_serve(self, receiver: "CacheSource") -> bool:
@@ -63,16 +68,96 @@ class HitPart(NamedTuple):
     grid: SlotGrid
 
 
+class SharedCaches:
+    """Owns the directory of the caches whose groups have data ports, and searches them."""
+
+    def __init__(self) -> None:
+        self.directory = KeyDirectory()
+        self._sources: dict[int, CacheSource] = {}  # by bit
+
+    def add(self, source: CacheSource) -> None:
+        """Keep the directory up to date with a new cache's keys, of which it has none yet."""
+        source.bit = self.directory.new_bit()
+        self._sources[source.bit] = source
+        source.tree.key_table.on_added = partial(self.directory.add, source.bit)
+        source.tree.key_table.on_removed = partial(self.directory.remove, source.bit)
+
+    def remove(self, source: CacheSource) -> None:
+        if self._sources.pop(source.bit, None):
+            key_table = source.tree.key_table
+            key_table.on_added = key_table.on_removed = None
+            self.directory.retire(source.bit, key_table.all_keys())
+            source.bit = 0
+
+    def search(self, receiver: CacheSource, keys: Keys) -> list[HitPart]:
+        """Return what other groups have of these blocks, up to a hole that no hit can go past.
+
+        The grids all have one length. Groups that have nothing are left out.
+        """
+        if not receiver.bit:
+            return []
+        holders: list[int] = []
+        while len(holders) < len(keys):
+            start = len(holders)
+            page = self.directory.holders(keys[start : 8 * start or _KEYS_IN_FIRST_DIRECTORY_PAGE])
+            if receiver.tree.rules.has_full_attention and 0 in page:
+                holders += page[: page.index(0)]
+                break
+            holders += page
+        return self._ask_holders(receiver, keys[: len(holders)], holders)
+
+    def cached_elsewhere(self, receiver: CacheSource, keys: Keys) -> Presence:
+        """Tell which of these blocks some other group could serve to `receiver`."""
+        present = np.zeros((len(keys), receiver.tree.rules.layer_group_count), bool)
+        if receiver.bit:
+            for part in self._ask_holders(receiver, keys, self.directory.holders(keys)):
+                present |= in_any_tier(part.grid)
+        return present
+
+    def may_have_hit(self, sources: Iterable[CacheSource], keys: Keys) -> list[CacheSource]:
+        """Leave out the caches that are known to lack a first block which they would need."""
+        holders = self.directory.holders(keys[:1])[0] if len(keys) else 0
+        return [
+            source
+            for source in sources
+            if source.bit & holders or not (source.bit and source.tree.rules.has_full_attention)
+        ]
+
+    def _ask_holders(self, receiver: CacheSource, keys: Keys, holders: list[int]) -> list[HitPart]:
+        """Ask a few caches for these keys, beginning with one that has the last key.
+
+        A cache is asked only if it holds a key whose blocks the earlier ones have not all given.
+        """
+        parts: list[HitPart] = []
+        tried, present = receiver.bit, None
+        max_asked = limits.BLOCKS_SEARCHED_PER_CALL // (len(keys) + 1)
+        asks_left = min(max_asked // receiver.tree.rules.layer_group_count, _MAX_CACHES_ASKED)
+        for row in reversed(range(len(holders))):
+            while asks_left and (untried := holders[row] & ~tried):
+                if present is not None and present[row].all():
+                    break
+                # Each group starts with the next one after itself, which spreads the pulls.
+                untried = untried & -receiver.bit or untried
+                bit = untried & -untried
+                tried |= bit
+                source = self._sources.get(bit)
+                if source and source.can_serve(receiver):
+                    asks_left -= 1
+                    found = in_any_tier(grid := source.find_for(receiver, keys))
+                    present = found if present is None else present | found
+                    parts += [HitPart(source, grid)] if found.any() else []
+        return parts
+
+
 def extend_hit(
-    local: CacheSource, hit: Hit, keys: Keys, remotes: Sequence[CacheSource]
+    local: CacheSource, hit: Hit, keys: Keys, candidates: Sequence[HitPart]
 ) -> tuple[Hit, list[HitPart]]:
     """Return the longest hit that other groups make possible, and the parts that they contribute.
 
-    This changes nothing. Only the blocks after the local hit are searched for, because whatever a
-    longer hit needs from before that point, the local hit needs too and so has.
+    This changes nothing. `candidates` is what they have of the blocks after the local hit. Whatever
+    a longer hit needs from before that point, the local hit needs too and so has.
     """
     tree, start = local.tree, hit.blocks
-    candidates = _search(local, keys[start:], remotes)
     if not candidates:
         return hit, []
     own = tree.find_full_blocks(keys[: start + len(candidates[0].grid)])
@@ -97,18 +182,10 @@ def extend_hit(
     return Hit(blocks, 0, own[:blocks] * needed[:, :, None], hints), parts
 
 
-def cached_in_any(remotes: Iterable[CacheSource], receiver: CacheSource, keys: Keys) -> Presence:
-    """Tell which of these blocks some other group could serve to `receiver`."""
-    present = np.zeros((len(keys), receiver.tree.rules.layer_group_count), bool)
-    for source in remotes:
-        present |= in_any_tier(source.find_for(receiver, keys))
-    return present
-
-
-def locate(keys: Keys, sources: Sequence[CacheSource]) -> pb.CacheResult:
+def locate(keys: Keys, sources: Sequence[CacheSource], shared: SharedCaches) -> pb.CacheResult:
     """Tell a router how many tokens of a prompt each of these caches can serve by itself."""
     found: dict[CacheSource, list[Presence]] = {source: [] for source in sources}
-    searching = list(sources)
+    searching = shared.may_have_hit(sources, keys)
     for page in _pages(keys, searching):
         for source in searching:
             found[source].append(in_any_tier(source.tree.find_full_blocks(page)))
@@ -119,31 +196,6 @@ def locate(keys: Keys, sources: Sequence[CacheSource]) -> pb.CacheResult:
         blocks = rules.longest_hit(np.concatenate(pages)) if pages else 0
         result.tokens_by_group[source.group.name] = blocks * rules.block_tokens
     return result
-
-
-def _search(receiver: CacheSource, keys: Keys, remotes: Sequence[CacheSource]) -> list[HitPart]:
-    """Return what other groups have of these blocks, up to a hole that no hit can go past.
-
-    The grids all have one length. Groups that have nothing are left out.
-    """
-    found: list[list[SlotGrid]] = [[] for _ in remotes]
-    searched = 0
-    for page in _pages(keys, remotes):
-        for source, grids in zip(remotes, found, strict=True):
-            grids.append(source.find_for(receiver, page))
-        searched += len(page)
-        if searched == len(keys):
-            break
-        present = in_any_tier(receiver.tree.find_full_blocks(page))
-        for grids in found:
-            present |= in_any_tier(grids[-1])
-        if not receiver.tree.rules.can_continue_past(present).all():
-            break
-    return [
-        HitPart(source, np.concatenate(grids))
-        for source, grids in zip(remotes, found, strict=True)
-        if any(grid.any() for grid in grids)
-    ]
 
 
 def _pages(keys: Keys, searching: Sequence[CacheSource]) -> Iterator[Keys]:

@@ -18,6 +18,7 @@ from kvferry_leader.core.cache.index.tree import PartialBlock
 from kvferry_leader.core.cache.tiers import reserved_blocks, tier_pools
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.pool import Pool
+from kvferry_leader.core.transfers.merging import CannotMerge
 
 
 class EngineBlocks(NamedTuple):
@@ -40,15 +41,18 @@ class LookupRequest(NamedTuple):
 
 
 class StoreRequest(NamedTuple):
-    """A checked `Store`. proto/kvferry/v1/cache.proto describes the fields."""
+    """A checked `Store`, or several merged. proto/kvferry/v1/cache.proto describes the fields."""
 
     keys: Keys
-    first_position: int  # This is the position of the first key in its prompt.
+    positions: Index  # Each key's position in its prompt.
     pool: Pool
-    blocks: EngineBlocks
-    partial_block: PartialBlock | None
-    replaces: Keys | None
-    retention: Sequence[pb.Retention]
+    # This has the engine's block id for each key and layer group, or -1 where it gave none.
+    engine_ids: Index
+    block_count: int
+    partial_block: PartialBlock | None = None
+    replaces: Keys | None = None
+    retention: Sequence[pb.Retention] = ()
+    calls: Index | None = None  # If several stores are merged, this says whose each key is.
 
 
 def read_lookup(lookup: pb.Lookup, rules: HitRules) -> LookupRequest:
@@ -75,11 +79,68 @@ def read_store(store: pb.Store, rules: HitRules, group: Group, spec: pb.CacheSpe
             len(keys) - 1, store.tail_tokens, store.tail_parent, rules, len(keys)
         )
     pool = group.find_pool(store.pool)
-    if len(blocks.ids):
-        pool.check_readable(blocks.ids)
-        if pool in tier_pools(group):  # The spec is asked, since the cache may not be open yet.
-            pool.check_outside_cache(blocks.ids, reserved_blocks(spec, pool))
-    return StoreRequest(keys, first, pool, blocks, partial_block, replaces, retention)
+    _check_store_source(pool, blocks.ids, group, spec)
+    engine_ids = np.full((len(keys), rules.layer_group_count), -1)
+    engine_ids[blocks.positions - first, blocks.layer_groups] = blocks.ids
+    positions = np.arange(first, first + len(keys))
+    return StoreRequest(
+        keys, positions, pool, engine_ids, len(blocks.ids), partial_block, replaces, retention
+    )
+
+
+def read_merged_stores(
+    stores: Sequence[pb.Store], rules: HitRules, group: Group, spec: pb.CacheSpec
+) -> StoreRequest:
+    """Check stores that have one `merge_key` in one pass, and return them as a single request.
+
+    Raises CannotMerge if one of them is malformed, or if two of them store the same key.
+    """
+    layer_group_count = rules.layer_group_count
+    key_bytes, firsts, table_sizes = [], [], []
+    position_list: list[int] = []
+    id_list: list[int] = []
+    for store in stores:
+        key_bytes.append(store.keys)
+        firsts.append(store.first_block)
+        tables = store.tables[:]
+        for table in tables:
+            ids = table.ids[:]
+            table_sizes.append(len(ids))
+            id_list += ids
+            position_list += table.positions[:]
+            if len(position_list) != len(id_list):
+                raise CannotMerge("a block table lacks a position or an id")
+        if len(tables) != layer_group_count or len(key_bytes[-1]) % KEY_BYTES:
+            raise CannotMerge("a store has the wrong number of tables, or part of a key")
+
+    # These have an entry for each key.
+    keys = np.frombuffer(b"".join(key_bytes), "<u8").reshape(-1, 2)
+    limits.BLOCKS_PER_CACHE_CALL.check(len(keys) * layer_group_count)
+    key_counts = np.array([len(data) // KEY_BYTES for data in key_bytes])
+    calls = np.repeat(np.arange(len(stores)), key_counts)
+    first_rows, first_positions = key_counts.cumsum() - key_counts, np.array(firsts)
+    positions = np.arange(len(keys)) + (first_positions - first_rows)[calls]
+
+    # These have an entry for each block.
+    table_numbers = np.repeat(np.arange(len(table_sizes)), table_sizes)
+    block_calls, layer_groups = np.divmod(table_numbers, layer_group_count)
+    offsets = np.array(position_list, np.intp) - first_positions[block_calls]
+    is_misplaced = (offsets < 0) | (offsets >= key_counts[block_calls])
+    is_misplaced[1:] |= (offsets[1:] <= offsets[:-1]) & (table_numbers[1:] == table_numbers[:-1])
+    if np.count_nonzero(is_misplaced):
+        raise CannotMerge("a block table's positions do not rise within its keys")
+    block_ids = np.array(id_list, np.intp)
+    engine_ids = np.full((len(keys), layer_group_count), -1)
+    engine_ids[first_rows[block_calls] + offsets, layer_groups] = block_ids
+
+    if _has_repeats(keys):
+        # One store may name another's key as the key before its own blocks, but that is all.
+        keys_by_call = keys + calls[:, None].astype(np.uint64)
+        if _has_repeats(keys_by_call) or _has_repeats(keys[(engine_ids >= 0).any(axis=1)]):
+            raise CannotMerge("a key is stored twice")
+    pool = group.find_pool(stores[0].pool)
+    _check_store_source(pool, block_ids, group, spec)
+    return StoreRequest(keys, positions, pool, engine_ids, len(block_ids), calls=calls)
 
 
 def read_keys(data: bytes, layer_group_count: int) -> Keys:
@@ -88,7 +149,7 @@ def read_keys(data: bytes, layer_group_count: int) -> Keys:
         raise InvalidRequest(f"a key has {KEY_BYTES} bytes, and {len(data)} is no multiple of that")
     limits.BLOCKS_PER_CACHE_CALL.check(len(data) // KEY_BYTES * layer_group_count)
     keys = np.frombuffer(data, "<u8").reshape(-1, 2)
-    if len(first_occurrences(keys)) < len(keys):
+    if _has_repeats(keys):
         raise InvalidRequest("a key occurs twice, though each must name a whole prefix")
     return keys
 
@@ -118,6 +179,17 @@ def read_block_tables(
     blocks = EngineBlocks(*map(np.concatenate, zip(*columns, strict=True)))
     order = blocks.positions.argsort(kind="stable")
     return EngineBlocks(*(column[order] for column in blocks))
+
+
+def _check_store_source(pool: Pool, ids: Index, group: Group, spec: pb.CacheSpec) -> None:
+    if len(ids):
+        pool.check_readable(ids)
+        if pool in tier_pools(group):  # The spec is asked, since the cache may not be open yet.
+            pool.check_outside_cache(ids, reserved_blocks(spec, pool))
+
+
+def _has_repeats(keys: Keys) -> bool:
+    return len(keys) > 1 and len(first_occurrences(keys)) < len(keys)
 
 
 def _read_key(data: bytes) -> Keys:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from kvferry.v1.cache_pb2 import CacheResult
+from kvferry.validation.ids import Index
 from kvferry_leader.core.cache import block_metadata
-from kvferry_leader.core.cache.index.tree import Tree
+from kvferry_leader.core.cache.index.tree import Tree, in_any_tier
 from kvferry_leader.core.cache.requests import StoreRequest
 from kvferry_leader.core.cache.task import CacheTask, finish_write
 from kvferry_leader.core.cache.tiers import Tier
@@ -17,7 +18,7 @@ from kvferry_leader.core.transfers.operation import Operation
 
 
 class Store(CacheTask):
-    """One store of an engine's blocks. It owns their new slots until its copy is released."""
+    """One store, or several merged. It owns the new slots until its copy is released."""
 
     def __init__(
         self,
@@ -31,23 +32,33 @@ class Store(CacheTask):
         `on_ended` is called with the operation, its number of new blocks and the time.
         """
         self._tree, self._request, self._on_ended = tree, request, on_ended
-        keys, blocks, first = request.keys, request.blocks, request.first_position
-        # This has the engine's block id for each key and layer group, or -1 where it gave none.
-        self._engine_ids = np.full((len(keys), tree.rules.layer_group_count), -1)
-        self._engine_ids[blocks.positions - first, blocks.layer_groups] = blocks.ids
+        keys, wanted = request.keys, request.engine_ids >= 0
+        first = int(request.positions[0]) if len(keys) else 0
         self.allocation = tree.allocate(
-            keys, first, self._engine_ids >= 0, now, request.retention, request.partial_block
+            keys, first, wanted, now, request.retention, request.partial_block, request.calls
         )
 
-    @property
-    def result(self) -> CacheResult:
-        slots, _, _, skipped, declined, _ = self.allocation
-        return CacheResult(stored=len(slots), skipped=skipped, declined=declined)
+    def results(self, call_count: int) -> list[CacheResult]:
+        """Return each call's counts of blocks. Calls with equal counts share one message."""
+        allocation, calls = self.allocation, self._request.calls
+        if calls is None:
+            skipped, declined = allocation.skipped, allocation.declined
+            return [CacheResult(stored=len(allocation.slots), skipped=skipped, declined=declined)]
+
+        def count_by_call(key_indices: Index) -> Index:
+            return np.bincount(calls[key_indices], minlength=call_count)
+
+        wanted = count_by_call((self._request.engine_ids >= 0).nonzero()[0])
+        cached = count_by_call(in_any_tier(allocation.grid).nonzero()[0])
+        stored = count_by_call(allocation.key_indices)
+        rows = list(map(tuple, np.stack([stored, cached - stored, wanted - cached], 1).tolist()))
+        messages = {r: CacheResult(stored=r[0], skipped=r[1], declined=r[2]) for r in set(rows)}
+        return [messages[row] for row in rows]
 
     def make_copy(self, group: Group, tier: Tier, generation: int, time: tuple[int, int]) -> Copy:
         """Return the copy into the new slots. `time` is the leader's epoch and a new stamp."""
         allocation = self.allocation
-        ids = self._engine_ids[allocation.key_indices, allocation.layer_groups]
+        ids = self._request.engine_ids[allocation.key_indices, allocation.layer_groups]
         target = tier.blocks(allocation.slots, self._encode_metadata(generation, time))
         copy = make_copy(group, PoolBlocks(self._request.pool, ids), target)
         copy.context = self
@@ -71,7 +82,7 @@ class Store(CacheTask):
         metadata = np.zeros(len(slots), block_metadata.FIELDS)
         metadata["key"], metadata["generation"] = request.keys[rows], generation
         block_metadata.store_times(metadata)[:] = np.array(time, np.uint64)
-        metadata["position"] = np.minimum(request.first_position + rows, np.iinfo(np.uint16).max)
+        metadata["position"] = np.minimum(request.positions[rows], np.iinfo(np.uint16).max)
         metadata["group"] = self.allocation.layer_groups
         metadata["retention"] = self._tree.slots.retention[slots]
         metadata["duration_s"] = self._tree.slots.duration_s[slots]

@@ -2,7 +2,8 @@
 
 Two things are kept apart here. An *operation* is what a caller waits for: it has a request id, a
 deadline and a result. A *copy* is what one group's workers run. A transfer is an operation with one
-copy, a load from the cache may have many, and a lookup has none.
+copy, a load from the cache may have many, and a lookup has none. Small calls that arrive together
+are merged: their operations share one copy.
 
 This layer knows nothing of the cache or of handoffs. They start operations, and learn what became
 of them from the completions that `TransferManager.advance` yields. Imports point down:
@@ -10,6 +11,7 @@ of them from the completions that `TransferManager.advance` yields. Imports poin
     manager.py        starts operations, and ends them when their copies have ended
     request_table.py  finds operations by request id, which makes retries safe
     admission.py      checks a request, and builds its operation
+    merging.py        which calls that arrive together may share one copy
     fencing.py        keeps blocks out of use while a lost worker may still write them
     scheduler.py      moves each copy through its states
     dispatch.py       builds and sends the commands for the workers

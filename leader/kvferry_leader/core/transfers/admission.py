@@ -5,6 +5,8 @@ The cache and handoffs build their own operations with the same checks.
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from kvferry.errors import PoolDetached, SizeMismatch
 from kvferry.protocol.encoding import read_ids
 from kvferry.v1.cache_pb2 import CacheRequest
@@ -23,6 +25,7 @@ from kvferry.validation.requests import (
 from kvferry_leader.core.cluster.cluster import Cluster
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.transfers.copy import Copy, PoolBlocks
+from kvferry_leader.core.transfers.merging import CannotMerge, check_size_and_pools, shared_options
 from kvferry_leader.core.transfers.operation import Operation, Options
 
 CopyRequest = TransferRequest | WriteRequest | ReadRequest
@@ -61,6 +64,45 @@ def admit(
     if isinstance(request, WriteRequest) and request.sizes:
         _check_sizes(request.sizes, payload_sizes(operation, len(to_blocks.ids)))
     return operation
+
+
+def admit_merged(
+    requests: Sequence[TransferRequest],
+    cluster: Cluster,
+    check_room: Callable[[int, int], None],
+    can_start_now: Callable[[PoolBlocks, PoolBlocks], bool],
+) -> list[Operation]:
+    """Check transfers that have one `merge_key`, and return their operations, which share a copy.
+
+    Their blocks get the checks of a single transfer, which also find any conflict between them.
+    """
+    first, options = requests[0], shared_options(requests)
+    group = cluster.find_group(first.target.group)
+    if cluster.find_group(first.source.group) is not group:
+        raise CannotMerge("the transfers are between groups")
+    pools = group.find_pool(first.source.pool), group.find_pool(first.target.pool)
+    check_size_and_pools(group, len(requests), *pools)
+    check_attached(first.attachments, group)
+
+    source_ids: list[int] = []
+    target_ids: list[int] = []
+    sizes = []
+    for request in requests:
+        sources, targets = request.source.ids[:], request.target.ids[:]
+        if not 0 < len(sources) == len(targets):
+            raise CannotMerge("a transfer is empty, or has unequal counts")
+        source_ids += sources
+        target_ids += targets
+        sizes.append(len(sources))
+    check_size_and_pools(group, len(source_ids))
+    source = PoolBlocks(pools[0], np.array(source_ids, np.intp))
+    target = PoolBlocks(pools[1], np.array(target_ids, np.intp))
+    check_writable(target, source)
+    check_room(len(requests), 2 * len(source_ids))
+    copies = (make_copy(group, source, target),)
+    if not can_start_now(source, target):
+        raise CannotMerge("a transfer must wait for an earlier one")
+    return [Operation(copies, options, merged_blocks=size) for size in sizes]
 
 
 def read_options(request: AnyRequest) -> Options:

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
+
 from kvferry.errors import KvferryError
 from kvferry.types.state import route_name
 from kvferry.v1 import types_pb2
@@ -76,6 +78,15 @@ class RankResult(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
+class MergedCalls:
+    """The calls that share one copy. Call i has the copy's stamp plus i as its own stamp."""
+
+    sizes: list[int]  # Each call's number of blocks, in the order of the copy's ids.
+    blocks: int  # This is their sum.
+    cancelled: set[int] = field(default_factory=set)  # The stamps of those that were told to stop.
+
+
+@dataclass(eq=False, slots=True)
 class Copy:
     """A copy of blocks that every rank of one group runs on its own part of them.
 
@@ -93,6 +104,7 @@ class Copy:
     route: str = ""  # This labels the copy in the metrics. With no route it is not counted.
     context: object = None  # Whoever made the copy gets this back when the copy is released.
     counterpart: Copy | None = None  # The two are unlinked when either of them ends.
+    merged: MergedCalls | None = None  # This is set if several calls share the copy.
 
     # These come from the copy's operation.
     stamp: int = 0
@@ -118,6 +130,11 @@ class Copy:
     @property
     def deadline(self) -> float:
         return self.accepted_at + self.timeout_s
+
+    @property
+    def calls(self) -> int:
+        """The number of transfers that the copy counts as, in limits, metrics and states."""
+        return len(self.merged.sizes) if self.merged else 1
 
     @property
     def failed(self) -> bool:
@@ -146,6 +163,13 @@ class Copy:
         return self.state != HELD and not (
             (source and source.claim.waits_for) or (target and target.claim.waits_for)
         )
+
+    def stamp_of_call_writing(self, ids: Index) -> int:
+        """Return the stamp of the call that writes some of these blocks, for an error message."""
+        if self.merged is None or self.target is None:
+            return self.stamp
+        row = np.isin(self.target.ids, ids).argmax()
+        return self.stamp + int(np.cumsum(self.merged.sizes).searchsorted(row, "right"))
 
     def set_source(self, source: PoolBlocks | None, sender: Group) -> None:
         """Set the source and the route. A source in another group gets a counterpart copy there."""

@@ -1,7 +1,7 @@
 """The entry to the transfer layer: starts operations, and reports their completions as values."""
 
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kvferry.errors import KvferryError
@@ -12,7 +12,17 @@ from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.worker_session import WorkerSession
 from kvferry_leader.core.effects import Effect, NotifyEnded, NotifySettled
 from kvferry_leader.core.transfers.admission import AnyRequest
-from kvferry_leader.core.transfers.copy import ENDED, RELEASED, SETTLED, WAITING, Copy
+from kvferry_leader.core.transfers.copy import (
+    ENDED,
+    HELD,
+    RELEASED,
+    RUNNING,
+    SETTLED,
+    STOPPING,
+    WAITING,
+    Copy,
+    MergedCalls,
+)
 from kvferry_leader.core.transfers.dispatch import Dispatcher
 from kvferry_leader.core.transfers.fencing import Fencing
 from kvferry_leader.core.transfers.operation import Operation
@@ -52,7 +62,7 @@ class TransferManager:
         self.fencing = Fencing(self.scheduler)
         self.requests = RequestTable()
         self._effects = effects
-        # A copy usually belongs to one operation. That of a handoff belongs to the offer too.
+        # A copy usually has one operation. That of a handoff, or of merged calls, has several.
         self._operations_of: dict[Copy, tuple[Operation, ...]] = {}
         self._completions: deque[Completion] = deque()
 
@@ -62,7 +72,7 @@ class TransferManager:
 
     def check_room(self, copies: int, ids: int) -> None:
         """Raise LimitExceeded unless this many more copies and block ids may be in flight."""
-        limits.TRANSFERS_IN_FLIGHT.check(len(self.scheduler.copies) + copies)
+        limits.TRANSFERS_IN_FLIGHT.check(self.scheduler.calls_in_flight + copies)
         limits.IDS_IN_FLIGHT.check(self.scheduler.ids_in_flight + ids)
 
     def start(self, operation: Operation, now: float, request: AnyRequest | None = None) -> None:
@@ -81,15 +91,45 @@ class TransferManager:
         if not copies:
             self._update(operation, now)
 
+    def start_merged(
+        self, operations: Sequence[Operation], requests: Sequence[AnyRequest], now: float
+    ) -> None:
+        """Accept the operations of merged calls. Those that have any blocks share one copy."""
+        sharing = tuple(operation for operation in operations if operation.copies)
+        first_stamp = self.scheduler.new_stamp(len(sharing))
+        for stamp, operation in enumerate(sharing, first_stamp):
+            operation.stamp = stamp
+        for operation, request in zip(operations, requests, strict=True):
+            if operation.copies:
+                operation.accepted_at = now
+                self.requests.add(request, operation)
+            else:
+                self.start(operation, now, request)
+        if sharing:
+            (copy,), sizes = sharing[0].copies, [operation.merged_blocks for operation in sharing]
+            copy.merged = MergedCalls(sizes, sum(sizes))
+            copy.stamp, copy.accepted_at = first_stamp, now
+            copy.priority, copy.timeout_s = sharing[0].options
+            self._operations_of[copy] = sharing
+            self.scheduler.add(copy)
+
     def proceed(self, operation: Operation) -> None:
         """Let the copies of a held operation run."""
         for copy in operation.copies:
             self.scheduler.proceed(copy)
 
     def stop(self, operation: Operation, error: KvferryError) -> None:
-        """Make an operation fail with `error`, unless the workers finish its copies first."""
+        """Make an operation fail with `error`, unless the workers finish its copies first.
+
+        A merged copy is stopped only when all its calls have been. Until then it is finished soon.
+        """
         for copy in operation.copies:
-            self.scheduler.stop(copy, error)
+            if copy.merged:
+                copy.merged.cancelled.add(operation.stamp)
+            if copy.merged and len(copy.merged.cancelled) < copy.calls:
+                self.scheduler.finish_soon(copy)
+            else:
+                self.scheduler.stop(copy, error)
 
     def hand_over(self, offer: Operation, take: Operation, now: float) -> None:
         """Replace an offer's held copy by the take's copy, for which both then wait."""
@@ -135,11 +175,13 @@ class TransferManager:
         return all(copy.state >= ENDED for copy in self.scheduler.copies_of(group))
 
     def describe(self, group: Group, state: GroupState) -> None:
-        """Count the group's copies that have not settled."""
-        states = [copy.state for copy in self.scheduler.copies_of(group)]
-        state.waiting = sum(each <= WAITING for each in states)
-        state.running = sum(WAITING < each < ENDED for each in states)
-        state.unsettled = states.count(ENDED)
+        """Count the group's transfers that have not settled."""
+        calls: Counter[int] = Counter()
+        for copy in self.scheduler.copies_of(group):
+            calls[copy.state] += copy.calls
+        state.waiting = calls[HELD] + calls[WAITING]
+        state.running = calls[RUNNING] + calls[STOPPING]
+        state.unsettled = calls[ENDED]
 
     def _on_copy_changed(self, copy: Copy, now: float) -> None:
         for operation in self._operations_of.get(copy, ()):
@@ -155,7 +197,8 @@ class TransferManager:
         """End or settle an operation, if its slowest copy has got that far."""
         slowest = RELEASED
         for copy in operation.copies:
-            slowest = min(slowest, copy.state)
+            if copy.state < slowest:
+                slowest = copy.state
         if slowest < ENDED:
             return
         operation.settled = slowest >= SETTLED

@@ -31,6 +31,7 @@ class Operation:
     options: Options
     result: CacheResult | HandoffResult | None = None  # The caller gets this on success.
     context: object = None  # Whoever made the operation gets this back when it ends.
+    merged_blocks: int = 0  # If its copy is shared with other calls, this many blocks are its own.
 
     stamp: int = 0
     request_id: str = ""  # This is empty if the leader started the operation itself.
@@ -63,6 +64,13 @@ class Operation:
 
     def rank_results(self) -> dict[int, RankResult]:
         """Return, by rank, the first failure, all bytes and the longest time among the copies."""
+        if self.merged_blocks and (merged := self.copies[0].merged):
+            return {
+                rank: result._replace(bytes=result.bytes * self.merged_blocks // merged.blocks)
+                for rank, result in self.copies[0].rank_results.items()
+            }
+        if len(self.copies) == 1:
+            return self.copies[0].rank_results
         totals: dict[int, RankResult] = {}
         for copy in self.copies:
             for rank, result in copy.rank_results.items():
@@ -75,9 +83,12 @@ class Operation:
                 totals[rank] = result
         return totals
 
+    def write_ids(self, message: transfer_pb2.TransferResult) -> None:
+        message.transfer_id, message.request_id = transfer_id(self.stamp), self.request_id
+
     def describe(self, epoch: int, message: transfer_pb2.TransferResult) -> None:
         """Fill in the answer to the caller. `epoch` identifies this leader process."""
-        message.transfer_id, message.request_id = transfer_id(self.stamp), self.request_id
+        self.write_ids(message)
         message.epoch, message.state = epoch, self.state
         message.settled, message.seconds = self.settled, self.seconds
         if not self.ended:

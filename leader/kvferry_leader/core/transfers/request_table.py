@@ -1,7 +1,8 @@
 """Finds operations by request id, so that a retry gets the first try's result and runs nothing."""
 
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest
 
@@ -13,7 +14,8 @@ from kvferry_leader.core.transfers.admission import AnyRequest
 from kvferry_leader.core.transfers.operation import Operation
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     operation: Operation | None  # None is a tombstone: the id was cancelled before it arrived.
     fingerprint: int | None  # This is a hash of the blocks, or None if retries are not allowed.
 
@@ -43,6 +45,16 @@ class RequestTable:
         if entry.fingerprint is None or entry.fingerprint != _fingerprint(request):
             raise RequestIdReused(f"request id {request.request_id!r} names another transfer")
         return entry.operation
+
+    def are_all_new(self, requests: Sequence[AnyRequest]) -> bool:
+        """Whether `find_original` would return None for each of these, if they came one by one."""
+        ids = [request_id for request in requests if (request_id := request.request_id)]
+        return (
+            len(set(ids)) == len(ids)
+            and self._entries.keys().isdisjoint(ids)
+            and max(map(len, map(str.encode, ids)), default=0) <= limits.REQUEST_ID_BYTES.maximum
+            and len(self._entries) + len(requests) <= limits.REQUEST_IDS.maximum
+        )
 
     def add(self, request: AnyRequest, operation: Operation) -> None:
         """Record an operation under its request id, or its transfer id if the request has none."""

@@ -70,6 +70,7 @@ class Scheduler:
     ) -> None:
         """Stamps count up from `epoch`. Workers get `stop_timeout_s` to stop a copy."""
         self.copies: dict[int, Copy] = {}  # by stamp
+        self.calls_in_flight = 0
         self.ids_in_flight = 0
         self.timers = Timers(self.copies)
         # These copies have ended, settled or been released. The transfer manager empties this.
@@ -83,12 +84,19 @@ class Scheduler:
         self._queue: deque[Copy] = deque()  # These get a step in this event.
         self._deferred: deque[Copy] = deque()  # These get a step in a later tick.
 
-    def new_stamp(self) -> int:
-        self._last_stamp += 1
-        return self._last_stamp
+    def new_stamp(self, count: int = 1) -> int:
+        """Return the first of `count` consecutive stamps that have not been used."""
+        self._last_stamp += count
+        return self._last_stamp - count + 1
 
     def copies_of(self, group: Group) -> Iterable[Copy]:
         return self._copies_by_group.get(group, {}).values()
+
+    def can_start_now(self, source: PoolBlocks, target: PoolBlocks | None = None) -> bool:
+        """Whether a copy of these blocks would not have to wait for any other."""
+        return self._tracker(source.pool).can_read_now(source.ids) and (
+            target is None or self._tracker(target.pool).can_write_now(target.ids)
+        )
 
     # What can happen to a copy
 
@@ -144,6 +152,12 @@ class Scheduler:
         self._queue.append(copy)
         if copy.counterpart:
             self.stop(copy.counterpart, error)
+
+    def finish_soon(self, copy: Copy) -> None:
+        """Give a copy, and all that it waits for, the highest priority."""
+        if copy.state < ENDED and copy.priority < limits.MAX_PRIORITY:
+            self._dispatcher.raise_priority(copy, limits.MAX_PRIORITY)
+            self._raise_priority_of_dependencies(copy)
 
     def on_report(self, copy: Copy, worker: WorkerSession, report: Report) -> DamagedBlocks | None:
         """Record that one rank's part of a copy has ended. Return any damage that it found."""
@@ -247,7 +261,7 @@ class Scheduler:
         if copy.route:
             seconds = now - copy.accepted_at
             self._effects.append(
-                RecordTransfer(copy.stamp, copy.route, copy.error, copy.bytes, seconds)
+                RecordTransfer(copy.stamp, copy.route, copy.error, copy.bytes, seconds, copy.calls)
             )
         self.changed[copy] = None
 
@@ -287,14 +301,14 @@ class Scheduler:
             self.ids_in_flight += len(source.ids)
             for write in source.claim.waits_for:
                 if write.owner and write.owner.failed:
-                    self.stop(source_side, _dependency_failed(write.owner))
+                    self.stop(source_side, _dependency_failed(write.owner, source.ids))
         if not copy.can_start:
             self._raise_priority_of_dependencies(copy)
         self._queue.append(copy)
 
     def _release_claim(self, blocks: PoolBlocks) -> None:
         self.ids_in_flight -= len(blocks.ids)
-        self._queue += blocks.claim.release()
+        self._queue += self._trackers[blocks.pool].release(blocks.claim)
 
     def _raise_priority_of_dependencies(self, waiter: Copy) -> None:
         """Make all that a copy waits for as urgent as it is. This is priority inheritance."""
@@ -308,7 +322,7 @@ class Scheduler:
             target.pool.revoke_write(target.ids, copy.stamp)
             for claim in target.claim.dependents:
                 if claim.owner and not claim.writes:
-                    self.stop(claim.owner, _dependency_failed(copy))
+                    self.stop(claim.owner, _dependency_failed(copy, claim.ids))
 
     def _empty_damaged_sources(self, copy: Copy, lost_ids: bytes) -> DamagedBlocks | None:
         """Empty blocks on all ranks, since a block that one rank has lost is of no use."""
@@ -326,12 +340,14 @@ class Scheduler:
 
     def _register(self, copy: Copy) -> None:
         self.copies[copy.stamp] = copy
+        self.calls_in_flight += copy.calls
         self._copies_by_group.setdefault(copy.group, {})[copy.stamp] = copy
         self.timers.set(copy, copy.deadline)
 
     def _unregister(self, copy: Copy) -> None:
         of_group = self._copies_by_group[copy.group]
         del self.copies[copy.stamp], of_group[copy.stamp]
+        self.calls_in_flight -= copy.calls
         if not of_group:
             del self._copies_by_group[copy.group]
 
@@ -355,6 +371,6 @@ def _deadline_exceeded(copy: Copy) -> KvferryError:
     return DeadlineExceeded(f"the transfer did not end within {copy.timeout_s:.3g} s")
 
 
-def _dependency_failed(cause: Copy) -> KvferryError:
-    name = transfer_id(cause.stamp)
+def _dependency_failed(cause: Copy, source_ids: Index) -> KvferryError:
+    name = transfer_id(cause.stamp_of_call_writing(source_ids))
     return DependencyFailed(f"transfer {name}, which was to fill a source, failed", on=name)

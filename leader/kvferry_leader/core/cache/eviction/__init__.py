@@ -3,7 +3,7 @@
 Start with `slots`, which keeps that state and picks the victims. It evicts the lowest retention
 priority first, and asks an eviction policy to choose among blocks of equal priority. `policy` has
 the interface, whose default behaviour is LRU, and `learned` has the policy that caches use unless
-told otherwise. This package imports nothing else from the leader.
+told otherwise.
 
 To add an eviction policy:
 

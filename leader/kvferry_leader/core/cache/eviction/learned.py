@@ -92,7 +92,8 @@ class LearnedPolicy(Policy):
         super().__init__(blocks)
         rows = max(_HISTORY_ROWS_PER_BLOCK * blocks, _MIN_HISTORY_ROWS)
         self._history = np.zeros(rows, _HISTORY_RECORD)
-        self.arrays_to_prefault = [self._history]
+        # The smallest history is quick to fault in, and should cost nothing until it is used.
+        self.arrays_to_prefault = [self._history] if rows > _MIN_HISTORY_ROWS else []
 
         # These counts are indexed by [category, age bucket].
         self._reuses = np.zeros((np.prod(_FEATURE_SIZES), len(_AGE_WIDTHS)))
@@ -120,7 +121,8 @@ class LearnedPolicy(Policy):
         turn = 0
         if len(last_uses) and last_uses["lookups"][-1] < _LOOKUPS_OF_SHARED_PREFIX:
             turn = min(int(last_uses["turn"][-1]) + 1, 255)
-        categories = self._record_uses(rows, tags, lookups, turn, len(keys) - len(known))
+        categories = _categories(lookups, turn, len(keys) - len(known))
+        self._record_uses(rows, tags, lookups, turn, categories)
 
         self.clock += len(keys)
         self._prompts_seen += 1
@@ -132,7 +134,7 @@ class LearnedPolicy(Policy):
             self._fit()
         return self._levels_along_prompt(categories)
 
-    def levels(self, keys: Keys) -> Levels:
+    def levels(self, keys: Keys, prompts: Index | None = None) -> Levels:
         """Return the blocks' levels according to their last recorded use.
 
         Keys that are not in the history are added with no lookups. That is usual for the blocks
@@ -143,20 +145,31 @@ class LearnedPolicy(Policy):
         new = (records["tag"] != tags).nonzero()[0]
         if len(new):
             lookups = np.zeros(len(new), np.intp)
-            records["category"][new] = self._record_uses(rows[new], tags[new], lookups, 0, len(new))
-        return self._levels_along_prompt(records["category"])
+            if prompts is None:
+                categories = _categories(lookups, 0, len(new))
+            else:
+                categories = _categories_of_new_blocks(prompts[new])
+            self._record_uses(rows[new], tags[new], lookups, 0, categories)
+            records["category"][new] = categories
+        return self._levels_along_prompt(records["category"], prompts)
 
     def score(self, level: int, ages: Ages) -> Floats:
         """Return the expected hits for each tick of storage, interpolated between age buckets."""
         scores = np.interp(ages, _AGE_EDGES[:-1], self._scores[min(level, _LEVEL_COUNT - 1)])
         return np.asarray(scores - ages * _AGE_TIE_BREAK)
 
-    def _levels_along_prompt(self, categories: NDArray[np.integer]) -> Levels:
+    def _levels_along_prompt(
+        self, categories: NDArray[np.integer], prompts: Index | None = None
+    ) -> Levels:
         """Return the levels of consecutive blocks, each raised to the highest level after it.
 
         A block is of little use without the blocks before it, so those must not be evicted sooner.
         """
-        return np.maximum.accumulate(self._level_by_category.take(categories[::-1]))[::-1]
+        levels = self._level_by_category.take(categories[::-1])
+        if prompts is None:
+            return np.maximum.accumulate(levels)[::-1]
+        # The higher bits rise from each prompt to the one before it, which restarts the maximum.
+        return np.maximum.accumulate(-prompts[::-1] << 8 | levels).astype(np.uint8)[::-1]
 
     def _rows_and_tags(self, keys: Keys) -> tuple[Index, NDArray[np.uint32]]:
         """Return each key's row in the history, and its tag, from the two halves of its hash."""
@@ -166,14 +179,9 @@ class LearnedPolicy(Policy):
         return rows, tags
 
     def _record_uses(
-        self, rows: Index, tags: NDArray[np.uint32], lookups: Index, turn: int, new_blocks: int
-    ) -> Index:
-        """Write a use of consecutive blocks to the history, and return their categories."""
-        # Flat indices add up, so the features that the whole prompt shares are one offset.
-        prompt_features = 0, turn.bit_length(), new_blocks.bit_length(), 0
-        prompt_offset = np.ravel_multi_index(prompt_features, _FEATURE_SIZES, "clip")
-        categories: Index = _CATEGORY_BY_LOOKUPS.take(lookups) + prompt_offset
-        categories[-1:] += 1  # This sets the last feature for the block that ends the prompt.
+        self, rows: Index, tags: NDArray[np.uint32], lookups: Index, turn: int, categories: Index
+    ) -> None:
+        """Write a use of these blocks to the history."""
         records = np.empty(len(rows), _HISTORY_RECORD)
         records["tag"] = tags
         records["tick"] = self.clock & _TICK_MASK
@@ -181,7 +189,6 @@ class LearnedPolicy(Policy):
         records["lookups"] = lookups
         records["turn"] = turn
         self._history.put(rows, records)
-        return categories
 
     def _count_indices(self, records: NDArray[np.void]) -> Index:
         """Return each record's [category, current age bucket], as a flat index into the counts."""
@@ -210,6 +217,25 @@ class LearnedPolicy(Policy):
         decay = 0.5 ** (ticks / len(self._history))
         self._reuses *= decay
         self._exposure *= decay
+
+
+def _categories(lookups: Index, turn: int, new_blocks: int) -> Index:
+    """Return the categories of consecutive blocks that end a prompt."""
+    # Flat indices add up, so the features that the whole prompt shares are one offset.
+    prompt_features = 0, turn.bit_length(), new_blocks.bit_length(), 0
+    prompt_offset = np.ravel_multi_index(prompt_features, _FEATURE_SIZES, "clip")
+    categories: Index = _CATEGORY_BY_LOOKUPS.take(lookups) + prompt_offset
+    categories[-1:] += 1  # This sets the last feature for the block that ends the prompt.
+    return categories
+
+
+def _categories_of_new_blocks(prompts: Index) -> Index:
+    """Return what `_categories` gives for each prompt's new blocks, for many prompts at once."""
+    bit_lengths = np.frexp(np.bincount(prompts)[prompts])[1]
+    ends_prompt = np.append(prompts[1:] != prompts[:-1], True)
+    return np.asarray(
+        np.ravel_multi_index((0, 0, bit_lengths, ends_prompt), _FEATURE_SIZES, "clip")
+    )
 
 
 def _fit_rates(reuses: Floats, exposure: Floats, prior_reuses: float) -> tuple[Floats, Floats]:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvferry.validation.ids import Index
 from kvferry_leader.core.cache.eviction.keys import Keys
 
 Levels = NDArray[np.uint8]  # A level for each block.
@@ -43,10 +44,11 @@ class Policy:
         self.clock += len(keys)
         return self.levels(keys)
 
-    def levels(self, keys: Keys) -> Levels:
+    def levels(self, keys: Keys, prompts: Index | None = None) -> Levels:
         """Return the levels of consecutive blocks of a prompt, without counting a lookup.
 
-        It is called for every other use of blocks, such as a store or a refresh.
+        It is called for every other use of blocks, such as a store or a refresh. For merged stores
+        the keys are runs of several prompts, and `prompts` has a rising number for each key's.
         """
         return np.zeros(len(keys), np.uint8)
 

@@ -24,12 +24,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from kvferry.validation.ids import Index
 from kvferry.validation.limits import DEFAULT_RETENTION
-from kvferry_leader.core.cache.eviction.free_list import FreeList
 from kvferry_leader.core.cache.eviction.policy import Policy
 from kvferry_leader.core.cache.eviction.slot_queue import SlotQueue
+from kvferry_leader.core.free_list import FreeList
 
 # One call of `expire_retention` checks this many slots, so that it never pauses the leader.
 _SLOTS_PER_EXPIRY_SCAN = 1 << 16
@@ -89,6 +90,7 @@ class Slots:
 
         self._last_sequence_number = 0
         self._queues: dict[_QueueId, SlotQueue] = {}
+        self._retention_can_expire = False  # Most caches never get a retention with a duration.
         self._next_expiry_scan = 0  # The slot at which `expire_retention` continues.
 
     @property
@@ -144,6 +146,11 @@ class Slots:
             self._queues[queue_id].extend(slots[in_this_queue])
             slots, packed_ids = slots[~in_this_queue], packed_ids[~in_this_queue]
 
+    def set_retention(self, slots: Index, priority: ArrayLike, duration_s: ArrayLike) -> None:
+        """Set these slots' retention. Call `touch` afterwards."""
+        self.retention[slots], self.duration_s[slots] = priority, duration_s
+        self._retention_can_expire |= bool(np.any(duration_s))
+
     def mark_empty(self, slots: Index) -> None:
         """Record that these slots have lost their blocks. Each is freed once it has no pins."""
         self._sequence_numbers[slots] = 0
@@ -164,6 +171,8 @@ class Slots:
         Those slots then count as just used. Each call checks only the next range of slots, and
         starts over after the last, so call it regularly.
         """
+        if not self._retention_can_expire:
+            return
         start = self._next_expiry_scan if self._next_expiry_scan < len(self.pins) else 0
         end = self._next_expiry_scan = start + _SLOTS_PER_EXPIRY_SCAN
         timed = start + np.flatnonzero(self.duration_s[start:end] != 0)

@@ -38,6 +38,7 @@ class HitRules:
         self.signature = block_tokens, [(g.attention, g.window_tokens) for g in layer_groups]
         self._lookback_tokens = np.array([_lookback_tokens(group) for group in layer_groups])
         self._is_full_attention = np.array([g.attention == ATTENTION_FULL for g in layer_groups])
+        self.has_full_attention = bool(self._is_full_attention.any())
 
     def blocks_needed(self, partial_tokens: int = 0) -> Index:
         """Return, for each layer group, how many of a hit's last full blocks it needs at most.

@@ -16,11 +16,13 @@ If W hashes to bucket 2, `find` of [X, Y, W] first looks at rows [3, 2, 0]. That
 that W is absent. The second round follows only X's chain, to row 1. The result is [1, 2, 0].
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kvferry.validation.ids import Index
-from kvferry_leader.core.cache.eviction.free_list import FreeList
 from kvferry_leader.core.cache.eviction.keys import Keys, hash_keys
+from kvferry_leader.core.free_list import FreeList
 
 __all__ = ["KeyTable", "Keys", "first_occurrences"]
 
@@ -52,12 +54,19 @@ class KeyTable:
         self._next = np.zeros(self._row_count + (1 << self._bucket_bits), np.int32)
         # `Tree.arrays_to_prefault` explains this list.
         self.arrays_to_prefault = [self._next[self._row_count :]]
+        # These are called with the keys that have been added, and with those about to be removed.
+        self.on_added: Callable[[Keys], None] | None = None
+        self.on_removed: Callable[[Keys], None] | None = None
         self._free_rows = FreeList(capacity)
         # Rows from here on have never been written, so the kernel has given them no memory yet.
         self._first_untouched_row = 1
 
     def __len__(self) -> int:
         return self._first_untouched_row - 1 - len(self._free_rows)
+
+    def all_keys(self) -> Keys:
+        touched = slice(1, self._first_untouched_row)
+        return self._keys[touched].compress(self._in_use[touched], axis=0)
 
     def find(self, keys: Keys) -> Index:
         """Return each key's row, or 0 for a key that is absent."""
@@ -88,8 +97,11 @@ class KeyTable:
     def remove(self, rows: Index) -> None:
         """Remove the keys in these rows. Each row must be in use, and must be named only once."""
         self._in_use[rows] = False
+        keys = self._keys.take(rows, axis=0)
+        if self.on_removed:
+            self.on_removed(keys)
         # Each cursor walks one chain from its bucket, and unlinks the rows that are not in use.
-        cursors = self._buckets(self._keys[rows])
+        cursors = self._buckets(keys)
         while len(cursors):
             successors = self._next[cursors]
             removed = ~self._in_use[successors]
@@ -114,6 +126,8 @@ class KeyTable:
             self._next[buckets] = unlinked
             overwritten = self._next[buckets] != unlinked
             unlinked, buckets = unlinked[overwritten], buckets[overwritten]
+        if self.on_added:
+            self.on_added(keys)
         return rows
 
     def _buckets(self, keys: Keys) -> Index:

@@ -126,7 +126,7 @@ class Tree:
         # These arrays are indexed by node, which is a key's row in the key table. In the worst
         # case every slot holds a partial block whose parent needs a node too.
         node_count = 2 * sum(capacities) + 1
-        self._key_table = KeyTable(node_count - 1)
+        self.key_table = KeyTable(node_count - 1)
         shape = node_count, rules.layer_group_count, len(capacities)
         self._grid: SlotGrid = np.zeros(shape, np.int32)
         self._partial_tokens = np.zeros(node_count, np.uint16)  # A full block has 0.
@@ -137,7 +137,7 @@ class Tree:
 
     def __len__(self) -> int:
         """Return the number of nodes."""
-        return len(self._key_table)
+        return len(self.key_table)
 
     @property
     def arrays_to_prefault(self) -> list[NDArray[Any]]:
@@ -146,7 +146,7 @@ class Tree:
         They are written at random places, so one long prompt would otherwise fault in nearly all
         their pages at once, and pause the leader.
         """
-        return [*self._key_table.arrays_to_prefault, *self.slots.policy.arrays_to_prefault]
+        return [*self.key_table.arrays_to_prefault, *self.slots.policy.arrays_to_prefault]
 
     # Queries. These methods change nothing.
 
@@ -158,7 +158,7 @@ class Tree:
         new hit has no hints.
         """
         # With the root in front, element i is the parent of position i.
-        parents = self._key_table.find(np.concatenate([root, keys]))
+        parents = self.key_table.find(np.concatenate([root, keys]))
         grid = self._filled_full_blocks(parents[1:])
         present = in_any_tier(grid)
         blocks, partial_tokens = self.rules.longest_hit(present), 0
@@ -166,7 +166,7 @@ class Tree:
         for partial in sorted(partial_blocks, key=lambda p: (p.position, p.tokens), reverse=True):
             if partial.position < blocks:
                 break
-            node = self._key_table.find(partial.key)
+            node = self.key_table.find(partial.key)
             last_row = self._filled_slots(node)
             if (
                 self._partial_tokens[node[0]] == partial.tokens
@@ -186,11 +186,11 @@ class Tree:
 
     def find_full_blocks(self, keys: Keys) -> SlotGrid:
         """Return the filled slots of these full blocks, whether or not they add up to a hit."""
-        return self._filled_full_blocks(self._key_table.find(keys))
+        return self._filled_full_blocks(self.key_table.find(keys))
 
     def find_nodes(self, keys: Keys) -> Index:
         """Return each key's node, or 0 if it has none."""
-        return self._key_table.find(keys)
+        return self.key_table.find(keys)
 
     def nodes_of(self, slots: Index) -> Index:
         """Return each slot's node, or 0 if the slot is empty."""
@@ -246,8 +246,7 @@ class Tree:
             end_row = self._first_position_from(span.end_token or _NO_END) - first_position
             covered = slots[rows.searchsorted(start_row) : rows.searchsorted(end_row)]
             priority = span.priority if span.HasField("priority") else limits.DEFAULT_RETENTION
-            self.slots.retention[covered] = priority
-            self.slots.duration_s[covered] = span.duration_s
+            self.slots.set_retention(covered, priority, span.duration_s)
         self.slots.touch(slots, now)
         return slots
 
@@ -265,21 +264,24 @@ class Tree:
         now: float,
         retention: Sequence[Retention] = (),
         partial_block: PartialBlock | None = None,
+        prompts: Index | None = None,
     ) -> Allocation:
         """Allocate slots in the first tier for the blocks of a store, evicting others if needed.
 
         `wanted` says which blocks the engine offers, by key and layer group. Blocks that are cached
         or being written are skipped. If there is no room for all the rest, the earliest blocks get
         the slots. If `partial_block` is given, the last key is that of a partial block.
+
+        For merged stores, `prompts` says whose each key is. No key may be wanted twice.
         """
-        nodes = self._key_table.find(keys)
+        nodes = self.key_table.find(keys)
         full_nodes = nodes[: len(keys) - bool(partial_block)]
         if np.count_nonzero(self._partial_tokens.take(full_nodes)):
             # Damaged block metadata has restored a full block as a partial one. Unless it is
             # dropped, it would never be hit and never be stored again.
             mislabelled = full_nodes[self._partial_tokens[full_nodes] != 0]
             self.drop(slots_in(self._grid[mislabelled]))
-            nodes = self._key_table.find(keys)
+            nodes = self.key_table.find(keys)
 
         grid = self.slots_of(nodes) * wanted[:, :, None]
         missing = np.flatnonzero(wanted & ~in_any_tier(grid))
@@ -290,12 +292,12 @@ class Tree:
         slots = self.slots.acquire(0, count, self._unlink)
 
         key_indices, layer_groups = np.divmod(missing[: len(slots)], self.rules.layer_group_count)
-        nodes = self._key_table.find_or_add(keys[key_indices])
+        nodes = self.key_table.find_or_add(keys[key_indices])
         self._link(slots, nodes, layer_groups)
         grid[key_indices, layer_groups, 0] = slots
         if partial_block and len(key_indices) and key_indices[-1] == len(keys) - 1:
             self._link_to_parents(nodes[-1:], partial_block.key, np.array([partial_block.tokens]))
-        self.touch(grid, self.slots.policy.levels(keys), first_position, retention, now)
+        self.touch(grid, self.slots.policy.levels(keys, prompts), first_position, retention, now)
         self.slots.unpin(already_cached)
 
         skipped = int(np.count_nonzero(wanted)) - len(missing)
@@ -321,7 +323,7 @@ class Tree:
 
         If two slots of one tier have the same block, only one of them is added.
         """
-        nodes = self._key_table.find_or_add(metadata["key"])
+        nodes = self.key_table.find_or_add(metadata["key"])
         # Each slot is written to its cell of the grid if that is vacant. When two slots claim one
         # cell, only one write lasts, and reading the cells back shows which.
         cells = nodes, metadata["group"], self.slots.tier_of(slots)
@@ -332,8 +334,7 @@ class Tree:
 
         self._link(slots, nodes, metadata["group"])
         self.filled[slots] = True
-        self.slots.retention[slots] = metadata["retention"]
-        self.slots.duration_s[slots] = metadata["duration_s"]
+        self.slots.set_retention(slots, metadata["retention"], metadata["duration_s"])
         self.slots.level[slots] = self.slots.policy.default_level
         self.slots.touch(slots, now)
         is_partial = metadata["tail_tokens"] != 0
@@ -356,7 +357,7 @@ class Tree:
 
     def drop_partial_block(self, key: Keys) -> None:
         """Drop the block with this key from every tier, if it is cached as a partial block."""
-        node = self._key_table.find(key)[0]
+        node = self.key_table.find(key)[0]
         if self._partial_tokens[node]:
             self.drop(slots_in(self._grid[node]))
 
@@ -420,14 +421,14 @@ class Tree:
                 self._unlink_from_parent(node, parent)
             # A parent may have had a node only for the sake of these partial blocks.
             empty_nodes = self._without_slots(np.concatenate([empty_nodes, parents]))
-        self._key_table.remove(empty_nodes[~self._has_partial_children[empty_nodes]])
+        self.key_table.remove(empty_nodes[~self._has_partial_children[empty_nodes]])
 
     def _link_to_parents(self, nodes: Index, parent_keys: Keys, lengths: Index) -> None:
         """Record that these nodes are partial blocks, with these parents and lengths in tokens."""
         # A node may be linked already, or be named once for each of its slots. It must count once.
         new = np.flatnonzero(self._partial_tokens[nodes] == 0)
         new = new[np.unique(nodes[new], return_index=True)[1]]
-        parents = self._key_table.find_or_add(parent_keys[new])
+        parents = self.key_table.find_or_add(parent_keys[new])
         self._partial_tokens[nodes[new]] = lengths[new]
         self._partial_parent[nodes[new]] = parents
         self._has_partial_children[parents] = True
