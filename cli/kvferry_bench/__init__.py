@@ -7,7 +7,7 @@
 - `workloads` generates random traffic and verifies every byte that it reads back.
 - `measurement` has the timers, block shapes and result type that the others share.
 
-Four single modules serve several of these: `vllm_engine` runs vLLM in a child process, `footprint`
-reads a process's memory and descriptors, `scratch` makes temporary folders, and `errors` has the
-error for a failed check. Nothing here imports kvferry_cli.
+Single modules serve several of these: `vllm_engine` runs vLLM in a child process,
+`stand_in_workers` runs workers that only answer, `footprint` reads a process's memory and
+descriptors, `scratch` makes temporary folders, and `errors` has the error for a failed check.
 """

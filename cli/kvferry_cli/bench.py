@@ -13,7 +13,7 @@ from kvferry_bench.suites.runner import run_suites
 from kvferry_cli import bench_view
 from kvferry_cli.output import OutputSettings, print_json
 
-SuiteName = Literal["copying", "control", "disk", "peers", "recovery", "cache", "growth"]
+SuiteName = Literal["copying", "control", "disk", "peers", "recovery", "cache", "growth", "fleet"]
 
 
 class BenchSettings(OutputSettings):

@@ -13,6 +13,7 @@ def test_the_benchmark_gives_each_figure_with_its_baseline():
     figures = json.loads(kvferry("bench", "--quick", "--json").stdout)["figures"]
     by_name = {figure["name"]: figure for figure in figures}
     assert all(figure["value"] > 0 for figure in figures)
+    assert "a lookup at half that load, 99th percentile" in by_name
     for name in (
         "device to host, shape A",
         "host to attached, shape B",
@@ -20,6 +21,8 @@ def test_the_benchmark_gives_each_figure_with_its_baseline():
         "a new leader ready, 10,000 blocks",
         "the same lookup",
         "gRPC alone, on that path",
+        "leader CPU for a one-block store",
+        "a lookup that misses, 4 groups",
     ):
         assert by_name[name]["ratio"] == by_name[name]["value"] / by_name[name]["baseline"]
 

@@ -5,6 +5,7 @@ returns one sample. NIXL, torch and LMCache are optional, so they are imported o
 baseline that needs a second process runs its own module as that process.
 
 - `memcpy`, `gpu_memcpy` and `torch_copy` copy between buffers in one process.
+- `checksummed_file` hashes blocks, and writes or reads them in a file.
 - `tcp_stream` sends bytes between two processes.
 - `nixl` copies in memory, to a file and over TCP.
 - `grpc_unary` and `grpc_relay` make gRPC calls that do no work.

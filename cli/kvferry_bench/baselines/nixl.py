@@ -136,16 +136,20 @@ class NixlPosix(_NixlBaseline):
     def __init__(self, path: Path, shape: Shape, pool_blocks: int, transfer_blocks: int) -> None:
         super().__init__("POSIX", shape, pool_blocks, transfer_blocks)
         size = len(self.memory)
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
-        os.posix_fallocate(self._file, 0, size)
+        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+        os.posix_fallocate(self.descriptor, 0, size)
         # The first write to each part of a file is slow for any program, so it is not timed.
         for start in range(0, size, _INITIAL_WRITE_BYTES):
-            os.pwrite(self._file, self.memory[start : start + _INITIAL_WRITE_BYTES].data, start)
-        self.registrations.append(self.agent.register_memory([(0, size, self._file, "")], "FILE"))
+            os.pwrite(
+                self.descriptor, self.memory[start : start + _INITIAL_WRITE_BYTES].data, start
+            )
+        self.registrations.append(
+            self.agent.register_memory([(0, size, self.descriptor, "")], "FILE")
+        )
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
-        os.close(self._file)
+        os.close(self.descriptor)
 
     def bandwidth(self, operation: str, segmented: bool) -> float:
         """Run one "READ" or "WRITE" of the file and return its bandwidth in GB/s.
@@ -154,7 +158,7 @@ class NixlPosix(_NixlBaseline):
         """
         pieces = self._shape.segments if segmented else 1
         in_memory = self._segmented_blocks(self.address, pieces)
-        in_file = self._contiguous_blocks(0, pieces, self._file, "FILE")
+        in_file = self._contiguous_blocks(0, pieces, self.descriptor, "FILE")
         return self._time_transfer(operation, in_memory, in_file, self.agent.name)
 
 

@@ -7,6 +7,7 @@ yields figures. It measures from the Python client, alternating with a baseline 
 - `copying`, `gpu`, `disk` and `peers` measure bandwidth, with the help of `timed_transfers`.
 - `control` measures the overhead of a transfer, and `growth` how that changes with scale.
 - `cache` measures lookups and stores, and `recovery` a restart of the leader.
+- `fleet` measures how many engines one leader can serve.
 - `vllm` measures a real engine with the connector.
 - `config` has the options that every suite receives.
 

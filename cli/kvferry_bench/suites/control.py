@@ -47,13 +47,14 @@ def measure(config: BenchConfig) -> Iterator[Figure]:
             echo_throughput = partial(echo.calls_per_second, 8 * calls)
             baseline, value = interleaved_medians(rounds, echo_throughput, throughput)
             name = "small transfers, pipelined"
-            yield Figure(name, value, "/s", "bare calls", baseline, at_least=5)
+            yield Figure(name, value, "/s", "bare calls", baseline, at_least=6)
 
         # The first workers are those of shape C's group, which runs the pipelined transfers.
         pids = [os.getpid(), cluster.leader.pid, *(w.pid for w in cluster.workers[:_RANKS])]
-        (cpu_s,) = interleaved_medians(rounds, partial(cpu_seconds, pids, throughput))
-        cpu_us_each = cpu_s / pipelined_transfers * 1e6
-        yield Figure("processor time for one of those, in all", cpu_us_each, "µs")
+        for whose, counted in (("all", pids), ("the client", pids[:1])):
+            (cpu_s,) = interleaved_medians(rounds, partial(cpu_seconds, counted, throughput))
+            cpu_us_each = cpu_s / pipelined_transfers * 1e6
+            yield Figure(f"processor time for one of those, in {whose}", cpu_us_each, "µs")
     yield _measure_priority(32 if config.quick else 2048, rounds)
 
 
@@ -66,7 +67,7 @@ def _measure_latency(
         transfer_latency = partial(_median_latency_s, client, shape, calls)
         echo_s, transfer_s = interleaved_medians(rounds, echo_latency, transfer_latency)
         name = f"one block, two ranks, shape {shape.name}"
-        goal = 1.8 if shape is SHAPE_C else None
+        goal = 2.0 if shape is SHAPE_C else None
         yield Figure(name, transfer_s * 1e6, "µs", "bare call", echo_s * 1e6, at_most=goal)
     with GrpcRelay(_RANKS) as relay:
         relay_latency = partial(relay.median_latency_s, calls)

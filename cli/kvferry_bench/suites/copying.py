@@ -17,8 +17,9 @@ from kvferry_engine.local_cluster import LocalCluster
 _GOALS: dict[str, dict[Shape, float]] = {
     "memcpy": {SHAPE_A: 0.95, SHAPE_B: 0.70, SHAPE_C: 0.25},
     "NIXL": {SHAPE_A: 3, SHAPE_B: 8},
-    "torch": {},
+    "torch": {SHAPE_C: 1},
 }
+_ATTACHED_GOALS = {SHAPE_A: 0.90, SHAPE_B: 0.70}  # These are ratios to memcpy.
 _DEVICE_ROUTES = [("device", "host"), ("host", "device")]
 _ALL_ROUTES = [*_DEVICE_ROUTES, ("attached", "host"), ("host", "attached")]
 
@@ -39,10 +40,13 @@ def _measure_shape(
     client: Client, shape: Shape, pool_blocks: int, memcpy: Memcpy, rounds: int
 ) -> Iterator[Figure]:
     with TimedTransfers(client, shape, pool_blocks, ["device", "host"]) as transfers:
-        measurements = (partial(transfers.bandwidth, *route) for route in _ALL_ROUTES)
-        baseline, *values = interleaved_medians(rounds, memcpy.bandwidth, *measurements)
+        measurements = [partial(transfers.bandwidth, *route) for route in _ALL_ROUTES]
+        measurements.append(partial(transfers.bandwidth_in_worker, "attached", "host"))
+        baseline, *values, in_worker = interleaved_medians(rounds, memcpy.bandwidth, *measurements)
         for route, value in zip(_ALL_ROUTES, values, strict=True):
             yield _figure(route, shape, value, "memcpy", baseline)
+        name = f"attached to host, shape {shape.name}: in the worker alone"
+        yield Figure(name, in_worker, "GB/s", "memcpy", baseline)
 
         libraries = _installed_libraries(shape, pool_blocks, transfers.transfer_blocks)
         for library, library_bandwidth in libraries:
@@ -71,5 +75,5 @@ def _figure(
     route: tuple[str, str], shape: Shape, value: float, baseline_name: str, baseline: float
 ) -> Figure:
     name = f"{' to '.join(route)}, shape {shape.name}"
-    goal = None if "attached" in route else _GOALS[baseline_name].get(shape)
+    goal = (_ATTACHED_GOALS if "attached" in route else _GOALS[baseline_name]).get(shape)
     return Figure(name, value, "GB/s", baseline_name, baseline, at_least=goal)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kvferry import Client
 from kvferry_bench.baselines import nixl
+from kvferry_bench.baselines.checksummed_file import ChecksummedFile
 from kvferry_bench.measurement.figure import Figure
 from kvferry_bench.measurement.shapes import SHAPE_A, SHAPE_B, Shape
 from kvferry_bench.measurement.timing import interleaved_medians
@@ -17,7 +18,7 @@ from kvferry_engine.local_cluster import LocalCluster
 
 _ROUTES = [("host", "disk"), ("disk", "host"), ("device", "disk"), ("disk", "device")]
 # The lowest acceptable ratios to NIXL, for the host pool and for the segmented device pool.
-_WHOLE_BLOCK_GOAL = 0.90
+_WHOLE_BLOCK_GOAL = 0.95
 _SEGMENTED_GOALS = {SHAPE_B: 3}
 
 
@@ -49,12 +50,17 @@ def _measure_shape(
         if direct_io and nixl.is_installed():
             posix = nixl.NixlPosix(folder / "nixl", shape, pool_blocks, transfers.transfer_blocks)
             stack.enter_context(posix)
+            floor = ChecksummedFile(
+                posix.descriptor, posix.memory, shape.block_bytes, transfers.transfer_blocks
+            )
         for source, target in _ROUTES:
             segmented = "device" in (source, target)
             measurements: list[Callable[[], float]] = [partial(transfers.bandwidth, source, target)]
             if posix:
                 operation = "WRITE" if target == "disk" else "READ"
                 measurements.append(partial(posix.bandwidth, operation, segmented))
+                if not segmented:
+                    measurements.append(partial(floor.bandwidth, target == "disk"))
             value, *baselines = interleaved_medians(rounds, *measurements)
             name = f"{source} to {target}{'' if direct_io else ' (buffered)'}, shape {shape.name}"
             if baselines:
@@ -62,4 +68,7 @@ def _measure_shape(
                 yield Figure(name, value, "GB/s", "NIXL", baselines[0], at_least=goal)
             else:
                 yield Figure(name, value, "GB/s")
+            for floor_value in baselines[1:]:
+                floor_name = f"{name}: checksums and I/O alone"
+                yield Figure(floor_name, floor_value, "GB/s", "NIXL", baselines[0])
         transfers.verify("disk", "host", "disk", "device", "disk")

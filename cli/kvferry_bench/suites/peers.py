@@ -15,7 +15,7 @@ from kvferry_bench.suites.timed_transfers import TimedTransfers
 from kvferry_engine.local_cluster import LocalCluster
 
 # The lowest acceptable ratio to each baseline, by shape.
-_STREAM_GOALS = {SHAPE_A: 0.85, SHAPE_B: 0.65}
+_STREAM_GOALS = {SHAPE_A: 0.85, SHAPE_B: 0.75}
 _NIXL_GOALS = {SHAPE_A: 1.25, SHAPE_B: 4}
 _ROUTE = "device", "far/device"
 

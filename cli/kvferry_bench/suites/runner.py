@@ -9,7 +9,18 @@ from kvferry_bench.measurement.machine import (
     read_cpu_ticks,
     stolen_fraction_since,
 )
-from kvferry_bench.suites import cache, control, copying, disk, gpu, growth, peers, recovery, vllm
+from kvferry_bench.suites import (
+    cache,
+    control,
+    copying,
+    disk,
+    fleet,
+    gpu,
+    growth,
+    peers,
+    recovery,
+    vllm,
+)
 from kvferry_bench.suites.config import BenchConfig
 
 Suite = Callable[[BenchConfig], Iterator[Figure]]
@@ -23,6 +34,7 @@ _DEFAULT_SUITES: dict[str, Suite] = {
     "recovery": recovery.measure,
     "cache": cache.measure,
     "growth": growth.measure,
+    "fleet": fleet.measure,
 }
 
 

@@ -51,6 +51,12 @@ class TimedTransfers:
         elapsed_s = wall_seconds(lambda: self._client.transfer(source, target).result())
         return self.transfer_blocks * self._shape.block_bytes / elapsed_s / 1e9
 
+    def bandwidth_in_worker(self, source_pool: str, target_pool: str) -> float:
+        """Like `bandwidth`, but by the worker's clock, which leaves out the round trip to it."""
+        source, target = self._random_blocks(source_pool), self._random_blocks(target_pool)
+        (rank,) = self._client.transfer(source, target).result().ranks
+        return rank.bytes / rank.seconds / 1e9
+
     def verify(self, *pools: str) -> None:
         """Send blocks through `pools` in order and compare them, to show that the copies work."""
         path = [self._random_blocks(pool) for pool in ("attached", *pools, "attached")]
