@@ -5,10 +5,12 @@ import mmap
 import os
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from kvferry.memory.shared import memory_file
+from kvferry_worker.memory import mappings
 from kvferry_worker.memory.host import HUGE_PAGE_BYTES
 from kvferry_worker.memory.mappings import FileMapping
 
@@ -37,6 +39,18 @@ def test_the_memory_keeps_its_bytes_and_stays_shared_to_its_end(mapped_twice):
     assert worker[HUGE_PAGE_BYTES - 2 : HUGE_PAGE_BYTES + 2] == b"kept"
     worker[0], engine[SIZE - 1] = 7, 9
     assert (engine[0], worker[SIZE - 1]) == (7, 9)
+
+
+def test_the_kernel_places_a_file_that_has_huge_pages_already(monkeypatch):
+    descriptor = memory_file("as-on-hugetlbfs", SIZE)
+    monkeypatch.setattr(os, "fstat", lambda _: SimpleNamespace(st_blksize=1 << 30))
+    monkeypatch.setattr(mappings._libc, "mmap", lambda *_: pytest.fail("an address was forced"))
+    with contextlib.closing(FileMapping(descriptor, SIZE)) as worker:
+        monkeypatch.undo()
+        worker.fault_in(0)
+        worker[SIZE - 1] = 7
+    assert os.pread(descriptor, 1, SIZE - 1) == b"\7"
+    os.close(descriptor)
 
 
 @pytest.mark.skipif(

@@ -34,16 +34,16 @@ _libc.mmap.restype = ctypes.c_void_p
 
 
 class FileMapping(mmap.mmap):
-    """A shared, writable mapping of the start of a file. Unused memory pads it to a huge page."""
-
-    _address: int
+    """A shared, writable mapping of the start of a file. Unused memory may follow the file."""
 
     def __new__(cls, descriptor: int, length: int) -> Self:
+        if os.fstat(descriptor).st_blksize >= HUGE_PAGE_BYTES:
+            # The file has huge pages already, as on hugetlbfs, and the kernel must place them.
+            return super().__new__(cls, descriptor, length)
         # Huge pages need an aligned address. From 6.7 on, Linux gives one to anonymous memory of
         # this size, so the file is mapped over such memory.
         padded = -(-length // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
         self = super().__new__(cls, -1, padded, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        self._address = np.frombuffer(self, np.uint8).__array_interface__["data"][0]
         protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
         if _libc.mmap(self._address, length, protection, flags, descriptor, 0) != self._address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -77,11 +77,17 @@ class FileMapping(mmap.mmap):
         if self.closed:
             return
         for start in self.slice_starts():
-            self._advise(start, _SLICE_BYTES, mmap.MADV_DONTNEED)  # Unmapping does any rest.
+            # If this fails, unmapping does the work.
+            self._advise(start, _SLICE_BYTES, mmap.MADV_DONTNEED)
         try:
             super().close()
         except BufferError:
             log.exception("an engine's memory stays mapped until the last view of it is dropped")
+
+    @property
+    def _address(self) -> int:
+        address: int = np.frombuffer(self, np.uint8).__array_interface__["data"][0]
+        return address
 
     def _advise(self, start: int, length: int, advice: int) -> int:
         """Call madvise for a range, or the part of it that exists. Return its errno, or zero."""

@@ -13,7 +13,7 @@ from kvferry_worker.memory.pools import MemoryPool, PoolBlocks
 from kvferry_worker.memory.storage import StoragePool
 
 _CHUNK_BYTES = 2 << 20
-# A long pull pays once for the work around its chunks, which costs as much as moving one of them.
+# Each pull has a fixed cost in Python at both ends, which its chunks share.
 MAX_CHUNKS_PER_PULL = 8
 # Smaller segments cost more to list and to hash one by one than to copy.
 _MIN_IN_PLACE_SEGMENT_BYTES = 256 << 10
