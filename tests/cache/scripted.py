@@ -78,15 +78,29 @@ class ScriptedCache:
         self.script.finish_deferred_work()
         self.finish(route="")
 
-    def store(self, keys, first=0, **fields):
-        """Store the blocks from position `first` on, as the Python client would."""
+    def store_request(self, keys, first=0, window=None, **fields):
+        """Return a store of the blocks from position `first` on, as the Python client makes it.
+
+        With `window`, the last layer group has only that many of the last blocks.
+        """
         start = max(first - 1, 0)
         table = pb.BlockTable(positions=range(first, len(keys)), ids=[0] * (len(keys) - first))
         tables = [table] * len(self.spec.layer_groups)
+        if window:
+            tables[-1] = pb.BlockTable(positions=table.positions[-window:], ids=[0] * window)
         joined = b"".join(keys[start:])
-        operation = self.call(
-            store=pb.Store(first_block=start, keys=joined, pool="device", tables=tables, **fields)
-        )
+        return pb.Store(first_block=start, keys=joined, pool="device", tables=tables, **fields)
+
+    def store_together(self, prompts):
+        """Submit a store of each prompt in one run, and return whether the run was merged."""
+        stores = map(self.store_request, prompts)
+        requests = [pb.CacheRequest(group=self.name, spec=self.spec, store=s) for s in stores]
+        if operations := self.script.core.submit_merged(requests, self.script.now):
+            self.finish(route="device_to_host")
+        return bool(operations)
+
+    def store(self, keys, first=0, **fields):
+        operation = self.call(store=self.store_request(keys, first, **fields))
         self.script.finish(operation)
         self.finish(route="")  # The store may have opened the cache.
         return operation.result

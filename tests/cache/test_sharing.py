@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from kvferry import FormatMismatch, SlidingWindow, WorkerLost
+from kvferry import FormatMismatch, FullAttention, SlidingWindow, WorkerLost
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.validation import limits
 from kvferry_bench.footprint import footprint_of
@@ -140,7 +140,26 @@ def test_a_lookup_asks_only_the_groups_that_have_its_keys(searched):
         cache.store(keys_of(cache.name, 4))
     holder.store(OLD)
     assert (asker.lookup(NEW), searched) == (0, [])
-    assert (asker.lookup(OLD + NEW), len(searched)) == (4, 2)  # The holder's index, and its own.
+    assert (asker.lookup(OLD + NEW), len(searched)) == (4, 3)  # The holder once, and itself twice.
+
+
+@pytest.mark.parametrize(("turns", "blocks_hit"), [(20, 40), (70, 128)])
+def test_a_chat_whose_turns_went_to_many_groups_hits_from_its_start(turns, blocks_hit):
+    asker, *replicas = groups(Script(), [f"g{number}" for number in range(turns + 1)])
+    prompt = keys_of("chat", 2 * turns)
+    for turn, cache in enumerate(reversed(replicas)):
+        cache.store(prompt[: 2 * turn + 2], first=2 * turn)
+    assert asker.lookup(prompt) == blocks_hit
+
+
+def test_groups_that_have_the_same_blocks_are_not_all_asked(searched):
+    layers, names = [FullAttention(), SlidingWindow(32)], [f"g{number}" for number in range(80)]
+    asker, *have_the_end, has_the_start = groups(Script(), names, layers=layers)
+    prompt = keys_of("long", 16)
+    has_the_start.store(prompt[:8], window=2)
+    for cache in have_the_end:
+        cache.store(prompt, first=8, window=2)
+    assert (asker.lookup(prompt), len(searched)) == (16, 4)
 
 
 def test_the_directory_forgets_keys_that_are_evicted_or_reset():

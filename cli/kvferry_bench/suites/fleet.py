@@ -142,8 +142,10 @@ def _measure_fleet(seconds: float, groups: int) -> Iterator[Figure]:
     tokens, size = full.prompt_tokens + full.generated_tokens, f"{groups} groups of {_RANKS} ranks"
     yield Figure(f"tokens served, {size}", tokens / full.seconds, "/s")
     yield Figure("generated tokens among those", full.generated_tokens / full.seconds, "/s")
-    yield Figure("tokens for each second of the leader's CPU", tokens / cpu_s, "/s")
-    yield Figure("generated tokens for each second of it", full.generated_tokens / cpu_s, "/s")
+    yield Figure("tokens for each second of leader CPU", tokens / cpu_s, "/s")
+    yield Figure(
+        "generated tokens for each second of leader CPU", full.generated_tokens / cpu_s, "/s"
+    )
     p99_s = statistics.quantiles(lookups_s, n=100, method="inclusive")[-1]
     yield Figure("a lookup at half that load, median", statistics.median(lookups_s) * 1e3, "ms")
     yield Figure("a lookup at half that load, 99th percentile", p99_s * 1e3, "ms")

@@ -167,7 +167,7 @@ class Cache:
         # The operations that have the copy end together, so one of them is enough to hear from.
         next((each for each in operations if each.copies), operations[0]).context = store
         # The blocks are queued now, in the prompt's order, since stores may finish in any order.
-        self._enqueue_offloads(request.keys, allocation.grid, request.calls)
+        self._enqueue_offloads(request.keys, allocation.grid, request.call_of_key)
         return operations
 
     # Changes in the group, and time
@@ -269,9 +269,11 @@ class Cache:
             self._counters["stored_blocks"] += new_blocks
             self._start_offloads(now)
 
-    def _enqueue_offloads(self, keys: Keys, grid: SlotGrid, prompts: Index | None = None) -> None:
+    def _enqueue_offloads(
+        self, keys: Keys, grid: SlotGrid, call_of_key: Index | None = None
+    ) -> None:
         for offloader in self._offloaders:
-            offloader.enqueue_prompt(keys, grid, prompts)
+            offloader.enqueue_prompt(keys, grid, call_of_key)
 
     def _start_offloads(self, now: float) -> None:
         for offloader in self._offloaders:

@@ -81,5 +81,8 @@ class KeyDirectory:
 
 
 def _hashes(keys: Keys) -> Hashes:
-    """Return 60-bit hashes, which Python keeps in smaller objects, with their best bits lowest."""
+    """Return hashes of 60 bits, which Python keeps in smaller objects than those of 64.
+
+    The best-mixed bits are moved to the low end, which picks the shard.
+    """
     return np.asarray(hash_keys(keys).byteswap() >> 4, np.uint64)

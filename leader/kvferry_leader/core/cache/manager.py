@@ -128,6 +128,8 @@ class CacheManager:
         source = PoolBlocks(pool, merged.engine_ids[merged.engine_ids >= 0])
         if not self._transfers.scheduler.can_start_now(source):
             raise CannotMerge("a store must wait for a copy into its source")
+        if not cache.tree.slots.can_acquire(0, merged.block_count):
+            raise CannotMerge("the stores would compete for slots")
         return cache.store(merged, options, now, len(requests))
 
     def restore(self, group: Group, now: float) -> None:

@@ -46,17 +46,17 @@ class Offloader(TierCopier):
         self._parent_keys = np.zeros((source.first_slot + source.capacity, 2), np.uint64)
         self._cached_in_other_groups = cached_in_other_groups
 
-    def enqueue_prompt(self, keys: Keys, grid: SlotGrid, prompts: Index | None = None) -> None:
+    def enqueue_prompt(self, keys: Keys, grid: SlotGrid, call_of_key: Index | None = None) -> None:
         """Queue a run of a prompt's blocks in order. Row i of `grid` has the slots of key i.
 
-        If the keys are runs of several prompts, `prompts` says whose each key is.
+        For merged stores, `call_of_key` has the index of each key's call.
         """
         in_source = grid[:, :, self._source.number]
         rows, layer_groups = in_source.nonzero()
         slots = in_source[rows, layer_groups].astype(np.intp)
         has_parent = rows > 0
-        if prompts is not None:
-            has_parent &= prompts[rows] == prompts[rows - 1]
+        if call_of_key is not None:
+            has_parent &= call_of_key[rows] == call_of_key[rows - 1]
         self._parent_keys[slots[has_parent]] = keys[rows[has_parent] - 1]
         self.enqueue(slots)
 

@@ -23,7 +23,7 @@ from kvferry_leader.core.cluster.group import Group
 
 _KEYS_IN_FIRST_PAGE = 256
 _KEYS_IN_FIRST_DIRECTORY_PAGE = 8  # Most searches end at their first key.
-_MAX_CACHES_ASKED = 8
+_MAX_CACHES_ASKED = 64
 
 
 @dataclass(eq=False)
@@ -104,14 +104,21 @@ class SharedCaches:
                 holders += page[: page.index(0)]
                 break
             holders += page
-        return self._ask_holders(receiver, keys[: len(holders)], holders)
+        if not holders:
+            return []
+        keys, parts = keys[: len(holders)], []
+        present = in_any_tier(receiver.tree.find_full_blocks(keys))
+        for part in self._ask_holders(receiver, keys, holders, present):
+            parts.append(part)
+            if receiver.tree.rules.longest_hit(present) == len(keys):
+                break
+        return parts
 
     def cached_elsewhere(self, receiver: CacheSource, keys: Keys) -> Presence:
         """Tell which of these blocks some other group could serve to `receiver`."""
         present = np.zeros((len(keys), receiver.tree.rules.layer_group_count), bool)
         if receiver.bit:
-            for part in self._ask_holders(receiver, keys, self.directory.holders(keys)):
-                present |= in_any_tier(part.grid)
+            list(self._ask_holders(receiver, keys, self.directory.holders(keys), present))
         return present
 
     def may_have_hit(self, sources: Iterable[CacheSource], keys: Keys) -> list[CacheSource]:
@@ -123,30 +130,49 @@ class SharedCaches:
             if source.bit & holders or not (source.bit and source.tree.rules.has_full_attention)
         ]
 
-    def _ask_holders(self, receiver: CacheSource, keys: Keys, holders: list[int]) -> list[HitPart]:
-        """Ask a few caches for these keys, beginning with one that has the last key.
+    def _ask_holders(
+        self, receiver: CacheSource, keys: Keys, holders: list[int], present: Presence
+    ) -> Iterator[HitPart]:
+        """Ask the holders of the keys that are not wholly `present`, and add their blocks to it.
 
-        A cache is asked only if it holds a key whose blocks the earlier ones have not all given.
+        The keys are covered from the first one on, so a search that is cut short has a prefix. The
+        holders that are left over are then asked in the same way, for what is still missing.
         """
-        parts: list[HitPart] = []
-        tried, present = receiver.bit, None
-        max_asked = limits.BLOCKS_SEARCHED_PER_CALL // (len(keys) + 1)
-        asks_left = min(max_asked // receiver.tree.rules.layer_group_count, _MAX_CACHES_ASKED)
-        for row in reversed(range(len(holders))):
-            while asks_left and (untried := holders[row] & ~tried):
-                if present is not None and present[row].all():
-                    break
-                # Each group starts with the next one after itself, which spreads the pulls.
-                untried = untried & -receiver.bit or untried
-                bit = untried & -untried
-                tried |= bit
-                source = self._sources.get(bit)
-                if source and source.can_serve(receiver):
-                    asks_left -= 1
-                    found = in_any_tier(grid := source.find_for(receiver, keys))
-                    present = found if present is None else present | found
-                    parts += [HitPart(source, grid)] if found.any() else []
-        return parts
+        max_asked = limits.BLOCKS_SEARCHED_PER_CALL // max(present.size, 1)
+        untried, covered = ~receiver.bit, 0
+        for _ in range(min(max_asked, _MAX_CACHES_ASKED)):
+            missing = np.flatnonzero(~present.all(axis=1))
+            rows = np.roll(missing, -missing.searchsorted(covered)).tolist()
+            start = next((row for row in rows if holders[row] & untried), None)
+            if start is None:
+                return
+            candidates, end = _holders_of_longest_run(holders, start, untried)
+            bit = _next_bit_after(receiver.bit, candidates)
+            untried &= ~bit
+            source = self._sources.get(bit)
+            if source and source.can_serve(receiver):
+                covered, grid = end, source.find_for(receiver, keys)
+                present |= in_any_tier(grid)
+                if grid.any():
+                    yield HitPart(source, grid)
+
+
+def _holders_of_longest_run(holders: list[int], start: int, among: int) -> tuple[int, int]:
+    """Return the caches that have the most consecutive keys from `start`, and where those end."""
+    end = start
+    while end < len(holders) and among & holders[end]:
+        among &= holders[end]
+        end += 1
+    return among, end
+
+
+def _next_bit_after(own_bit: int, bits: int) -> int:
+    """Return the lowest of `bits` above `own_bit`, or else the lowest of all.
+
+    Each group thus prefers a different holder, which spreads the pulls of a popular prefix.
+    """
+    choices = bits & ~(own_bit - 1) or bits
+    return choices & -choices
 
 
 def extend_hit(

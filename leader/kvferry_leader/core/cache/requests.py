@@ -52,7 +52,7 @@ class StoreRequest(NamedTuple):
     partial_block: PartialBlock | None = None
     replaces: Keys | None = None
     retention: Sequence[pb.Retention] = ()
-    calls: Index | None = None  # If several stores are merged, this says whose each key is.
+    call_of_key: Index | None = None  # For merged stores, the index of each key's call.
 
 
 def read_lookup(lookup: pb.Lookup, rules: HitRules) -> LookupRequest:
@@ -134,13 +134,13 @@ def read_merged_stores(
     engine_ids[first_rows[block_calls] + offsets, layer_groups] = block_ids
 
     if _has_repeats(keys):
-        # One store may name another's key as the key before its own blocks, but that is all.
+        # A key may repeat only as another store's parent key, for which that store has no block.
         keys_by_call = keys + calls[:, None].astype(np.uint64)
         if _has_repeats(keys_by_call) or _has_repeats(keys[(engine_ids >= 0).any(axis=1)]):
             raise CannotMerge("a key is stored twice")
     pool = group.find_pool(stores[0].pool)
     _check_store_source(pool, block_ids, group, spec)
-    return StoreRequest(keys, positions, pool, engine_ids, len(block_ids), calls=calls)
+    return StoreRequest(keys, positions, pool, engine_ids, len(block_ids), call_of_key=calls)
 
 
 def read_keys(data: bytes, layer_group_count: int) -> Keys:

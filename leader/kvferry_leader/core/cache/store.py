@@ -35,12 +35,12 @@ class Store(CacheTask):
         keys, wanted = request.keys, request.engine_ids >= 0
         first = int(request.positions[0]) if len(keys) else 0
         self.allocation = tree.allocate(
-            keys, first, wanted, now, request.retention, request.partial_block, request.calls
+            keys, first, wanted, now, request.retention, request.partial_block, request.call_of_key
         )
 
     def results(self, call_count: int) -> list[CacheResult]:
         """Return each call's counts of blocks. Calls with equal counts share one message."""
-        allocation, calls = self.allocation, self._request.calls
+        allocation, calls = self.allocation, self._request.call_of_key
         if calls is None:
             skipped, declined = allocation.skipped, allocation.declined
             return [CacheResult(stored=len(allocation.slots), skipped=skipped, declined=declined)]

@@ -10,7 +10,7 @@ since. Nothing else waits. For example, with five claims on one block:
 To find these dependencies, the tracker keeps two things for each block: the number of its last
 write, and a linked list of the reads since. After R3 those are 1 and [3, 2], and after W4 they are
 4 and []. A claim that is released is taken out of both. All of this is in numpy arrays, so a block
-in flight costs 24 bytes at most, and no object that the garbage collector would have to visit.
+in flight costs a few dozen bytes, and no object that the garbage collector would have to visit.
 """
 
 from __future__ import annotations

@@ -5,15 +5,16 @@ makes hundreds of one-block stores at each step. So a run of similar calls is ch
 ordered in one pass, the workers get one command for it, and each sends one report.
 
 Every call still has its own operation, result and error. To keep that true, calls are merged only
-if nothing could happen to one of them alone:
+if they would all succeed or all fail together:
 
 - All are valid. If one would be refused, the run is split until that call stands alone.
 - They copy between the same two pools in memory. A disk can fail one block, and memory cannot.
 - They do not conflict with each other, and their sources are not being written.
+- If they are stores, the cache has room for all their blocks.
 - They have one priority, and their deadlines are within `DEADLINE_TOLERANCE_S` of each other.
 
-Only a cancel is left. It stops the copy if every call is cancelled, and otherwise it comes too
-late: the copy, which is small, is finished as soon as possible.
+The exception is a cancel, which concerns one call. The copy is stopped only if every call is
+cancelled. Otherwise it is finished at the highest priority, and the cancelled call succeeds.
 """
 
 from collections.abc import Sequence

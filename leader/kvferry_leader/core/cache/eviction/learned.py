@@ -134,7 +134,7 @@ class LearnedPolicy(Policy):
             self._fit()
         return self._levels_along_prompt(categories)
 
-    def levels(self, keys: Keys, prompts: Index | None = None) -> Levels:
+    def levels(self, keys: Keys, call_of_key: Index | None = None) -> Levels:
         """Return the blocks' levels according to their last recorded use.
 
         Keys that are not in the history are added with no lookups. That is usual for the blocks
@@ -145,13 +145,13 @@ class LearnedPolicy(Policy):
         new = (records["tag"] != tags).nonzero()[0]
         if len(new):
             lookups = np.zeros(len(new), np.intp)
-            if prompts is None:
+            if call_of_key is None:
                 categories = _categories(lookups, 0, len(new))
             else:
-                categories = _categories_of_new_blocks(prompts[new])
+                categories = _categories_of_new_blocks(call_of_key[new])
             self._record_uses(rows[new], tags[new], lookups, 0, categories)
             records["category"][new] = categories
-        return self._levels_along_prompt(records["category"], prompts)
+        return self._levels_along_prompt(records["category"], call_of_key)
 
     def score(self, level: int, ages: Ages) -> Floats:
         """Return the expected hits for each tick of storage, interpolated between age buckets."""
@@ -159,17 +159,17 @@ class LearnedPolicy(Policy):
         return np.asarray(scores - ages * _AGE_TIE_BREAK)
 
     def _levels_along_prompt(
-        self, categories: NDArray[np.integer], prompts: Index | None = None
+        self, categories: NDArray[np.integer], call_of_key: Index | None = None
     ) -> Levels:
         """Return the levels of consecutive blocks, each raised to the highest level after it.
 
         A block is of little use without the blocks before it, so those must not be evicted sooner.
         """
         levels = self._level_by_category.take(categories[::-1])
-        if prompts is None:
+        if call_of_key is None:
             return np.maximum.accumulate(levels)[::-1]
         # The higher bits rise from each prompt to the one before it, which restarts the maximum.
-        return np.maximum.accumulate(-prompts[::-1] << 8 | levels).astype(np.uint8)[::-1]
+        return np.maximum.accumulate(-call_of_key[::-1] << 8 | levels).astype(np.uint8)[::-1]
 
     def _rows_and_tags(self, keys: Keys) -> tuple[Index, NDArray[np.uint32]]:
         """Return each key's row in the history, and its tag, from the two halves of its hash."""
@@ -229,10 +229,10 @@ def _categories(lookups: Index, turn: int, new_blocks: int) -> Index:
     return categories
 
 
-def _categories_of_new_blocks(prompts: Index) -> Index:
+def _categories_of_new_blocks(call_of_key: Index) -> Index:
     """Return what `_categories` gives for each prompt's new blocks, for many prompts at once."""
-    bit_lengths = np.frexp(np.bincount(prompts)[prompts])[1]
-    ends_prompt = np.append(prompts[1:] != prompts[:-1], True)
+    bit_lengths = np.frexp(np.bincount(call_of_key)[call_of_key])[1]
+    ends_prompt = np.append(call_of_key[1:] != call_of_key[:-1], True)
     return np.asarray(
         np.ravel_multi_index((0, 0, bit_lengths, ends_prompt), _FEATURE_SIZES, "clip")
     )

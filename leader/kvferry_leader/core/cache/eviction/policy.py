@@ -44,11 +44,11 @@ class Policy:
         self.clock += len(keys)
         return self.levels(keys)
 
-    def levels(self, keys: Keys, prompts: Index | None = None) -> Levels:
+    def levels(self, keys: Keys, call_of_key: Index | None = None) -> Levels:
         """Return the levels of consecutive blocks of a prompt, without counting a lookup.
 
         It is called for every other use of blocks, such as a store or a refresh. For merged stores
-        the keys are runs of several prompts, and `prompts` has a rising number for each key's.
+        the keys come from several prompts, and `call_of_key` has the index of each key's call.
         """
         return np.zeros(len(keys), np.uint8)
 

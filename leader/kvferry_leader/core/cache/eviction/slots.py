@@ -107,6 +107,11 @@ class Slots:
         """Return the index of each slot's tier."""
         return self.tier_starts.searchsorted(slots, "right") - 1
 
+    def can_acquire(self, tier: int, count: int) -> bool:
+        """Whether a tier has this many slots that are free or could be evicted."""
+        lacking = count - len(self.free[tier])
+        return lacking <= 0 or len(self._choose_victims(tier, lacking)) == lacking
+
     def acquire(self, tier: int, count: int, on_evict: Callable[[Index], None]) -> Index:
         """Return up to `count` empty slots of a tier, each pinned once and with default retention.
 

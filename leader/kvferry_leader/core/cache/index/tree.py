@@ -227,12 +227,13 @@ class Tree:
         first_position: int,
         retention: Sequence[Retention],
         now: float,
+        call_of_key: Index | None = None,
     ) -> Index:
         """Mark a grid's blocks as just used, apply `retention` to them, and return their slots.
 
         The grid's first row is at `first_position` in its prompt, and `levels` has the eviction
         policy's level for each row. Earlier blocks count as the more recently used, so that a
-        prompt is evicted from its end.
+        prompt is evicted from its end. Of merged stores, the later call counts as the more recent.
         """
         cells = np.flatnonzero(grid != 0)
         if not len(cells):
@@ -247,6 +248,8 @@ class Tree:
             covered = slots[rows.searchsorted(start_row) : rows.searchsorted(end_row)]
             priority = span.priority if span.HasField("priority") else limits.DEFAULT_RETENTION
             self.slots.set_retention(covered, priority, span.duration_s)
+        if call_of_key is not None:
+            slots = slots[np.argsort(-call_of_key[rows], kind="stable")]
         self.slots.touch(slots, now)
         return slots
 
@@ -264,7 +267,7 @@ class Tree:
         now: float,
         retention: Sequence[Retention] = (),
         partial_block: PartialBlock | None = None,
-        prompts: Index | None = None,
+        call_of_key: Index | None = None,
     ) -> Allocation:
         """Allocate slots in the first tier for the blocks of a store, evicting others if needed.
 
@@ -272,7 +275,8 @@ class Tree:
         or being written are skipped. If there is no room for all the rest, the earliest blocks get
         the slots. If `partial_block` is given, the last key is that of a partial block.
 
-        For merged stores, `prompts` says whose each key is. No key may be wanted twice.
+        For merged stores, `call_of_key` has the index of each key's call. No key may be wanted
+        twice.
         """
         nodes = self.key_table.find(keys)
         full_nodes = nodes[: len(keys) - bool(partial_block)]
@@ -297,7 +301,8 @@ class Tree:
         grid[key_indices, layer_groups, 0] = slots
         if partial_block and len(key_indices) and key_indices[-1] == len(keys) - 1:
             self._link_to_parents(nodes[-1:], partial_block.key, np.array([partial_block.tokens]))
-        self.touch(grid, self.slots.policy.levels(keys, prompts), first_position, retention, now)
+        levels = self.slots.policy.levels(keys, call_of_key)
+        self.touch(grid, levels, first_position, retention, now, call_of_key)
         self.slots.unpin(already_cached)
 
         skipped = int(np.count_nonzero(wanted)) - len(missing)
