@@ -34,7 +34,7 @@ def measure(config: BenchConfig) -> Iterator[Figure]:
     """Yield the cost of a decode store and of a miss, and the load that one leader sustains."""
     yield _measure_decode_stores(*((1, 2) if config.quick else (9, 32)))
     yield from _measure_misses(*((1, 4) if config.quick else (9, 256)))
-    yield from _measure_fleet(*((0.5, 2) if config.quick else (10, 32)))
+    yield from _measure_fleet(*((0.5, 2, 1 << 10) if config.quick else (15, 32, 1 << 15)))
 
 
 def _measure_decode_stores(rounds: int, steps: int) -> Figure:
@@ -113,18 +113,19 @@ def _time_miss(cache: Cache) -> float:
     return wall_seconds(lambda: cache.lookup(keys).result())
 
 
-def _measure_fleet(seconds: float, groups: int) -> Iterator[Figure]:
+def _measure_fleet(seconds: float, groups: int, host_blocks: int) -> Iterator[Figure]:
     """Run a fleet as fast as it goes, and then time lookups while it runs at half that rate."""
     with (
         LocalCluster(log_level="error", silence_limit=60) as cluster,
-        StandInWorkers(cluster.address, groups, _RANKS, 1 << 15) as workers,
+        StandInWorkers(cluster.address, groups, _RANKS, host_blocks) as workers,
         Client(cluster.address) as client,
         # The fleet has its own process, so that its threads do not delay the timed lookups.
         ProcessPoolExecutor(1, get_context("spawn")) as fleet,
     ):
         assert cluster.leader is not None
         fleet.submit(_start_fleet, cluster.address, workers.groups).result()
-        fleet.submit(_serve, seconds).result()  # This fills the caches.
+        while not _are_all_caches_full(client):
+            fleet.submit(_serve, seconds / 3).result()
         runs: list[Served] = []
         cpu_s = cpu_seconds(
             [cluster.leader.pid], lambda: runs.append(fleet.submit(_serve, seconds).result())
@@ -149,6 +150,11 @@ def _measure_fleet(seconds: float, groups: int) -> Iterator[Figure]:
     p99_s = statistics.quantiles(lookups_s, n=100, method="inclusive")[-1]
     yield Figure("a lookup at half that load, median", statistics.median(lookups_s) * 1e3, "ms")
     yield Figure("a lookup at half that load, 99th percentile", p99_s * 1e3, "ms")
+
+
+def _are_all_caches_full(client: Client) -> bool:
+    groups = client.state().groups.values()
+    return all(group.cache and group.cache.tiers["host"].evicted_blocks for group in groups)
 
 
 # These three functions run in the fleet's process, which keeps the fleet between them.

@@ -27,6 +27,7 @@ def measure(config: BenchConfig) -> Iterator[Figure]:
         pool_blocks = pool_bytes // shape.block_bytes
         with LocalCluster(log_level="warning") as cluster, Client(cluster.address) as client:
             settings = shape.worker_settings(device=pool_blocks) | {"peer_listen": "127.0.0.1:0"}
+            settings["sharing_domain"] = "benchmark"  # Otherwise the leader warns of wrong KV.
             for group in ("default", "far"):
                 cluster.add_group(1, group=group, log_level="warning", **settings)
             yield from _measure_shape(client, shape, pool_blocks, rounds)
