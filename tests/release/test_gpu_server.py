@@ -36,7 +36,7 @@ def test_make_gpu_runs_from_a_small_folder_of_wheels_with_no_index(tmp_path):
     assert sum(wheel.stat().st_size for wheel in wheels.iterdir()) < 50 << 20
 
     offline = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
-    chosen = "kind_of_memory or proof_without_the_leader or engines_memory_crosses"
+    chosen = "kind_of_memory or fence_its_worker_without or engines_memory_crosses"
     offline |= {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1"}
     offline |= {"PYTEST_ADDOPTS": f"-k '{chosen}'"}
     output = run("make", "gpu", "GPU_DRIVER=stand-in", *places, env=offline)
