@@ -32,20 +32,31 @@ class CachedRequest:
         retention: list[Retention],
         *,
         may_load: bool,
+        may_hit_last_token: bool = True,
     ) -> None:
-        """A request that may not load is never looked up, but its blocks can still be stored."""
+        """A request that may not load is never looked up, but its blocks can still be stored.
+
+        An engine computes a prompt's last token in any case. One that cannot do so after loading
+        that token's KV, as with a recurrent state, must turn `may_hit_last_token` off.
+        """
         # The request's keys. While this is None, the request is neither looked up nor stored.
         self.prompt: Prompt | None = None
         self.retention = retention
         self.store_progress = StoreProgress(block_tokens, back_off=True)
         self._connection = connection
         self._may_load = may_load
+        self._may_hit_last_token = may_hit_last_token
         self._lookup: TransferFuture[Lease] | None = None
         # The cache that `_lookup` was sent to. Its lease can be loaded only into that one's pool.
         self._lookup_cache: Cache | None = None
         self._lookup_started_at = 0.0
         self._lookup_failed_at = -math.inf
         self._failed_loads = 0
+
+    def extend_prompt(self, token_ids: Sequence[int]) -> None:
+        """Give the prompt those of the request's tokens that it does not have yet."""
+        assert self.prompt is not None
+        self.prompt.extend(token_ids[self.prompt.token_count :])
 
     def start_lookup(self, token_ids: Sequence[int]) -> None:
         """Look up the request's tokens so far, in place of any earlier lookup."""
@@ -57,12 +68,14 @@ class CachedRequest:
         may_load = self._may_load and self._failed_loads < _MAX_FAILED_LOADS
         if prompt is None or cache is None or not may_load:
             return
-        prompt.extend(token_ids[len(prompt) :])
-        if not prompt.keys:
+        self.extend_prompt(token_ids)
+        max_tokens = len(token_ids) if self._may_hit_last_token else len(token_ids) - 1
+        keys = prompt.keys[: max_tokens // prompt.block_tokens]
+        if not keys:
             return
         try:
             # A list of keys skips the search for a partial block, which connectors never store.
-            self._lookup = cache.lookup(prompt.keys, retention=self.retention)
+            self._lookup = cache.lookup(keys, retention=self.retention)
         except KvferryError as error:
             self._lookup_failed_at = time.monotonic()
             self._connection.on_error(error)

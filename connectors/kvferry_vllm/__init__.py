@@ -2,19 +2,26 @@
 
 Start at `connector`, which implements vLLM's interface and passes each call to one of two sides:
 
-- `scheduler_side` runs in vLLM's scheduler. It makes every lookup, load and store, and through
-  `disaggregation` every handoff between a prefill engine and a decode engine.
+- `scheduler_side` runs in vLLM's scheduler. It makes every lookup and load, through `stores` every
+  store, and through `disaggregation` every handoff between a prefill engine and a decode engine.
 - `worker_side` runs in each of vLLM's worker processes. It attaches that process's KV cache to a
   kvferry worker, which does the copying. The two sides talk through the classes in `metadata`.
+
+`layers` says what each kind of layer needs from a hit, and `versions` hides how vLLM's versions
+differ.
 
 In this package, a *rank* is one of vLLM's worker processes, and a *worker* is kvferry's daemon.
 Whatever is not specific to vLLM, such as reconnecting and fencing, is in `kvferry_engine`.
 """
 
 from kvferry_engine.logs import use_logger
-from kvferry_vllm.connector import KvferryConnector
+from kvferry_vllm.versions import check_version
 
 # vLLM sets up handlers only for the loggers below its own.
 use_logger("vllm.kvferry")
+check_version()
+
+# In a version that does not fit, this import would fail with a far less helpful error.
+from kvferry_vllm.connector import KvferryConnector  # noqa: E402
 
 __all__ = ["KvferryConnector"]

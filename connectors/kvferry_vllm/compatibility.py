@@ -3,14 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.v1 import kv_cache_interface as specs
-
 from kvferry import Unsupported
-from kvferry_vllm.kv_format import FULL_ATTENTION_SPECS
+from kvferry_vllm.layers import KNOWN_MANAGERS
 from kvferry_vllm.settings import Settings
-
-_SUPPORTED_SPECS = *FULL_ATTENTION_SPECS, specs.SlidingWindowSpec
-_SPECULATION_WITHOUT_DRAFT_MODEL = "ngram", "ngram_gpu", "suffix"
+from kvferry_vllm.speculation import METHODS_WITH_DRAFT_KV, METHODS_WITHOUT_DRAFT_KV
+from kvferry_vllm.versions import KNOWN_SPECS, read_groups
 
 
 def check_supported(vllm_config: Any, kv_cache_config: Any, settings: Settings) -> None:
@@ -25,11 +22,8 @@ def _unsupported_settings(vllm_config: Any, settings: Settings) -> Iterator[str]
     parallel, speculative = vllm_config.parallel_config, vllm_config.speculative_config
     if vllm_config.kv_transfer_config.kv_load_failure_policy != "recompute":
         yield 'a failed load would fail its request, so add "kv_load_failure_policy": "recompute"'
-    if (
-        parallel.world_size != parallel.tensor_parallel_size
-        or parallel.decode_context_parallel_size > 1
-    ):
-        yield "pipeline and context parallelism are not supported, so use tensor parallelism"
+    if parallel.prefill_context_parallel_size > 1 or parallel.decode_context_parallel_size > 1:
+        yield "context parallelism is not supported, so use tensor or pipeline parallelism"
     if parallel.nnodes > 1 and not settings.leader:
         yield (
             "a private leader serves one machine, so run `kvferry leader` and its workers, and set"
@@ -39,29 +33,33 @@ def _unsupported_settings(vllm_config: Any, settings: Settings) -> Iterator[str]
         yield "external_launcher gives each rank its own scheduler, so use another executor backend"
     if vllm_config.weight_transfer_config:
         yield "vLLM does not tell a connector of new weights, so remove --weight-transfer-config"
-    if speculative and speculative.method not in _SPECULATION_WITHOUT_DRAFT_MODEL:
+    known_methods = *METHODS_WITH_DRAFT_KV, *METHODS_WITHOUT_DRAFT_KV
+    if speculative and speculative.method not in known_methods:
         yield (
-            "a draft model's KV depends on more than the prefix, so use ngram speculative decoding"
-            " or none"
+            f"speculative decoding with {speculative.method} is not supported, so use one of"
+            f" {', '.join(known_methods)}"
         )
     if vllm_config.cache_config.kv_sharing_fast_prefill:
         yield "--kv-sharing-fast-prefill leaves KV unwritten, so turn it off"
+    if vllm_config.cache_config.use_replayssm:
+        yield "--use-replayssm keeps a part of each state outside its block, so turn it off"
 
 
 def _unsupported_layers(kv_cache_config: Any) -> Iterator[str]:
-    group_specs = [group.kv_cache_spec for group in kv_cache_config.kv_cache_groups]
-    block_sizes = sorted({spec.block_size for spec in group_specs})
-    if len(block_sizes) != 1:
-        yield (
-            f"its layers need one block size and have {block_sizes}, so try"
-            " --disable-hybrid-kv-cache-manager"
-        )
-    for group_spec in group_specs:
-        for spec in specs.iter_layer_specs(group_spec):
-            known = type(spec) in _SUPPORTED_SPECS and spec.tokens_per_state == 1
-            if not known or getattr(spec, "non_causal", False):
-                yield (
-                    f"it has layers of {type(spec).__name__}, and only causal full and"
-                    " sliding-window attention are supported, so serve this model without the"
-                    " connector"
-                )
+    for group in read_groups(kv_cache_config):
+        if getattr(group.params, "bounded_replay", False):
+            yield "it rebuilds its sliding windows after a hit, so add --no-swa-bounded-replay"
+        for spec in group.specs.values():
+            if group.manager not in KNOWN_MANAGERS:
+                yield _unknown_kind(group.manager)
+            elif type(spec).__name__ not in KNOWN_SPECS:
+                yield _unknown_kind(type(spec).__name__)
+            elif getattr(spec, "non_causal", False):
+                yield _unknown_kind("non-causal attention")
+
+
+def _unknown_kind(kind: str) -> str:
+    return (
+        f"it has layers of a kind that kvferry does not know ({kind}), so serve this model without"
+        " the connector"
+    )

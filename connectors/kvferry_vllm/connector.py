@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.config import kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorTransferResults,
@@ -9,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvferry_vllm.compatibility import check_supported
-from kvferry_vllm.memory import SharedMemoryMode
+from kvferry_vllm.memory import SharedMemoryMode, contiguous_layout
 from kvferry_vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
 from kvferry_vllm.scheduler_side import SchedulerSideConnector
 from kvferry_vllm.settings import Settings
@@ -25,14 +26,30 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = Settings.read(self._kv_transfer_config.kv_connector_extra_config)
+        settings = Settings.read(self._kv_transfer_config.kv_connector_extra_config)
+        self._settings = settings.for_replica(vllm_config.parallel_config.data_parallel_index)
         check_supported(vllm_config, kv_cache_config, self._settings)
         self._to_close: list[SchedulerSideConnector | WorkerSideConnector] = []
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """Ask for GPU memory that has a CUDA IPC handle. vLLM calls this from 0.34."""
+        return kv_transfer.KVCacheAccess.LEGACY_IPC
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
         """Return False, because the memory of sleep mode has no CUDA IPC handle to attach."""
         return False
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        """Return True, because the connector's keys do not depend on vLLM's block hashes."""
+        return True
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        """Ask for a layout in which a block is contiguous. vLLM declines if a backend lacks it."""
+        return contiguous_layout(vllm_config)
 
     def shutdown(self) -> None:
         """Disconnect from kvferry, and stop any private daemons."""
@@ -78,10 +95,11 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     # Scheduler-side methods.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, HandshakeMetadata]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], HandshakeMetadata]
+    ) -> None:
         """Start the scheduler side, now that every rank has registered its KV cache."""
-        # vLLM repeats the handshake in `EngineCore.wake_up`. That can follow `sleep(level=0)`,
-        # which only pauses the scheduler and so works without sleep mode.
+        # vLLM repeats the handshake each time that the engine wakes up.
         if hasattr(self, "_scheduler_side"):
             return
         self._scheduler_side = SchedulerSideConnector(
@@ -89,7 +107,7 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._kv_cache_config,
             self._kv_cache_manager,
             self._settings,
-            handshake=metadata[0],
+            handshake=metadata[0, 0],
             ranks=len(metadata),
         )
         self._to_close.append(self._scheduler_side)
@@ -97,6 +115,10 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def on_new_request(self, request: Any) -> None:
         """Start the request's lookup, so that the answer is there when vLLM schedules it."""
         self._scheduler_side.on_new_request(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        """Return whether the request may have a load, which vLLM can start before it has a slot."""
+        return bool(self._kv_transfer_config.is_kv_consumer)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int

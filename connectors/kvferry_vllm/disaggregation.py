@@ -4,8 +4,13 @@ The prefill engine offers a request's blocks, and returns a `Handoff` in the `kv
 its response. A proxy passes those parameters to the decode engine, which takes the blocks. The
 decode engine declines every handoff that it does not take, so that the prefill engine does not
 keep the blocks until the offer times out.
+
+The decode engine computes the prompt's last token again, because it needs that token's logits. A
+recurrent state cannot be rewound by a token, so for such a model the prefill engine leaves the last
+token out of its prompt.
 """
 
+import copy
 import secrets
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +23,7 @@ from kvferry_engine.identity.adapters import AdapterIdentities
 from kvferry_engine.logs import log
 from kvferry_engine.transfers import TrackedTransfer, TransferTracker
 from kvferry_vllm.handoff import Handoff, has_flag, prompt_digest
-from kvferry_vllm.kv_format import blocks_for
+from kvferry_vllm.layers import Layers
 from kvferry_vllm.prompts import PromptBuilder, adapter_of
 
 _FINISHED_NORMALLY = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED
@@ -42,6 +47,7 @@ class HandoffSender:
         adapters: AdapterIdentities,
         transfers: TransferTracker,
         kv_cache_manager: Any,
+        layers: Layers,
         offer_timeout_s: float,
     ) -> None:
         self._connection = connection
@@ -49,8 +55,28 @@ class HandoffSender:
         self._adapters = adapters
         self._transfers = transfers
         self._kv_cache_manager = kv_cache_manager
+        self._layers = layers
         self._offer_timeout_s = offer_timeout_s
+        # The number of tokens to offer, for each request that another engine will decode.
+        self._tokens_to_offer: dict[str, int] = {}
         self._pinned: dict[str, _PinnedPrompt] = {}
+
+    def on_new_request(self, request: Any) -> None:
+        """Decide how much of the request's prompt to offer, if it asks for a handoff."""
+        # Proxies send max_tokens=1 for a prefill. Any other request gets no handoff.
+        if not (has_flag(request, "do_remote_decode") and request.max_tokens == 1):
+            return
+        lookahead = self._layers.lookahead_tokens
+        if self._layers.can_rewind:
+            # The draft KV of the last positions depends on tokens that each engine samples itself.
+            tokens = request.num_prompt_tokens - lookahead
+        elif _can_hold_back_last_token(request, lookahead):
+            _hold_back_last_token(request, sample_it=lookahead > 0)
+            tokens = request.num_prompt_tokens
+        else:
+            return
+        if tokens > 0:
+            self._tokens_to_offer[request.request_id] = tokens
 
     def pin_blocks(self, request: Any) -> None:
         """Pin the prompt's blocks, if the request is to be decoded by another engine.
@@ -59,16 +85,14 @@ class HandoffSender:
         sliding window may have freed blocks that the decode engine needs for the last token.
         """
         request_id = request.request_id
-        if request_id in self._pinned:
+        if request_id not in self._tokens_to_offer or request_id in self._pinned:
             return
-        # Proxies send max_tokens=1 for a prefill. Any other request gets no handoff.
-        if not (has_flag(request, "do_remote_decode") and request.max_tokens == 1):
-            return
-        end = blocks_for(request.num_prompt_tokens, self._prompts.block_tokens)
+        tokens = self._tokens_to_offer[request_id]
         tables = self._kv_cache_manager.get_blocks(request_id).blocks
-        by_layer_group = [[block for block in table[:end] if not block.is_null] for table in tables]
-        transfer = self._transfers.prepare([block for blocks in by_layer_group for block in blocks])
-        first_positions = [end - len(blocks) for blocks in by_layer_group]
+        by_group = self._layers.handoff_blocks(tables, 0, tokens)
+        transfer = self._transfers.prepare([block for row in by_group for block in row.values()])
+        ends = self._layers.handoff_ends(tokens)
+        first_positions = [end - len(row) for end, row in zip(ends, by_group, strict=True)]
         self._pinned[request_id] = _PinnedPrompt(transfer, first_positions)
 
     def unpin_blocks(self, request: Any) -> None:
@@ -81,7 +105,7 @@ class HandoffSender:
 
         If there is nothing to offer, unpin the blocks and return None.
         """
-        tokens, prompt = request.num_prompt_tokens, None
+        tokens, prompt = self._tokens_to_offer.pop(request.request_id, 0), None
         prefilled = request.request_id in self._pinned and request.status in _FINISHED_NORMALLY
         if prefilled and self._connection.cache:
             prompt = self._prompts.for_handoff(request, adapter_identity, tokens)
@@ -128,12 +152,14 @@ class HandoffReceiver:
         connection: CacheConnection,
         prompts: PromptBuilder,
         transfers: TransferTracker,
+        layers: Layers,
         *,
         may_load: bool,
     ) -> None:
         self._connection = connection
         self._prompts = prompts
         self._transfers = transfers
+        self._layers = layers
         self._may_load = may_load
         self._pending: dict[str, Handoff] = {}
 
@@ -154,26 +180,23 @@ class HandoffReceiver:
             self.decline(request)
 
     def take(
-        self, request: Any, transfer: TrackedTransfer, block_tables: Any, positions: range
+        self, request: Any, transfer: TrackedTransfer, block_tables: Any, tokens: range
     ) -> None:
-        """Start `transfer` as a take of these positions, or abandon it if that is impossible.
+        """Start `transfer` as a take of these tokens' blocks, or abandon it if that is impossible.
 
         If no take is sent, the handoff stays pending, and the caller must decline it.
         """
         handoff, cache = self._pending[request.request_id], self._connection.cache
-        wanted = [
-            (layer_group, position)
-            for layer_group, table in enumerate(block_tables)
-            for position in positions
-            if not table[position].is_null
-        ]
-        indices = handoff.indices_in_offer(wanted, self._prompts.block_tokens)
+        by_group = self._layers.handoff_blocks(block_tables, tokens.start, tokens.stop)
+        wanted = [(group, position) for group, row in enumerate(by_group) for position in row]
+        indices = handoff.indices_in_offer(wanted, self._layers.handoff_ends(handoff.tokens))
+        # A state is right only for exactly the tokens that it was computed from.
+        if not self._layers.can_rewind and tokens.stop != handoff.tokens:
+            indices = None
         if not (cache and indices):
             self._transfers.abandon(transfer)
             return
-        block_ids = [
-            block_tables[layer_group][position].block_id for layer_group, position in wanted
-        ]
+        block_ids = [block.block_id for row in by_group for block in row.values()]
         target = Blocks(cache.pool, block_ids, cache.group)
         # `places` is the client's released name for the indices of the wanted blocks in the offer.
         take = partial(self._connection.client.take, handoff.id, target, places=indices)
@@ -214,3 +237,31 @@ class HandoffReceiver:
         if len(prompt) != handoff.tokens or prompt_digest(prompt) != handoff.digest:
             return "it was prefilled with other tokens, weights or settings"
         return None
+
+
+def _can_hold_back_last_token(request: Any, lookahead: int) -> bool:
+    """Return whether a prefill without the prompt's last token gives the KV that it would with."""
+    if request.num_prompt_tokens < 2 or request.prompt_embeds is not None:
+        return False
+    if request.skip_reading_prefix_cache:  # Such a request wants a result for every token.
+        return False
+    media = (item.mm_position for item in request.mm_features)
+    if any(item.offset + item.length >= request.num_prompt_tokens for item in media):
+        return False
+    # A draft model reads the sampled token. That can be made the one that was held back, but only
+    # one token is sampled, and a grammar may forbid it.
+    return lookahead == 0 or (lookahead == 1 and not request.use_structured_output)
+
+
+def _hold_back_last_token(request: Any, *, sample_it: bool) -> None:
+    """Remove the last token from a new request's prompt. With `sample_it`, make it the answer."""
+    last_token = request.prompt_token_ids[-1]
+    # These objects may be shared with vLLM's frontend, so they are copied before they are changed.
+    if sample_it:
+        request.sampling_params = copy.copy(request.sampling_params)
+        request.sampling_params.allowed_token_ids = [last_token]
+    request.prompt_token_ids = type(request.prompt_token_ids)(request.prompt_token_ids[:-1])
+    del request._all_token_ids[-1]
+    request.num_prompt_tokens -= 1
+    request.block_hashes.clear()
+    request.update_block_hashes()

@@ -33,12 +33,12 @@ class Handoff(BaseModel):
     """Describes the blocks that a prefill engine has offered for one request.
 
     The offer lists the layer groups one after another. For each it has the blocks from that group's
-    first position to the end of the prompt.
+    first position to the end of `tokens`.
     """
 
     # A random value, which makes the handoff's id impossible to guess.
     secret: str = Field(pattern="^[0-9a-f]{32}$")
-    # The length of the prompt.
+    # The number of the prompt's tokens whose KV is on offer.
     tokens: NonNegativeInt
     # Each layer group's first position. It is above zero where a sliding window has moved on.
     firsts: list[NonNegativeInt]
@@ -68,17 +68,19 @@ class Handoff(BaseModel):
         return {"do_remote_prefill": True, "do_remote_decode": False, "kvferry": self.model_dump()}
 
     def indices_in_offer(
-        self, wanted: Sequence[tuple[int, int]], block_tokens: int
+        self, wanted: Sequence[tuple[int, int]], ends: Sequence[int]
     ) -> list[int] | None:
         """Return the index in the offer of each wanted pair of a layer group and a position.
 
-        Return None if the offer lacks any of them.
+        `ends` has the position after each layer group's last block. Return None if the offer lacks
+        any of the wanted blocks.
         """
-        end = -(-self.tokens // block_tokens)  # This rounds up.
-        for layer_group, position in wanted:
-            if layer_group >= len(self.firsts) or not self.firsts[layer_group] <= position < end:
-                return None
-        layer_group_starts = [0, *accumulate(end - first for first in self.firsts)]
+        if len(ends) != len(self.firsts):
+            return None
+        offered = list(map(range, self.firsts, ends))
+        if not all(position in offered[layer_group] for layer_group, position in wanted):
+            return None
+        layer_group_starts = [0, *accumulate(map(len, offered))]
         return [
             layer_group_starts[layer_group] + position - self.firsts[layer_group]
             for layer_group, position in wanted

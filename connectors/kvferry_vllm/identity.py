@@ -19,6 +19,7 @@ from kvferry_engine.identity import weights
 from kvferry_engine.logs import log
 from kvferry_vllm.non_default_settings import find_non_default_settings
 from kvferry_vllm.settings import Settings
+from kvferry_vllm.speculation import has_draft_kv
 
 # With these kinds of RoPE, the KV depends on the engine's maximum sequence length. The whole
 # config is searched for these words, so FP8's "activation_scheme": "dynamic" matches too. That only
@@ -29,13 +30,10 @@ _LENGTH_DEPENDENT_ROPE = "longrope", "su", "dynamic"
 def compute_identity(vllm_config: Any, settings: Settings) -> str:
     """Return a digest of the weights, the model's config, vLLM's version and its settings."""
     model = vllm_config.model_config
-    hf_config = model.hf_config.to_dict()
-    for irrelevant in ("_name_or_path", "transformers_version"):
-        hf_config.pop(irrelevant, None)
-    hf_config_json = json.dumps(hf_config, sort_keys=True, default=str)
+    hf_config_json = _config_as_json(model)
     depends_on_length = any(f'"{kind}"' in hf_config_json for kind in _LENGTH_DEPENDENT_ROPE)
     parts: tuple[object, ...] = (
-        _identify_weights(vllm_config, settings.model_id),
+        _identify_weights(vllm_config, model, settings.model_id),
         hf_config_json,
         model.max_model_len if depends_on_length else False,
         model.quantization,
@@ -43,6 +41,8 @@ def compute_identity(vllm_config: Any, settings: Settings) -> str:
         vllm.__version__,
     )
     non_default = find_non_default_settings(vllm_config) | _digest_extra_files(vllm_config)
+    if has_draft_kv(vllm_config):
+        non_default["draft model"] = _identify_draft_model(vllm_config, settings)
     # A default engine adds nothing here, so it finds what earlier releases of kvferry stored.
     if non_default:
         parts += (sorted(non_default.items()),)
@@ -54,15 +54,33 @@ def compute_identity(vllm_config: Any, settings: Settings) -> str:
     return xxh3_128_hexdigest(repr(parts).encode())
 
 
-def _identify_weights(vllm_config: Any, model_id: str | None) -> str:
-    """Return the user's `model_id`, or else a digest of the weight files."""
-    model = vllm_config.model_config
+def _config_as_json(model: Any) -> str:
+    hf_config = model.hf_config.to_dict()
+    for irrelevant in ("_name_or_path", "transformers_version"):
+        hf_config.pop(irrelevant, None)
+    return json.dumps(hf_config, sort_keys=True, default=str)
+
+
+def _identify_draft_model(vllm_config: Any, settings: Settings) -> str:
+    """Describe the draft model, whose KV lies in the same blocks as the target model's."""
+    draft = vllm_config.speculative_config.draft_model_config
+    # The layers for multi-token prediction are usually in the target model's own files.
+    has_own_files = draft.model != vllm_config.model_config.model
+    draft_weights = (
+        _identify_weights(vllm_config, draft, settings.model_id) if has_own_files else ""
+    )
+    lookahead = vllm_config.num_prefill_lookahead_tokens
+    return repr((draft_weights, _config_as_json(draft), draft.quantization, draft.dtype, lookahead))
+
+
+def _identify_weights(vllm_config: Any, model: Any, model_id: str | None) -> str:
+    """Return the user's `model_id`, or else a digest of the weight files of `model`."""
     if vllm_config.load_config.load_format == "dummy":
         # Dummy weights are never the real ones that a model id names.
         return f"random from {model.seed}" + (f" for {model_id}" if model_id else "")
     if model_id:
         return model_id
-    path = _model_path(vllm_config)
+    path = _model_path(vllm_config, model)
     digest = weights.digest_of(path)
     if digest is None:
         raise Unsupported(
@@ -84,7 +102,8 @@ def _identify_weights(vllm_config: Any, model_id: str | None) -> str:
 
 def _digest_extra_files(vllm_config: Any) -> dict[str, str]:
     """Return digests of the other files that a setting makes vLLM read, by the kind of file."""
-    model, folder = vllm_config.model_config, _model_path(vllm_config)
+    model = vllm_config.model_config
+    folder = _model_path(vllm_config, model)
     files_by_kind: dict[str, list[Path]] = {}
     if model.trust_remote_code and model.using_transformers_backend():
         files_by_kind["remote code"] = sorted(folder.glob("*.py"))
@@ -101,9 +120,8 @@ def _digest_extra_files(vllm_config: Any) -> dict[str, str]:
     }
 
 
-def _model_path(vllm_config: Any) -> Path:
+def _model_path(vllm_config: Any, model: Any) -> Path:
     """Return the model's local path, or its folder in Hugging Face's cache. It may not exist."""
-    model = vllm_config.model_config
     path = Path(model.model_weights or model.model)
     if not path.exists():
         with contextlib.suppress(OSError, ValueError):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from kvferry import Unsupported, shared_array
+from kvferry_vllm.versions import may_request_layout
 
 
 class SharedMemoryMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -24,6 +25,22 @@ class SharedMemoryMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if function is torch.zeros and on_cpu and kwargs.get("dtype") is torch.int8:
             return torch.from_numpy(shared_array(args[0], np.int8))
         return function(*args, **kwargs)
+
+
+def contiguous_layout(vllm_config: Any) -> str | None:
+    """Return the layout that keeps all layers of a block together, or None if it may not work.
+
+    A block is then one copy for the worker, and not one for each layer.
+    """
+    # The CPU's attention backend has one layout, and vLLM would warn of a request for another.
+    if vllm_config.device_config.device_type == "cpu" or not may_request_layout():
+        return None
+    # In this layout vLLM fails to start if a block is too long for its attention kernel. That can
+    # be so when a recurrent state or the user has set the length.
+    model = vllm_config.model_config
+    if model.is_hybrid or vllm_config.cache_config.user_specified_block_size:
+        return None
+    return "BLHNC"
 
 
 class _Span(NamedTuple):
@@ -44,7 +61,7 @@ def block_views(layers: Iterable[Any], num_blocks: int) -> list[Any]:
     if allocations != 1:
         raise Unsupported(
             f"kvferry needs all layers' KV in one allocation, and this engine has {allocations}."
-            " Use vLLM 0.33, which makes one"
+            " Serve this model without the connector"
         )
     spans = _merge({span for layer in layers for span in _spans_of(layer, num_blocks)})
     all_bytes = layers[0].new_empty(0, dtype=torch.uint8).set_(layers[0].untyped_storage())

@@ -1,5 +1,6 @@
 """The messages that vLLM carries between the scheduler-side and the worker-side connectors."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -40,12 +41,13 @@ class ConnectorMetadata(KVConnectorMetadata):  # type: ignore[misc]
 class WorkerMetadata(KVConnectorWorkerMetadata):  # type: ignore[misc]
     """What the ranks send back to the scheduler after a step."""
 
-    # The `step` of the connector metadata. When the scheduler gets it, that step's KV is written.
-    step: int = 0
+    # How many ranks have computed each `step` of the connector metadata.
+    ranks_by_step: Counter[int] = field(default_factory=Counter)
     # The attachment generation of each rank that has reached a new one since it last reported.
     generation_by_rank: dict[int, int] = field(default_factory=dict)
 
     def aggregate(self, other: Self) -> Self:
-        """Merge another rank's metadata for the same step into this one."""
+        """Merge another rank's metadata into this one."""
+        self.ranks_by_step += other.ranks_by_step
         self.generation_by_rank |= other.generation_by_rank
         return self

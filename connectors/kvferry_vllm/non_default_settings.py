@@ -20,6 +20,7 @@ from kvferry_engine.identity import weights
 from kvferry_engine.logs import log
 from kvferry_vllm import known_variables
 from kvferry_vllm.known_fields import SECTIONS
+from kvferry_vllm.speculation import has_draft_kv
 
 
 def find_non_default_settings(vllm_config: Any) -> dict[str, str]:
@@ -29,6 +30,7 @@ def find_non_default_settings(vllm_config: Any) -> dict[str, str]:
         name: _describe(name, value)
         for name, value in found
         if not _is_chosen_by_vllm(vllm_config, name, value)
+        and (has_draft_kv(vllm_config) or not name.startswith("speculative_config."))
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from kvferry import KvferryError, Media, Prompt, Retention
 from kvferry_engine.identity.adapters import Adapter
 from kvferry_engine.logs import log
+from kvferry_vllm.layers import Layers
 
 
 class PromptBuilder:
@@ -17,8 +18,8 @@ class PromptBuilder:
     request's adapter. They return None if the request must not be cached.
     """
 
-    def __init__(self, identity: str, block_tokens: int, media_are_hashed: bool) -> None:
-        self.block_tokens = block_tokens
+    def __init__(self, identity: str, layers: Layers, media_are_hashed: bool) -> None:
+        self._layers = layers
         self._identity = identity
         self._media_are_hashed = media_are_hashed
         # Empty until a reset, and then a random value that keeps this engine's keys apart.
@@ -42,7 +43,7 @@ class PromptBuilder:
 
         It leaves out the salt of a reset, which differs between any two engines.
         """
-        return self._build(request, adapter_identity, tokens, "")
+        return self._build(request, adapter_identity, tokens + self._layers.lookahead_tokens, "")
 
     def _build(
         self, request: Any, adapter_identity: str | None, tokens: int | None, reset_salt: str
@@ -57,10 +58,11 @@ class PromptBuilder:
             ]
             return Prompt(
                 request.all_token_ids[:tokens],
-                self.block_tokens,
+                self._layers.block_tokens,
                 salt=json.dumps(salt),
                 adapter=adapter_identity,
                 media=media,
+                lookahead=self._layers.lookahead_tokens,
             )
         except KvferryError as error:
             log.warning("request %s is not cached: %s", request.request_id, error)

@@ -12,44 +12,29 @@ A request goes through these calls, none of which waits for the network or for a
    the request asked for that.
 """
 
-import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kvferry import PLACEHOLDER, Stored
+from kvferry import Lease
 from kvferry_engine.cached_request import CachedRequest
 from kvferry_engine.connection import CacheConnection
 from kvferry_engine.identity.adapters import AdapterIdentities
-from kvferry_engine.transfers import TransferTracker
-from kvferry_vllm import kv_format
+from kvferry_engine.logs import log
+from kvferry_engine.transfers import TrackedTransfer, TransferTracker
 from kvferry_vllm.disaggregation import HandoffReceiver, HandoffSender
+from kvferry_vllm.layers import Layers, blocks_for
 from kvferry_vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
 from kvferry_vllm.prompts import PromptBuilder, adapter_of, media_are_hashed, retention_of
+from kvferry_vllm.request_state import RequestState
 from kvferry_vllm.settings import Settings
-
-
-@dataclass(eq=False)
-class _RequestState:
-    """What the connector keeps for one of vLLM's requests."""
-
-    request: Any
-    cached_request: CachedRequest
-    # Whether the first check of the request's adapter has ended. Until then it has no keys.
-    adapter_checked: bool = False
-    # The adapter's identity, which is empty for the base model and None if it is not to be cached.
-    adapter_identity: str | None = None
-    # The number of tokens that hit in vLLM's own prefix cache when it last asked about the request.
-    computed_tokens: int = 0
+from kvferry_vllm.stores import StorePlanner, block_ids
 
 
 class SchedulerSideConnector:
     """Makes every lookup, load, store and handoff of one engine.
 
-    It owns the scheduler's connection to kvferry and the state of each request. A block is pinned
-    in vLLM's block pool from the step that fills it until its store has settled, so preemptions
-    and aborts need no special case. Only vLLM's scheduler thread calls it.
+    It owns the scheduler's connection to kvferry and the state of each request. Only vLLM's
+    scheduler thread calls it.
     """
 
     def __init__(
@@ -63,19 +48,22 @@ class SchedulerSideConnector:
         ranks: int,
     ) -> None:
         """Open the cache. Raise KvferryError if the group's cache can never serve this engine."""
-        self._kv_cache_manager = kv_cache_manager
-        self._may_load = vllm_config.kv_transfer_config.is_kv_consumer
-        self._may_store = vllm_config.kv_transfer_config.is_kv_producer
-        self._block_tokens = kv_format.block_tokens(kv_cache_config)
-        self._prompts = PromptBuilder(
-            handshake.identity, self._block_tokens, media_are_hashed(vllm_config)
-        )
+        role = vllm_config.kv_transfer_config
+        self._layers = layers = Layers(vllm_config, kv_cache_config)
+        self._may_load = role.is_kv_consumer and layers.is_cacheable
+        self._may_store = role.is_kv_producer and layers.is_cacheable
+        if not layers.is_cacheable:
+            log.warning(
+                "kvferry makes only handoffs for this engine, because vLLM keeps no recurrent state"
+                " to store while its prefix cache is off. Add --enable-prefix-caching to get hits"
+            )
+        self._prompts = PromptBuilder(handshake.identity, layers, media_are_hashed(vllm_config))
         self._connection = CacheConnection(
             settings.connect(handshake.private_leader),
             settings.group,
             handshake.pool_names,
-            block_tokens=self._block_tokens,
-            layer_groups=kv_format.layer_groups(kv_cache_config),
+            block_tokens=layers.block_tokens,
+            layer_groups=[group.kind for group in layers.cache_groups],
         )
         block_pool = kv_cache_manager.block_pool
         self._transfers = TransferTracker(
@@ -92,25 +80,32 @@ class SchedulerSideConnector:
             self._adapters,
             self._transfers,
             kv_cache_manager,
+            layers,
             settings.handoff_timeout,
         )
         self._receiver = HandoffReceiver(
-            self._connection, self._prompts, self._transfers, may_load=self._may_load
+            self._connection, self._prompts, self._transfers, layers, may_load=role.is_kv_consumer
         )
-        self._requests: dict[str, _RequestState] = {}
-        self._step_numbers = itertools.count(1)
-        # The functions that start each step's stores, to be called once it has been computed.
-        self._stores_by_step: dict[int, list[Callable[[], None]]] = {}
+        self._stores = StorePlanner(
+            self._connection, self._adapters, self._transfers, kv_cache_manager, layers, ranks
+        )
+        self._may_offer = role.is_kv_producer
+        self._requests: dict[str, RequestState] = {}
         # Whether each load that has ended since the last step succeeded, by request id.
         self._ended_loads: dict[str, bool] = {}
 
     def on_new_request(self, request: Any) -> None:
         """Start following a request. Its lookup starts as soon as its adapter has been checked."""
-        may_load = self._may_load and not request.skip_reading_prefix_cache
+        if self._may_offer:
+            self._sender.on_new_request(request)
         cached_request = CachedRequest(
-            self._connection, self._block_tokens, retention_of(request), may_load=may_load
+            self._connection,
+            self._layers.block_tokens,
+            retention_of(request),
+            may_load=self._may_load and not request.skip_reading_prefix_cache,
+            may_hit_last_token=self._layers.can_rewind,
         )
-        state = self._requests[request.request_id] = _RequestState(request, cached_request)
+        state = self._requests[request.request_id] = RequestState(request, cached_request)
         self._receiver.on_new_request(request)
         self._adapters.check(adapter_of(request), partial(self._on_adapter_checked, state))
 
@@ -145,16 +140,13 @@ class SchedulerSideConnector:
         state = self._requests[request.request_id]
         lease = state.cached_request.accept_hit()
         if tokens_to_load:
-            first = state.computed_tokens // self._block_tokens
-            end = kv_format.blocks_for(state.computed_tokens + tokens_to_load, self._block_tokens)
+            tokens = range(state.computed_tokens, state.computed_tokens + tokens_to_load)
             # No block needs a pin, since vLLM keeps a load's blocks until it hears of the end.
             transfer = self._transfers.prepare([], partial(self._on_load_ended, state))
             if self._receiver.pending_handoff(request):
-                self._receiver.take(request, transfer, block_tables, range(first, end))
+                self._receiver.take(request, transfer, block_tables, tokens)
             elif lease and self._connection.cache:
-                block_ids = _block_ids(block_tables, first)
-                load = partial(lease.load, block_ids, first_block=first, end_block=end)
-                self._transfers.start(transfer, load)
+                self._load(lease, transfer, block_tables, tokens)
             else:
                 self._transfers.abandon(transfer)  # This reports the load as failed.
         self._receiver.decline(request)
@@ -167,21 +159,23 @@ class SchedulerSideConnector:
         """
         self._adapters.poll()
         self._transfers.poll()
-        stores = self._plan_stores(scheduled_tokens) if self._may_store else []
-        metadata = ConnectorMetadata(
-            self._connection.attachment_generation, ended_loads=self._ended_loads
-        )
-        self._ended_loads = {}
-        if stores:
-            metadata.step = next(self._step_numbers)
-            self._stores_by_step[metadata.step] = stores
-        return metadata
+        for request_id, count in scheduled_tokens.items():
+            state = self._requests[request_id]
+            if state.cached_request.prompt is None:
+                continue
+            computed_tokens = state.request.num_computed_tokens + count
+            if self._may_store:
+                self._stores.plan(state, computed_tokens)
+            if computed_tokens >= state.request.num_prompt_tokens:
+                self._sender.pin_blocks(state.request)
+        ended_loads, self._ended_loads = self._ended_loads, {}
+        generation = self._connection.attachment_generation
+        return ConnectorMetadata(generation, self._stores.close_step(), ended_loads)
 
     def on_worker_metadata(self, metadata: WorkerMetadata) -> None:
         """Start the stores of the step that has been computed, and release what is now fenced."""
         self._transfers.on_ranks_fenced(metadata.generation_by_rank)
-        for start_store in self._stores_by_step.pop(metadata.step, ()):
-            start_store()
+        self._stores.on_ranks_computed(metadata.ranks_by_step)
         self._transfers.poll()
 
     def on_request_finished(self, request: Any) -> dict[str, Any] | None:
@@ -189,8 +183,10 @@ class SchedulerSideConnector:
         state = self._requests.pop(request.request_id)
         self._receiver.decline(request)
         state.cached_request.finish()
-        adapter_identity = state.adapter_identity if state.cached_request.prompt else None
-        return self._sender.offer(request, adapter_identity)
+        if self._may_store:
+            self._stores.on_request_finished(state)
+        has_keys = state.cached_request.prompt is not None
+        return self._sender.offer(request, state.adapter_identity if has_keys else None)
 
     def will_free_blocks_soon(self) -> bool:
         """Return whether a transfer that is about to end has the last reference to some block."""
@@ -207,6 +203,7 @@ class SchedulerSideConnector:
         the old weights.
         """
         self._prompts.reset()
+        self._stores.forget_finished()
         self._receiver.decline_all()
         for state in self._requests.values():
             state.cached_request.end_lookup()
@@ -219,7 +216,7 @@ class SchedulerSideConnector:
         self._receiver.decline_all()
         self._connection.close()
 
-    def _on_adapter_checked(self, state: _RequestState, adapter_identity: str | None) -> None:
+    def _on_adapter_checked(self, state: RequestState, adapter_identity: str | None) -> None:
         """Compute a new request's keys, and then verify its handoff or start its lookup."""
         request = state.request
         state.adapter_checked, state.adapter_identity = True, adapter_identity
@@ -230,7 +227,7 @@ class SchedulerSideConnector:
         if not self._receiver.pending_handoff(request):
             state.cached_request.start_lookup(request.all_token_ids)
 
-    def _assign_prompt(self, state: _RequestState) -> None:
+    def _assign_prompt(self, state: RequestState) -> None:
         """Give the request its keys, unless it has KV that was computed before them."""
         if state.request.num_computed_tokens:
             state.cached_request.prompt = None
@@ -239,74 +236,19 @@ class SchedulerSideConnector:
                 state.request, state.adapter_identity
             )
 
-    def _on_load_ended(self, state: _RequestState, result: Any) -> None:
+    def _load(
+        self, lease: Lease, transfer: TrackedTransfer, block_tables: Any, tokens: range
+    ) -> None:
+        """Start `transfer` as a load of the blocks that hold these tokens."""
+        first = tokens.start // self._layers.block_tokens
+        end = blocks_for(tokens.stop, self._layers.block_tokens)
+        blocks = [group.select(block_tables, first, end) for group in self._layers.cache_groups]
+        load = partial(lease.load, block_ids(blocks, first), first_block=first, end_block=end)
+        self._transfers.start(transfer, load)
+
+    def _on_load_ended(self, state: RequestState, result: Any) -> None:
         """Record the end of a load or a take. A take can succeed without bringing any KV."""
         succeeded = result is not None and getattr(result, "prefilled", True)
         self._ended_loads[state.request.request_id] = succeeded
         if not succeeded:
             state.cached_request.on_load_failed()
-
-    def _plan_stores(self, scheduled_tokens: dict[str, int]) -> list[Callable[[], None]]:
-        """Pin the step's blocks for stores and offers. Return the functions that start stores."""
-        stores = []
-        for request_id, count in scheduled_tokens.items():
-            state = self._requests[request_id]
-            request, cached_request = state.request, state.cached_request
-            if cached_request.prompt is None:
-                continue
-            # Speculative tokens, and tokens that have not been sampled yet, wait for a later step.
-            known_tokens = min(request.num_computed_tokens + count, request.num_tokens)
-            full_tokens = known_tokens - known_tokens % self._block_tokens
-            if cached_request.store_progress.is_due(full_tokens) and self._connection.cache:
-                stores.append(self._plan_store(state, full_tokens))
-            if known_tokens >= request.num_prompt_tokens:
-                self._sender.pin_blocks(request)
-        return stores
-
-    def _plan_store(self, state: _RequestState, tokens: int) -> Callable[[], None]:
-        """Pin the unstored blocks of the first `tokens`. Return a function that stores them."""
-        request, cached_request = state.request, state.cached_request
-        prompt, progress = cached_request.prompt, cached_request.store_progress
-        assert prompt is not None
-        prompt.extend(request.all_token_ids[len(prompt) : tokens])
-        first, end = progress.next_block, tokens // self._block_tokens
-        progress.on_store_started(tokens)
-
-        def on_end(result: Stored | None) -> None:
-            complete = result is not None and not result.declined
-            progress.on_store_ended(first, tokens, complete=complete)
-
-        tables = self._kv_cache_manager.get_blocks(request.request_id).blocks
-        block_ids = _block_ids(tables, first)
-        blocks = [block for table in tables for block in table[first:end] if not block.is_null]
-        transfer = self._transfers.prepare(blocks, on_end)
-
-        def store_if_unchanged(adapter_identity: str | None) -> None:
-            """Store the blocks, unless the adapter's files changed while they were computed."""
-            cache = self._connection.cache
-            if cache and adapter_identity == state.adapter_identity:
-                store = partial(
-                    cache.store,
-                    prompt,
-                    block_ids,
-                    first_block=first,
-                    max_tokens=tokens,
-                    retention=cached_request.retention,
-                )
-                self._transfers.start(transfer, store)
-            else:
-                self._transfers.abandon(transfer)
-
-        return partial(self._adapters.check, adapter_of(request), store_if_unchanged)
-
-
-def _block_ids(block_tables: Any, first: int) -> list[list[Any]]:
-    """Convert vLLM's block tables to kvferry's, with placeholders before position `first`.
-
-    The earlier blocks are not read, because a long sequence is stored many times.
-    """
-    return [
-        [PLACEHOLDER] * first
-        + [PLACEHOLDER if block.is_null else block.block_id for block in table[first:]]
-        for table in block_tables
-    ]

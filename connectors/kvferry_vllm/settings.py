@@ -3,6 +3,8 @@
 This file does not import vLLM, or any module that does, so that the release tests can run it alone.
 """
 
+from typing import Self
+
 from pydantic import Field
 
 from kvferry_engine.settings import EngineSettings
@@ -15,3 +17,7 @@ class Settings(EngineSettings):
 
     # The seconds for which a prefill engine keeps a prompt's blocks on offer.
     handoff_timeout: float = Field(60, gt=0, le=3600)
+
+    def for_replica(self, index: int) -> Self:
+        """Return a data-parallel replica's settings, with its index for {replica} in `group`."""
+        return self.model_copy(update={"group": self.group.replace("{replica}", str(index))})

@@ -4,12 +4,12 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from vllm.distributed.parallel_state import get_tp_group
-
 from kvferry_engine.attachment import AttachmentKeeper, PoolNames
 from kvferry_engine.private_daemons import start_private_leader, start_private_worker
+from kvferry_vllm import ranks
 from kvferry_vllm.identity import compute_identity
 from kvferry_vllm.kv_format import format_of
+from kvferry_vllm.layers import Layers
 from kvferry_vllm.memory import block_views
 from kvferry_vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
 from kvferry_vllm.settings import Settings
@@ -26,24 +26,28 @@ class WorkerSideConnector:
         self, vllm_config: Any, kv_cache_config: Any, settings: Settings, kv_caches: dict[str, Any]
     ) -> None:
         """Attach `kv_caches`, which has each layer's tensor. All ranks must call this together."""
-        tp_group = get_tp_group()
-        rank, ranks = tp_group.rank_in_group, tp_group.world_size
-        self._rank = rank
+        self._rank = rank = ranks.own_rank()
+        layers = Layers(vllm_config, kv_cache_config)
+        kv_format = format_of(vllm_config, kv_cache_config, layers, kv_caches)
         self._reported_generation = 0
         with contextlib.ExitStack() as cleanup:
             handshake = _start_handshake(vllm_config, settings, cleanup) if rank == 0 else None
-            self.handshake: HandshakeMetadata = tp_group.broadcast_object(handshake)
+            self.handshake: HandshakeMetadata = ranks.broadcast(handshake)
             private_leader = self.handshake.private_leader
             if private_leader:
                 replica = vllm_config.parallel_config.data_parallel_index
                 device = next(iter(kv_caches.values())).device
                 gpu = device.index if device.type == "cuda" else None
                 worker = start_private_worker(
-                    private_leader, settings, rank=rank, ranks=ranks, replica=replica, gpu=gpu
+                    private_leader,
+                    settings,
+                    rank=rank,
+                    ranks=ranks.count(),
+                    replica=replica,
+                    gpu=gpu,
                 )
                 cleanup.callback(worker.close)
             client = cleanup.enter_context(settings.connect(private_leader))
-            kv_format = format_of(vllm_config, kv_cache_config, kv_caches)
             self._attachment = AttachmentKeeper(
                 client,
                 self.handshake.pool_names,
@@ -51,7 +55,7 @@ class WorkerSideConnector:
                 replace(kv_format, model_id=self.handshake.identity),
                 group=settings.group,
                 rank=rank,
-                ranks=ranks,
+                ranks=ranks.count(),
             )
             cleanup.callback(self._attachment.close)
             self._cleanup = cleanup.pop_all()
@@ -63,11 +67,13 @@ class WorkerSideConnector:
         because vLLM delivers this report with the step's output, which does wait for the GPU.
         """
         self._attachment.request_generation(metadata.attachment_generation)
-        report = WorkerMetadata(metadata.step)
+        report = WorkerMetadata()
+        if metadata.step:
+            report.ranks_by_step[metadata.step] = 1
         generation = self._attachment.attachment_generation
         if generation > self._reported_generation:
             report.generation_by_rank[self._rank] = self._reported_generation = generation
-        return report if report.step or report.generation_by_rank else None
+        return report if report.ranks_by_step or report.generation_by_rank else None
 
     def close(self) -> None:
         """Detach the KV cache, disconnect, and stop this rank's private daemons."""

@@ -85,7 +85,17 @@ class Engine:
 
     def scramble(self):
         """Overwrite the KV cache, so that no output is right thanks to an earlier request."""
+        assert self.reset(connector=False)
         self.llm.collective_rpc(_scramble)
+
+    def layers(self):
+        """Return the length of the cache's blocks, and its numbers of layer groups and vLLM's."""
+        layers = self.llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler_side._layers
+        return {
+            "block_tokens": layers.block_tokens,
+            "cache_groups": len(layers.cache_groups),
+            "groups": [(group.manager, group.block_tokens) for group in layers.groups],
+        }
 
     def skip_loads(self, skip):
         """Make loads report success without copying, as a control for the tests of hits."""
@@ -104,6 +114,26 @@ class Engine:
         return Handoff(**params["kvferry"]).id
 
     # Each of these faults lasts until `clear_faults`.
+
+    def damage_loads(self, layer_group):
+        """Make each load leave out its last block of one layer group, which stays scrambled."""
+        from kvferry import PLACEHOLDER, Lease
+
+        def load(lease, tables, real_load=Lease.load, **options):
+            tables[layer_group][options["end_block"] - 1] = PLACEHOLDER
+            return real_load(lease, tables, **options)
+
+        self._faults.enter_context(mock.patch.object(Lease, "load", load))
+
+    def damage_takes(self):
+        """Make each take leave out its first block, which stays scrambled."""
+        from kvferry import Blocks, Client
+
+        def take(client, name, target, *, places, real_take=Client.take):
+            rest = Blocks(target.pool, target.ids[1:], target.group)
+            return real_take(client, name, rest, places=places[1:])
+
+        self._faults.enter_context(mock.patch.object(Client, "take", take))
 
     def hang_files(self, folder):
         """Make stat calls in the folder hang, and fail if the scheduler's thread makes one."""
@@ -154,8 +184,11 @@ def _connection_of(scheduler):
 
 
 def _scramble(worker):
-    for layer in worker.model_runner.kv_caches:
-        layer.fill_(0.25)
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    # As a float of either width, this byte repeated is about 0.75.
+    for blocks in get_kv_transfer_group()._worker_side._attachment._tensors:
+        blocks.fill_(0x3F)
 
 
 if __name__ == "__main__":

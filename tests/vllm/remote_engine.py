@@ -30,7 +30,10 @@ _OPTIONS = {
     "max_model_len": 512,
     "kv_cache_memory_bytes": 256 << 20,
 }
-_ENVIRONMENT = LOCAL_ENVIRONMENT | {"OMP_NUM_THREADS": "2"}
+_ENVIRONMENT = LOCAL_ENVIRONMENT | {
+    "OMP_NUM_THREADS": "2",
+    "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # Tests send functions to the ranks' processes.
+}
 
 
 def script(name):
@@ -115,9 +118,9 @@ class Engine:
         return json.loads(line)
 
 
-def same(output, expected):
+def same(output, expected, tolerance=2e-3):
     """Return whether the tokens are equal, and their log-probabilities equal up to rounding."""
-    close = output["logprob"] == pytest.approx(expected["logprob"], abs=2e-3)
+    close = output["logprob"] == pytest.approx(expected["logprob"], abs=tolerance)
     return output["tokens"] == expected["tokens"] and close
 
 

@@ -57,18 +57,25 @@ class Prompt:
         salt: str | bytes | None = None,
         adapter: str | bytes | None = None,
         media: Iterable[Media] = (),
+        lookahead: int = 0,
     ) -> None:
         """Hash `tokens` in blocks of `block_tokens`.
 
         Prompts share keys only if they have the same `salt`, which isolates tenants, and the same
         `adapter`, which names a LoRA's weights.
+
+        With `lookahead`, each key also covers that many tokens after its block. A draft model such
+        as EAGLE needs this, because its KV for a token depends on the next token. The last
+        `lookahead` tokens then have no key yet, and `len` leaves them out.
         """
         block_tokens = check_int(block_tokens, "block_tokens", 1)
         limits.BLOCK_TOKENS.check(block_tokens)
         self.block_tokens = block_tokens
         size = _field(b"B", struct.pack("<I", block_tokens))
         salt, adapter = ("" if name is None else name for name in (salt, adapter))
-        self._root = _digest(size, _field(b"S", salt), _field(b"A", adapter))
+        self._lookahead = check_int(lookahead, "lookahead", maximum=limits.BLOCK_TOKENS.maximum)
+        ahead = _field(b"L", struct.pack("<I", self._lookahead)) if self._lookahead else b""
+        self._root = _digest(size, _field(b"S", salt), _field(b"A", adapter), ahead)
         self.keys: list[bytes] = []
         self._tokens = bytearray()
         media = check_each(media, Media, "media must be a list of Media")
@@ -80,10 +87,15 @@ class Prompt:
         self.extend(tokens)
 
     def __len__(self) -> int:
-        return len(self._tokens) // ID.itemsize
+        return max(self.token_count - self._lookahead, 0)
 
     def __repr__(self) -> str:
         return f"<Prompt of {len(self)} tokens>"
+
+    @property
+    def token_count(self) -> int:
+        """The number of tokens that the prompt has been given, including any lookahead."""
+        return len(self._tokens) // ID.itemsize
 
     def extend(self, tokens: Iterable[int]) -> None:
         """Append tokens, and add a key for each block that they complete."""
@@ -109,24 +121,25 @@ class Prompt:
     def _hash_block(self, position: int, tokens: int) -> bytes:
         """Return the key of the first `tokens` tokens of the block at `position`."""
         start = position * self.block_tokens
-        content = self._tokens[start * ID.itemsize : (start + tokens) * ID.itemsize]
+        end = start + tokens + self._lookahead
+        content = self._tokens[start * ID.itemsize : end * ID.itemsize]
         media = (
             _field(b"M", struct.pack("<qQ", item.start - start, item.length) + _bytes(item.digest))
             for item in self._media_in_block(position)
-            if item.start < start + tokens
+            if item.start < end
         )
         return _digest(_field(b"P", self._key_before(position)), _field(b"T", content), *media)
 
     def _media_in_block(self, position: int) -> list[Media]:
-        """Return the media that overlap a block, in order. The previous block must be hashed."""
+        """Return the media in a block or its lookahead. The previous block must be hashed."""
         if not self._media:
             return []
         if position not in self._media_by_block:
             start = position * self.block_tokens
             previous = self._media_by_block[position - 1] if position else []
             continued = [item for item in previous if start < item.start + item.length]
-            first = bisect_left(self._media_starts, start)
-            end = bisect_left(self._media_starts, start + self.block_tokens)
+            first = bisect_left(self._media_starts, start + self._lookahead) if position else 0
+            end = bisect_left(self._media_starts, start + self.block_tokens + self._lookahead)
             self._media_by_block[position] = continued + self._media[first:end]
         return self._media_by_block[position]
 
