@@ -71,7 +71,7 @@ def _start_workers(
     cluster: LocalCluster, settings: UpSettings, addresses: list[dict[str, HostPort]]
 ) -> None:
     """Start a worker for each rank, on consecutive GPUs if any, and wait until all have joined."""
-    shared = _select_fields(settings, GroupSettings)
+    shared = _select_fields(settings, GroupSettings) | {"block_tokens": settings.given_block_tokens}
     leader = HostPort.parse(cluster.address)
     if cluster.leader and leader.on_every_interface:
         # Workers cannot connect to a wildcard address, and no certificate is issued for one.

@@ -12,6 +12,7 @@ import pytest
 
 from kvferry import Client
 from tests.support import ANY_PORT, BLOCK_BYTES, http_get, kvferry, up, wait_until
+from tests.vllm.model_configs import nemotron_h, qwen3_next, write_config
 
 SMALL_GROUP = ["--ranks=2", "--block-bytes=4k", "--host-size=1m"]
 
@@ -52,6 +53,16 @@ def test_up_can_add_workers_to_a_running_leader(cluster, client):
         assert client.state().groups["added"].ready
 
 
+@pytest.mark.parametrize(("flags", "block_tokens"), [([], 1088), (["--block-tokens=16"], 1040)])
+def test_up_sizes_a_hybrid_models_blocks_as_layout_does(tmp_path, flags, block_tokens):
+    flags = ["--model", write_config(tmp_path, nemotron_h("M*")), *flags]
+    shape = json.loads(kvferry("layout", *flags, "--json").stdout)
+    with up(*flags, "--host-size=256m") as (_, line), Client(line["address"]) as client:
+        group = client.state().groups["default"]
+        assert group.format.block_tokens == shape["format"]["block_tokens"] == block_tokens
+        assert group.pools["host"].capacity == (256 << 20) // shape["block_bytes"]
+
+
 def test_status_shows_groups_pools_and_workers(cluster, group):
     text = kvferry("status", "--leader", cluster.address).stdout
     assert "group default: ready, 2 of 2 ranks" in text
@@ -80,6 +91,17 @@ def test_layout_gives_one_ranks_share(tmp_path):
     arguments = "layout", "--model", tmp_path, "--ranks", 2, "--dtype", "half"
     assert json.loads(kvferry(*arguments, "--json").stdout)["block_bytes"] == 12 * 768 * 16 * 2
     assert "288 KiB on each rank" in kvferry(*arguments).stdout
+
+
+def test_layout_shows_the_layer_groups_of_a_hybrid_model(tmp_path):
+    write_config(tmp_path, qwen3_next())
+    arguments = "layout", "--model", tmp_path, "--ranks", 2
+    text = kvferry(*arguments).stdout
+    assert "block:  576 tokens, 6.75 MiB on each rank" in text
+    assert text in Path(__file__).parents[2].joinpath("docs/commands.md").read_text()
+    shape = json.loads(kvferry(*arguments, "--json").stdout)
+    assert (shape["token_bytes"], shape["state_bytes"]) == (12 << 10, 3 * shape["block_bytes"])
+    assert [group["kind"] for group in shape["layer_groups"]].count("recurrent state") == 3
 
 
 @pytest.mark.parametrize(

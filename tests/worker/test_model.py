@@ -4,15 +4,12 @@ import pytest
 
 from kvferry.daemon.settings import StartupError
 from kvferry_worker.model.shape import read_model
+from tests.vllm.model_configs import without
 
 
 def config(family, layers, heads, hidden, **more):
     sizes = {"num_hidden_layers": layers, "num_attention_heads": heads, "hidden_size": hidden}
     return {"model_type": family, "torch_dtype": "bfloat16"} | sizes | more
-
-
-def without(document, key):
-    return {name: value for name, value in document.items() if name != key}
 
 
 LLAMA_8B = config("llama", 32, 32, 4096, num_key_value_heads=8)
@@ -119,9 +116,10 @@ def test_a_block_is_sized_from_the_config(read, document, options, block_bytes, 
             "sparse_attention_config means that the model has an indexer",
         ),
         (
-            DEEPSEEK | {"model_type": "deepseek_v32"},
-            "deepseek_v32 means that the model has an indexer",
+            DEEPSEEK | {"model_type": "deepseek_v41"},
+            "deepseek_v41 means that the model has an indexer",
         ),
+        (DEEPSEEK | {"model_type": "deepseek_v32"}, "index_head_dim is left"),
         (
             QWEN3 | {"per_layer_config": {"05": {"head_dim": 512}}},
             "05.head_dim means that the model has unequal",

@@ -22,7 +22,8 @@ from kvferry.types.addresses import HostPort
 from kvferry.validation import limits
 from kvferry.validation.requests import DEFAULT_GROUP
 from kvferry_worker.copy.copier import PATHS
-from kvferry_worker.model.shape import BlockShape, parse_dtype, read_model
+from kvferry_worker.model.dtypes import parse_dtype
+from kvferry_worker.model.shape import DEFAULT_BLOCK_TOKENS, BlockShape, read_model
 
 
 def _validate_dtype(name: str) -> str:
@@ -49,17 +50,25 @@ class ModelSettings(Settings):
         1, ge=1, le=limits.RANKS.maximum, description="The number of workers in the group."
     )
     block_tokens: int = Field(
-        16, ge=1, le=1 << 20, description="With --model: the number of tokens in a block."
+        DEFAULT_BLOCK_TOKENS,
+        ge=1,
+        le=1 << 20,
+        description="With --model: the number of tokens in a block. Some models default to more.",
     )
     dtype: Annotated[str, AfterValidator(_validate_dtype)] = Field(
         "auto", description="With --model: the KV cache's data type; auto uses the model's."
     )
 
+    @property
+    def given_block_tokens(self) -> int | None:
+        """The value of --block-tokens, or None if it was left to the model's default."""
+        return self.block_tokens if "block_tokens" in self.model_fields_set else None
+
     def read_model(self) -> BlockShape | None:
         """Return the block shape that --model implies, or None if it was not given."""
         if self.model is None:
             return None
-        return read_model(self.model, self.ranks, self.block_tokens, self.dtype)
+        return read_model(self.model, self.ranks, self.given_block_tokens, self.dtype)
 
 
 class GroupSettings(DaemonSettings, ConnectionSettings, ModelSettings):
