@@ -1,4 +1,5 @@
-// A stand-in for libcuda.so.1, with two GPUs, that is stricter than the real one.
+// A stand-in for libcuda.so.1, with two GPUs, that is stricter than the real one. GPU 1 also has two
+// MIG devices, which a process sees if CUDA_VISIBLE_DEVICES names them.
 //
 // Nothing that is put on a stream happens until it is waited for. Every address is checked when it
 // is queued and again when it is used, and host memory must be registered. No address of a GPU can
@@ -12,6 +13,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -20,6 +22,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -48,15 +51,23 @@ namespace {
 
 constexpr Size ON_GPU = 1ull << 62, MAPPED = 1ull << 61, GPU_BYTES = 8ull << 30;
 constexpr int HOST = -1;
+constexpr int READ = CU_MEM_ACCESS_FLAGS_PROT_READ, WRITE = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
 
-struct Range { Size size; int gpu, file, opened; bool shareable; int claim = -1; };
+struct Range {
+    Size size;
+    int gpu, file, opened;
+    bool shareable;
+    int claim = -1;
+    CUmemGenericAllocationHandle physical = 0;  // Only a range from cuMemMap has one.
+    int access = WRITE;
+};
 struct Handle { int pid, file, gpu; Size size; };
 
 std::mutex mutex;
 std::map<Size, Range> ranges;  // The key is the GPU's address.
 std::map<ino_t, Size> imported;
 bool poisoned;
-CUctx_st primary[] = {{0}, {1}};
+CUctx_st primary[] = {{0}, {1}, {2}, {3}};  // The last two are the MIG devices.
 thread_local std::vector<CUcontext> contexts;
 
 char *real(Size address) { return (char *)(address & ~(ON_GPU | MAPPED)); }
@@ -65,10 +76,28 @@ int current() { return contexts.back()->gpu; }
 std::vector<int> visible() {
     std::vector<int> gpus;
     const char *given = getenv("CUDA_VISIBLE_DEVICES");
-    for (const char *at = given ? given : "0,1"; *at; at++)
-        if (*at == '0' || *at == '1') gpus.push_back(*at - '0');
+    std::istringstream names(given ? given : "0,1");
+    for (std::string name; std::getline(names, name, ',');) {
+        if (name == "0" || name == "1") gpus.push_back(name[0] - '0');
+        if (name.starts_with("MIG-f2") || name.starts_with("MIG-f3")) gpus.push_back(name[5] - '0');
+    }
     return gpus;
 }
+
+int ordinal_of(int gpu) {
+    const auto gpus = visible();
+    const auto found = std::ranges::find(gpus, gpu);
+    return found == gpus.end() ? -1 : found - gpus.begin();
+}
+
+int whole_gpu(CUdevice device) { return std::min(visible()[device], 1); }
+
+CUresult write_uuid(CUuuid *uuid, int gpu) {
+    return memset(uuid, 0xF0 + gpu, sizeof *uuid), uuid->bytes[3] = 0, CUDA_SUCCESS;
+}
+// These are cuDeviceGetUuid as it was before CUDA 11.4, and as it has been since.
+CUresult uuid_v1(CUuuid *uuid, CUdevice device) { return write_uuid(uuid, whole_gpu(device)); }
+CUresult uuid_v2(CUuuid *uuid, CUdevice device) { return write_uuid(uuid, visible()[device]); }
 
 std::string path(const char *name) {
     const char *folder = getenv("CUDA_STAND_IN");
@@ -91,18 +120,25 @@ void hang_while(const char *name, std::unique_lock<std::mutex> &held) {
     held.lock();
 }
 
-std::pair<const Size, Range> *find(Size address, Size length = 1) {
+std::pair<const Size, Range> *find(Size address) {
     auto after = ranges.upper_bound(address);
     if (after == ranges.begin()) return nullptr;
     auto &found = *--after;
-    return address + length <= found.first + found.second.size ? &found : nullptr;
+    return address < found.first + found.second.size ? &found : nullptr;
 }
 
 Size as_mapped(Size address) { return address & ON_GPU ? address : address | MAPPED; }
 
-bool reachable(Size address, Size length, int gpu) {
-    auto *found = find(address, length);
-    return found && (found->second.gpu == HOST || found->second.gpu == gpu);
+// Only ranges from cuMemMap can be crossed in one access.
+bool reachable(Size address, Size length, int gpu, int access = READ) {
+    auto *found = find(address);
+    if (!found) return false;
+    const auto &[start, range] = *found;
+    if ((range.gpu != HOST && range.gpu != gpu) || (range.access & access) != access) return false;
+    const Size end = start + range.size;
+    if (address + length <= end) return true;
+    return range.physical && ranges.count(end) && ranges[end].physical &&
+           reachable(end, address + length - end, gpu, access);
 }
 
 // As on a GPU, memory is in use until every process that maps it has closed it or died. Each of them
@@ -141,7 +177,7 @@ void unmap(Size address) {
 CUresult queue_copy(Size target, Size source, size_t length, CUstream stream) {
     REQUIRE(stream && stream->gpu == current(), INVALID_HANDLE);
     auto valid = [=] {
-        return reachable(as_mapped(target), length, stream->gpu) &&
+        return reachable(as_mapped(target), length, stream->gpu, WRITE) &&
                reachable(as_mapped(source), length, stream->gpu);
     };
     REQUIRE(valid(), INVALID_VALUE);
@@ -161,7 +197,7 @@ bool run_kernel(std::vector<Size> given, unsigned grid, unsigned threads, int gp
     for (Piece &p : pieces) {
         for (Size i = 0; i < block_count; i++)
             if (!reachable(p.source + ids[2 * i] * p.source_stride, p.length, gpu) ||
-                !reachable(p.target + ids[2 * i + 1] * p.target_stride, p.length, gpu))
+                !reachable(p.target + ids[2 * i + 1] * p.target_stride, p.length, gpu, WRITE))
                 return false;
         p.source = (Size)real(p.source), p.target = (Size)real(p.target);
     }
@@ -209,16 +245,15 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 CUresult cuDeviceGetName(char *name, int length, CUdevice) {
     return snprintf(name, length, "a stand-in"), CUDA_SUCCESS;
 }
-CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
-    return memset(uuid, 0xF0 + visible()[device], sizeof *uuid), uuid->bytes[3] = 0, CUDA_SUCCESS;
-}
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    if (attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)
+        return *value = 1, CUDA_SUCCESS;
     const bool major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
     REQUIRE(major || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, NOT_SUPPORTED);
-    return *value = major ? 9 - visible()[device] : 0, CUDA_SUCCESS;
+    return *value = major ? 9 - whole_gpu(device) : 0, CUDA_SUCCESS;
 }
 CUresult cuDeviceGetPCIBusId(char *address, int length, CUdevice device) {
-    return snprintf(address, length, "FFFF:FF:%02X.0", visible()[device]), CUDA_SUCCESS;
+    return snprintf(address, length, "FFFF:FF:%02X.0", whole_gpu(device)), CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     return *context = &primary[visible()[device]], CUDA_SUCCESS;
@@ -228,6 +263,10 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
     REQUIRE(!contexts.empty(), INVALID_CONTEXT);
     return *context = contexts.back(), contexts.pop_back(), CUDA_SUCCESS;
 }
+CUresult cuCtxSynchronize() {  // An engine's calls queue nothing, so there is nothing to wait for.
+    ENTER;
+    return CUDA_SUCCESS;
+}
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) { return allocate(address, size, true); }
 CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned) {
@@ -236,6 +275,7 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned) {
 CUresult cuMemFree(CUdeviceptr address) {
     ENTER;
     REQUIRE(ranges.count(address) && !ranges[address].opened, INVALID_VALUE);
+    REQUIRE(!ranges[address].physical, INVALID_VALUE);
     return unmap(address), CUDA_SUCCESS;
 }
 CUresult cuMemGetInfo(size_t *free, size_t *total) {
@@ -261,7 +301,7 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
     if (attribute == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
         return *(bool *)value = found->second.shareable, CUDA_SUCCESS;
     REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, NOT_SUPPORTED);
-    return *(int *)value = visible()[0] != found->second.gpu, CUDA_SUCCESS;
+    return *(int *)value = ordinal_of(found->second.gpu), CUDA_SUCCESS;
 }
 CUresult cuMemHostRegister(void *memory, size_t size, unsigned flags) {
     ENTER;
@@ -315,10 +355,18 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
     return unmap(address), CUDA_SUCCESS;
 }
 
-// These two are for the tests' own engines, and take any memory of the host.
+// These three are for engines, and take any memory of the host.
+CUresult cuMemsetD8(CUdeviceptr target, unsigned char value, size_t length) {
+    ENTER;
+    REQUIRE(reachable(target, length, current(), WRITE), INVALID_VALUE);
+    // Punching a hole zeroes whole pages without writing them to the allocation's file.
+    if (value || length % getpagesize() || madvise(real(target), length, MADV_REMOVE))
+        memset(real(target), value, length);
+    return CUDA_SUCCESS;
+}
 CUresult cuMemcpyHtoD(CUdeviceptr target, const void *source, size_t length) {
     ENTER;
-    REQUIRE(reachable(target, length, current()), INVALID_VALUE);
+    REQUIRE(reachable(target, length, current(), WRITE), INVALID_VALUE);
     return memcpy(real(target), source, length), CUDA_SUCCESS;
 }
 CUresult cuMemcpyDtoH(void *target, CUdeviceptr source, size_t length) {
@@ -374,6 +422,8 @@ CUresult cuEventSynchronize(CUevent event) {
 }
 CUresult cuEventDestroy(CUevent event) { return delete event, CUDA_SUCCESS; }
 
+#include "driver_virtual_memory.h"
+
 CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t,
                           CUdriverProcAddressQueryResult *status) {
 #define NAMED(function) {#function, (void *)function}
@@ -381,7 +431,7 @@ CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint
         NAMED(cuInit), NAMED(cuDriverGetVersion), NAMED(cuGetProcAddress),
         NAMED(cuDeviceGetCount), NAMED(cuDeviceGet), NAMED(cuDeviceGetName),
         NAMED(cuDeviceGetPCIBusId),
-        NAMED(cuDeviceGetUuid), NAMED(cuDeviceGetAttribute), NAMED(cuDevicePrimaryCtxRetain),
+        NAMED(cuDeviceGetAttribute), NAMED(cuDevicePrimaryCtxRetain),
         NAMED(cuCtxPushCurrent), NAMED(cuCtxPopCurrent), NAMED(cuMemAlloc),
         NAMED(cuMemAllocManaged), NAMED(cuMemFree), NAMED(cuMemGetAddressRange),
         NAMED(cuPointerGetAttribute), NAMED(cuMemHostRegister), NAMED(cuMemHostUnregister),
@@ -390,9 +440,15 @@ CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint
         NAMED(cuMemcpyAsync), NAMED(cuModuleLoadData), NAMED(cuModuleGetFunction),
         NAMED(cuLaunchKernel), NAMED(cuStreamCreate), NAMED(cuStreamSynchronize),
         NAMED(cuEventCreate), NAMED(cuEventRecord), NAMED(cuEventSynchronize),
-        NAMED(cuEventDestroy), NAMED(cuMemGetInfo),
+        NAMED(cuEventDestroy), NAMED(cuMemGetInfo), NAMED(cuMemsetD8), NAMED(cuCtxSynchronize),
+        NAMED(cuMemGetAllocationGranularity), NAMED(cuMemAddressReserve), NAMED(cuMemAddressFree),
+        NAMED(cuMemCreate), NAMED(cuMemRetainAllocationHandle), NAMED(cuMemRelease),
+        NAMED(cuMemGetAllocationPropertiesFromHandle), NAMED(cuMemMap), NAMED(cuMemSetAccess),
+        NAMED(cuMemUnmap), NAMED(cuMemExportToShareableHandle),
+        NAMED(cuMemImportFromShareableHandle),
     };
     *function = functions.count(name) ? functions.at(name) : nullptr;
+    if (!strcmp(name, "cuDeviceGetUuid")) *function = (void *)(version < 11040 ? uuid_v1 : uuid_v2);
     if (!strcmp(name, "cuMemcpyBatchAsync") && version >= 12080 && version < 13000)
         *function = fault("old-driver") ? nullptr : (void *)batch;
     if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;

@@ -70,7 +70,18 @@ def _run_worker():
             log.write(b"closed " + allocation)
         return (status,)
 
+    def logged(function, action):
+        def call_and_log(address, size, *arguments):
+            (status,) = function(address, size, *arguments)
+            if not status:
+                log.write(f"{action} {int(address)} {size}\n".encode())
+            return (status,)
+
+        return call_and_log
+
     driver.cuIpcOpenMemHandle, driver.cuIpcCloseMemHandle = open_and_log, close_and_log
+    driver.cuMemMap = logged(driver.cuMemMap, "opened")
+    driver.cuMemUnmap = logged(driver.cuMemUnmap, "closed")
     runpy.run_module("kvferry_cli", run_name="__main__", alter_sys=True)
 
 

@@ -14,7 +14,7 @@ from kvferry import shared_array
 from kvferry.memory import cuda
 from tests import support
 from tests.cuda import ipc_memory
-from tests.cuda.arrays import GpuArray
+from tests.cuda.arrays import GpuArray, free_gpu_bytes
 from tests.support import BLOCK_BYTES, POOLS, disk, engine_mappings, restart, wait_until
 
 LARGE = {"block_bytes": "128k", "segments": 4, "device_size": "8m", "host_size": "8m"}
@@ -202,11 +202,6 @@ def test_the_tests_see_the_gpu_memory_that_a_worker_holds(new_group):
         [held] = ipc_memory.open_allocations(worker.pid)
         assert (size <= held < 2 * size, engine_mappings(worker)) == (True, 1)
     assert engine_mappings(worker) == 0
-
-
-def free_gpu_bytes():
-    with cuda.using(0):
-        return cuda.call("cuMemGetInfo")[0]
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ from kvferry.errors import (
     decode_error,
 )
 from kvferry.memory.cuda import Allocation
+from kvferry.memory.cuda_virtual import VirtualBuffer
 from kvferry.memory.tensors import as_list, describe
 from kvferry.protocol.frames import receive_frame, send_frame, socket_address
 from kvferry.protocol.retry import RepeatedErrors, Retry
@@ -97,13 +98,18 @@ class Attachment:
         self.closed = False
         reset_after_fork(self)
         with contextlib.ExitStack() as resources:
-            self._descriptors = []
+            self._descriptors: list[int] = []
+            self._virtual_buffer: VirtualBuffer | None = None
             # Until the list is cleared, it keeps an allocator from reusing the tensors' memory.
             resources.callback(tensors.clear)
             for buffer in buffers:
                 if isinstance(buffer, Allocation):
                     request.cuda_handles.append(buffer.handle)
                     request.gpu_uuid = buffer.gpu_uuid
+                elif isinstance(buffer, VirtualBuffer):
+                    request.cuda_allocation_bytes.extend(each.size for each in buffer.mappings)
+                    request.gpu_uuid = buffer.gpu_uuid
+                    self._virtual_buffer = buffer
                 else:
                     self._descriptors.append(buffer.open())
                     resources.callback(os.close, self._descriptors[-1])
@@ -266,7 +272,11 @@ class Attachment:
             location = PoolLocation(self.group, self.pool, self.rank)
             self._history.record_held(self._id, location, path)
             request = self._request.SerializeToString()
-        send_frame(connection, request, self._descriptors)
+        if self._virtual_buffer is None:
+            send_frame(connection, request, self._descriptors)
+        else:
+            with self._virtual_buffer.exported() as descriptors:
+                send_frame(connection, request, descriptors)
         with receive_frame(connection) as (answer, _):
             response = AttachResponse.FromString(answer)
         if response.HasField("error"):

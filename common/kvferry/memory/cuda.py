@@ -63,8 +63,16 @@ def using(ordinal: int) -> Iterator[None]:
 
 
 def uuid_of(ordinal: int) -> bytes:
-    """Return a GPU's UUID, which unlike its ordinal is the same in every process."""
-    return bytes(call("cuDeviceGetUuid", call("cuDeviceGet", ordinal)).bytes)
+    """Return a GPU's UUID, which unlike its ordinal is the same in every process.
+
+    A MIG device has its own, which differs from that of the GPU that it is part of.
+    """
+    # In cuda-bindings 12 only the second version tells MIG devices apart. In 13 it is the only
+    # version, and has the plain name.
+    function = (
+        "cuDeviceGetUuid_v2" if hasattr(driver(), "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+    )
+    return bytes(call(function, call("cuDeviceGet", ordinal)).bytes)
 
 
 @dataclass(frozen=True)
@@ -77,23 +85,31 @@ class Allocation:
     gpu_uuid: bytes
 
 
-def export(address: int) -> Allocation:
+def ordinal_of(address: int) -> int:
+    """Return the GPU whose memory is at `address`."""
+    return int(_pointer_attribute("CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL", address))
+
+
+def has_ipc_handle(ordinal: int, address: int) -> bool:
+    """Return whether `export` can share the memory at `address`, as it can that of cudaMalloc."""
+    with using(ordinal):
+        return bool(_pointer_attribute("CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE", address))
+
+
+def export(ordinal: int, address: int) -> Allocation:
     """Return the whole allocation that contains `address`, with its CUDA IPC handle."""
-    attributes = driver().CUpointer_attribute
+    with using(ordinal):
+        start, size = map(int, call("cuMemGetAddressRange", address))
+        handle = call("cuIpcGetMemHandle", start)
+        content = ctypes.string_at(handle.getPtr(), HANDLE_BYTES)
+        return Allocation(start, start + size, content, uuid_of(ordinal))
+
+
+def _pointer_attribute(name: str, address: int) -> Any:
     try:
-        device_ordinal = attributes.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        ordinal = call("cuPointerGetAttribute", device_ordinal, address)
-        with using(ordinal):
-            ipc_capable = attributes.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
-            if not call("cuPointerGetAttribute", ipc_capable, address):
-                raise InvalidLayout(
-                    "the memory has no CUDA IPC handle, as it is managed, pooled or made with the"
-                    " virtual-memory API: allocate it with cudaMalloc, so without PyTorch's"
-                    " expandable_segments and cudaMallocAsync, and without vLLM's sleep mode"
-                )
-            start, size = map(int, call("cuMemGetAddressRange", address))
-            handle = call("cuIpcGetMemHandle", start)
-            content = ctypes.string_at(handle.getPtr(), HANDLE_BYTES)
-            return Allocation(start, start + size, content, uuid_of(ordinal))
+        return call("cuPointerGetAttribute", getattr(driver().CUpointer_attribute, name), address)
     except IoError as error:
-        raise InvalidLayout(f"the GPU's memory cannot be shared: {error}") from None
+        raise InvalidLayout(
+            f"no GPU memory is mapped at {address:#x} ({error}): if the engine is asleep, attach"
+            " its tensors after it wakes"
+        ) from None

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from kvferry.errors import InvalidLayout, Unsupported
-from kvferry.memory import cuda
+from kvferry.errors import InvalidLayout, IoError, Unsupported
+from kvferry.memory import cuda, cuda_virtual
 from kvferry.memory.layout import Layout, Segment
 from kvferry.memory.shared import SharedMapping, shared_mappings
 from kvferry.validation import limits
 
-Buffer = SharedMapping | cuda.Allocation
+Buffer = SharedMapping | cuda.Allocation | cuda_virtual.VirtualBuffer
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,10 @@ def describe(tensors: Any, block_axis: int = 0) -> tuple[Layout, list[Buffer]]:
 def _locate(views: list[_View]) -> Iterator[tuple[object, Buffer, int]]:
     """Yield, for each view, its buffer's identity, that buffer, and the view's offset in it."""
     if any(view.on_gpu for view in views):
-        allocations = [cuda.export(view.address) for view in views if view.on_gpu]
-        if len(allocations) < len(views) or len({a.gpu_uuid for a in allocations}) > 1:
-            raise InvalidLayout("a pool's tensors must lie on one device; attach a pool for each")
-        for view, allocation in zip(views, allocations, strict=True):
-            yield allocation.start, allocation, view.address - allocation.start
+        try:
+            yield from _locate_on_gpu(views)
+        except IoError as error:
+            raise InvalidLayout(f"the GPU's memory cannot be shared: {error}") from None
         return
     mappings = shared_mappings()
     for index, view in enumerate(views):
@@ -79,6 +78,27 @@ def _locate(views: list[_View]) -> Iterator[tuple[object, Buffer, int]]:
                 " or call share_memory_() on a torch tensor"
             )
         yield mapping.file, mapping, mapping.offset + view.address - mapping.start
+
+
+def _locate_on_gpu(views: list[_View]) -> Iterator[tuple[object, Buffer, int]]:
+    """Do the work of `_locate` for GPU memory, which is shared by IPC handle or by descriptor."""
+    ordinal, *others = {cuda.ordinal_of(view.address) for view in views if view.on_gpu}
+    if others or not all(view.on_gpu for view in views):
+        raise InvalidLayout("a pool's tensors must lie on one device; attach a pool for each")
+    virtual = [view for view in views if not cuda.has_ipc_handle(ordinal, view.address)]
+    if not virtual:
+        for view in views:
+            allocation = cuda.export(ordinal, view.address)
+            yield allocation.start, allocation, view.address - allocation.start
+        return
+    buffer = cuda_virtual.find_allocations(ordinal, [(view.address, view.end) for view in virtual])
+    if len(virtual) < len(views):
+        raise InvalidLayout(
+            "some tensors come from cudaMalloc and others from cuMemCreate: allocate them all in"
+            " one way, or attach a pool for each kind"
+        )
+    for view in views:
+        yield "the only buffer", buffer, buffer.offset_of(view.address)
 
 
 def _view(tensor: Any) -> _View:

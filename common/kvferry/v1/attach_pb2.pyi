@@ -48,6 +48,7 @@ class AttachRequest(_message.Message):
     ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
     CUDA_HANDLES_FIELD_NUMBER: _builtins.int
     GPU_UUID_FIELD_NUMBER: _builtins.int
+    CUDA_ALLOCATION_BYTES_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """The group that the engine expects this worker to be in."""
     rank: _builtins.int
@@ -66,7 +67,9 @@ class AttachRequest(_message.Message):
     See TransferRequest.attachments.
     """
     gpu_uuid: _builtins.bytes
-    """For GPU memory: the GPU's UUID. An index would not do, since processes number GPUs differently."""
+    """For GPU memory: the GPU's UUID. An index would not do, since processes number GPUs differently.
+    For a MIG device, it is the device's own UUID.
+    """
     @_builtins.property
     def format(self) -> _types_pb2.Format:
         """The format of the engine's blocks. Fields that are left out are taken from the worker's format,
@@ -85,6 +88,14 @@ class AttachRequest(_message.Message):
         engine must not free them while they are attached.
         """
 
+    @_builtins.property
+    def cuda_allocation_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For GPU memory from cuMemCreate, in place of cuda_handles: the size of each physical
+        allocation. The request's descriptors are those allocations, in the same order, as exported by
+        cuMemExportToShareableHandle. They must all be distinct. The worker maps them end to end, and
+        the result is buffer 0, the only one.
+        """
+
     def __init__(
         self,
         *,
@@ -98,10 +109,11 @@ class AttachRequest(_message.Message):
         attachment_id: _builtins.int = ...,
         cuda_handles: _abc.Iterable[_builtins.bytes] | None = ...,
         gpu_uuid: _builtins.bytes = ...,
+        cuda_allocation_bytes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "blocks", b"blocks", "cuda_handles", b"cuda_handles", "format", b"format", "gpu_uuid", b"gpu_uuid", "group", b"group", "memory_id", b"memory_id", "pool", b"pool", "rank", b"rank", "segments", b"segments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "blocks", b"blocks", "cuda_allocation_bytes", b"cuda_allocation_bytes", "cuda_handles", b"cuda_handles", "format", b"format", "gpu_uuid", b"gpu_uuid", "group", b"group", "memory_id", b"memory_id", "pool", b"pool", "rank", b"rank", "segments", b"segments"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -110,7 +122,7 @@ Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
 @_typing.final
 class Segment(_message.Message):
     """One piece of every block, such as one layer's keys. The piece of block i is `length` bytes at
-    `offset + i * stride` in a buffer, which is a file or a CUDA allocation.
+    `offset + i * stride` in a buffer, which is a file or GPU memory.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -5,6 +5,7 @@ If a request is refused, whatever had been opened for it is released before the 
 
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -19,7 +20,7 @@ from kvferry.v1.types_pb2 import POOL_KIND_DEVICE
 from kvferry.validation import limits
 from kvferry.validation.requests import reject_unknown_fields
 from kvferry_worker.copy.copier import Copier
-from kvferry_worker.memory.gpu import GpuMemory, open_ipc_handle
+from kvferry_worker.memory.gpu import GpuMemory, import_allocations, open_ipc_handle
 from kvferry_worker.memory.mappings import FileMapping
 from kvferry_worker.memory.pools import MemoryPool
 from kvferry_worker.memory.region import Region, release_buffers
@@ -47,7 +48,9 @@ def open_pool(request: AttachRequest, descriptors: list[int], copier: Copier) ->
     layout = Layout(request.blocks, tuple(segments))
     buffers: list[object] = []
     try:
-        if request.cuda_handles:
+        if request.cuda_allocation_bytes:
+            buffers.append(_import_allocations(request, descriptors, layout, copier))
+        elif request.cuda_handles:
             buffers.extend(_open_handles(request, layout, copier))
         else:
             buffers.extend(_map_files(descriptors, layout))
@@ -96,6 +99,24 @@ def _open_handles(request: AttachRequest, layout: Layout, copier: Copier) -> Ite
             raise InvalidLayout("two handles are of one allocation, so their blocks might overlap")
         sizes[memory.address] = len(memory)
     layout.check(list(sizes.values()))
+
+
+def _import_allocations(
+    request: AttachRequest, descriptors: list[int], layout: Layout, copier: Copier
+) -> GpuMemory:
+    """Check the layout against the GPU's physical allocations, and map them as one buffer."""
+    sizes = request.cuda_allocation_bytes
+    if request.cuda_handles:
+        raise InvalidRequest("the request has both cuda_handles and cuda_allocation_bytes")
+    if len(sizes) != len(descriptors):
+        raise InvalidRequest(
+            f"the request has {len(sizes)} cuda_allocation_bytes,"
+            f" but {len(descriptors)} descriptors"
+        )
+    if sum(sizes) > sys.maxsize:
+        raise InvalidLayout(f"allocations of {sum(sizes)} bytes do not fit in an address space")
+    layout.check([sum(sizes)])
+    return import_allocations(copier.gpus.find(request.gpu_uuid).ordinal, descriptors, sizes)
 
 
 def _map_files(descriptors: list[int], layout: Layout) -> Iterator[FileMapping | bytes]:

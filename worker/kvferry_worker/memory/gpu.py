@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from kvferry.daemon.settings import StartupError, format_size
 from kvferry.errors import InvalidLayout, IoError
-from kvferry.memory import cuda
+from kvferry.memory import cuda, cuda_virtual
 from kvferry_worker.threads.spawn import ThreadStartError, start_thread
 
 log = logging.getLogger("kvferry.worker")
@@ -32,16 +32,18 @@ _page_locking = threading.Lock()
 
 
 class GpuMemory:
-    """Owns one allocation on a GPU, or one opened CUDA IPC handle, and releases it exactly once."""
+    """Owns one buffer on a GPU, the worker's own or an engine's, and releases it exactly once."""
 
-    def __init__(self, ordinal: int, address: int, release_function: str, size: int = 0) -> None:
-        """`release_function` is the name of the driver's call that releases the memory."""
+    def __init__(
+        self, ordinal: int, address: int, free: Callable[[], object], size: int = 0
+    ) -> None:
+        """`free` makes the driver's calls that release the memory."""
         self.ordinal = ordinal
         self.address = address
         self.released = released = threading.Event()
 
         def release() -> None:  # This must not refer to `self`, or the finalizer would never run.
-            _call_ignoring_errors(ordinal, release_function, address)
+            _call_ignoring_errors(ordinal, free)
             released.set()
 
         self.start_release = _release_when_dropped(self, release)
@@ -55,7 +57,8 @@ def allocate_on_gpu(ordinal: int, size: int) -> GpuMemory:
     """Allocate `size` bytes on a GPU, or raise StartupError."""
     try:
         with cuda.using(ordinal):
-            return GpuMemory(ordinal, int(cuda.call("cuMemAlloc", size)), "cuMemFree", size)
+            address = int(cuda.call("cuMemAlloc", size))
+            return GpuMemory(ordinal, address, partial(cuda.call, "cuMemFree", address), size)
     except IoError as error:
         raise StartupError(
             f"cannot allocate {format_size(size)} on GPU {ordinal}: {error}"
@@ -75,11 +78,35 @@ def open_ipc_handle(ordinal: int, handle: bytes) -> GpuMemory:
     try:
         with cuda.using(ordinal):
             address = int(cuda.call("cuIpcOpenMemHandle", ipc_handle, flags))
-            return GpuMemory(ordinal, address, "cuIpcCloseMemHandle")
+            return GpuMemory(ordinal, address, partial(cuda.call, "cuIpcCloseMemHandle", address))
     except IoError as error:
         raise InvalidLayout(
             f"the engine's GPU memory cannot be opened: {error}; in containers, the engine and the"
             " worker must share the host's IPC and PID namespaces"
+        ) from None
+
+
+def import_allocations(ordinal: int, descriptors: Sequence[int], sizes: Sequence[int]) -> GpuMemory:
+    """Map an engine's physical allocations end to end. The caller still owns the descriptors."""
+    # Start the release thread first, so that nothing is mapped that could not be unmapped.
+    _release_queue()
+    kind = cuda_virtual.descriptor_type()
+    try:
+        with cuda.using(ordinal), contextlib.ExitStack() as undo:
+            start = address = cuda_virtual.reserve_addresses(sum(sizes), undo)
+            for descriptor, size in zip(descriptors, sizes, strict=True):
+                handle = cuda.call("cuMemImportFromShareableHandle", descriptor, kind)
+                try:
+                    at = cuda_virtual.Mapping(address, size)
+                    cuda_virtual.map_allocation(ordinal, handle, at, undo)
+                finally:
+                    cuda.call("cuMemRelease", handle)  # The mapping keeps the allocation alive.
+                address += size
+            return GpuMemory(ordinal, start, undo.pop_all().close, sum(sizes))
+    except IoError as error:
+        raise InvalidLayout(
+            f"the engine's GPU memory cannot be mapped: {error}; each descriptor must be of one"
+            " whole allocation on the GPU that the request names"
         ) from None
 
 
@@ -109,13 +136,13 @@ def release_gpu_memory(buffers: Sequence[GpuMemory]) -> None:
 def _page_unlock(ordinal: int, address: int, mapping: object) -> None:
     """Undo `page_lock`. `mapping` is kept alive until now, so that its address is not reused."""
     _page_locked_addresses.remove(address)
-    _call_ignoring_errors(ordinal, "cuMemHostUnregister", address)
+    _call_ignoring_errors(ordinal, partial(cuda.call, "cuMemHostUnregister", address))
 
 
-def _call_ignoring_errors(ordinal: int, function: str, address: int) -> None:
+def _call_ignoring_errors(ordinal: int, function: Callable[[], object]) -> None:
     # An error here means that the context is broken, and a broken context ends the worker.
     with contextlib.suppress(IoError), cuda.using(ordinal):
-        cuda.call(function, address)
+        function()
 
 
 def _release_when_dropped(owner: object, release: Callable[[], None]) -> Callable[[], object]:

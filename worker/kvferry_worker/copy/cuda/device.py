@@ -118,7 +118,7 @@ class Gpu:
 
     @property
     def pci_address(self) -> str:
-        """The GPU's address on the PCI bus, such as "0000:3B:00.0"."""
+        """The GPU's address on the PCI bus, such as "0000:3B:00.0". MIG devices share theirs."""
         address: bytes = cuda.call(
             "cuDeviceGetPCIBusId", 32, cuda.call("cuDeviceGet", self.ordinal)
         )

@@ -35,10 +35,13 @@ class Gpus:
     def find(self, gpu_uuid: bytes) -> Gpu:
         """Open the GPU with this UUID. Engines give UUIDs, since ordinals differ by process."""
         for ordinal in range(cuda.call("cuDeviceGetCount")):
-            if cuda.uuid_of(ordinal) == gpu_uuid:
+            if gpu_uuid in (cuda.uuid_of(ordinal), _uuid_from_older_clients(ordinal)):
                 return self.open(ordinal)
         name = uuid.UUID(bytes=gpu_uuid[:16].ljust(16))
-        raise InvalidLayout(f"the worker cannot see GPU-{name}: check its CUDA_VISIBLE_DEVICES")
+        raise InvalidLayout(
+            f"the worker cannot see the engine's device, GPU-{name} or MIG-{name}: check its"
+            " CUDA_VISIBLE_DEVICES"
+        )
 
     async def wait_for_fatal_error(self) -> IoError:
         """Wait for an error that has left a CUDA context unusable, and return it."""
@@ -61,3 +64,11 @@ class Gpus:
     def _on_fatal_error(self, error: IoError) -> None:
         with suppress(InvalidStateError):
             self._fatal_error.set_result(error)
+
+
+def _uuid_from_older_clients(ordinal: int) -> bytes:
+    """Return the UUID that older clients send for a device.
+
+    With cuda-bindings 12, they name a MIG device by the whole GPU that it is part of.
+    """
+    return bytes(cuda.call("cuDeviceGetUuid", cuda.call("cuDeviceGet", ordinal)).bytes)
