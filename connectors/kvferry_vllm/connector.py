@@ -9,8 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from kvferry_vllm.allocation import Allocator, contiguous_layout, needs_allocator
 from kvferry_vllm.compatibility import check_supported
-from kvferry_vllm.memory import SharedMemoryMode, contiguous_layout
 from kvferry_vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
 from kvferry_vllm.scheduler_side import SchedulerSideConnector
 from kvferry_vllm.settings import Settings
@@ -29,6 +29,7 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         settings = Settings.read(self._kv_transfer_config.kv_connector_extra_config)
         self._settings = settings.for_replica(vllm_config.parallel_config.data_parallel_index)
         check_supported(vllm_config, kv_cache_config, self._settings)
+        self._allocator = Allocator()
         self._to_close: list[SchedulerSideConnector | WorkerSideConnector] = []
 
     @classmethod
@@ -38,8 +39,8 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        """Return False, because the memory of sleep mode has no CUDA IPC handle to attach."""
-        return False
+        """Return True, because the connector lets go of the KV cache's memory for each sleep."""
+        return True
 
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
@@ -58,10 +59,9 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     # Worker-side methods, which vLLM calls in each rank.
 
-    def get_mem_pool_context(self) -> SharedMemoryMode | None:
-        """Return the context in which vLLM allocates its KV cache. Only a CPU needs one."""
-        on_cpu = self._vllm_config.device_config.device_type == "cpu"
-        return SharedMemoryMode() if on_cpu else None
+    def get_mem_pool_context(self) -> Allocator | None:
+        """Return the context in which vLLM must allocate its KV cache, if it needs one."""
+        return self._allocator if needs_allocator(self._vllm_config) else None
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         """Attach this rank's KV cache to its worker."""
@@ -69,6 +69,16 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._vllm_config, self._kv_cache_config, self._settings, kv_caches
         )
         self._to_close.append(self._worker_side)
+
+    def unregister_kv_caches(self) -> None:
+        """Detach and free the KV cache, because the engine is going to sleep."""
+        self._worker_side.detach()
+        self._allocator.free()
+
+    def restore_kv_caches(self) -> None:
+        """Allocate and attach the KV cache again, because the engine is waking up."""
+        self._allocator.restore()
+        self._worker_side.attach()
 
     def get_handshake_metadata(self) -> HandshakeMetadata:
         """Return what the scheduler side needs to reach the same leader and pools."""

@@ -22,6 +22,7 @@ from kvferry_engine.connection import CacheConnection
 from kvferry_engine.identity.adapters import AdapterIdentities
 from kvferry_engine.logs import log
 from kvferry_engine.transfers import TrackedTransfer, TransferTracker
+from kvferry_vllm import versions
 from kvferry_vllm.handoff import Handoff, has_flag, prompt_digest
 from kvferry_vllm.layers import Layers
 from kvferry_vllm.prompts import PromptBuilder, adapter_of
@@ -243,7 +244,7 @@ def _can_hold_back_last_token(request: Any, lookahead: int) -> bool:
     """Return whether a prefill without the prompt's last token gives the KV that it would with."""
     if request.num_prompt_tokens < 2 or request.prompt_embeds is not None:
         return False
-    if request.skip_reading_prefix_cache:  # Such a request wants a result for every token.
+    if not versions.may_load(request):  # Such a request wants a result for every token.
         return False
     media = (item.mm_position for item in request.mm_features)
     if any(item.offset + item.length >= request.num_prompt_tokens for item in media):

@@ -4,43 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from kvferry import Unsupported, shared_array
-from kvferry_vllm.versions import may_request_layout
-
-
-class SharedMemoryMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Makes vLLM allocate a KV cache on the CPU in shared memory, which a worker can map.
-
-    vLLM allocates the cache as `torch.zeros` of int8, so that is the one call that is replaced.
-    """
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        on_cpu = torch.device(kwargs.get("device", "meta")).type == "cpu"
-        if function is torch.zeros and on_cpu and kwargs.get("dtype") is torch.int8:
-            return torch.from_numpy(shared_array(args[0], np.int8))
-        return function(*args, **kwargs)
-
-
-def contiguous_layout(vllm_config: Any) -> str | None:
-    """Return the layout that keeps all layers of a block together, or None if it may not work.
-
-    A block is then one copy for the worker, and not one for each layer.
-    """
-    # The CPU's attention backend has one layout, and vLLM would warn of a request for another.
-    if vllm_config.device_config.device_type == "cpu" or not may_request_layout():
-        return None
-    # In this layout vLLM fails to start if a block is too long for its attention kernel. That can
-    # be so when a recurrent state or the user has set the length.
-    model = vllm_config.model_config
-    if model.is_hybrid or vllm_config.cache_config.user_specified_block_size:
-        return None
-    return "BLHNC"
+from kvferry import Unsupported
 
 
 class _Span(NamedTuple):

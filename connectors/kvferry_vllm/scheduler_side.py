@@ -21,6 +21,7 @@ from kvferry_engine.connection import CacheConnection
 from kvferry_engine.identity.adapters import AdapterIdentities
 from kvferry_engine.logs import log
 from kvferry_engine.transfers import TrackedTransfer, TransferTracker
+from kvferry_vllm import versions
 from kvferry_vllm.disaggregation import HandoffReceiver, HandoffSender
 from kvferry_vllm.layers import Layers, blocks_for
 from kvferry_vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
@@ -102,7 +103,7 @@ class SchedulerSideConnector:
             self._connection,
             self._layers.block_tokens,
             retention_of(request),
-            may_load=self._may_load and not request.skip_reading_prefix_cache,
+            may_load=self._may_load and versions.may_load(request),
             may_hit_last_token=self._layers.can_rewind,
         )
         state = self._requests[request.request_id] = RequestState(request, cached_request)

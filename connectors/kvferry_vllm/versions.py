@@ -37,7 +37,7 @@ _INTERFACE = {
     "vllm.v1.core.block_pool:BlockPool": "free_blocks get_cached_block touch",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_blocks",
     "vllm.v1.kv_cache_interface:KVCacheGroup": "block_size kv_cache_specs manager_config",
-    "vllm.v1.request:Request": "update_block_hashes",
+    "vllm.v1.request:Request": "skip_reading_external_kv update_block_hashes",
 }
 
 # Up to 0.34 the class of a layer's spec tells its kind. Later, the class of its manager does.
@@ -92,6 +92,13 @@ def read_groups(kv_cache_config: Any) -> list[KVCacheGroup]:
     """Return the engine's KV cache groups, in the order of its block tables."""
     read = _read_group if _installed() >= (0, 35) else _read_group_of_specs
     return [read(group) for group in kv_cache_config.kv_cache_groups]
+
+
+def may_load(request: Any) -> bool:
+    """Return whether vLLM lets the request use KV from outside, and need not compute each token."""
+    if _installed() >= (0, 34):
+        return not request.skip_reading_external_kv
+    return not request.skip_reading_prefix_cache
 
 
 def may_request_layout() -> bool:

@@ -75,6 +75,14 @@ class WorkerSideConnector:
             report.generation_by_rank[self._rank] = self._reported_generation = generation
         return report if report.ranks_by_step or report.generation_by_rank else None
 
+    def detach(self) -> None:
+        """Make the worker let go of the KV cache, until `attach`."""
+        self._attachment.suspend()
+
+    def attach(self) -> None:
+        """Attach the KV cache again after `detach`."""
+        self._attachment.resume()
+
     def close(self) -> None:
         """Detach the KV cache, disconnect, and stop this rank's private daemons."""
         self._cleanup.close()

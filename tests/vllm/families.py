@@ -71,7 +71,7 @@ class Family:
 
 FAMILIES = {
     "short convolution": Family(
-        {"model_type": "lfm2", "layer_types": ["conv", "full_attention"] * 2}, _RECURRENT
+        {"model_type": "lfm2", "layer_types": ["conv", "full_attention"] * 2, "conv_dim": 128}, _RECURRENT
     ),
     "Qwen3-Next": Family(
         {"model_type": "qwen3_next", "mlp_only_layers": [0, 1, 2, 3], **_DELTA_NET},

@@ -35,7 +35,7 @@ def case(plain):
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
-    with LocalCluster(silence_limit=3) as cluster, Client(cluster.address) as client:
+    with LocalCluster(silence_limit=10) as cluster, Client(cluster.address) as client:
         disk = {"disk_dir": tmp_path_factory.mktemp("disk"), "disk_size": "1g"}
         yield cluster, Group(client, cluster.add_group(host_size="1g", **disk, **PORT))
 
@@ -109,12 +109,15 @@ def test_salts_are_kept_apart(engine):
 def test_killing_a_daemon_mid_run_costs_only_time_and_the_engine_reconnects(
     engine, service, case, victim
 ):
-    (old, old_output), (new, new_output) = case(), case(new=B)
+    (old, old_output), (new, new_output) = case(), case(5 * B - 1, new=B)
     store(engine, service, old)
     daemon = service[0].daemons[victim]
+    # The slow prefill comes first, so that the worker is not frozen for long enough to be lost.
+    engine.add("stores", new, new=B)
+    wait_until(lambda: engine.status()["held"])
+    service[1].assert_drained()
     service[1].workers[0].freeze()  # This keeps a load and a store in flight.
     engine.add("loads", old)
-    engine.add("stores", new, new=B)
     wait_until(lambda: engine.status()["loading"] and service[1].state().running == 2)
     daemon.kill()
     service[1].workers[0].thaw()
