@@ -30,12 +30,22 @@ def in_own_network(test):
     """
 
     @functools.wraps(test)
+    def with_switch(**fixtures):
+        run("ip link add eth0 type bridge")
+        run(f"ip address add {HERE}/24 dev eth0")
+        run("ip link set eth0 up")
+        return test(**fixtures)
+
+    return in_loopback_network(with_switch)
+
+
+def in_loopback_network(test):
+    """Runs the test again in a new namespace, which has no interface but loopback."""
+
+    @functools.wraps(test)
     def outside(**fixtures):
         if os.environ.get(_INSIDE):
             run("ip link set lo up")
-            run("ip link add eth0 type bridge")
-            run(f"ip address add {HERE}/24 dev eth0")
-            run("ip link set eth0 up")
             return test(**fixtures)
         if not all(map(shutil.which, ("ip", "tc", "unshare"))):
             pytest.skip("ip, tc and unshare are not installed")

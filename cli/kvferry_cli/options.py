@@ -71,7 +71,7 @@ def _metavar(name: str, field: FieldInfo) -> str:
     """Return the placeholder that the help shows for a flag's value."""
     if name.endswith(("_size", "_bytes")):
         return "SIZE"
-    if name.endswith(("leader", "listen", "metrics", "advertise")):
+    if name.endswith(("leader", "listen", "metrics", "advertise", "kv_events")):
         return "HOST:PORT"
     types = {field.annotation, *get_args(field.annotation)}
     if Path in types:

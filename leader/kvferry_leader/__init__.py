@@ -4,7 +4,7 @@ A request goes down through these layers once, and its result comes back up once
 
     server.py     starts the process
     rpc/          the gRPC services: decode a request, call the driver, encode the answer
-    monitoring/   Prometheus metrics and service discovery
+    monitoring/   Prometheus metrics, service discovery and KV events
     driver.py     gives events and the time to the core, and performs the core's effects
     core/         makes every decision, as a state machine with no I/O
 """

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import secrets
+from collections.abc import Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -21,7 +23,7 @@ from kvferry.validation import limits
 from kvferry_leader.core.leader import Leader
 from kvferry_leader.driver import TICK_S, Driver
 from kvferry_leader.monitoring.discovery import targets_page
-from kvferry_leader.monitoring.metrics import CacheMetrics, GroupMetrics
+from kvferry_leader.monitoring.metrics import CacheMetrics, EventMetrics, GroupMetrics
 from kvferry_leader.rpc.access import Authenticator
 from kvferry_leader.rpc.handlers import add_service
 from kvferry_leader.rpc.pacing import Pacer
@@ -29,6 +31,9 @@ from kvferry_leader.rpc.relay import Relays
 from kvferry_leader.rpc.transfer_service import TransferService
 from kvferry_leader.rpc.worker_service import WorkerService
 from kvferry_leader.settings import LeaderSettings
+
+if TYPE_CHECKING:
+    from kvferry_leader.monitoring.events.publisher import Publisher
 
 log = logging.getLogger("kvferry.leader")
 
@@ -75,24 +80,54 @@ async def _serve(settings: LeaderSettings, stopping: asyncio.Event) -> None:
     names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
 
-    async def drain_on_signal() -> None:
+    async def drain_on_signal(publisher: "Publisher | None") -> None:
         await stopping.wait()
         log.info("draining")
         await healthy.enter_graceful_shutdown()
         await _drain(driver, relays, settings.drain_timeout)
+        if publisher:
+            await publisher.wait_until_saved()
 
     address = _listen(server, HostPort.parse(settings.listen), authenticator.credentials)
-    collectors = metrics, GroupMetrics(core), CacheMetrics(core), authenticator
+    event_metrics = EventMetrics()
+    collectors = metrics, GroupMetrics(core), CacheMetrics(core), event_metrics, authenticator
     pages = standard_pages(collectors, lambda: not core.draining)
     pages["/workers"] = lambda: targets_page(core.cluster.groups.values())
-    with serve_pages(settings.metrics, pages) as metrics_address:
+    with (
+        _open_publisher(settings, core) as publisher,
+        serve_pages(settings.metrics, pages) as metrics_address,
+    ):
+        if publisher:
+            pages["/kv-events"], event_metrics.read = publisher.endpoints_page, publisher.counts
         await server.start()
         try:
             log.info("serving", extra={"address": address, "metrics": metrics_address})
             announce(address, metrics_address)
-            await first_of(driver.run_ticks(), drain_on_signal())
+            publishing = [publisher.run()] if publisher else []
+            await first_of(driver.run_ticks(), drain_on_signal(publisher), *publishing)
         finally:
             await server.stop(_SHUTDOWN_GRACE_S)
+
+
+@contextlib.contextmanager
+def _open_publisher(settings: LeaderSettings, core: Leader) -> Iterator["Publisher | None"]:
+    """Yield the publisher of KV events, or None if the leader was not asked for them."""
+    if settings.kv_events is None:
+        if settings.kv_events_groups or settings.kv_events_dir:
+            raise StartupError("--kv-events-groups and --kv-events-dir need --kv-events")
+        yield None
+        return
+    try:
+        from kvferry_leader.monitoring.events.publisher import Publisher
+    except ModuleNotFoundError as error:
+        raise StartupError(
+            f"--kv-events needs the module {error.name}. Install kvferry with its `events` extra,"
+            " as in: pip install '.[events]'"
+        ) from None
+    with contextlib.closing(
+        Publisher(core, HostPort.parse(settings.kv_events), settings)
+    ) as opened:
+        yield opened
 
 
 def _listen(

@@ -1,13 +1,22 @@
 """The leader's settings."""
 
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, TypeAdapter
 
 from kvferry.daemon.access import AccessSettings
-from kvferry.daemon.settings import Address, DaemonSettings
+from kvferry.daemon.settings import Address, DaemonSettings, GroupName
 from kvferry.protocol.channels import DEFAULT_LEADER
-from kvferry.validation.limits import DEFAULT_HEARTBEAT_TIMEOUT_S
+from kvferry.validation.limits import DEFAULT_HEARTBEAT_TIMEOUT_S, GROUPS
+
+
+def _check_group_list(text: str) -> str:
+    """Return group names joined by commas, without spaces, or raise pydantic's ValueError."""
+    names = [TypeAdapter(GroupName).validate_python(name.strip()) for name in text.split(",")]
+    if len(set(names)) < len(names) or len(names) > GROUPS.maximum:
+        raise ValueError(f"expected up to {GROUPS.maximum} different names, as in prefill,decode")
+    return ",".join(names)
 
 
 class LeaderSettings(DaemonSettings, AccessSettings):
@@ -28,4 +37,17 @@ class LeaderSettings(DaemonSettings, AccessSettings):
     )
     tls_client_ca: Path | None = Field(
         None, description="Require client certificates signed by this authority, as PEM."
+    )
+    kv_events: Address | None = Field(
+        None,
+        description="Publish what each group's cache holds, for routers. Each group takes two"
+        " ports, from this one up. They disclose prompts, and have no authentication.",
+    )
+    kv_events_groups: Annotated[str, AfterValidator(_check_group_list)] | None = Field(
+        None, description="The groups that take the first ports of --kv-events, joined by commas."
+    )
+    kv_events_dir: Path | None = Field(
+        None,
+        description="Where the tokens and ports of --kv-events are kept for the next leader."
+        " By default, a private folder in memory.",
     )

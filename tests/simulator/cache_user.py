@@ -83,7 +83,9 @@ class CacheUser:
         tables = [table([(p, i) for p, g, i in cells if g == layer]) for layer in self._layers]
         start = max(first - 1, 0)
         joined = b"".join(keys[start:])
-        return pb.Store(first_block=start, keys=joined, pool=pool, tables=tables), cells
+        tokens = self._world.routers.tokens_to_send(keys, first)
+        store = pb.Store(first_block=start, keys=joined, pool=pool, tables=tables, tokens=tokens)
+        return store, cells
 
     def _store_accepted(self, operation, keys, pool, cells):
         if operation:

@@ -4,6 +4,7 @@ import pytest
 
 from kvferry import Cancelled
 from kvferry_leader.core.cache import leases, manager, remote
+from kvferry_leader.core.cache.events import announcer, feed
 from kvferry_leader.core.cache.index import tree
 from kvferry_leader.core.cluster import pool, unconfirmed_labels, worker_session
 from kvferry_leader.core.transfers import admission, dependencies, fencing, scheduler
@@ -29,6 +30,11 @@ def test_the_promises_hold_whatever_happens(first):
         "stuck at joining",
         "remote hit",
         "between groups",
+        "router hit",
+        "router hit on disk",
+        "snapshot",
+        "tokens reloaded",
+        "tokens supplied",
         *merging,
     } <= set(+seen)
 
@@ -134,6 +140,23 @@ def merged_stores_do_not_wait_apart(patch):
     patch(scheduler.Scheduler, "can_start_now", lambda *_: True)
 
 
+def routers_hear_only_of_blocks_that_leave_every_tier(patch):
+    patch(announcer.Announcer, "on_nodes_changed", lambda self, nodes: None)
+
+
+def routers_keep_the_blocks_of_a_replaced_index(patch):
+    patch(feed.EventFeed, "_clear", lambda self: None)
+
+
+def routers_are_not_told_of_a_stalled_disk(patch):
+    sweep = announcer.Announcer.sweep
+    patch(announcer.Announcer, "sweep", lambda self: hasattr(self, "_sweep") or sweep(self))
+
+
+def a_snapshot_is_empty(patch):
+    patch(announcer.Announcer, "repeat", lambda self, nodes: [])
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
@@ -153,6 +176,10 @@ def merged_stores_do_not_wait_apart(patch):
         (merged_transfers_ignore_conflicts_among_themselves, "conflict with each other"),
         (one_cancel_stops_a_whole_merged_copy, "nobody cancelled"),
         (merged_stores_do_not_wait_apart, "through another call's source"),
+        (routers_hear_only_of_blocks_that_leave_every_tier, "a router"),
+        (routers_keep_the_blocks_of_a_replaced_index, "a router"),
+        (routers_are_not_told_of_a_stalled_disk, "a router"),
+        (a_snapshot_is_empty, "a late router"),
     ],
 )
 def test_a_broken_rule_is_caught(monkeypatch, break_rule, symptom):

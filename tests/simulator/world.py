@@ -9,6 +9,7 @@ from kvferry import BlockEmpty, IoError, KvferryError, RankTaken
 from kvferry.v1.transfer_pb2 import ReadRequest, TransferRequest, WriteRequest
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.validation import limits
+from kvferry_leader.core.cache.events import token_table
 from kvferry_leader.core.effects import Disconnect, NotifyEnded, NotifySettled, SendCommand
 from kvferry_leader.core.leader import Leader
 from kvferry_leader.core.transfers import scheduler
@@ -18,6 +19,7 @@ from tests.simulator.cache_user import CacheUser
 from tests.simulator.handoff_user import HandoffUser, named
 from tests.simulator.model_worker import BLOCKS, DAMAGED, RESERVED_BLOCKS, Engine, Pool, Worker
 from tests.simulator.oracle import Oracle, only_copy
+from tests.simulator.routers import Routers
 
 HEARTBEAT_TIMEOUT_S, TICK_S = 2.0, 0.2
 POOLS = "host", "disk", "engine"
@@ -86,6 +88,7 @@ class World:
         if SECOND_FAULTY in self.ranks:
             self._cache_users[0].share_with(self._cache_users[2])
         self._handoffs = HandoffUser(self)
+        self.routers = Routers(self, seed)
         self._start_leader()
         for group, ranks in self.ranks.items():
             for rank in range(ranks):
@@ -103,6 +106,7 @@ class World:
         with (
             # With few steps for each event, the core defers work as it would under load.
             mock.patch.object(scheduler, "STEPS_PER_EVENT", self._steps_per_event),
+            mock.patch.object(token_table, "_MAX_PAGE_BLOCKS", self.routers.page_blocks),
             mock.patch.object(Copy, "move_to", record_transition),
         ):
             return self._run(steps)
@@ -113,7 +117,9 @@ class World:
         for action in self.rng.choices(list(self._weights), list(self._weights.values()), k=steps):
             getattr(self, action)()
             self._perform_effects()
+            self.routers.act()
         self._recover()
+        self.routers.check_all()
         for user in self._cache_users:
             user.check_drained(self._recover)
         self._use_every_block()
@@ -291,6 +297,7 @@ class World:
     def _start_leader(self):
         epoch = random.Random(next(self._numbers)).getrandbits(62)  # as far apart as real ones
         self.core = Leader(epoch, HEARTBEAT_TIMEOUT_S, b"secret")
+        self.routers.on_new_leader()
         self.streams = {}
 
     def _start_worker(self, group, rank, disk, engine):

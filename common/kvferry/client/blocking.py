@@ -262,6 +262,7 @@ class Client:
         policy: Literal["learned", "lru"] | None = None,
         spare_disk: bool | None = None,
         reset: bool = False,
+        send_tokens: bool = False,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> TransferFuture[Cache]:
         """Create a prefix cache in the group's host and disk pools, or join the existing one.
@@ -280,6 +281,9 @@ class Client:
             spare_disk: Offload a block to disk only after it has been hit.
             reset: Empty the cache and start from the default settings. This is the only way to
                 change its `block_tokens`, layer groups or reserved blocks.
+            send_tokens: Send each `Prompt`'s token ids, salt and adapter name with its stores, so
+                that a leader with --kv-events can publish its blocks. This discloses the prompts to
+                the leader and its subscribers. It applies only to the returned `Cache`.
             timeout: The deadline, in seconds from now.
 
         Returns:
@@ -291,6 +295,7 @@ class Client:
         if not (isinstance(layer_groups, Sequence) and layer_groups):
             raise InvalidRequest("layer_groups must be a list of one or more layer groups")
         group, pool = check_name(group, "group"), check_name(pool, "pool")
+        check_type(send_tokens, bool, "send_tokens must be True or False")
         layers = tuple(layer_groups)
         spec = CacheSpec(
             block_tokens=_optional_count(block_tokens, "block_tokens") or 0,
@@ -305,7 +310,7 @@ class Client:
         self._core.callbacks.start()
         return self._core.send_request(
             CacheRequest(group=group, spec=spec, open=Open(reset=reset)),
-            lambda result: Cache(self._core, group, pool, layers, result.cache.spec),
+            lambda result: Cache(self._core, group, pool, layers, result.cache.spec, send_tokens),
             timeout,
         )
 

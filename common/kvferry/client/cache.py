@@ -25,7 +25,7 @@ from kvferry.errors import InvalidRequest, KvferryError
 from kvferry.protocol.results import decode_result
 from kvferry.results import TransferResult
 from kvferry.types.layers import LayerGroup, Retentions, encode_retention
-from kvferry.types.prompt import Media, Prompt, join_keys
+from kvferry.types.prompt import Media, Prompt, encode_block_tokens, join_keys
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1 import transfer_pb2
 from kvferry.validation import limits
@@ -101,9 +101,11 @@ class Cache:
         pool: str,
         layer_groups: tuple[LayerGroup, ...],
         spec: pb.CacheSpec,
+        send_tokens: bool,
     ) -> None:
         self.group, self.pool, self.layer_groups = group, pool, layer_groups
         self._core = core
+        self._send_tokens = send_tokens
         # A lookup sends a prompt's keys from its start in one call, so no later block can be a hit.
         self._max_lookup_blocks = limits.BLOCKS_PER_CACHE_CALL.maximum // len(layer_groups)
         # The spec is copied, because a reference would keep its whole batch of answers alive.
@@ -122,6 +124,8 @@ class Cache:
         salt: str | bytes | None = None,
         adapter: str | bytes | None = None,
         media: Iterable[Media] = (),
+        cache_salt: str | None = None,
+        lora_name: str | None = None,
     ) -> Prompt:
         """Return a `Prompt` of these token ids, with this cache's `block_tokens`. Nothing is sent.
 
@@ -130,8 +134,18 @@ class Cache:
             salt: Prompts with different salts share no blocks, which keeps tenants apart.
             adapter: The identity of the LoRA adapter, if one is used.
             media: The images and other inputs that ranges of the tokens stand for.
+            cache_salt: The salt as KV events give it to routers. By default, `salt`.
+            lora_name: The adapter as KV events give it to routers. By default, `adapter`.
         """
-        return Prompt(tokens, self.block_tokens, salt=salt, adapter=adapter, media=media)
+        return Prompt(
+            tokens,
+            self.block_tokens,
+            salt=salt,
+            adapter=adapter,
+            media=media,
+            cache_salt=cache_salt,
+            lora_name=lora_name,
+        )
 
     def lookup(
         self,
@@ -229,6 +243,12 @@ class Cache:
         first_key = first - 1 if 0 < first < end else first
         keys = self._joined_keys(prompt, first_key, full_blocks)
         store = pb.Store(first_block=first_key, keys=keys, pool=self.pool)
+        if (
+            self._send_tokens
+            and isinstance(prompt, Prompt)
+            and (for_events := encode_block_tokens(prompt, first, full_blocks))
+        ):
+            store.tokens.CopyFrom(for_events)
         if partial_key:
             assert isinstance(prompt, Prompt)
             store.keys += partial_key
@@ -281,13 +301,15 @@ class Cache:
     ) -> Lease | None:
         """Return the lease, or None after sending a second lookup that will complete `future`.
 
-        The leader may have partial blocks that would lengthen the hit. It has no tokens, so it
-        sends only their positions and lengths as hints. The second lookup has the prompt's own keys
-        at those places, for the leader to compare.
+        The leader may have partial blocks that would lengthen the hit. It knows them only by key,
+        so it sends their positions and lengths as hints. The second lookup has the prompt's own
+        keys at those places, for the leader to compare.
         """
         lease = Lease(self, result.cache)
         if not isinstance(prompt, Prompt):
             return lease
+        if self._send_tokens and result.cache.HasField("tokens_wanted_from"):
+            self._supply_tokens(prompt, result.cache.tokens_wanted_from, result.cache.blocks)
         for hint in result.cache.hints:
             end = hint.position * self.block_tokens + hint.tokens
             if end <= max_tokens:
@@ -299,6 +321,15 @@ class Cache:
         with lease:
             self._send(pb.CacheRequest(lookup=lookup), self._decode_lease, timeout_s, future=future)
         return None
+
+    def _supply_tokens(self, prompt: Prompt, first: int, end: int) -> None:
+        """Send the tokens of cached blocks that the leader cannot publish without them."""
+        if tokens := encode_block_tokens(prompt, first, end):
+            keys = self._joined_keys(prompt, 0, end)
+            lookup = pb.Lookup(keys=keys, refresh_only=True, tokens=tokens)
+            # This must not fail the hit. The leader asks again at the prompt's next lookup.
+            with contextlib.suppress(KvferryError):
+                self._send(pb.CacheRequest(lookup=lookup), decode_result, DEFAULT_TIMEOUT_S)
 
     def _decode_lease(self, result: transfer_pb2.TransferResult) -> Lease:
         return Lease(self, result.cache)

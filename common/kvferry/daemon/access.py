@@ -51,14 +51,15 @@ def check_listen_addresses(allow_remote: bool, **addresses: str) -> None:
     if allow_remote:
         return
     for name, address in addresses.items():
-        if not _is_loopback(HostPort.parse(address).host):
+        if not is_loopback(HostPort.parse(address).host):
             raise StartupError(
                 f"{flag(name)} {address} reaches beyond this machine with no"
                 " authentication: give a token or client certificates, or else --insecure"
             )
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
+    """Return whether only this machine can reach a port that listens on `host`."""
     ips = resolve(host)
     if not ips:
         raise StartupError(f"cannot listen on {host}: no such host")

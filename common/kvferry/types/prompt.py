@@ -20,6 +20,7 @@ from hashlib import blake2b
 from typing import Self
 
 from kvferry.errors import InvalidRequest, KvferryError
+from kvferry.v1.cache_pb2 import BlockTokens
 from kvferry.validation import limits
 from kvferry.validation.arguments import MAX_UINT32, check_each, check_int, set_frozen_fields
 from kvferry.validation.ids import ID, Ids, as_ids
@@ -46,7 +47,7 @@ class Media:
 class Prompt:
     """A sequence of tokens, with one cache key in `keys` for each of its full blocks.
 
-    Only keys are sent to the leader. The tokens never leave this process.
+    Only keys are sent to the leader, unless the cache was opened with `send_tokens=True`.
     """
 
     def __init__(
@@ -58,6 +59,8 @@ class Prompt:
         adapter: str | bytes | None = None,
         media: Iterable[Media] = (),
         lookahead: int = 0,
+        cache_salt: str | None = None,
+        lora_name: str | None = None,
     ) -> None:
         """Hash `tokens` in blocks of `block_tokens`.
 
@@ -67,6 +70,10 @@ class Prompt:
         With `lookahead`, each key also covers that many tokens after its block. A draft model such
         as EAGLE needs this, because its KV for a token depends on the next token. The last
         `lookahead` tokens then have no key yet, and `len` leaves them out.
+
+        `cache_salt` and `lora_name` are what a router's queries call the salt and the adapter. They
+        are published in KV events, and do not affect the keys. They default to `salt` and
+        `adapter`, and "" means none.
         """
         block_tokens = check_int(block_tokens, "block_tokens", 1)
         limits.BLOCK_TOKENS.check(block_tokens)
@@ -76,6 +83,10 @@ class Prompt:
         self._lookahead = check_int(lookahead, "lookahead", maximum=limits.BLOCK_TOKENS.maximum)
         ahead = _field(b"L", struct.pack("<I", self._lookahead)) if self._lookahead else b""
         self._root = _digest(size, _field(b"S", salt), _field(b"A", adapter), ahead)
+        self._router_names = (
+            _router_name(cache_salt, salt, "cache_salt"),
+            _router_name(lora_name, adapter, "lora_name"),
+        )
         self.keys: list[bytes] = []
         self._tokens = bytearray()
         media = check_each(media, Media, "media must be a list of Media")
@@ -144,6 +155,23 @@ class Prompt:
         return self._media_by_block[position]
 
 
+def encode_block_tokens(prompt: Prompt, first: int, end: int) -> BlockTokens | None:
+    """Return what KV events need of the full blocks in `range(first, end)`, or None if nothing.
+
+    The range is cut short at the limit of one call, and at the first block with media, whose KV
+    does not follow from its tokens.
+    """
+    block_tokens, (cache_salt, lora_name) = prompt.block_tokens, prompt._router_names
+    end = min(end, first + limits.TOKENS_PER_CACHE_CALL.maximum // block_tokens)
+    if prompt._media:
+        end = min(end, prompt._media[0].start // block_tokens)
+    if first >= end or cache_salt is None or lora_name is None:
+        return None
+    block_bytes = block_tokens * ID.itemsize
+    ids = bytes(prompt._tokens[first * block_bytes : end * block_bytes])
+    return BlockTokens(first_block=first, ids=ids, cache_salt=cache_salt, lora_name=lora_name)
+
+
 def as_tokens(tokens: Iterable[int]) -> Ids:
     """Return token ids as a read-only array of unsigned 32-bit integers."""
     try:
@@ -167,6 +195,20 @@ def join_keys(keys: Sequence[bytes]) -> bytes:
                 key if len(key) == KEY_BYTES else _digest(_field(b"K", key)) for key in keys
             )
     raise InvalidRequest(f"give a Prompt, or block hashes of {KEY_BYTES} bytes or more")
+
+
+def _router_name(given: str | None, default: str | bytes, what: str) -> str | None:
+    """Return a salt's or an adapter's name for KV events, or None if events cannot carry it.
+
+    That is no error, because the name may come from an engine's user, whose prompt is still cached.
+    """
+    if not isinstance(given, str | None):
+        raise InvalidRequest(f"{what} must be str, not {type(given)}")
+    name = (default or "") if given is None else given
+    with contextlib.suppress(UnicodeError):
+        if isinstance(name, str) and len(name.encode()) <= limits.ROUTER_NAME_BYTES.maximum:
+            return name
+    return None
 
 
 def _bytes(value: str | bytes | bytearray) -> bytes:

@@ -333,6 +333,7 @@ class Lookup(_message.Message):
     RETENTION_FIELD_NUMBER: _builtins.int
     LEASE_S_FIELD_NUMBER: _builtins.int
     REFRESH_ONLY_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     keys: _builtins.bytes
     """The keys of the prompt's full blocks from position 0, concatenated."""
     root: _builtins.bytes
@@ -351,6 +352,10 @@ class Lookup(_message.Message):
     def retention(self) -> _containers.RepeatedCompositeFieldContainer[Global___Retention]:
         """New retention priorities for the hit's blocks. Blocks in no range keep the priority they have."""
 
+    @_builtins.property
+    def tokens(self) -> Global___BlockTokens:
+        """The tokens of some of the prompt's blocks, in answer to CacheResult.tokens_wanted_from."""
+
     def __init__(
         self,
         *,
@@ -360,10 +365,11 @@ class Lookup(_message.Message):
         retention: _abc.Iterable[Global___Retention] | None = ...,
         lease_s: _builtins.float = ...,
         refresh_only: _builtins.bool = ...,
+        tokens: Global___BlockTokens | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "lease_s", b"lease_s", "refresh_only", b"refresh_only", "retention", b"retention", "root", b"root", "tails", b"tails"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "lease_s", b"lease_s", "refresh_only", b"refresh_only", "retention", b"retention", "root", b"root", "tails", b"tails", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -552,6 +558,7 @@ class Store(_message.Message):
     TAIL_TOKENS_FIELD_NUMBER: _builtins.int
     TAIL_PARENT_FIELD_NUMBER: _builtins.int
     REPLACES_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     first_block: _builtins.int
     """The position of the first key. A store that continues a prompt should start one key early, and
     give no block for that key. The cache then knows which block the new ones follow, and can tell
@@ -578,6 +585,10 @@ class Store(_message.Message):
     def retention(self) -> _containers.RepeatedCompositeFieldContainer[Global___Retention]:
         """Retention priorities for the blocks, including those that are skipped."""
 
+    @_builtins.property
+    def tokens(self) -> Global___BlockTokens:
+        """The tokens of the full blocks, for KV events. Without them, routers do not hear of the blocks."""
+
     def __init__(
         self,
         *,
@@ -589,14 +600,54 @@ class Store(_message.Message):
         tail_tokens: _builtins.int = ...,
         tail_parent: _builtins.bytes = ...,
         replaces: _builtins.bytes = ...,
+        tokens: Global___BlockTokens | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_block", b"first_block", "keys", b"keys", "pool", b"pool", "replaces", b"replaces", "retention", b"retention", "tables", b"tables", "tail_parent", b"tail_parent", "tail_tokens", b"tail_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_block", b"first_block", "keys", b"keys", "pool", b"pool", "replaces", b"replaces", "retention", b"retention", "tables", b"tables", "tail_parent", b"tail_parent", "tail_tokens", b"tail_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Store: _TypeAlias = Store  # noqa: Y015
+
+@_typing.final
+class BlockTokens(_message.Message):
+    """The tokens of consecutive full blocks of a prompt, and the names under which a router looks that
+    prompt up. A leader with --kv-events publishes all of this, as docs/routers.md describes. Any
+    other leader ignores it. The leader cannot check that the tokens match the keys.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_BLOCK_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    LORA_NAME_FIELD_NUMBER: _builtins.int
+    first_block: _builtins.int
+    """The position of the first block. The request must have the keys of all these blocks and, unless
+    this is zero, the key before them.
+    """
+    ids: _builtins.bytes
+    """The token ids of a whole number of blocks, in 4 little-endian bytes each."""
+    cache_salt: _builtins.str
+    """The cache salt that a router's queries for this prompt have. Empty means none."""
+    lora_name: _builtins.str
+    """The name of the LoRA adapter that those queries have. Empty means none."""
+    def __init__(
+        self,
+        *,
+        first_block: _builtins.int = ...,
+        ids: _builtins.bytes = ...,
+        cache_salt: _builtins.str = ...,
+        lora_name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "first_block", b"first_block", "ids", b"ids", "lora_name", b"lora_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlockTokens: _TypeAlias = BlockTokens  # noqa: Y015
 
 @_typing.final
 class Release(_message.Message):
@@ -656,6 +707,7 @@ class CacheResult(_message.Message):
     SKIPPED_FIELD_NUMBER: _builtins.int
     DECLINED_FIELD_NUMBER: _builtins.int
     TOKENS_BY_GROUP_FIELD_NUMBER: _builtins.int
+    TOKENS_WANTED_FROM_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     """Lookup: the number of full blocks in the hit. Load: the number that the engine can now use."""
     tail_tokens: _builtins.int
@@ -668,6 +720,10 @@ class CacheResult(_message.Message):
     """Store: the number of blocks that were already cached or being stored."""
     declined: _builtins.int
     """Store: the number of blocks for which there was no room."""
+    tokens_wanted_from: _builtins.int
+    """Lookup: the position of the first block of the hit that a leader with --kv-events cannot
+    publish for lack of its tokens. The caller may supply them in a lookup with refresh_only.
+    """
     @_builtins.property
     def spec(self) -> Global___CacheSpec:
         """Open and Reset: the cache's spec, with the defaults filled in."""
@@ -699,12 +755,15 @@ class CacheResult(_message.Message):
         skipped: _builtins.int = ...,
         declined: _builtins.int = ...,
         tokens_by_group: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        tokens_wanted_from: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from", "spec", b"spec", "tokens_wanted_from", b"tokens_wanted_from"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "declined", b"declined", "hints", b"hints", "lease", b"lease", "needed_from", b"needed_from", "skipped", b"skipped", "spec", b"spec", "stored", b"stored", "tail_tokens", b"tail_tokens", "tokens_by_group", b"tokens_by_group"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from", "blocks", b"blocks", "declined", b"declined", "hints", b"hints", "lease", b"lease", "needed_from", b"needed_from", "skipped", b"skipped", "spec", b"spec", "stored", b"stored", "tail_tokens", b"tail_tokens", "tokens_by_group", b"tokens_by_group", "tokens_wanted_from", b"tokens_wanted_from"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__tokens_wanted_from: _TypeAlias = _typing.Literal["tokens_wanted_from"]  # noqa: Y015
+    _WhichOneofArgType__tokens_wanted_from: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens_wanted_from) -> _WhichOneofReturnType__tokens_wanted_from | None: ...
 
 Global___CacheResult: _TypeAlias = CacheResult  # noqa: Y015
 

@@ -120,6 +120,24 @@ LEASED_BLOCKS = Limit("leased_blocks", 16_000_000)
 # with no error.
 BLOCKS_SEARCHED_PER_CALL = 1 << 20
 
+# KV events
+
+# Token ids in one store or lookup.
+TOKENS_PER_CACHE_CALL = Limit("tokens_per_cache_call", 1 << 20)
+# The cache salt or the LoRA name that is sent with tokens, in UTF-8.
+ROUTER_NAME_BYTES = Limit("router_name_bytes", 256)
+# Token ids that a leader keeps for one cache. Further blocks are cached, but not published.
+TOKENS_KEPT_PER_CACHE = 1 << 29
+# Distinct pairs of a cache salt and a LoRA name among one cache's published blocks.
+NAMESPACES_PER_CACHE = 1 << 18
+# Batches of one group, and their bytes, that are kept for replay. An earlier gap gets a snapshot.
+REPLAY_BUFFER_BATCHES = 10_000
+REPLAY_BUFFER_BYTES = 8 << 20
+# Replays of one group that are under way. A further one displaces the one that has stalled longest.
+REPLAYS_PER_GROUP = 32
+# Batches that are queued for one subscriber. It misses later ones, and must ask for a replay.
+BATCHES_QUEUED_PER_SUBSCRIBER = 128
+
 # Ranges and defaults
 
 # A block's retention priority runs from 0 to the maximum. The lowest is evicted first.

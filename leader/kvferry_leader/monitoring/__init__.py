@@ -1,1 +1,1 @@
-"""What the leader serves on its metrics port: its metrics, and where to find the workers'."""
+"""What the leader tells observers: its metrics, where to find the workers', and KV events."""

@@ -3,7 +3,8 @@
 No label's value comes from a caller, so a caller cannot make the number of series grow.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -29,6 +30,28 @@ _TIER_METRICS: _Table = [
     ("pinned_blocks", GaugeMetricFamily, "pinned", "Blocks pinned by leases and transfers."),
     ("evicted_blocks", CounterMetricFamily, "evicted_blocks", "Blocks that were evicted."),
 ]
+_EVENT_METRICS: _Table = [
+    ("batches", CounterMetricFamily, "batches", "Batches of KV events that were published."),
+    ("missed_batches", CounterMetricFamily, "missed_batches", "Batches that were asked for again."),
+    ("snapshots", CounterMetricFamily, "snapshots", "Replays that needed the whole cache."),
+    ("dropped_replays", CounterMetricFamily, "dropped_replays", "Replays that did not finish."),
+    ("known_blocks", GaugeMetricFamily, "known_blocks", "Cached blocks whose tokens are known."),
+    ("unknown_blocks", GaugeMetricFamily, "unknown_blocks", "Cached blocks left out of events."),
+    ("unsaved_blocks", GaugeMetricFamily, "unsaved_blocks", "Blocks whose tokens are in no file."),
+]
+
+
+@dataclass
+class EventCounts:
+    """The values of one group's metrics of KV events."""
+
+    batches: int = 0
+    missed_batches: int = 0
+    snapshots: int = 0
+    dropped_replays: int = 0
+    known_blocks: int = 0
+    unknown_blocks: int = 0
+    unsaved_blocks: int = 0
 
 
 class GroupMetrics(Collector):
@@ -83,4 +106,19 @@ class CacheMetrics(Collector):
             for group, cache in caches.items():
                 for tier in cache.tiers:
                     family.add_metric([group, tier.pool], getattr(tier, field))
+            yield family
+
+
+class EventMetrics(Collector):
+    """The metrics of each group's KV events. They have no samples unless events are published."""
+
+    def __init__(self) -> None:
+        self.read: Callable[[], dict[str, EventCounts]] = dict  # It gives the counts by group.
+
+    def collect(self) -> Iterator[Metric]:
+        by_group = self.read()
+        for name, kind, field, text in _EVENT_METRICS:
+            family = kind(f"kvferry_kv_events_{name}", text, labels=["group"])
+            for group, counts in by_group.items():
+                family.add_metric([group], getattr(counts, field))
             yield family

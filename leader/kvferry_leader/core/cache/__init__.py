@@ -18,6 +18,7 @@ the cache: they copy blocks and keep their labels, from which a new leader rebui
     tiers.py           the list of tiers, and how slots map to their pools' blocks
     task.py            how the cache receives the completions of its operations
     block_metadata.py  what the workers keep with each cached block
+    events/            turns changes in the cache into KV events, for routers
     index/             which keys are in which slots, and how long a hit is
     eviction/          which slots are free or pinned, and which is evicted next
 

@@ -55,7 +55,7 @@ class Cache:
         shared: SharedCaches,
     ) -> None:
         """If the group has data ports, the cache joins `shared` until it is closed."""
-        self.tiers = tiers
+        self.tiers, self.layer_groups = tiers, config.spec.layer_groups
         rules = HitRules(config.spec.layer_groups, config.spec.block_tokens)
         self.tree = tree = Tree(rules, [tier.capacity for tier in tiers], policy)
         stored_since = {time.epoch: time.stamp for time in config.stored_since}

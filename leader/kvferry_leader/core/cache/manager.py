@@ -19,6 +19,8 @@ from kvferry_leader.core.cache.config import (
     latest_config,
     reported_configs,
 )
+from kvferry_leader.core.cache.events.feed import EventFeed
+from kvferry_leader.core.cache.events.requests import read_tokens
 from kvferry_leader.core.cache.eviction.policy import Policy
 from kvferry_leader.core.cache.eviction.registry import new_policy
 from kvferry_leader.core.cache.index.hit_rules import HitRules
@@ -68,7 +70,13 @@ class CacheManager:
     def __init__(self, transfers: TransferManager) -> None:
         self.states: dict[str, GroupCacheState] = {}  # by the group's name
         self.shared = SharedCaches()
+        self.feeds: dict[str, EventFeed] = {}  # by the group's name
+        self._has_feeds = False
         self._transfers = transfers
+
+    def enable_feeds(self) -> None:
+        """Give each cache a feed of KV events, in `feeds`. Call this before any worker joins."""
+        self._has_feeds = True
 
     def admit(self, request: pb.CacheRequest, group: Group, now: float) -> Operation:
         """Check a request and apply it to the index. Return the operation to start."""
@@ -98,12 +106,21 @@ class CacheManager:
         match call:
             case "lookup":
                 lookup = read_lookup(request.lookup, rules)
+                tokens = read_tokens([request.lookup], rules) if self._has_feeds else None
                 cache = cache or self._open_empty(group, spec, now)
-                return cache.lookup(lookup, options, now)
+                operation = cache.lookup(lookup, options, now)
+                if self._has_feeds:
+                    assert isinstance(operation.result, pb.CacheResult)
+                    self.feeds[group.name].on_lookup(lookup.keys, tokens, operation.result)
+                return operation
             case "store":
                 store = read_store(request.store, rules, group, spec)
+                tokens = read_tokens([request.store], rules) if self._has_feeds else None
                 cache = cache or self._open_empty(group, spec, now, ids=2 * store.block_count)
-                return cache.store(store, options, now)[0]
+                (operation,) = cache.store(store, options, now)
+                if tokens:
+                    self.feeds[group.name].learn(tokens)
+                return operation
             case "load" if cache:
                 return cache.load(request.load, options, now)
             case "load":
@@ -130,7 +147,11 @@ class CacheManager:
             raise CannotMerge("a store must wait for a copy into its source")
         if not cache.tree.slots.can_acquire(0, merged.block_count):
             raise CannotMerge("the stores would compete for slots")
-        return cache.store(merged, options, now, len(requests))
+        tokens = read_tokens(stores, cache.tree.rules) if self._has_feeds else None
+        operations = cache.store(merged, options, now, len(requests))
+        if tokens:
+            self.feeds[group.name].learn(tokens)
+        return operations
 
     def restore(self, group: Group, now: float) -> None:
         """Rebuild a group's cache from its labels, after its workers or pools have changed."""
@@ -179,6 +200,8 @@ class CacheManager:
         state = self.states.pop(group.name, None)
         if state and state.cache:
             state.cache.close()
+        if feed := self.feeds.pop(group.name, None):
+            feed.follow(None)
 
     def tick(self, now: float) -> None:
         self.shared.directory.tick()
@@ -280,6 +303,8 @@ class CacheManager:
                 group, tiers, config, policy, state.counters, self._transfers, self.shared
             )
             state.cache.restore_page(now)
+        if self._has_feeds:
+            self.feeds.setdefault(group.name, EventFeed(group)).follow(state.cache)
         options = Options(priority=0, timeout_s=limits.DEFAULT_TIMEOUT_S)
         self._transfers.start(_save_config(group, config, options), now)
         self._tick_cache(state, now)

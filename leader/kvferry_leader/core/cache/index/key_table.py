@@ -64,6 +64,10 @@ class KeyTable:
     def __len__(self) -> int:
         return self._first_untouched_row - 1 - len(self._free_rows)
 
+    @property
+    def capacity(self) -> int:
+        return self._row_count - 1
+
     def all_keys(self) -> Keys:
         touched = slice(1, self._first_untouched_row)
         return self._keys[touched].compress(self._in_use[touched], axis=0)

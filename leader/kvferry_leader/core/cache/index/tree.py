@@ -30,7 +30,7 @@ copy failed), and unpins the slots. A lookup calls `match`, and then `touch`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,6 +81,16 @@ class Allocation(NamedTuple):
     grid: SlotGrid  # The slots of all the wanted blocks, both new and already cached.
 
 
+class TreeObserver(Protocol):
+    """Is told of each change in which blocks a tree can serve."""
+
+    def on_nodes_changed(self, nodes: Index) -> None:
+        """Note that these nodes, which may repeat or be 0, have gained or lost a filled slot."""
+
+    def on_nodes_removed(self, nodes: Index) -> None:
+        """Note that these distinct nodes are gone, and may next stand for other keys."""
+
+
 def slots_in(grid: SlotGrid) -> Index:
     """Return a grid's slots as a flat array, in order of position."""
     return np.asarray(grid[grid != 0], np.intp)
@@ -113,6 +123,7 @@ class Tree:
         self.slots = Slots(capacities, policy)
         # This is called with slots that are about to lose their blocks, by eviction or by `drop`.
         self.on_emptied: Callable[[Index], None] = lambda _: None
+        self.observer: TreeObserver | None = None
         # A tier whose disk does not answer keeps its blocks, but they count as absent.
         self.stalled_tiers: list[int] = []
 
@@ -159,7 +170,7 @@ class Tree:
         """
         # With the root in front, element i is the parent of position i.
         parents = self.key_table.find(np.concatenate([root, keys]))
-        grid = self._filled_full_blocks(parents[1:])
+        grid = self.filled_full_blocks(parents[1:])
         present = in_any_tier(grid)
         blocks, partial_tokens = self.rules.longest_hit(present), 0
 
@@ -186,11 +197,18 @@ class Tree:
 
     def find_full_blocks(self, keys: Keys) -> SlotGrid:
         """Return the filled slots of these full blocks, whether or not they add up to a hit."""
-        return self._filled_full_blocks(self.key_table.find(keys))
+        return self.filled_full_blocks(self.key_table.find(keys))
 
     def find_nodes(self, keys: Keys) -> Index:
         """Return each key's node, or 0 if it has none."""
         return self.key_table.find(keys)
+
+    def filled_full_blocks(self, nodes: Index) -> SlotGrid:
+        """Return these nodes' filled slots, treating partial blocks as absent.
+
+        A caller could otherwise name one key as both kinds, and get a slot twice in one hit.
+        """
+        return self._filled_slots(nodes * (self._partial_tokens.take(nodes) == 0))
 
     def nodes_of(self, slots: Index) -> Index:
         """Return each slot's node, or 0 if the slot is empty."""
@@ -346,10 +364,14 @@ class Tree:
         self._link_to_parents(
             nodes[is_partial], metadata["parent"][is_partial], metadata["tail_tokens"][is_partial]
         )
+        if self.observer:
+            self.observer.on_nodes_changed(nodes)
 
     def mark_filled(self, slots: Index) -> None:
         """Mark these slots as readable. Slots that were dropped during the write are skipped."""
         self.filled[slots] = self._slot_node[slots] != 0
+        if self.observer:
+            self.observer.on_nodes_changed(self.nodes_of(slots))
 
     def drop(self, slots: Index) -> None:
         """Remove these slots' blocks from the cache. Slots that are already empty are skipped.
@@ -371,13 +393,6 @@ class Tree:
     def _first_position_from(self, token: int) -> int:
         """Return the position of the first block that starts at or after this token."""
         return min(-(-token // self.rules.block_tokens), _NO_END)
-
-    def _filled_full_blocks(self, nodes: Index) -> SlotGrid:
-        """Return these nodes' filled slots, treating partial blocks as absent.
-
-        A caller could otherwise name one key as both kinds, and get a slot twice in one hit.
-        """
-        return self._filled_slots(nodes * (self._partial_tokens.take(nodes) == 0))
 
     def _filled_slots(self, nodes: Index) -> SlotGrid:
         """Return these nodes' slots, without those that are still being written."""
@@ -426,7 +441,11 @@ class Tree:
                 self._unlink_from_parent(node, parent)
             # A parent may have had a node only for the sake of these partial blocks.
             empty_nodes = self._without_slots(np.concatenate([empty_nodes, parents]))
-        self.key_table.remove(empty_nodes[~self._has_partial_children[empty_nodes]])
+        removed = empty_nodes[~self._has_partial_children[empty_nodes]]
+        self.key_table.remove(removed)
+        if self.observer:
+            self.observer.on_nodes_removed(removed)
+            self.observer.on_nodes_changed(nodes)
 
     def _link_to_parents(self, nodes: Index, parent_keys: Keys, lengths: Index) -> None:
         """Record that these nodes are partial blocks, with these parents and lengths in tokens."""
