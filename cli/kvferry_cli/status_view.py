@@ -73,6 +73,9 @@ def _render_group(group: GroupState, previous: GroupState | None) -> Iterator[Re
         yield Text(printable(f"  format: {'; '.join(format_fields)}"))
     if group.sharing_domain:
         yield Text(printable(f"  sharing domain: {group.sharing_domain}"))
+    for pool in group.pools.values():
+        if pool.identity:
+            yield Text(printable(f"  engine {pool.name}: identity {pool.identity}"))
     no_pools = Text("  no usable pool yet (a pool must exist on all ranks)")
     yield _pool_table(group) if group.pools else no_pools
     if group.cache:

@@ -25,11 +25,12 @@ When the engine starts:
 3. In rank 0, make `attachment.PoolNames.unique(engine)`. If the settings name no leader, also call
    `private_daemons.start_private_leader`. Send the identity, the pool names and any `PrivateLeader`
    to all ranks and to the scheduler. Each of them gets its `Client` from `settings.connect`.
-4. In each rank, call `private_daemons.start_private_worker` if the leader is private. Then hand the
-   KV cache's tensors to an `attachment.AttachmentKeeper`, so that the rank's worker can copy
-   straight in and out of them. The tensors must have their blocks on axis 0, must not overlap, and
-   must be in memory from `kvferry.shared_array` or `cudaMalloc`. Describe their bytes with a
-   `kvferry.Format`, whose `model_id` is the identity.
+4. In each rank, call `private_daemons.start_private_worker` if the leader is private, with the size
+   of the rank's KV cache. Then hand that cache's tensors to an `attachment.AttachmentKeeper`, so
+   that the rank's worker can copy straight in and out of them. They must have their blocks on axis
+   0, must not overlap, and must be in memory from `kvferry.shared_array` or `cudaMalloc`. Describe
+   their bytes with a `kvferry.Format`, whose `model_id` is the identity, and pass the
+   `layer_groups` of step 5 too.
 5. In the scheduler, make a `connection.CacheConnection`, with the engine's `block_tokens` and
    `layer_groups`. Also make a `transfers.TransferTracker`, which keeps the engine from reusing
    blocks until no worker can touch them, and an `identity.adapters.AdapterIdentities`.

@@ -9,11 +9,15 @@ engine must not reuse its blocks yet. Attachment generations say when it may:
 3. The rank reports generation n + 1, and attaches the memory again under that generation's pool
    name. A late command from generation n names the old pool, so it cannot reach the memory.
 4. When every rank has reported n + 1, the scheduler releases the transfer's blocks.
+
+The memory is attached with the engine's identity, which makes rolling upgrades work as in
+docs/groups.md. Daemons of version 0.1 know of no identity, and keep their first format for ever.
 """
 
 import contextlib
 import secrets
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -23,10 +27,13 @@ from kvferry import (
     Client,
     Format,
     FormatMismatch,
+    FullAttention,
     GroupState,
     KvferryError,
     LeaderLost,
     LimitExceeded,
+    RecurrentState,
+    SlidingWindow,
 )
 from kvferry.protocol.retry import RepeatedErrors, Retry
 from kvferry_engine.logs import log
@@ -73,22 +80,27 @@ class AttachmentKeeper:
         group: str,
         rank: int,
         ranks: int,
+        layer_groups: Sequence[FullAttention | SlidingWindow | RecurrentState] = (),
     ) -> None:
         """Start attaching `tensors`, and wait a while for the first attempt.
 
-        Raise KvferryError if that attempt fails, for example because the group has another format
-        or the memory cannot be shared. If the leader or the worker is not there yet, return, and
-        attach once it is.
+        The format's `model_id` is the engine's identity. `layer_groups` are those that its
+        `CacheConnection` gets. Without them, a group whose cache has others does not change.
+
+        Raise KvferryError if that attempt fails, for example because the group's operator has fixed
+        another format or the memory cannot be shared. If the leader or the worker is not there yet,
+        or an engine of another format is using the group, return, and attach when that has changed.
         """
         self.attachment_generation = 0
         self._requested_generation = 0
         self._client = client
         self._pool_names = pool_names
         self._tensors = tensors
-        self._format = format
+        self._format, self._layer_groups = format, layer_groups
         self._group, self._rank, self._ranks = group, rank, ranks
-        # The model id under which the memory was last attached, which may be another engine's.
-        self._attached_model_id = ""
+        # The `_choose_terms` on which the memory was last attached.
+        self._terms = "", ""
+        self._is_waiting_for_format = False
         # This is notified when `_requested_generation` or `_closed` changes.
         self._changed = threading.Condition()
         self._closed = False
@@ -98,8 +110,8 @@ class AttachmentKeeper:
             self._first_attempt.result(_STARTUP_TIMEOUT_S)
         except TimeoutError:
             log.warning(
-                "kvferry could not attach rank %d within %d s (is the leader up, and has this"
-                " rank's worker joined?); serving without it",
+                "kvferry could not attach rank %d within %d s (is the leader up, have the workers"
+                " joined, and are they changing their format?); serving without it until it can",
                 rank,
                 _STARTUP_TIMEOUT_S,
             )
@@ -108,9 +120,8 @@ class AttachmentKeeper:
             message = f"kvferry cannot attach rank {rank}: {error}"
             if isinstance(error, FormatMismatch):
                 message = (
-                    f"kvferry's group {group} refuses this engine: {error}. Its workers need"
-                    f" --ranks {ranks}, no --model or --block-bytes, and no blocks of another"
-                    " format (see --disk-reset)"
+                    f"kvferry's group {group} refuses this engine: {error}. Give the engine another"
+                    f" group, whose workers need --ranks {ranks}, and no --model or --block-bytes"
                 )
             raise type(error)(message, **error.metadata) from None
 
@@ -143,8 +154,7 @@ class AttachmentKeeper:
             with errors.log_and_suppress(log.logger, f"kvferry cannot attach rank {self._rank}"):
                 try:
                     if attachment := self._try_to_attach():
-                        if not self._first_attempt.done():
-                            self._first_attempt.set_result(None)
+                        self._let_engine_start()
                         return attachment
                 except KvferryError as error:
                     if not self._first_attempt.done():
@@ -155,7 +165,7 @@ class AttachmentKeeper:
         return None
 
     def _try_to_attach(self) -> Attachment | None:
-        """Attach the memory, or return None if this rank has no worker yet."""
+        """Attach the memory, or return None if this rank has no worker yet or must wait."""
         group = self._find_group()
         if group is None:
             return None
@@ -165,27 +175,59 @@ class AttachmentKeeper:
             )
         if self._rank not in group.workers:
             return None
-        # An engine with other weights may have given the group its model id. Adopting that id is
-        # safe, because every key includes the identity of this engine's own weights.
-        self._attached_model_id = group.format.model_id or self._format.model_id
-        attachment = self._client.attach(
-            self._pool_names.for_generation(self.attachment_generation),
-            self._tensors,
-            group=self._group,
-            rank=self._rank,
-            format=replace(self._format, model_id=self._attached_model_id),
-            timeout=_ATTACH_TIMEOUT_S,
-        )
-        if self._rank == 0 and self._attached_model_id != self._format.model_id:
+        identity, model_id = self._terms = self._choose_terms(group)
+        try:
+            attachment = self._client.attach(
+                self._pool_names.for_generation(self.attachment_generation),
+                self._tensors,
+                group=self._group,
+                rank=self._rank,
+                format=replace(self._format, model_id=model_id),
+                identity=identity,
+                layer_groups=self._layer_groups if identity else (),
+                timeout=_ATTACH_TIMEOUT_S,
+            )
+        except FormatMismatch as error:
+            if "waiting" not in error.metadata:
+                raise
+            if error.metadata["waiting"] == "engines":
+                self._on_group_taken(error)
+            return None
+        self._is_waiting_for_format = False
+        if self._rank == 0 and model_id != self._format.model_id:
             log.warning(
                 "kvferry's group %s keeps the model id %s, which differs from this engine's (%s)."
-                " Caching in this group works, but remote hits and handoffs work only with groups"
-                " that have the same model id. `kvferry status` shows each group's",
+                " Caching in this group works, but until its leader and workers are upgraded,"
+                " remote hits and handoffs work only with groups that have the same model id",
                 self._group,
-                self._attached_model_id,
+                model_id,
                 self._format.model_id,
             )
         return attachment
+
+    def _choose_terms(self, group: GroupState) -> tuple[str, str]:
+        """Return the identity and the model id to attach with. This rank must have a worker."""
+        identity = self._format.model_id
+        if identity and group.workers[self._rank].accepts_identity:
+            return identity, identity
+        # An engine with other weights may have given the group its model id. Adopting that id is
+        # safe, because every key includes the identity of this engine's own weights.
+        return "", group.format.model_id or identity
+
+    def _on_group_taken(self, error: FormatMismatch) -> None:
+        """Let the engine serve while another format has the group, and say so once."""
+        if self._rank == 0 and not self._is_waiting_for_format:
+            log.warning(
+                "serving without kvferry for now, because %s. The group changes to this engine's"
+                " format by itself once no other engine is attached",
+                error,
+            )
+        self._is_waiting_for_format = True
+        self._let_engine_start()
+
+    def _let_engine_start(self) -> None:
+        if not self._first_attempt.done():
+            self._first_attempt.set_result(None)
 
     def _fence_on_request(self, attachment: Attachment) -> None:
         """Fence the worker whenever a later generation is requested.
@@ -197,7 +239,7 @@ class AttachmentKeeper:
         cannot_fence = f"kvferry cannot fence the worker of rank {self._rank}"
         while not self._closed:
             with check_errors.log_and_suppress(log.logger, cannot_check):
-                if self._group_changed_model(attachment):
+                if self._terms_changed(attachment):
                     return
             generation = self._wait_for_request(_RETRY_DELAY_S)
             if generation > self.attachment_generation:
@@ -209,14 +251,14 @@ class AttachmentKeeper:
                 # This is reached only if the fence raised, and so may not have waited at all.
                 retry.pause()
 
-    def _group_changed_model(self, attachment: Attachment) -> bool:
-        """Return whether the group has restarted empty and taken another engine's model id.
+    def _terms_changed(self, attachment: Attachment) -> bool:
+        """Return whether the group has restarted, with another model id or another version.
 
-        An attachment reconnects by itself, but only under the model id that it was made with.
+        An attachment reconnects by itself, but only on the terms that it was made with.
         """
         with contextlib.suppress(KvferryError):
             if not attachment.attached and (group := self._find_group()):
-                return group.format.model_id not in ("", self._attached_model_id)
+                return self._rank in group.workers and self._choose_terms(group) != self._terms
         return False
 
     def _find_group(self) -> GroupState | None:

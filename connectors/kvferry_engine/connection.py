@@ -13,6 +13,7 @@ from kvferry import (
     Freed,
     FullAttention,
     GroupNotReady,
+    GroupState,
     KvferryError,
     LeaderLost,
     LimitExceeded,
@@ -72,7 +73,7 @@ class CacheConnection:
         # The client keeps each future alive until it has ended.
         self._offers: WeakSet[TransferFuture[Freed]] = WeakSet()
         self._wake_up = threading.Event()
-        self._closed = False
+        self._closed = self._has_checked_size = False
         try:
             self._try_to_open()
         except KvferryError as error:
@@ -169,12 +170,30 @@ class CacheConnection:
                     pool=pool,
                     block_tokens=self._block_tokens,
                     layer_groups=self._layer_groups,
+                    keys_have_identity=bool(group.pools[pool].identity),
                     timeout=_OPEN_TIMEOUT_S,
                 )
                 self._cache = opening.result()
+                self._warn_if_too_small(group, pool)
         except KvferryError as error:
             if not (_is_transient(error) or self._closed):
                 raise
+
+    def _warn_if_too_small(self, group: GroupState, pool: str) -> None:
+        """Warn, once, if the cache's first tier cannot hold more than the engine's own cache."""
+        first_tier = group.pools.get("host") or group.pools["disk"]
+        engine_blocks = group.pools[pool].capacity
+        if first_tier.capacity <= engine_blocks and not self._has_checked_size:
+            log.warning(
+                "the %s pool of kvferry's group %s holds %d blocks, and this engine's own cache"
+                " holds %d, so the pool adds almost no hits. Raise the workers' %s_size",
+                first_tier.name,
+                self.group,
+                first_tier.capacity,
+                engine_blocks,
+                first_tier.name,
+            )
+        self._has_checked_size = True
 
 
 def _is_transient(error: KvferryError) -> bool:

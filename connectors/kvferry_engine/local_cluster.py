@@ -46,18 +46,20 @@ class Daemon:
         stderr: IO[Any] | None = None,
         *,
         environment: Mapping[str, str] = os.environ,
+        start: bool = True,
     ) -> None:
-        """Start the process. `settings` are the command's flags, spelled with underscores.
+        """Start the process, unless `start` is false. `settings` are the command's flags.
 
-        The process inherits `environment` without its KVFERRY_* variables, so that only `settings`
-        configure it.
+        They are spelled with underscores. The process inherits `environment` without its KVFERRY_*
+        variables, so that only `settings` configure it.
         """
         self.command = command
         self.settings = dict(settings)
         self.address = self.metrics = ""
         self._stderr = stderr
         self._environment = environment
-        self.start()
+        if start:
+            self.start()
 
     @property
     def pid(self) -> int:

@@ -8,8 +8,11 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from kvferry import Client, InvalidRequest
 from kvferry.daemon.credentials import Credentials
+from kvferry.daemon.free_memory import free_memory
+from kvferry_engine.worker_settings import check_worker_settings, describe_problems
 
-PRIVATE_WORKER_SETTINGS = {"host_size", "disk_size", "disk_dir"}
+# These settings of a private worker may also be given outside `worker`.
+_POOL_SETTINGS = {"host_size", "disk_size", "disk_dir"}
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,12 @@ class PrivateLeader:
 
     address: str
     token: str = field(repr=False)
+    # This is measured once, before any worker has allocated, so that all ranks get equal pools.
+    free_memory_bytes: int = field(default_factory=lambda: free_memory()[0])
 
 
 class EngineSettings(Credentials):
-    """Says which cluster an engine joins, or how large its private workers are.
+    """Says which cluster an engine joins, or how its private workers are set up.
 
     The token and TLS settings come from `Credentials`. A connector adds its own in a subclass.
     """
@@ -39,10 +44,13 @@ class EngineSettings(Credentials):
     # identity. It is not the group's `Format.model_id`, which is the identity of the first engine
     # that attached.
     model_id: str | None = Field(None, min_length=1)
-    # The pools of each private worker, as `kvferry worker` takes them.
-    host_size: str = "4GiB"
+    # The pools of each private worker, as `kvferry worker` takes them. Without `host_size`, the
+    # size is chosen from the engine's own cache and the free memory.
+    host_size: str | None = None
     disk_size: str | None = None
     disk_dir: Path | None = None
+    # Any settings of `kvferry worker` for the private workers, spelled with underscores.
+    worker: dict[str, Any] = Field({})
 
     @classmethod
     def read(cls, values: dict[str, Any]) -> Self:
@@ -50,19 +58,27 @@ class EngineSettings(Credentials):
         try:
             return cls.model_validate(values)
         except ValidationError as invalid:
-            problems = "; ".join(_describe(each["loc"], each["msg"]) for each in invalid.errors())
-            known = ", ".join(cls.model_fields)
+            problems, known = describe_problems(invalid), ", ".join(cls.model_fields)
             raise InvalidRequest(f"{cls.source}: {problems}. It takes {known}") from None
 
     @model_validator(mode="after")
-    def _refuse_pools_without_private_workers(self) -> Self:
-        given = PRIVATE_WORKER_SETTINGS & self.model_fields_set
+    def _check_private_workers(self) -> Self:
+        given = {*_POOL_SETTINGS, "worker"} & self.model_fields_set
         if self.leader and given:
             raise ValueError(
                 f"an engine with a leader starts no workers, so give {', '.join(sorted(given))} to"
                 " that leader's workers"
             )
+        if twice := given & _POOL_SETTINGS & set(self.worker):
+            raise ValueError(f"give {', '.join(sorted(twice))} inside or outside worker, not both")
+        if given:
+            check_worker_settings(self.for_private_workers())
         return self
+
+    def for_private_workers(self) -> dict[str, Any]:
+        """Return the settings of `kvferry worker` that the user has given."""
+        given = self.model_dump(include=_POOL_SETTINGS) | self.worker
+        return {name: value for name, value in given.items() if value is not None}
 
     def connect(self, private_leader: PrivateLeader | None) -> Client:
         """Return a client of the private leader if there is one, or else of `leader`."""
@@ -70,9 +86,3 @@ class EngineSettings(Credentials):
             return Client(private_leader.address, token=private_leader.token)
         assert self.leader is not None
         return Client(self.leader, token=self.client_token(), tls=self.client_tls())
-
-
-def _describe(location: tuple[int | str, ...], message: str) -> str:
-    """Format one of pydantic's errors. One that concerns several settings has no location."""
-    problem = message.removeprefix("Value error, ")
-    return f"{'.'.join(map(str, location))}: {problem}" if location else problem

@@ -1,5 +1,7 @@
 """How a rank's memory stays attached, and how its worker is fenced."""
 
+from dataclasses import replace
+
 import pytest
 
 from kvferry import (
@@ -49,7 +51,7 @@ def test_a_rank_attaches_and_fences_in_spite_of_unexpected_errors(
     errors = fail_first(monkeypatch, Client, "attach", OSError("too many open files"))
     keeper = start_keeper()
     wait_until(lambda: not errors)
-    faults = (keeper, "_group_changed_model"), (Attachment, "fence")
+    faults = (keeper, "_terms_changed"), (Attachment, "fence")
     for generation, (owner, method) in enumerate(faults, 1):
         errors = fail_first(monkeypatch, owner, method, RuntimeError(method))
         keeper.request_generation(generation)
@@ -87,9 +89,18 @@ def test_a_rank_waits_for_a_busy_leader(start_keeper, monkeypatch):
     assert not errors
 
 
-def test_adopting_another_model_id_is_logged(start_keeper, new_group, caplog):
-    group = new_group(host_size="1MiB")
+def test_adopting_another_model_id_from_released_daemons_is_logged(
+    start_keeper, new_group, caplog, monkeypatch
+):
+    group, find_group = new_group(host_size="1MiB"), AttachmentKeeper._find_group
+
+    def find_released_group(keeper):
+        state = find_group(keeper)
+        return replace(state, workers={0: replace(state.workers[0], accepts_identity=False)})
+
+    monkeypatch.setattr(AttachmentKeeper, "_find_group", find_released_group)
     start_keeper(group, ranks=1, model_id="old")
     assert "model id" not in caplog.text
     start_keeper(group, ranks=1, model_id="new")
     assert "keeps the model id old, which differs from this engine's (new)" in caplog.text
+    assert not any(pool.identity for pool in group.state().pools.values())

@@ -68,3 +68,10 @@ def test_closing_cancels_open_offers(connection, group):
     offer = connection.offer("never taken", group.blocks("device", [0]), timeout_s=20)
     connection.close()
     assert offer.cancelled()
+
+
+def test_a_pool_no_larger_than_the_engines_cache_is_warned_of_once(connect, caplog):
+    connection = connect()
+    connection.on_error(TimeoutError())
+    wait_until(lambda: connection.cache)
+    assert caplog.text.count("holds 64 blocks, and this engine's own cache holds 64") == 1

@@ -1,12 +1,17 @@
 """How an engine's own daemons are started and restarted."""
 
+import contextlib
+import logging
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 from kvferry import Unsupported
-from kvferry_engine import private_daemons
-from kvferry_engine.private_daemons import PrivateDaemon, start_private_leader
+from kvferry_engine import attachment, private_daemons
+from kvferry_engine.private_daemons import PrivateDaemon, start_private_leader, start_private_worker
+from kvferry_engine.settings import EngineSettings, PrivateLeader
+from tests.engine.engines import BLOCK_BYTES, BLOCKS, Engine
 from tests.engine.faults import fail_first
 from tests.support import wait_until
 
@@ -29,3 +34,79 @@ def test_a_private_daemon_is_restarted_though_the_first_try_fails(monkeypatch):
 def test_a_private_daemon_with_a_bad_setting_stops_the_engine():
     with pytest.raises(Unsupported, match="private worker could not start"):
         PrivateDaemon("worker", host_size="plenty")
+
+
+@contextlib.contextmanager
+def private_engine(values, free_bytes=1 << 30, sizes=(), **differences):
+    """Start an engine of one rank with its own daemons. Yield it, and its worker's `Daemon`."""
+
+    def stop(private):
+        private.close()
+        if hasattr(private._daemon, "process"):
+            private._daemon.process.wait()
+
+    with contextlib.ExitStack() as stack:
+        daemon, leader = start_private_leader()
+        stack.callback(stop, daemon)
+        leader, settings = (
+            replace(leader, free_memory_bytes=free_bytes),
+            EngineSettings.read(values),
+        )
+        worker = start_private_worker(leader, settings, rank=0, ranks=1, replica=0, **dict(sizes))
+        stack.callback(stop, worker)
+        with Engine(leader.address, "private", token=leader.token, **differences) as engine:
+            yield engine, worker._daemon
+
+
+def test_a_private_worker_gets_its_share_of_memory_and_the_users_settings(caplog):
+    caplog.set_level(logging.INFO, "kvferry.engine")
+    values = {"worker": {"copy_path": "numpy"}}
+    sizes = {"engine_cache_bytes": BLOCKS * BLOCK_BYTES, "local_replicas": 4}
+    with private_engine(values, 64 << 20, sizes) as (engine, _):
+        group = engine.client.state().groups["default"]
+    assert group.pools["host"].capacity * BLOCK_BYTES == 8 << 20
+    assert group.workers[0].copy_path == "numpy"
+    assert "get 8 MiB of host memory each" in caplog.text
+    assert "almost no hits" not in caplog.text
+
+
+def test_each_rank_of_each_replica_gets_its_own_port_and_files(monkeypatch, tmp_path):
+    monkeypatch.setattr(private_daemons, "PrivateDaemon", lambda *_, **settings: settings)
+    worker = {"metrics": "127.0.0.1:9000", "peer_listen": "127.0.0.1:0", "disk_dir": str(tmp_path)}
+    settings = EngineSettings.read({"disk_size": "1MiB", "worker": worker})
+    given = start_private_worker(PrivateLeader("", ""), settings, rank=1, ranks=2, replica=3)
+    assert (str(given["metrics"]), str(given["peer_listen"])) == ("127.0.0.1:9007", "127.0.0.1:0")
+    assert given["disk_dir"] == tmp_path / "replica-3"
+
+
+@pytest.mark.slow
+def test_an_engine_of_a_new_format_serves_until_the_old_one_frees_the_disk(
+    tmp_path, monkeypatch, caplog
+):
+    values = {"host_size": "1MiB", "disk_size": "1MiB", "disk_dir": tmp_path}
+    with contextlib.ExitStack() as old_engine:
+        old, _ = old_engine.enter_context(private_engine(values))
+        old.store(1)
+        with monkeypatch.context() as patch, contextlib.ExitStack() as new_engine:
+            patch.setattr(attachment, "_STARTUP_TIMEOUT_S", 0)
+            new, _ = new_engine.enter_context(private_engine(values, dtype="int8"))
+            assert (new.connection.cache, old.load(1)) == (None, BLOCKS)
+            assert "because another engine's worker is using" in caplog.text
+            old_engine.close()
+            assert new.load(1) == 0
+            new.store(1)
+    with private_engine(values) as (rolled_back, _):
+        assert rolled_back.load(1) == BLOCKS
+
+
+@pytest.mark.slow
+def test_a_restart_does_not_erase_the_disk_again(tmp_path):
+    values = {"host_size": "1MiB", "disk_size": "1MiB", "disk_dir": tmp_path}
+    with private_engine(values | {"worker": {"disk_reset": True}}) as (engine, worker):
+        engine.store(1)
+        first_process = worker.process
+        first_process.kill()
+        wait_until(lambda: worker.process is not first_process)
+        engine.connection.advance_generation()
+        engine.keepers[0].request_generation(1)
+        assert engine.load(1) == BLOCKS

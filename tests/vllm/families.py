@@ -16,6 +16,7 @@ _COMMON = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 4096,
     "initializer_range": 0.2,
+    "tie_word_embeddings": False,
 }
 _LLAMA = {"model_type": "llama"}
 _RECURRENT = {"enable_prefix_caching": True, "max_model_len": 4096}
@@ -27,6 +28,12 @@ _DELTA_NET = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
     "initializer_range": 0.05,
+}
+_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
 }
 _MAMBA_2 = {
     "model_type": "granitemoehybrid",
@@ -71,12 +78,15 @@ class Family:
 
 FAMILIES = {
     "short convolution": Family(
-        {"model_type": "lfm2", "layer_types": ["conv", "full_attention"] * 2, "conv_dim": 128}, _RECURRENT
+        {"model_type": "lfm2", "layer_types": ["conv", "full_attention"] * 2, "conv_dim": 128, "block_dim": 128,}, _RECURRENT
     ),
     "Qwen3-Next": Family(
-        {"model_type": "qwen3_next", "mlp_only_layers": [0, 1, 2, 3], **_DELTA_NET},
+        {"model_type": "qwen3_next", **_EXPERTS, **_DELTA_NET},
         _RECURRENT | {"dtype": "bfloat16"},
         tolerance=0.1,
+    ),
+    "Qwen3.5": Family(
+        {"model_type": "qwen3_5_text", **_DELTA_NET}, _RECURRENT | {"dtype": "bfloat16"}, tolerance=0.1
     ),
     "Mamba 2": Family(_MAMBA_2, _RECURRENT),
     "chunked local": Family(

@@ -31,7 +31,7 @@ _OPTIONS = {
     "kv_cache_memory_bytes": 256 << 20,
 }
 _ENVIRONMENT = LOCAL_ENVIRONMENT | {
-    "OMP_NUM_THREADS": "2",
+    "OMP_NUM_THREADS": "1",
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # Tests send functions to the ranks' processes.
 }
 

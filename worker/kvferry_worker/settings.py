@@ -1,6 +1,7 @@
 """The worker's settings, in three classes so that other commands can reuse the first two."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -18,6 +19,7 @@ from kvferry.daemon.settings import (
     Size,
 )
 from kvferry.protocol.channels import DEFAULT_LEADER, Endpoint
+from kvferry.protocol.upgrades import FROM_ENGINES_HEADER
 from kvferry.types.addresses import HostPort
 from kvferry.validation import limits
 from kvferry.validation.requests import DEFAULT_GROUP
@@ -184,12 +186,16 @@ class GroupSettings(DaemonSettings, ConnectionSettings, ModelSettings):
         return self
 
 
+@dataclass(frozen=True)
 class _WorkerEndpoint(Endpoint):
-    """An endpoint that adds the worker's machine id to the headers of every call."""
+    """An endpoint that adds the worker's own headers to every call. See worker.proto."""
+
+    from_engines: str = "none"
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (*super().metadata, (MACHINE_ID_HEADER, machine_id()))
+        own = (MACHINE_ID_HEADER, machine_id()), (FROM_ENGINES_HEADER, self.from_engines)
+        return (*super().metadata, *own)
 
 
 class WorkerSettings(GroupSettings):
@@ -216,7 +222,9 @@ class WorkerSettings(GroupSettings):
         return str(HostPort.parse(address)._replace(port=port))
 
     def endpoint(self, address: str) -> Endpoint:
-        return _WorkerEndpoint(**vars(super().endpoint(address)))
+        fixed = {"model_id": self.model_id, "format": self.model or self.block_bytes}
+        from_engines = ",".join(name for name, value in fixed.items() if not value) or "none"
+        return _WorkerEndpoint(**vars(super().endpoint(address)), from_engines=from_engines)
 
     @model_validator(mode="after")
     def _check_rank(self) -> Self:

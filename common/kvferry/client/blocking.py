@@ -27,7 +27,7 @@ from kvferry.protocol.tls import Tls
 from kvferry.results import Freed, Taken, TransferResult
 from kvferry.types.addresses import HostPort
 from kvferry.types.blocks import Blocks, check_blocks
-from kvferry.types.format import Format, encode_format
+from kvferry.types.format import Format, check_format_text, encode_format
 from kvferry.types.layers import POLICIES, FullAttention, LayerGroup, encode_layer_group
 from kvferry.types.prompt import Prompt, join_keys
 from kvferry.types.state import ClusterState, GroupState, decode_state
@@ -194,6 +194,8 @@ class Client:
         rank: int = 0,
         block_axis: int = 0,
         format: Format | None = None,
+        identity: str = "",
+        layer_groups: Sequence[LayerGroup] = (),
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> Attachment:
         """Give a worker on this machine direct access to an engine's memory, as a device pool.
@@ -208,6 +210,10 @@ class Client:
             rank: The worker's rank.
             block_axis: Block i is made of each tensor's slice i along this axis.
             format: What the bytes mean. A worker that has no format yet adopts it.
+            identity: A name for the engine's weights and settings, with which it salts every key.
+                It opts in to the rolling upgrades of docs/groups.md: the format's `model_id`
+                becomes a proposal, and a group with no engine attached changes to this format.
+            layer_groups: With an identity, those that the engine will open the cache with.
             timeout: How many seconds to wait for the worker to join and to map the memory.
 
         Returns:
@@ -215,7 +221,8 @@ class Client:
 
         Raises:
             InvalidLayout: The tensors cannot be shared, or their blocks overlap.
-            FormatMismatch: The format or `block_bytes` differs from the worker's.
+            FormatMismatch: The format or `block_bytes` differs from the worker's. If the error's
+                metadata has "waiting", the group will change its format, so try again later.
             PoolExists: The worker already has a pool of that name.
             LeaderLost, UnknownGroup, GroupNotReady, WorkerLost: The worker was not reached in time.
         """
@@ -227,7 +234,11 @@ class Client:
             rank=rank,
             pool=check_name(pool, "pool"),
             format=encode_format(format or Format()),
+            identity=check_format_text(identity, "an identity"),
         )
+        if not isinstance(layer_groups, Sequence) or (layer_groups and not identity):
+            raise InvalidRequest("layer_groups must be a list, and needs an identity")
+        request.layer_groups.extend(map(encode_layer_group, layer_groups))
 
         def find_socket(timeout_s: float) -> str:
             state = self._group_state(group, timeout_s)
@@ -263,6 +274,7 @@ class Client:
         spare_disk: bool | None = None,
         reset: bool = False,
         send_tokens: bool = False,
+        keys_have_identity: bool = False,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> TransferFuture[Cache]:
         """Create a prefix cache in the group's host and disk pools, or join the existing one.
@@ -284,6 +296,8 @@ class Client:
             send_tokens: Send each `Prompt`'s token ids, salt and adapter name with its stores, so
                 that a leader with --kv-events can publish its blocks. This discloses the prompts to
                 the leader and its subscribers. It applies only to the returned `Cache`.
+            keys_have_identity: Every key is salted with the `identity` that `pool` was attached
+                with. Lookups then also hit in groups that took another model id from an engine.
             timeout: The deadline, in seconds from now.
 
         Returns:
@@ -305,12 +319,21 @@ class Client:
             policy=POLICIES[policy] if policy else EVICTION_POLICY_UNSPECIFIED,
             spare_disk=check_type(spare_disk, bool | None, "spare_disk must be True or False"),
         )
+        check_type(keys_have_identity, bool, "keys_have_identity must be True or False")
         # Engines add callbacks to a cache's futures in the middle of a step, which must not fail
         # for lack of a thread.
         self._core.callbacks.start()
         return self._core.send_request(
             CacheRequest(group=group, spec=spec, open=Open(reset=reset)),
-            lambda result: Cache(self._core, group, pool, layers, result.cache.spec, send_tokens),
+            lambda result: Cache(
+                self._core,
+                group,
+                pool,
+                layers,
+                result.cache.spec,
+                send_tokens=send_tokens,
+                keys_have_identity=keys_have_identity,
+            ),
             timeout,
         )
 
@@ -389,6 +412,7 @@ class Client:
         Args:
             prompt: The prompt, or the engine's own block hashes (16 bytes or more each).
             group: Only ready groups with this group's format and sharing domain are considered.
+                Their model ids may differ if they run an engine of the same identity as it does.
             timeout: The deadline, in seconds from now.
 
         Returns:

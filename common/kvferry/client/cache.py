@@ -101,11 +101,14 @@ class Cache:
         pool: str,
         layer_groups: tuple[LayerGroup, ...],
         spec: pb.CacheSpec,
+        *,
         send_tokens: bool,
+        keys_have_identity: bool,
     ) -> None:
         self.group, self.pool, self.layer_groups = group, pool, layer_groups
         self._core = core
         self._send_tokens = send_tokens
+        self._keys_have_identity = keys_have_identity
         # A lookup sends a prompt's keys from its start in one call, so no later block can be a hit.
         self._max_lookup_blocks = limits.BLOCKS_PER_CACHE_CALL.maximum // len(layer_groups)
         # The spec is copied, because a reference would keep its whole batch of answers alive.
@@ -174,6 +177,7 @@ class Cache:
         lookup = pb.Lookup(keys=self._joined_keys(prompt, 0, tokens // self.block_tokens))
         lookup.retention.extend(encode_retention(retention))
         lookup.lease_s = check_timeout(lease_timeout)
+        lookup.keys_have_identity = self._keys_have_identity
         if isinstance(prompt, Prompt):
             lookup.root = prompt.key(0)
         future: TransferFuture[Lease] = self._core.new_future()

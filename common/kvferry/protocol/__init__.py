@@ -10,5 +10,6 @@ The messages themselves are defined in proto/kvferry/v1. Start with `channels`.
     results    converts result messages to the results and errors that callers receive
     encoding   fast paths that read and write protobuf's encoding directly
     chunks     the checksummed pieces in which a read or a write carries its bytes
+    upgrades   the header and the error metadata of rolling upgrades
     frames     messages with file descriptors, on the Unix socket that engines attach through
 """

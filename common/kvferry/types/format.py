@@ -27,10 +27,21 @@ class Format:
         block_tokens = check_int(self.block_tokens, "block_tokens", 0, MAX_UINT32)
         set_frozen_fields(self, block_tokens=block_tokens)
         for name in (field.name for field in fields(self) if field.type is str):
-            value = check_type(getattr(self, name), str, f"a format's {name} must be a string")
-            limits.FORMAT_FIELD_BYTES.check(len(value.encode(errors="replace")))
-            if not value.isprintable():
-                raise InvalidRequest(f"a format's {name} must be printable text, not {value!r}")
+            check_format_text(getattr(self, name), f"a format's {name}")
+
+
+def check_format_text(text: str, what: str) -> str:
+    """Return a field of a format, or an engine's identity. Raise unless it is short, plain text."""
+    check_type(text, str, f"{what} must be a string")
+    limits.FORMAT_FIELD_BYTES.check(len(text.encode(errors="replace")))
+    if not text.isprintable():
+        raise InvalidRequest(f"{what} must be printable text, not {text!r}")
+    return text
+
+
+def without_model_id(format: Format) -> Format:
+    """Return the part of a format that says how the bytes are laid out."""
+    return replace(format, model_id="")
 
 
 def merge_formats(ours: Format, theirs: Format) -> Format:

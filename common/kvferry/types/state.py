@@ -48,11 +48,15 @@ class WorkerState:
     disk_mode: str
     peer_address: str
     peer_transport: str
+    accepts_identity: bool = False
 
 
 @dataclass(frozen=True)
 class PoolState:
-    """One pool, over all ranks of its group. `capacity` and `used` count blocks."""
+    """One pool, over all ranks of its group. `capacity` and `used` count blocks.
+
+    `identity` is what its engine passed to `Client.attach`, and is empty for any other pool.
+    """
 
     name: str
     kind: str
@@ -60,6 +64,7 @@ class PoolState:
     capacity: int
     used: int
     memory: str
+    identity: str = ""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from kvferry.v1 import cache_pb2 as _cache_pb2
 from kvferry.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -48,6 +49,8 @@ class AttachRequest(_message.Message):
     ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
     CUDA_HANDLES_FIELD_NUMBER: _builtins.int
     GPU_UUID_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    LAYER_GROUPS_FIELD_NUMBER: _builtins.int
     CUDA_ALLOCATION_BYTES_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """The group that the engine expects this worker to be in."""
@@ -70,6 +73,18 @@ class AttachRequest(_message.Message):
     """For GPU memory: the GPU's UUID. An index would not do, since processes number GPUs differently.
     For a MIG device, it is the device's own UUID.
     """
+    identity: _builtins.str
+    """Names all that the engine's KV depends on besides the request, such as its weights. By giving
+    it, the engine promises that every key it uses is salted with it. In return:
+
+      - format.model_id is only a proposal, which counts if the group has no model id yet;
+      - its blocks may cross between groups that took different model ids from their engines;
+      - a group that took another format from an earlier engine changes to this one, once no engine
+        is attached. Until then the request is refused with FORMAT_MISMATCH, and the metadata key
+        "waiting" is "engines" while one is attached, and then "delay". Repeat the request.
+
+    Send it only to a worker with WorkerState.accepts_identity.
+    """
     @_builtins.property
     def format(self) -> _types_pb2.Format:
         """The format of the engine's blocks. Fields that are left out are taken from the worker's format,
@@ -86,6 +101,12 @@ class AttachRequest(_message.Message):
     def cuda_handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """For GPU memory, in place of file descriptors: the CUDA IPC handles of whole allocations. The
         engine must not free them while they are attached.
+        """
+
+    @_builtins.property
+    def layer_groups(self) -> _containers.RepeatedCompositeFieldContainer[_cache_pb2.LayerGroup]:
+        """With an identity: the layer groups that the engine will open the cache with. They then count as
+        part of its format.
         """
 
     @_builtins.property
@@ -109,11 +130,13 @@ class AttachRequest(_message.Message):
         attachment_id: _builtins.int = ...,
         cuda_handles: _abc.Iterable[_builtins.bytes] | None = ...,
         gpu_uuid: _builtins.bytes = ...,
+        identity: _builtins.str = ...,
+        layer_groups: _abc.Iterable[_cache_pb2.LayerGroup] | None = ...,
         cuda_allocation_bytes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "blocks", b"blocks", "cuda_allocation_bytes", b"cuda_allocation_bytes", "cuda_handles", b"cuda_handles", "format", b"format", "gpu_uuid", b"gpu_uuid", "group", b"group", "memory_id", b"memory_id", "pool", b"pool", "rank", b"rank", "segments", b"segments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "blocks", b"blocks", "cuda_allocation_bytes", b"cuda_allocation_bytes", "cuda_handles", b"cuda_handles", "format", b"format", "gpu_uuid", b"gpu_uuid", "group", b"group", "identity", b"identity", "layer_groups", b"layer_groups", "memory_id", b"memory_id", "pool", b"pool", "rank", b"rank", "segments", b"segments"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -334,6 +334,7 @@ class Lookup(_message.Message):
     LEASE_S_FIELD_NUMBER: _builtins.int
     REFRESH_ONLY_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    KEYS_HAVE_IDENTITY_FIELD_NUMBER: _builtins.int
     keys: _builtins.bytes
     """The keys of the prompt's full blocks from position 0, concatenated."""
     root: _builtins.bytes
@@ -344,6 +345,10 @@ class Lookup(_message.Message):
     """The seconds that the lease lasts, counted from now and again from each load. Zero means 30."""
     refresh_only: _builtins.bool
     """Only mark the hit's blocks as just used. Take no lease, and count no hit."""
+    keys_have_identity: _builtins.bool
+    """The keys are salted with the engine's identity, so the hit may come from groups that took
+    another model id from their engines. Such blocks load only into a pool that has an identity.
+    """
     @_builtins.property
     def tails(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tail]:
         """For a second lookup: the first lookup's hints, each with the prompt's own key at that length."""
@@ -366,10 +371,11 @@ class Lookup(_message.Message):
         lease_s: _builtins.float = ...,
         refresh_only: _builtins.bool = ...,
         tokens: Global___BlockTokens | None = ...,
+        keys_have_identity: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "lease_s", b"lease_s", "refresh_only", b"refresh_only", "retention", b"retention", "root", b"root", "tails", b"tails", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "keys_have_identity", b"keys_have_identity", "lease_s", b"lease_s", "refresh_only", b"refresh_only", "retention", b"retention", "root", b"root", "tails", b"tails", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

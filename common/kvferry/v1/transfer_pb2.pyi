@@ -848,6 +848,7 @@ class WorkerState(_message.Message):
     DISK_MODE_FIELD_NUMBER: _builtins.int
     PEER_ADDRESS_FIELD_NUMBER: _builtins.int
     PEER_TRANSPORT_FIELD_NUMBER: _builtins.int
+    ACCEPTS_IDENTITY_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """The worker's rank in its group."""
     hostname: _builtins.str
@@ -877,6 +878,8 @@ class WorkerState(_message.Message):
     """The address of the worker's data port, from which other groups pull. Empty if it has none."""
     peer_transport: _builtins.str
     """How the worker prefers to move bytes between groups: "tcp" or "nixl"."""
+    accepts_identity: _builtins.bool
+    """Both the worker and the leader are recent enough for AttachRequest.identity."""
     def __init__(
         self,
         *,
@@ -893,10 +896,11 @@ class WorkerState(_message.Message):
         disk_mode: _builtins.str = ...,
         peer_address: _builtins.str = ...,
         peer_transport: _builtins.str = ...,
+        accepts_identity: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "copies", b"copies", "copy_path", b"copy_path", "copy_seconds", b"copy_seconds", "disk_mode", b"disk_mode", "hostname", b"hostname", "metrics_address", b"metrics_address", "peer_address", b"peer_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "silent_seconds", b"silent_seconds", "socket_path", b"socket_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_identity", b"accepts_identity", "block_bytes", b"block_bytes", "copies", b"copies", "copy_path", b"copy_path", "copy_seconds", b"copy_seconds", "disk_mode", b"disk_mode", "hostname", b"hostname", "metrics_address", b"metrics_address", "peer_address", b"peer_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "silent_seconds", b"silent_seconds", "socket_path", b"socket_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -914,6 +918,7 @@ class PoolState(_message.Message):
     CAPACITY_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The pool's name."""
     kind: _types_pb2.PoolKind.ValueType
@@ -932,6 +937,10 @@ class PoolState(_message.Message):
     """The kind of memory: "ordinary", "page-locked", "cuda" or "file". If the ranks differ, their
     kinds are joined with "+".
     """
+    identity: _builtins.str
+    """The identity of the engine that attached the pool, as in AttachRequest. Empty unless every rank
+    has stated the same one.
+    """
     def __init__(
         self,
         *,
@@ -941,10 +950,11 @@ class PoolState(_message.Message):
         capacity: _builtins.int = ...,
         used: _builtins.int = ...,
         memory: _builtins.str = ...,
+        identity: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "capacity", b"capacity", "kind", b"kind", "memory", b"memory", "name", b"name", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "capacity", b"capacity", "identity", b"identity", "kind", b"kind", "memory", b"memory", "name", b"name", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

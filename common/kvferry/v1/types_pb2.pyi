@@ -407,21 +407,25 @@ class Welcome(_message.Message):
 
     EPOCH_FIELD_NUMBER: _builtins.int
     SILENCE_LIMIT_S_FIELD_NUMBER: _builtins.int
+    ACCEPTS_IDENTITY_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """The leader's epoch, which it draws at random when it starts. A new value shows a restart."""
     silence_limit_s: _builtins.float
     """The heartbeat timeout, in seconds. The leader sends a message several times within this time,
     and an empty one if it has nothing to say. If none arrives for this long, treat it as lost.
     """
+    accepts_identity: _builtins.bool
+    """The leader knows of engines' identities; see AttachRequest.identity."""
     def __init__(
         self,
         *,
         epoch: _builtins.int = ...,
         silence_limit_s: _builtins.float = ...,
+        accepts_identity: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "silence_limit_s", b"silence_limit_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_identity", b"accepts_identity", "epoch", b"epoch", "silence_limit_s", b"silence_limit_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,6 +22,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from kvferry.v1 import cache_pb2 as _cache_pb2
 from kvferry.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -97,6 +98,7 @@ class Notice(_message.Message):
     LEAVE_FIELD_NUMBER: _builtins.int
     STUCK_FIELD_NUMBER: _builtins.int
     DISK_STALLED_FIELD_NUMBER: _builtins.int
+    REQUEST_FORMAT_FIELD_NUMBER: _builtins.int
     drop_pool: _builtins.str
     """The name of a pool that its engine has detached."""
     disk_stalled: _builtins.bool
@@ -137,6 +139,12 @@ class Notice(_message.Message):
         out of use until its Report arrives.
         """
 
+    @_builtins.property
+    def request_format(self) -> Global___FormatRequest:
+        """Asks whether an engine that has an identity may attach, before add_pools. The leader answers
+        with a Verdict. Only one of these two questions may be open at a time.
+        """
+
     def __init__(
         self,
         *,
@@ -149,12 +157,13 @@ class Notice(_message.Message):
         leave: Global___Leave | None = ...,
         stuck: Global___Copy | None = ...,
         disk_stalled: _builtins.bool = ...,
+        request_format: Global___FormatRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "stuck", b"stuck"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "request_format", b"request_format", "stuck", b"stuck"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "stuck", b"stuck"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "request_format", b"request_format", "stuck", b"stuck"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "labels", "join", "report", "add_pools", "drop_pool", "leave", "stuck", "disk_stalled"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "labels", "join", "report", "add_pools", "drop_pool", "leave", "stuck", "disk_stalled", "request_format"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -195,7 +204,7 @@ class Order(_message.Message):
 
     @_builtins.property
     def verdict(self) -> Global___Verdict:
-        """The answer to Notice.add_pools."""
+        """The answer to Notice.add_pools or Notice.request_format."""
 
     @_builtins.property
     def keep(self) -> Global___Keep:
@@ -386,6 +395,8 @@ class PoolSpec(_message.Message):
     MEMORY_ID_FIELD_NUMBER: _builtins.int
     ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
     ON_GPU_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    LAYER_GROUPS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The pool's name."""
     kind: _types_pb2.PoolKind.ValueType
@@ -398,6 +409,12 @@ class PoolSpec(_message.Message):
     """As in AttachRequest. Zero for a pool that the worker owns."""
     on_gpu: _builtins.bool
     """The blocks are in a GPU's memory."""
+    identity: _builtins.str
+    """As in AttachRequest."""
+    @_builtins.property
+    def layer_groups(self) -> _containers.RepeatedCompositeFieldContainer[_cache_pb2.LayerGroup]:
+        """As in AttachRequest."""
+
     def __init__(
         self,
         *,
@@ -407,14 +424,52 @@ class PoolSpec(_message.Message):
         memory_id: _builtins.int = ...,
         attachment_id: _builtins.int = ...,
         on_gpu: _builtins.bool = ...,
+        identity: _builtins.str = ...,
+        layer_groups: _abc.Iterable[_cache_pb2.LayerGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "capacity", b"capacity", "kind", b"kind", "memory_id", b"memory_id", "name", b"name", "on_gpu", b"on_gpu"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "capacity", b"capacity", "identity", b"identity", "kind", b"kind", "layer_groups", b"layer_groups", "memory_id", b"memory_id", "name", b"name", "on_gpu", b"on_gpu"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PoolSpec: _TypeAlias = PoolSpec  # noqa: Y015
+
+@_typing.final
+class FormatRequest(_message.Message):
+    """Describes the blocks of an engine that wants to attach. If its group has another format, this
+    also asks the leader to change that.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    LAYER_GROUPS_FIELD_NUMBER: _builtins.int
+    block_bytes: _builtins.int
+    """The size of the engine's blocks on this rank."""
+    @_builtins.property
+    def format(self) -> _types_pb2.Format:
+        """As in AttachRequest. Its model_id is ignored."""
+
+    @_builtins.property
+    def layer_groups(self) -> _containers.RepeatedCompositeFieldContainer[_cache_pb2.LayerGroup]:
+        """As in AttachRequest."""
+
+    def __init__(
+        self,
+        *,
+        format: _types_pb2.Format | None = ...,
+        block_bytes: _builtins.int = ...,
+        layer_groups: _abc.Iterable[_cache_pb2.LayerGroup] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "format", b"format", "layer_groups", b"layer_groups"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FormatRequest: _TypeAlias = FormatRequest  # noqa: Y015
 
 @_typing.final
 class LabelPage(_message.Message):
@@ -706,11 +761,19 @@ Global___Hurry: _TypeAlias = Hurry  # noqa: Y015
 
 @_typing.final
 class Verdict(_message.Message):
-    """The leader's acceptance or refusal of the pools in a Notice.add_pools."""
+    """The leader's acceptance or refusal of a Notice.add_pools or a Notice.request_format."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ERROR_FIELD_NUMBER: _builtins.int
+    FORMAT_NAME_FIELD_NUMBER: _builtins.int
+    MODEL_ID_FIELD_NUMBER: _builtins.int
+    format_name: _builtins.str
+    """For a FormatRequest: disk blocks of this format were set aside under a name that starts with
+    this. A worker that has no format, and has such blocks, leaves and joins again with them.
+    """
+    model_id: _builtins.str
+    """For a FormatRequest: the model id to attach under. Absent if the group may still take any."""
     @_builtins.property
     def error(self) -> _types_pb2.Error:
         """Why the pools were refused. Absent if they were accepted."""
@@ -719,12 +782,16 @@ class Verdict(_message.Message):
         self,
         *,
         error: _types_pb2.Error | None = ...,
+        format_name: _builtins.str = ...,
+        model_id: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_model_id", b"_model_id", "error", b"error", "model_id", b"model_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model_id", b"_model_id", "error", b"error", "format_name", b"format_name", "model_id", b"model_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__model_id: _TypeAlias = _typing.Literal["model_id"]  # noqa: Y015
+    _WhichOneofArgType__model_id: _TypeAlias = _typing.Literal["_model_id", b"_model_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__model_id) -> _WhichOneofReturnType__model_id | None: ...
 
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 

@@ -71,6 +71,14 @@ class WorkerServiceServicer(object):
         The call's kvferry-machine-id header tells the leader which workers can reach each other over
         loopback: it is equal exactly for workers that share a loopback interface. If it is missing,
         the leader uses the address that the call came from.
+
+        The kvferry-from-engines header lists what the worker's settings leave to its engines:
+        "model_id", "format", both with a comma between them, or "none". A worker that does not send it
+        is never asked to change its format, and does not accept identities.
+
+        If the leader ends the call with an error that has the metadata key "set_aside_as", the worker
+        gives up its format, its own pools and the group metadata, and then starts again from step 1.
+        It keeps its disk blocks under that name; see Verdict.format_name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -63,6 +63,14 @@ class WorkerServiceStub:
     The call's kvferry-machine-id header tells the leader which workers can reach each other over
     loopback: it is equal exactly for workers that share a loopback interface. If it is missing,
     the leader uses the address that the call came from.
+
+    The kvferry-from-engines header lists what the worker's settings leave to its engines:
+    "model_id", "format", both with a comma between them, or "none". A worker that does not send it
+    is never asked to change its format, and does not accept identities.
+
+    If the leader ends the call with an error that has the metadata key "set_aside_as", the worker
+    gives up its format, its own pools and the group metadata, and then starts again from step 1.
+    It keeps its disk blocks under that name; see Verdict.format_name.
     """
     Fetch: _grpc.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _types_pb2.Chunk]
     """Streams one rank's bytes of a caller's Write to its worker. The bytes are complete only if the
@@ -90,6 +98,14 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     The call's kvferry-machine-id header tells the leader which workers can reach each other over
     loopback: it is equal exactly for workers that share a loopback interface. If it is missing,
     the leader uses the address that the call came from.
+
+    The kvferry-from-engines header lists what the worker's settings leave to its engines:
+    "model_id", "format", both with a comma between them, or "none". A worker that does not send it
+    is never asked to change its format, and does not accept identities.
+
+    If the leader ends the call with an error that has the metadata key "set_aside_as", the worker
+    gives up its format, its own pools and the group metadata, and then starts again from step 1.
+    It keeps its disk blocks under that name; see Verdict.format_name.
     """
     Fetch: _aio.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _types_pb2.Chunk]  # type: ignore[assignment]
     """Streams one rank's bytes of a caller's Write to its worker. The bytes are complete only if the
@@ -120,6 +136,14 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         The call's kvferry-machine-id header tells the leader which workers can reach each other over
         loopback: it is equal exactly for workers that share a loopback interface. If it is missing,
         the leader uses the address that the call came from.
+
+        The kvferry-from-engines header lists what the worker's settings leave to its engines:
+        "model_id", "format", both with a comma between them, or "none". A worker that does not send it
+        is never asked to change its format, and does not accept identities.
+
+        If the leader ends the call with an error that has the metadata key "set_aside_as", the worker
+        gives up its format, its own pools and the group metadata, and then starts again from step 1.
+        It keeps its disk blocks under that name; see Verdict.format_name.
         """
 
     @_abc_1.abstractmethod

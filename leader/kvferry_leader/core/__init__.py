@@ -5,6 +5,7 @@ is what lets tests/simulator drive this very code through any order of faults. I
 
     leader.py       routes each event to the parts below
     membership.py   what happens when a worker joins, attaches a pool or is lost
+    format_changes.py  when a group gives up its format for a new engine's
     cache/          the prefix cache: lookup, load and store
     handoff/        offers and takes, for prefill/decode disaggregation
     transfers/      runs the copies that callers, the cache and handoffs ask for

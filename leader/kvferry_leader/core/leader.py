@@ -42,7 +42,9 @@ class Leader:
         self.epoch = epoch
         self.heartbeat_timeout_s = heartbeat_timeout_s
         # Workers and clients get this as the first message on their streams.
-        self.welcome = Welcome(epoch=epoch, silence_limit_s=heartbeat_timeout_s)
+        self.welcome = Welcome(
+            epoch=epoch, silence_limit_s=heartbeat_timeout_s, accepts_identity=True
+        )
         self.effects: list[Effect] = []
         self.cluster = Cluster()
         self.transfers = TransferManager(epoch, secret, self.effects, heartbeat_timeout_s)
@@ -237,8 +239,10 @@ class Leader:
                 self._on_report(worker, notice.report, now)
             case True, "add_pools":
                 self._membership.add_pools(worker, notice.add_pools, now)
+            case True, "request_format":
+                self._membership.request_format(worker, notice.request_format, now)
             case True, "drop_pool":
-                self._membership.detach_pool(worker, notice.drop_pool)
+                self._membership.detach_pool(worker, notice.drop_pool, now)
             case True, "leave":
                 self._membership.begin_leaving(worker, now)
             case True, "disk_stalled":

@@ -4,6 +4,7 @@ import numpy as np
 
 from kvferry.errors import (
     FormatMismatch,
+    GroupNotReady,
     InvalidRequest,
     KvferryError,
     PoolDetached,
@@ -12,10 +13,12 @@ from kvferry.errors import (
     encode_error,
 )
 from kvferry.protocol.streams import HeartbeatTimer
+from kvferry.protocol.upgrades import SET_ASIDE_AS
 from kvferry.types.format import check_same_format, decode_format, merge_formats
 from kvferry.v1.types_pb2 import Welcome
-from kvferry.v1.worker_pb2 import Hello, Holdings, Order, PoolSpec, Verdict
+from kvferry.v1.worker_pb2 import FormatRequest, Hello, Holdings, Order, PoolSpec, Verdict
 from kvferry.validation import limits
+from kvferry_leader.core import format_changes
 from kvferry_leader.core.cache.manager import CacheManager
 from kvferry_leader.core.cluster.cluster import Cluster
 from kvferry_leader.core.cluster.group import Group
@@ -66,12 +69,25 @@ class Membership:
         """Add a worker to its group, and keep only the blocks on which all ranks agree."""
         group = self._find_or_add_group(worker)
         group.check_new_pools(worker.format, worker.pools.values())
-        worker.joined = True
+        worker.joined, group.format_in_use_at = True, now
         self._effects.append(SendCommand([worker], Order(welcome=self._welcome)))
         self._transfers.fencing.on_rank_replaced(group, worker.rank, worker)
         self._merge_pools(group, worker, list(worker.pools.values()))
         self._transfers.fencing.reserve_stuck_blocks(group, worker, now)
         self._restore_cache(group, now)
+
+    def request_format(self, worker: WorkerSession, request: FormatRequest, now: float) -> None:
+        """Tell a worker whether its engine fits the group. If it is time to, change the format."""
+        group = self._cluster.group_of(worker)
+        try:
+            if conflict := format_changes.find_conflict(group, worker, request):
+                format_changes.check_may_change(group, conflict, now, self._welcome.silence_limit_s)
+                self._begin_format_change(group, conflict, now)
+                group.check_ready()  # This raises, and the engine asks again.
+            verdict, group.format_in_use_at = format_changes.accept(group, request), now
+        except KvferryError as error:
+            verdict = Verdict(error=encode_error(error))
+        self._effects.append(SendCommand([worker], Order(verdict=verdict)))
 
     def add_pools(self, worker: WorkerSession, added: Holdings, now: float) -> None:
         """Accept or refuse a worker's new pools, and answer it with a `Verdict`."""
@@ -80,6 +96,7 @@ class Membership:
             worker.check_new_pools(added)
             format = decode_format(added.format)
             group.check_new_pools(format, added.pools)
+            format_changes.check_new_pools(group, added.pools)
             if any(pool.describe().used for pool in group.pools.values()):
                 # The format may not change under existing blocks. The worker checks that too,
                 # but it does not know of blocks whose writes have not reached it yet.
@@ -93,12 +110,13 @@ class Membership:
             if not all(spec.memory_id for spec in added.pools):  # The cache may have a new tier.
                 self._restore_cache(group, now)
 
-    def detach_pool(self, worker: WorkerSession, name: str) -> None:
+    def detach_pool(self, worker: WorkerSession, name: str, now: float) -> None:
         """Remove an engine's pool from a worker, and stop the copies that use it."""
         if name not in worker.pools or not worker.pools[name].memory_id:
             raise InvalidRequest(f"the worker has no attached pool {name!r:.60} to drop")
         group, scheduler = self._cluster.group_of(worker), self._transfers.scheduler
         del worker.pools[name]
+        group.format_in_use_at = now
         group.refresh()
         for copy in scheduler.copies_of(group):
             if any(blocks.pool.name == name for blocks in copy.claimed_blocks):
@@ -127,7 +145,7 @@ class Membership:
         self._transfers.fencing.on_worker_lost(group, worker, why, now)
 
     def tick(self, now: float) -> None:
-        """Remove the workers that have timed out or finished leaving, and long-empty groups."""
+        """Remove the workers that have timed out or left, and the drained or long-empty groups."""
         for worker in list(self._cluster.workers):
             if worker.heartbeat.expired(now):
                 self._disconnect(worker, f"was silent for {worker.heartbeat.timeout_s:g} s", now)
@@ -136,7 +154,9 @@ class Membership:
                 self._effects.append(Disconnect(worker, None))
         for group in list(self._cluster.groups.values()):
             group.reachability.expire_failures(now)
-            if (
+            if group.setting_aside and self.is_idle(group):
+                self._finish_format_change(group, now)
+            elif (
                 not group.workers
                 and now - group.last_worker_lost_at >= limits.PRESUMED_DEAD_AFTER_S
             ):
@@ -153,12 +173,31 @@ class Membership:
             return self._cluster.add_group(worker)
         try:
             group.check_same_model(worker)
-        except FormatMismatch:
+        except FormatMismatch as error:
             if group.workers:
-                raise
+                raise format_changes.refuse_joining(worker, error) from None
             self._remove_group(group)  # All its workers have left, so another model gets the name.
             return self._cluster.add_group(worker)
         return group
+
+    def _begin_format_change(self, group: Group, conflict: str, now: float) -> None:
+        """Start to drain a group, so that all its blocks are on disk when they are set aside."""
+        group.setting_aside = format_changes.name_of_format(group)
+        group.refresh()
+        changing = f"group {group.name} is changing its format"
+        self._handoffs.stop_waiting(GroupNotReady(changing, group=group.name), group)
+        self._caches.flush(group, now)
+        message = f"{changing} for a new engine ({conflict}). Its disk blocks are set aside"
+        self._effects.append(LogWarning(message, {"group": group.name}))
+
+    def _finish_format_change(self, group: Group, now: float) -> None:
+        """Forget a drained group. Its workers make a new one when they join with no format."""
+        why = "is changing its format"
+        for worker in list(group.workers.values()):
+            error = WorkerLost(f"{worker} {why}", **{SET_ASIDE_AS: group.setting_aside})
+            self._effects.append(Disconnect(worker, error))
+            self.remove(worker, why, now)
+        self._remove_group(group)
 
     def _merge_pools(self, group: Group, worker: WorkerSession, specs: list[PoolSpec]) -> None:
         for pool, conflicting in group.add_pools(worker, specs).items():

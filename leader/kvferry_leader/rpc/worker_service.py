@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from kvferry.daemon.lifecycle import first_of
 from kvferry.daemon.network import MACHINE_ID_HEADER
 from kvferry.errors import InvalidRequest, KvferryError
+from kvferry.protocol.upgrades import FROM_ENGINES_HEADER
 from kvferry.v1 import worker_pb2 as pb
 from kvferry_leader.addresses import locate_worker
 from kvferry_leader.core.cluster.worker_session import WorkerSession
@@ -36,6 +37,8 @@ class WorkerService:
         with driver.event() as now:
             worker = driver.core.on_connect(hello, now)
             worker.location = location
+            if from_engines := headers.get(FROM_ENGINES_HEADER):
+                worker.from_engines = str(from_engines).split(",")
         stream = driver.worker_streams[worker] = WorkerStream()
         fields = {"group": worker.group_name, "rank": worker.rank}
         try:

@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from kvferry.daemon.descriptors import is_shortage
 from kvferry.errors import InvalidLayout, InvalidRequest
 from kvferry.memory.layout import Layout, Segment
+from kvferry.types.format import check_format_text
 from kvferry.v1.attach_pb2 import AttachRequest
 from kvferry.v1.types_pb2 import POOL_KIND_DEVICE
 from kvferry.validation import limits
@@ -39,6 +40,9 @@ def decode_request(message: bytes) -> AttachRequest:
         raise InvalidRequest("the message is not an AttachRequest") from None
     limits.SEGMENTS_PER_BLOCK.check(len(request.segments))
     limits.BUFFERS_PER_POOL.check(len(request.cuda_handles))
+    limits.LAYER_GROUPS.check(len(request.layer_groups))
+    if not check_format_text(request.identity, "an identity") and request.layer_groups:
+        raise InvalidRequest("the request has layer_groups, but no identity")
     return request
 
 
@@ -59,7 +63,8 @@ def open_pool(request: AttachRequest, descriptors: list[int], copier: Copier) ->
         release_buffers(buffers)
         raise
     pool = MemoryPool(request.pool, POOL_KIND_DEVICE, region, request.memory_id)
-    pool.spec.attachment_id = request.attachment_id
+    pool.spec.attachment_id, pool.spec.identity = request.attachment_id, request.identity
+    pool.spec.layer_groups.extend(request.layer_groups)
     return pool
 
 

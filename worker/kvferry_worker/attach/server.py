@@ -10,11 +10,14 @@ import contextlib
 import logging
 import socket
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 from kvferry.daemon import descriptors
 from kvferry.errors import (
+    FormatMismatch,
+    GroupNotReady,
     InvalidRequest,
     IoError,
     KvferryError,
@@ -23,9 +26,10 @@ from kvferry.errors import (
     encode_error,
 )
 from kvferry.protocol.frames import receive_frame, send_frame
-from kvferry.types.format import Format, decode_format
+from kvferry.types.format import Format, decode_format, encode_format
 from kvferry.v1.attach_pb2 import AttachResponse
 from kvferry.v1.types_pb2 import Error
+from kvferry.v1.worker_pb2 import FormatRequest, Verdict
 from kvferry.validation import limits
 from kvferry.validation.requests import check_name
 from kvferry_worker.attach import engine_memory
@@ -33,6 +37,7 @@ from kvferry_worker.attach.socket_file import SocketFile, wait_readable
 from kvferry_worker.copy.copier import Copier
 from kvferry_worker.memory.inventory import Inventory, NewPools
 from kvferry_worker.memory.pools import MemoryPool
+from kvferry_worker.memory.storage import WantedBlocks
 from kvferry_worker.threads.spawn import ThreadStartError, run_in_new_thread
 from kvferry_worker.transfers.executor import CopyExecutor
 
@@ -52,6 +57,12 @@ class PoolRegistrar(Protocol):
 
     async def add_pools(self, pools: NewPools) -> None:
         """Add the pools if the leader accepts them, and else raise. Calls must not overlap."""
+
+    async def request_format(self, request: FormatRequest) -> Verdict:
+        """Return the leader's consent to a format, or raise. No `add_pools` may overlap with it."""
+
+    def rejoin_with(self, wanted: WantedBlocks) -> None:
+        """Leave the group for a moment, to bring back blocks that were set aside."""
 
     def drop_pool(self, name: str) -> None:
         """Remove a pool, so that no further copy on it starts."""
@@ -84,7 +95,6 @@ class AttachServer:
         self._registrar = registrar
         self._executor = executor
         self._copier = copier
-        self._adding_pools = asyncio.Lock()
         self._pending: dict[socket.socket, None] = {}  # This is an ordered set, oldest first.
         self._engines: set[socket.socket] = set()
 
@@ -162,23 +172,63 @@ class AttachServer:
 
     async def _attach(self, connection: socket.socket, pool: MemoryPool, format: Format) -> None:
         """Prepare the memory for fast copies, and add the pool with the leader's consent."""
+        lock = self._inventory.changing
+        if pool.spec.identity:
+            # An engine that must wait for its group asks often, so it is spared the slow steps.
+            await _unless_disconnected(connection, lock.acquire())
+            try:
+                await self._agree_on_format(pool, format)
+            finally:
+                lock.release()
         # The slow steps come before the lock, so that other engines can attach meanwhile.
         if pool.gpu is None:
             warm_up = partial(engine_memory.fault_in, pool)
         else:
             warm_up = partial(self._inventory.page_lock, pool.gpu)
         await _unless_disconnected(connection, run_in_new_thread(warm_up))
-        await _unless_disconnected(connection, self._adding_pools.acquire())
-        preparing = run_in_new_thread(
-            partial(self._inventory.prepare, format, pool.block_bytes, [pool])
-        )
+        await _unless_disconnected(connection, lock.acquire())
+        preparing = None
         try:
+            if pool.spec.identity:
+                format = await self._agree_on_format(pool, format)
+            preparing = run_in_new_thread(
+                partial(self._inventory.prepare, format, pool.block_bytes, [pool])
+            )
             new_pools = await _unless_disconnected(connection, asyncio.shield(preparing))
-            await self._registrar.add_pools(new_pools)
+            await self._add_pools(new_pools, pool)
         finally:
-            # If this engine left while `prepare` hangs on the disk, the next one must still wait.
-            preparing.add_done_callback(lambda _: self._adding_pools.release())
+            if preparing is None:
+                lock.release()
+            else:
+                # If this engine left while `prepare` hangs on the disk, the next must still wait.
+                preparing.add_done_callback(lambda _: lock.release())
             del preparing  # It may hold an exception whose traceback holds this frame.
+
+    async def _agree_on_format(self, pool: MemoryPool, format: Format) -> Format:
+        """Return the format to attach an engine with an identity under, or raise why not yet."""
+        request = FormatRequest(
+            format=encode_format(format),
+            block_bytes=pool.block_bytes,
+            layer_groups=pool.spec.layer_groups,
+        )
+        verdict = await self._registrar.request_format(request)
+        model_id = verdict.model_id if verdict.HasField("model_id") else None
+        wanted = WantedBlocks(verdict.format_name, format, pool.block_bytes, model_id)
+        if self._inventory.can_bring_back(wanted):
+            self._registrar.rejoin_with(wanted)
+            raise GroupNotReady("the worker is bringing back the disk blocks of this format")
+        return format if model_id is None else replace(format, model_id=model_id)
+
+    async def _add_pools(self, new_pools: NewPools, pool: MemoryPool) -> None:
+        """Have the leader accept the pools, of which `pool` is the engine's."""
+        try:
+            await self._registrar.add_pools(new_pools)
+        except FormatMismatch as error:
+            if not pool.spec.identity:
+                raise
+            # The leader had agreed, so another engine has reached another rank since. The next
+            # attempt learns whether to adopt that engine's model id, to wait, or to give up.
+            raise GroupNotReady(f"another engine is attaching: {error}") from None
 
     async def _detach(self, pool: MemoryPool) -> None:
         """Stop the copies on a pool and release its memory, however far its attach had come."""
@@ -219,7 +269,9 @@ def _as_refusal(failure: Exception) -> Error | None:
         # An engine tries again after this error, until its own timeout.
         return encode_error(WorkerLost(f"the worker {descriptors.describe_shortage()}"))
     if isinstance(failure, KvferryError):
-        log.warning("refused to attach: %s", failure)
+        # An engine repeats its request for as long as the group's format keeps it waiting.
+        is_waiting = isinstance(failure, GroupNotReady) or "waiting" in failure.metadata
+        log.log(logging.DEBUG if is_waiting else logging.WARNING, "refused to attach: %s", failure)
         return encode_error(failure)
     if isinstance(failure, ConnectionError | TimeoutError):
         return None

@@ -6,12 +6,16 @@ in the protocol), the worker sends reports and other notices, and both send hear
 
 All copies are stopped between two streams. So by joining, a worker tells the leader that nothing
 from an earlier stream is still running, except for the copies that it lists as stuck.
+
+The worker's format also changes only between two streams, since labels are sent only at the start
+of one. The leader's `core/format_changes.py` describes the steps.
 """
 
 import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -20,12 +24,31 @@ import numpy as np
 
 from kvferry.daemon.lifecycle import first_of
 from kvferry.daemon.settings import StartupError
-from kvferry.errors import KvferryError, LeaderLost, clone_error, decode_error, encode_error
+from kvferry.errors import (
+    KvferryError,
+    LeaderLost,
+    Unsupported,
+    clone_error,
+    decode_error,
+    encode_error,
+)
 from kvferry.protocol.channels import Endpoint
 from kvferry.protocol.encoding import encode_item
 from kvferry.protocol.retry import RepeatedErrors, Retry
 from kvferry.protocol.streams import HEARTBEATS_PER_TIMEOUT, HeartbeatTimer, Outbox
-from kvferry.v1.worker_pb2 import Hello, Join, Leave, LinkResponse, Notice, Order, Report, Verdict
+from kvferry.protocol.upgrades import SET_ASIDE_AS
+from kvferry.v1.types_pb2 import Welcome
+from kvferry.v1.worker_pb2 import (
+    FormatRequest,
+    Hello,
+    Join,
+    Leave,
+    LinkResponse,
+    Notice,
+    Order,
+    Report,
+    Verdict,
+)
 from kvferry.v1.worker_pb2_grpc import WorkerServiceStub
 from kvferry.validation import limits
 from kvferry.validation.ids import ID
@@ -34,6 +57,7 @@ from kvferry_worker.backends.interface import LeaderChannel
 from kvferry_worker.control.errors import is_fatal, stream_error
 from kvferry_worker.control.stream_reader import read_stream
 from kvferry_worker.memory.inventory import Inventory, NewPools
+from kvferry_worker.memory.storage import WantedBlocks
 from kvferry_worker.transfers.executor import CopyExecutor
 
 log = logging.getLogger("kvferry.worker")
@@ -61,8 +85,10 @@ class LeaderConnection:
         self._executor = executor
         self._outbox = Outbox()
         self._heartbeats = HeartbeatTimer(limits.DEFAULT_HEARTBEAT_TIMEOUT_S, time.monotonic())
-        # The pools that the leader has been asked to accept, and the future for its answer.
-        self._pending_pools: tuple[NewPools, asyncio.Future[Verdict]] | None = None
+        # For the open question: any pools that the leader is to accept, and the future answer.
+        self._question: tuple[NewPools | None, asyncio.Future[Verdict]] | None = None
+        self._leader_accepts_identity = False
+        self._to_bring_back: WantedBlocks | None = None  # Setting this ends the stream.
         self._reported_disk_stalled = False  # This is what the current stream was last told.
         self._last_tick_at = 0.0
         self._leaving = False
@@ -85,21 +111,35 @@ class LeaderConnection:
     async def add_pools(self, pools: NewPools) -> None:
         """Add pools to the inventory if the leader accepts them, and else raise its error.
 
-        Only one call may be in progress at a time.
+        Only one call of this or of `request_format` may be in progress at a time.
         """
-        if not self.joined or self._leaving:
-            raise LeaderLost("the worker is not a member of its group just now")
-        answer: asyncio.Future[Verdict] = asyncio.Future()
-        self._pending_pools = pools, answer
-        self._send(Notice(add_pools=pools.describe()))
-        verdict = await asyncio.shield(answer)
-        if verdict.HasField("error"):
-            raise decode_error(verdict.error)
+        await self._ask(Notice(add_pools=pools.describe()), pools)
+
+    async def request_format(self, request: FormatRequest) -> Verdict:
+        """Return the leader's consent to an engine's format, or raise its error."""
+        if self.joined and not self._leader_accepts_identity:
+            raise Unsupported("the leader is too old for an engine with an identity; upgrade it")
+        return await self._ask(Notice(request_format=request), None)
+
+    def rejoin_with(self, wanted: WantedBlocks) -> None:
+        """End the stream soon, and start the next with these set-aside blocks brought back."""
+        self._to_bring_back = wanted
 
     def drop_pool(self, name: str) -> None:
         """Remove an attached pool from the inventory, and tell the leader."""
         del self._inventory.pools[name]
         self._send(Notice(drop_pool=name))
+
+    async def _ask(self, notice: Notice, pools: NewPools | None) -> Verdict:
+        if not self.joined or self._leaving or self._to_bring_back:
+            raise LeaderLost("the worker is not a member of its group just now")
+        answer: asyncio.Future[Verdict] = asyncio.Future()
+        self._question = pools, answer
+        self._send(notice)
+        verdict = await asyncio.shield(answer)
+        if verdict.HasField("error"):
+            raise decode_error(verdict.error)
+        return verdict
 
     async def _reconnect_until_leaving(self) -> None:
         retry, errors, address = Retry(), RepeatedErrors(), self._leader.address
@@ -109,11 +149,28 @@ class LeaderConnection:
                 self.joined = False
                 retry.reset()
             await self._executor.stop_all(LeaderLost("the worker lost its leader"))
-            if is_fatal(error):
+            wanted, self._to_bring_back = self._to_bring_back, None
+            if name := error.metadata.get(SET_ASIDE_AS):
+                log.warning("giving up the format, and setting any disk blocks aside: %s", error)
+                await self._change_format(partial(self._inventory.set_aside, name))
+            elif is_fatal(error):
                 raise StartupError(f"the leader at {address} refuses this worker: {error}")
-            if errors.is_new(error) and not self._leaving:
+            elif wanted:
+                log.info("bringing back the disk blocks of an earlier format")
+                await self._change_format(partial(self._inventory.bring_back, wanted))
+            elif errors.is_new(error) and not self._leaving:
                 log.warning("not connected to the leader at %s: %s", address, error)
             await retry.pause_async()
+
+    async def _change_format(self, change: Callable[[], Awaitable[None]]) -> None:
+        """Replace the inventory's pools, once no attach and no copy can use them any more."""
+        async with self._inventory.changing:
+            await self._executor.wait_until_idle()
+            try:
+                await change()
+            except (KvferryError, OSError) as error:
+                # A new process starts again from whatever state the files are in.
+                raise StartupError(f"the worker cannot change its format: {error}") from None
 
     async def _run_stream(self) -> KvferryError:
         """Run one stream from start to end, and return the reason why it ended."""
@@ -197,22 +254,23 @@ class LeaderConnection:
             case "verdict":
                 self._on_verdict(command.verdict)
             case "welcome":
-                self._on_welcome(heartbeat_timeout_s=command.welcome.silence_limit_s)
+                self._on_welcome(command.welcome)
 
-    def _on_welcome(self, heartbeat_timeout_s: float) -> None:
-        self._heartbeats.timeout_s = heartbeat_timeout_s
-        self._executor.set_heartbeat_timeout(heartbeat_timeout_s)
+    def _on_welcome(self, welcome: Welcome) -> None:
+        self._heartbeats.timeout_s = welcome.silence_limit_s
+        self._executor.set_heartbeat_timeout(welcome.silence_limit_s)
+        self._leader_accepts_identity = welcome.accepts_identity
         self.joined = True
         self.has_joined.set()
         log.info("joined", extra={"group": self._hello.group, "rank": self._hello.rank})
 
     def _on_verdict(self, verdict: Verdict) -> None:
-        """Handle the leader's answer to `add_pools`, if one is awaited."""
-        if self._pending_pools is None:
+        """Handle the leader's answer to the open question, if there is one."""
+        if self._question is None:
             return
-        pools, answer = self._pending_pools
-        self._pending_pools = None
-        if not verdict.HasField("error"):
+        pools, answer = self._question
+        self._question = None
+        if pools and not verdict.HasField("error"):
             # This cannot wait until `add_pools` resumes: the very next command may name the pools.
             self._inventory.add(pools)
         answer.set_result(verdict)
@@ -227,6 +285,8 @@ class LeaderConnection:
         last_heartbeat_at = time.monotonic()
         while not self._heartbeats.expired(now := time.monotonic()):
             self._check_not_paused(now)
+            if self._to_bring_back:
+                raise LeaderLost("the worker is bringing back an earlier format")
             self._last_tick_at = now
             self._report_disk_stall()
             if now - last_heartbeat_at >= self._heartbeats.timeout_s / HEARTBEATS_PER_TIMEOUT:

@@ -2,22 +2,20 @@
 
 import contextlib
 import mmap
-from collections.abc import Iterator
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvferry.daemon.free_memory import free_memory
 from kvferry.daemon.settings import StartupError, format_size
 
 HUGE_PAGE_BYTES = 2 << 20
-# A control group's files for its limit and its usage, and the prefix of the fields in memory.stat
-# that count its descendants too.
-_CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
-_CGROUP_V2 = "memory.max", "memory.current", ""
-# These fields count the page cache, which the kernel reclaims before it kills a process. The fields
-# "cache" and "file" would be wrong, because they include tmpfs and shared memory, which it cannot.
-_RECLAIMABLE = "active_file", "inactive_file"
+# One thread faults in this much at a time.
+_TOUCH_BYTES = 256 << 20
+_MAX_TOUCH_THREADS = 16
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -36,48 +34,30 @@ def allocate(size: int) -> NDArray[np.uint8]:
     whole = np.frombuffer(mapping, np.uint8)
     padding = -whole.ctypes.data % HUGE_PAGE_BYTES
     memory = whole[padding : padding + size]
-    memory[:: mmap.PAGESIZE] = 0
+    _touch(memory)
     return memory
 
 
 def check_available(size: int, root: Path = Path("/")) -> None:
     """Raise StartupError if the machine, or a container's limit, has no room for `size` bytes."""
-    available, where = min(
-        [
-            (_read_number(root / "proc/meminfo", "MemAvailable:") << 10, "on this machine"),
-            *((room, "under the container's memory limit") for room in _cgroup_room(root)),
-        ]
-    )
+    available, where = free_memory(root)
     if size > available:
         raise StartupError(
             f"the pools need {format_size(size)} of memory, but only"
-            f" {format_size(max(available, 0))} is available {where}"
+            f" {format_size(available)} is available {where}"
         )
 
 
-def _cgroup_room(root: Path) -> Iterator[int]:
-    """Yield the bytes left under the limit of this process's control group and of each ancestor."""
-    with contextlib.suppress(FileNotFoundError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            limit, usage, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
-            own = Path(path.lstrip("/"))
-            for level in (own, *own.parents):
-                folder = root / "sys/fs/cgroup" / ("memory" if controllers else "") / level
-                # The folder may not be visible in a container, and the limit may be "max".
-                with contextlib.suppress(OSError, ValueError):
-                    free = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                    yield free + _page_cache_bytes(folder / "memory.stat", prefix)
-
-
-def _page_cache_bytes(stat: Path, prefix: str) -> int:
-    fields = dict(line.split() for line in stat.read_text().splitlines())
-    return sum(int(fields.get(prefix + name, 0)) for name in _RECLAIMABLE)
-
-
-def _read_number(path: Path, name: str) -> int:
-    """Return the number that follows the word `name` in a file such as /proc/meminfo."""
-    words = path.read_text().split()
-    return int(words[words.index(name) + 1])
+def _touch(memory: NDArray[np.uint8]) -> None:
+    """Write to every page. The kernel zeroes each on first use, so several threads are faster."""
+    parts = [
+        memory[start : start + _TOUCH_BYTES : mmap.PAGESIZE]
+        for start in range(0, len(memory), _TOUCH_BYTES)
+    ]
+    if len(parts) > 1:
+        threads = min(len(os.sched_getaffinity(0)), _MAX_TOUCH_THREADS)
+        # If a thread cannot be started, this thread does the work below.
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as executor:
+            list(executor.map(lambda part: np.copyto(part, 0), parts))
+            return
+    memory[:: mmap.PAGESIZE] = 0

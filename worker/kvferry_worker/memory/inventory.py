@@ -2,7 +2,7 @@
 
 Memory and storage are claimed at startup, but can be divided into blocks only once the size of a
 block is known. That comes from the settings, from the disk pool's files, or else from the first
-engine that attaches.
+engine that attaches. The leader may later have the worker give that format up, for another's.
 """
 
 import asyncio
@@ -24,7 +24,8 @@ from kvferry.validation import limits
 from kvferry_worker.memory.gpu import GpuMemory, page_lock
 from kvferry_worker.memory.pools import MemoryPool, Pool, count_blocks
 from kvferry_worker.memory.region import Region
-from kvferry_worker.memory.storage import Storage, StoragePool
+from kvferry_worker.memory.storage import Storage, StoragePool, WantedBlocks
+from kvferry_worker.threads.spawn import run_in_new_thread
 
 # Makes a region that the worker's copier can use. The arguments are those of `Region`.
 MakeRegion = Callable[[Sequence[Any], Layout, bool], Region]
@@ -54,7 +55,8 @@ class Inventory:
     """Owns the worker's pools by name, and keeps them all in one format and block size.
 
     Pools are added in two steps, so that the leader can refuse them in between. `prepare` checks
-    and builds them, off the event loop. `add` puts them to use, on the event loop.
+    and builds them, off the event loop. `add` puts them to use, on the event loop. Hold
+    `changing` from the first step to the second, and while the format changes.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class Inventory:
         self.block_bytes = 0
         self.pools: dict[str, Pool] = {}
         self.storages = storages
+        self.changing = asyncio.Lock()
         self.group_metadata = storages[0].group_metadata if storages else b""
         self._make_region = make_region
         self._memory = memory
@@ -106,6 +109,30 @@ class Inventory:
         self.pools.update({pool.name: pool for pool in new.pools})
         for storage in self.storages:
             storage.set_format(self.format, self.block_bytes)
+
+    async def set_aside(self, name: str) -> None:
+        """Give up the format and all the pools. Storage keeps its blocks under `name`.
+
+        No engine may be attached, and no copy may be running.
+        """
+        self.format, self.block_bytes = self._configured_format, 0
+        self.pools, self.group_metadata = {}, b""
+        for storage in self.storages:
+            await run_in_new_thread(partial(storage.set_aside, name))
+
+    def can_bring_back(self, wanted: WantedBlocks) -> bool:
+        """Return whether the worker has no format, and has such blocks set aside."""
+        return not self.block_bytes and any(each.has_set_aside(wanted) for each in self.storages)
+
+    async def bring_back(self, wanted: WantedBlocks) -> None:
+        """Take set-aside blocks into use again, with their format and their group metadata."""
+        if not self.can_bring_back(wanted):
+            return
+        for storage in self.storages:
+            await run_in_new_thread(partial(storage.bring_back, wanted))
+        found = next(storage for storage in self.storages if storage.block_bytes)
+        self.group_metadata = found.group_metadata
+        self.add(await run_in_new_thread(partial(self.prepare, found.format, found.block_bytes)))
 
     def page_lock(self, gpu: int) -> None:
         """Page-lock the worker's own host memory now, so that no transfer pays for it.

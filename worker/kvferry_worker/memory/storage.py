@@ -7,6 +7,7 @@ do none.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 from kvferry.errors import KvferryError
 from kvferry.types.format import Format
@@ -54,6 +55,15 @@ class StoragePool(Pool, ABC):
         """Start to store the group metadata, without blocking. `on_done` may run on any thread."""
 
 
+class WantedBlocks(NamedTuple):
+    """Describes the set-aside blocks that a new engine could use."""
+
+    name: str  # They were set aside under a name that starts with this.
+    format: Format  # Its model id does not count.
+    block_bytes: int
+    model_id: str | None  # This is None if any will do.
+
+
 class Storage(ABC):
     """Opened storage, which becomes a pool once the size of a block is known.
 
@@ -76,6 +86,24 @@ class Storage(ABC):
     @abstractmethod
     def set_format(self, format: Format, block_bytes: int) -> None:
         """Note the format to record with the next write, without blocking."""
+
+    @abstractmethod
+    def set_aside(self, name: str) -> None:
+        """Give up the format and the pool, and keep its blocks under `name` while there is room.
+
+        Once this returns, even a new process finds no format. No copy is running. This may block.
+        """
+
+    @abstractmethod
+    def has_set_aside(self, wanted: WantedBlocks) -> bool:
+        """Return whether `bring_back` would find such blocks, without blocking."""
+
+    @abstractmethod
+    def bring_back(self, wanted: WantedBlocks) -> None:
+        """Take such blocks and their format into use, if there are any. This may block.
+
+        It is called only while the storage has no format.
+        """
 
     @abstractmethod
     def describe_recorded_format(self) -> str | None:

@@ -102,6 +102,10 @@ class CopyExecutor:
             all_ended = self._wait_for(each.copy.stamp for each in chosen)
             await asyncio.wait_for(all_ended, _STUCK_AFTER_S)
 
+    async def wait_until_idle(self) -> None:
+        """Wait without limit for every copy to end, even a stuck one."""
+        await self._wait_for(list(self._running))
+
     def stuck_commands(self) -> Iterator[Copy]:
         """Yield the commands of the copies that are still running after `stop_all`.
 

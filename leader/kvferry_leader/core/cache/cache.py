@@ -93,7 +93,9 @@ class Cache:
         found = (
             []
             if request.refresh_only
-            else self._shared.search(self.source, keys[local_hit.blocks :])
+            else self._shared.search(
+                self.source, keys[local_hit.blocks :], request.keys_have_identity
+            )
         )
         hit, remote_parts = extend_hit(self.source, local_hit, keys, found)
         gets_lease = len(hit.grid) and not request.refresh_only
@@ -132,7 +134,7 @@ class Cache:
         targets = read_block_tables(request.tables, self.tree.rules, first, end)
         if len(targets.ids):
             check_writable(PoolBlocks(pool, targets.ids))
-        load = Load(self.source, lease, targets, first)
+        load = Load(self.source, lease, targets, first, by_identity=bool(pool.identity))
         self._transfers.check_room(load.max_copies, 2 * len(targets.ids))
 
         lease.used_at = now

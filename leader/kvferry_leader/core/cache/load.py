@@ -29,9 +29,16 @@ class Load(CacheTask):
     """One load of a lease's blocks into an engine's pool. Constructing it changes nothing."""
 
     def __init__(
-        self, local: CacheSource, lease: Lease, targets: EngineBlocks, first_position: int
+        self,
+        local: CacheSource,
+        lease: Lease,
+        targets: EngineBlocks,
+        first_position: int,
+        *,
+        by_identity: bool,
     ) -> None:
         """The engine has the blocks before `first_position` already."""
+        self._by_identity = by_identity
         parts = [HitPart(local, lease.hit.grid), *lease.remote_parts]
         # Each of these has a row for each target block, with that block's slot in each tier.
         leased = [part.grid[targets.positions, targets.layer_groups] for part in parts]
@@ -91,7 +98,7 @@ class Load(CacheTask):
     def _fastest_slots(self, source: CacheSource, leased: NDArray[np.int32]) -> Index:
         """Return, for each row of `leased`, the slot in the fastest tier that still has bytes."""
         fastest = np.zeros(len(leased), np.intp)
-        if source is not self._local and not source.can_serve(self._local):
+        if source is not self._local and not source.can_serve(self._local, self._by_identity):
             return fastest
         # The pool is asked, and not the tree. A block that was dropped from the tree after the
         # lookup is no hit any more, but its pinned slot still has the right bytes.

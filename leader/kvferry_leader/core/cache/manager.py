@@ -234,7 +234,7 @@ class CacheManager:
     def _compatible_caches(self, group: Group) -> list[CacheSource]:
         """Return the caches of all ready groups that serve the same model, this one's included."""
         sources = (state.cache.source for state in self.states.values() if state.cache)
-        return [s for s in sources if s.group.ready and s.group.is_compatible_with(group)]
+        return [s for s in sources if s.group.ready and s.group.serves_same_model(group)]
 
     def _resolve_spec(self, request: pb.CacheRequest, group: Group) -> pb.CacheSpec:
         """Return the spec that a request is served under. Raise if it contradicts the cache's."""

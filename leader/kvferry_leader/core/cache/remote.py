@@ -39,10 +39,14 @@ class CacheSource:
     bit: int = 0  # This stands for the cache in the directory of keys. Zero if it does not share.
     closed: bool = False  # The cache has been reset or rebuilt, so its slots may hold anything.
 
-    def can_serve(self, receiver: "CacheSource") -> bool:
-        """Whether another group may be promised blocks from this cache."""
-        same_rules = self.tree.rules.signature == receiver.tree.rules.signature
-        return same_rules and not self.closed and receiver.group.can_pull_from(self.group)
+    def can_serve(self, receiver: "CacheSource", by_identity: bool) -> bool:
+        """Whether another group may be promised blocks from this cache.
+
+        `by_identity` says that the blocks' keys are salted with an engine's identity.
+        """
+        if self.closed or self.tree.rules.signature != receiver.tree.rules.signature:
+            return False
+        return receiver.group.can_pull_from(self.group, by_identity)
 
     def find_for(self, receiver: "CacheSource", keys: Keys) -> SlotGrid:
         """Return these full blocks' slots, except those stored before `receiver` was reset."""
@@ -89,7 +93,7 @@ class SharedCaches:
             self.directory.retire(source.bit, key_table.all_keys())
             source.bit = 0
 
-    def search(self, receiver: CacheSource, keys: Keys) -> list[HitPart]:
+    def search(self, receiver: CacheSource, keys: Keys, by_identity: bool) -> list[HitPart]:
         """Return what other groups have of these blocks, up to a hole that no hit can go past.
 
         The grids all have one length. Groups that have nothing are left out.
@@ -108,7 +112,7 @@ class SharedCaches:
             return []
         keys, parts = keys[: len(holders)], []
         present = in_any_tier(receiver.tree.find_full_blocks(keys))
-        for part in self._ask_holders(receiver, keys, holders, present):
+        for part in self._ask_holders(receiver, keys, holders, present, by_identity):
             parts.append(part)
             if receiver.tree.rules.longest_hit(present) == len(keys):
                 break
@@ -118,7 +122,8 @@ class SharedCaches:
         """Tell which of these blocks some other group could serve to `receiver`."""
         present = np.zeros((len(keys), receiver.tree.rules.layer_group_count), bool)
         if receiver.bit:
-            list(self._ask_holders(receiver, keys, self.directory.holders(keys), present))
+            holders, by_identity = self.directory.holders(keys), bool(receiver.group.identities)
+            list(self._ask_holders(receiver, keys, holders, present, by_identity))
         return present
 
     def may_have_hit(self, sources: Iterable[CacheSource], keys: Keys) -> list[CacheSource]:
@@ -131,7 +136,12 @@ class SharedCaches:
         ]
 
     def _ask_holders(
-        self, receiver: CacheSource, keys: Keys, holders: list[int], present: Presence
+        self,
+        receiver: CacheSource,
+        keys: Keys,
+        holders: list[int],
+        present: Presence,
+        by_identity: bool,
     ) -> Iterator[HitPart]:
         """Ask the holders of the keys that are not wholly `present`, and add their blocks to it.
 
@@ -150,7 +160,7 @@ class SharedCaches:
             bit = _next_bit_after(receiver.bit, candidates)
             untried &= ~bit
             source = self._sources.get(bit)
-            if source and source.can_serve(receiver):
+            if source and source.can_serve(receiver, by_identity):
                 covered, grid = end, source.find_for(receiver, keys)
                 present |= in_any_tier(grid)
                 if grid.any():

@@ -38,6 +38,7 @@ class LookupRequest(NamedTuple):
     retention: Sequence[pb.Retention]
     lease_s: float
     refresh_only: bool
+    keys_have_identity: bool
 
 
 class StoreRequest(NamedTuple):
@@ -65,7 +66,8 @@ def read_lookup(lookup: pb.Lookup, rules: HitRules) -> LookupRequest:
         for tail in lookup.tails
     ]
     root = _read_key(lookup.root)
-    return LookupRequest(keys, root, partial_blocks, retention, lease_s, lookup.refresh_only)
+    flags = lookup.refresh_only, lookup.keys_have_identity
+    return LookupRequest(keys, root, partial_blocks, retention, lease_s, *flags)
 
 
 def read_store(store: pb.Store, rules: HitRules, group: Group, spec: pb.CacheSpec) -> StoreRequest:

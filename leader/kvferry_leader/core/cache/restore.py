@@ -71,7 +71,8 @@ class Restorer:
         by_depth: dict[float, list[tuple[Tier, Index]]] = {}
         for tier in self._tiers:
             end = tier.first_slot + tier.capacity
-            for first in range(tier.first_slot, end, _SLOTS_PER_PAGE):
+            # The slots freed last are used first, and a disk pool's file grows from its start.
+            for first in reversed(range(tier.first_slot, end, _SLOTS_PER_PAGE)):
                 page = np.arange(first, min(first + _SLOTS_PER_PAGE, end))
                 self._prefault(page)
                 valid = self._valid_block_mask(tier, page)

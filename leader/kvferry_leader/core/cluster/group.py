@@ -13,7 +13,14 @@ from kvferry.errors import (
     Unsupported,
     clone_error,
 )
-from kvferry.types.format import Format, check_same_format, encode_format, merge_formats, mismatch
+from kvferry.types.format import (
+    Format,
+    check_same_format,
+    encode_format,
+    merge_formats,
+    mismatch,
+    without_model_id,
+)
 from kvferry.v1.transfer_pb2 import GroupState
 from kvferry.v1.worker_pb2 import PoolSpec
 from kvferry.validation.ids import Index
@@ -26,7 +33,8 @@ class Group:
     """Owns one group's joined workers, by rank, and its pools.
 
     The joined workers always agree on the format, and on what kind of pool each name is. A group
-    is ready, and takes requests, while it has every rank and none of them is shutting down.
+    is ready, and takes requests, while it has every rank, none of them is shutting down, and it
+    is not changing its format.
     """
 
     def __init__(self, name: str, ranks: int, sharing_domain: str) -> None:
@@ -38,6 +46,10 @@ class Group:
         # The workers keep these bytes for later leaders. They hold the cache's config.
         self.metadata = b""
         self.last_worker_lost_at = 0.0
+        # This is when an engine of the present format last left, or may last have been on its way.
+        self.format_in_use_at = 0.0
+        # While the group drains to change its format, this names the format that it gives up.
+        self.setting_aside = ""
         # The operator has been warned that these groups may send this one another model's KV.
         self.senders_warned_about: set[str] = set()
 
@@ -45,7 +57,10 @@ class Group:
         self.format = Format()
         self.block_bytes: list[int] = []  # by rank
         self.ready = False
+        self.model_id_is_from_engine = False  # No rank has, or may have, a --model-id.
+        self.identities: set[str] = set()  # These are of the engines that have usable pools.
         self.has_data_ports = False
+        self._format_without_model_id = Format()
         self.reachability = Reachability({})
         self.attachment_ids: set[int] = set()
         self.usable_pools: dict[str, Pool] = {}  # Every joined rank has these.
@@ -58,7 +73,8 @@ class Group:
     def check_ready(self) -> None:
         if not self.ready:
             absent = sorted(set(range(self.ranks)) - set(self.workers))
-            why = f"lacks ranks {absent}" if absent else "is shutting down"
+            draining = "is changing its format" if self.setting_aside else "is shutting down"
+            why = f"lacks ranks {absent}" if absent else draining
             raise GroupNotReady(f"group {self.name} {why}", group=self.name)
 
     def find_pool(self, name: str) -> Pool:
@@ -73,35 +89,44 @@ class Group:
             )
         return self.usable_pools[name]
 
-    def is_compatible_with(self, other: Group) -> bool:
-        """Whether a block of one group means the same in the other, as far as can be known."""
-        ours = self.sharing_domain, self.format, self.block_bytes
-        return ours == (other.sharing_domain, other.format, other.block_bytes)
+    def is_compatible_with(self, other: Group, by_identity: bool = False) -> bool:
+        """Whether a block of one group means the same in the other, as far as can be known.
 
-    def can_pull_from(self, sender: Group) -> bool:
+        `by_identity` says that the block is known to be from an engine of the reader's identity. A
+        model id that a group merely took from its first engine then does not matter.
+        """
+        ours, theirs = self._formats_to_compare(other, by_identity)
+        same_domain = self.sharing_domain == other.sharing_domain
+        return same_domain and ours == theirs and self.block_bytes == other.block_bytes
+
+    def serves_same_model(self, other: Group) -> bool:
+        """Whether a router may choose between the two groups for some request."""
+        return self.is_compatible_with(other, not self.identities.isdisjoint(other.identities))
+
+    def can_pull_from(self, sender: Group, by_identity: bool = False) -> bool:
         """Whether a pull from `sender` is expected to work, so that a cache may promise it."""
         return (
             sender.ready
             and sender.has_data_ports
-            and self.is_compatible_with(sender)
+            and self.is_compatible_with(sender, by_identity)
             and not self.reachability.why_unreachable(sender.reachability)
             and sender.reachability not in self.reachability.failed_senders
         )
 
-    def check_can_pull_from(self, sender: Group) -> None:
+    def check_can_pull_from(self, sender: Group, by_identity: bool = False) -> None:
         """Raise unless a pull from `sender` may be tried. A pull that failed before may be retried.
 
         The two formats must be equal, whereas the ranks of one group need only not contradict each
         other. Otherwise two models could exchange blocks through a group that states less.
         """
         sender.check_ready()
-        if self.can_pull_from(sender):
+        if self.can_pull_from(sender, by_identity):
             return
         if self.sharing_domain != sender.sharing_domain:
             raise self._domain_mismatch(f"group {sender.name}", sender.sharing_domain)
         cannot_pull = f"group {self.name} cannot pull from {sender.name}"
         try:
-            check_same_format(self.format, sender.format)
+            check_same_format(*self._formats_to_compare(sender, by_identity))
             for field in ("ranks", "block_bytes"):
                 if getattr(self, field) != getattr(sender, field):
                     raise mismatch(field, getattr(self, field), getattr(sender, field))
@@ -155,8 +180,11 @@ class Group:
         workers = self.workers.values()
         if workers:
             self.format = reduce(merge_formats, (worker.format for worker in workers))
+            self._format_without_model_id = without_model_id(self.format)
+            self.model_id_is_from_engine = all("model_id" in w.from_engines for w in workers)
         complete = len(workers) == self.ranks
-        self.ready = complete and not any(worker.leaving for worker in workers)
+        draining = self.setting_aside or any(worker.leaving for worker in workers)
+        self.ready = complete and not draining
         if complete:
             self.block_bytes = [self.workers[rank].block_bytes for rank in sorted(self.workers)]
         self.has_data_ports = all(worker.data_port.address for worker in workers)
@@ -169,11 +197,14 @@ class Group:
             specs = self._specs_of(name)
             if specs and len(specs) == len(workers):
                 pool.capacity = min(spec.capacity for spec in specs)
+                identities = {spec.identity for spec in specs}
+                pool.identity = identities.pop() if len(identities) == 1 else ""
                 self.usable_pools[name] = pool
             elif not specs and (pool.attached or complete):
                 # A pool that workers own is kept while they are absent. Otherwise a write that
                 # failed meanwhile would leave the old content valid when they return.
                 del self.pools[name]
+        self.identities = {pool.identity for pool in self.usable_pools.values() if pool.identity}
 
     def describe(self) -> GroupState:
         pools = [pool.describe() for pool in self.usable_pools.values()]
@@ -189,6 +220,11 @@ class Group:
             pools=pools,
             sharing_domain=self.sharing_domain,
         )
+
+    def _formats_to_compare(self, other: Group, by_identity: bool) -> tuple[Format, Format]:
+        if by_identity and self.model_id_is_from_engine and other.model_id_is_from_engine:
+            return self._format_without_model_id, other._format_without_model_id
+        return self.format, other.format
 
     def _domain_mismatch(self, whose: str, domain: str) -> FormatMismatch:
         ours, theirs = (repr(name) if name else "none" for name in (self.sharing_domain, domain))

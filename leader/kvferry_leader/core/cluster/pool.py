@@ -33,6 +33,7 @@ class Pool:
         self.kind = spec.kind
         self.kind_name = kind_name(spec.kind)
         self.attached = bool(spec.memory_id)
+        self.identity = ""  # That of the engine that attached it, if all ranks state the same.
         self.capacity = 0  # Requests may name only the blocks that every rank has.
         self.largest_capacity = 0  # The arrays are as long as the largest rank's part.
         self.stamps: Stamps = labels.stamps if labels else np.zeros(0, STAMP)
@@ -119,6 +120,7 @@ class Pool:
             name=self.name,
             kind=self.kind,
             attached=self.attached,
+            identity=self.identity,
             capacity=self.capacity,
             used=int(np.count_nonzero(self.stamps[: self.capacity])),
         )

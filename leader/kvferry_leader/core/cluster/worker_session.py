@@ -1,5 +1,6 @@
 """A worker as the leader sees it, from its first message until its stream closes."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from kvferry.errors import InvalidRequest
 from kvferry.protocol.streams import HeartbeatTimer
 from kvferry.types.block_metadata import BLOCK_METADATA, BlockMetadataArray
-from kvferry.types.format import Format, decode_format
+from kvferry.types.format import Format, check_format_text, decode_format
 from kvferry.v1 import types_pb2
 from kvferry.v1.transfer_pb2 import WorkerState
 from kvferry.v1.worker_pb2 import Copy, Hello, Holdings, LabelPage, LocalBlocks, PoolSpec
@@ -44,6 +45,9 @@ class WorkerSession:
         self.group_metadata = hello.memo  # An earlier leader gave it this to keep.
         self.data_port, self.supports_long_pulls = hello.data_port, hello.long_pulls
         self.location = Location()  # The gRPC service fills this in before the worker joins.
+        # The service also fills in what the worker's settings leave to its engines: "model_id",
+        # "format", both or "none". It stays empty for a worker that is too old to say.
+        self.from_engines: Collection[str] = ()
         self.heartbeat = heartbeat
         self.joined = False  # This is true from joining the group until the stream closes.
         self.leaving = False  # The worker is shutting down, and finishes its copies first.
@@ -82,6 +86,8 @@ class WorkerSession:
         names = set(self.pools)
         for spec in added.pools:
             limits.BLOCKS_PER_POOL.check(spec.capacity)
+            limits.LAYER_GROUPS.check(len(spec.layer_groups))
+            check_format_text(spec.identity, "an identity")
             known_kind = spec.kind and spec.kind in types_pb2.PoolKind.values()
             usable = known_kind and spec.capacity and added.block_bytes
             if check_name(spec.name, "pool") in names or not usable:
@@ -138,6 +144,7 @@ class WorkerSession:
             copies=self.copies_reported,
             copy_seconds=self.copy_seconds,
             silent_seconds=self.heartbeat.silent_s,
+            accepts_identity=bool(self.from_engines),
         )
         state.MergeFrom(self._description)
         return state

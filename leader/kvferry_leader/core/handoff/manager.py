@@ -16,6 +16,7 @@ import numpy as np
 from kvferry.errors import (
     BlockOutOfRange,
     DeadlineExceeded,
+    FormatMismatch,
     InvalidRequest,
     KvferryError,
     OverlappingBlocks,
@@ -257,10 +258,18 @@ def _check_take_fits(held: Copy, taker: Copy, indexes: Index | None) -> PoolBloc
         check_counts(len(offered.ids), len(target.ids))
     elif (index := highest(indexes)) >= len(offered.ids):
         raise BlockOutOfRange(f"an offer of {len(offered.ids)} blocks has no place {index}")
+    ours, theirs = target.pool.identity, offered.pool.identity
+    by_identity = bool(ours and theirs)
+    if by_identity and ours != theirs:
+        raise FormatMismatch(
+            f"the offer is from an engine of identity {theirs!r}, and this one has {ours!r}. Hand"
+            " off between engines that have the same weights, version and settings",
+            field="identity",
+        )
     if held.group is taker.group:
         check_writable(target, offered)
     else:
-        taker.group.check_can_pull_from(held.group)
+        taker.group.check_can_pull_from(held.group, by_identity)
     return offered
 
 

@@ -60,6 +60,7 @@ class Dispatcher:
         """Warn, once for each pair, of groups that share blocks though nobody said they may."""
         if (
             receiver.format.model_id
+            or sender.format.model_id
             or receiver.sharing_domain
             or sender.name in receiver.senders_warned_about
             or receiver.name in sender.senders_warned_about

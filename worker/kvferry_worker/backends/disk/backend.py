@@ -9,7 +9,6 @@ from kvferry.v1.worker_pb2 import Hello
 from kvferry_worker.backends.disk.header import Header
 from kvferry_worker.backends.disk.pool import DiskPool
 from kvferry_worker.backends.disk.storage import DiskStorage
-from kvferry_worker.backends.disk.volume import Volume
 from kvferry_worker.backends.interface import Backend, ChunkedPlan, CopySpec, plan_whole_blocks
 from kvferry_worker.memory.pools import MemoryPool
 
@@ -53,8 +52,13 @@ class DiskBackend(Backend):
             wanted = Header(
                 settings.group, settings.rank, settings.ranks, block_bytes, format, configured
             )
-            volume = Volume(settings.disk_dir, settings.disk_size, wanted, settings.disk_reset)
-            self._storage = DiskStorage(volume, self._copier)
+            self._storage = DiskStorage(
+                settings.disk_dir,
+                settings.disk_size,
+                wanted,
+                self._copier,
+                reset=settings.disk_reset,
+            )
         return self._storage
 
     def describe(self, hello: Hello) -> None:

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 # Direct I/O needs aligned buffers, offsets and lengths. No current disk needs more than this.
 ALIGNMENT = 4096
+_CLOSE_POLL_S = 0.01
 
 # os.posix_fallocate is avoided because it writes to every page if the file system cannot reserve.
 _fallocate = ctypes.CDLL(None, use_errno=True).fallocate
@@ -26,7 +27,7 @@ _fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 
 class File:
-    """Owns a file's descriptor and an exclusive lock on it, until the process ends.
+    """Owns a file's descriptor and an exclusive lock on it, until `close`.
 
     Any thread may read and write, and failures raise OSError. Each call is timed, so that the event
     loop can tell a hung disk from `longest_wait_s` without touching it.
@@ -59,6 +60,13 @@ class File:
         """How long the oldest read, write or sync in progress has taken so far."""
         now = time.monotonic()
         return now - min(self._call_started_at.copy().values(), default=now)
+
+    def close(self) -> None:
+        """Wait for the calls in progress, and release the file. Later calls raise OSError."""
+        descriptor, self._descriptor = self._descriptor, -1
+        while self._call_started_at:  # A late call must not reach a file that reuses the number.
+            time.sleep(_CLOSE_POLL_S)
+        os.close(descriptor)
 
     def try_direct_io(self) -> None:
         """Use direct I/O if it works. Some file systems accept the flag but refuse the reads."""

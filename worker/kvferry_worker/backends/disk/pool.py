@@ -23,8 +23,9 @@ from kvferry.errors import BlockEmpty, ChecksumMismatch, InvalidLayout, IoError,
 from kvferry.types.block_metadata import BLOCK_METADATA
 from kvferry.v1.types_pb2 import POOL_KIND_DISK
 from kvferry.validation import limits
-from kvferry.validation.ids import ID, STAMP, Ids, distinct
+from kvferry.validation.ids import ID, Ids, distinct
 from kvferry_worker.backends.disk.file import ALIGNMENT
+from kvferry_worker.backends.disk.geometry import RECORD, Geometry
 from kvferry_worker.backends.disk.header import HEADER_BYTES
 from kvferry_worker.backends.disk.staging import StagingBuffers, views_in_place
 from kvferry_worker.backends.disk.volume import Volume
@@ -35,8 +36,7 @@ from kvferry_worker.threads.scheduler import Job, Scheduler
 
 log = logging.getLogger("kvferry.worker")
 
-_RECORD = np.dtype([("stamp", STAMP), ("checksum", "<u8"), ("metadata", BLOCK_METADATA)])
-_RECORDS_PER_PAGE = ALIGNMENT // _RECORD.itemsize
+_RECORDS_PER_PAGE = ALIGNMENT // RECORD.itemsize
 _MAX_PAGES_PER_WRITE = 256
 # There are enough threads to keep this many bytes in flight, which keeps a disk busy. More would
 # waste memory, since each thread may need a staging buffer.
@@ -49,23 +49,24 @@ class DiskPool(StoragePool):
 
     def __init__(self, volume: Volume, block_bytes: int, copier: Copier) -> None:
         """Load the records, and resize the files to fit a whole number of blocks. This blocks."""
-        self._slot_bytes = slot_bytes = -(-block_bytes // ALIGNMENT) * ALIGNMENT
-        # Slots that start at multiples of their size straddle fewer of a disk's internal units.
-        self._padding = -HEADER_BYTES % slot_bytes
-        usable_bytes = max(volume.usable_bytes - self._padding, 0)
-        capacity = count_blocks("disk", usable_bytes, slot_bytes + _RECORD.itemsize)
+        self._geometry = geometry = Geometry(block_bytes)
+        self._slot_bytes = slot_bytes = geometry.slot_bytes
+        usable_bytes = max(volume.usable_bytes - geometry.data_bytes(0), 0)
+        capacity = count_blocks("disk", usable_bytes, geometry.bytes_per_block)
         super().__init__("disk", POOL_KIND_DISK, capacity, block_bytes)
         threads = min(max(_BYTES_IN_FLIGHT // slot_bytes, _MIN_THREADS), _MAX_THREADS)
         self.scheduler = Scheduler(threads, "disk")
         self.lost_blocks = 0
         self._volume = volume
         self._staging = StagingBuffers(copier, block_bytes, slot_bytes)
-        self._checksums = np.zeros(capacity, _RECORD["checksum"])
+        self._checksums = np.zeros(capacity, RECORD["checksum"])
         self._index_lock = threading.Lock()
         self._dirty_pages: set[int] = set()
         self._flush_is_queued = False
         self._load_records()
-        volume.resize(self._padding + capacity * slot_bytes, capacity * _RECORD.itemsize)
+        blocks_in_use = self._count_up_to_last_block()
+        needed = geometry.data_bytes(blocks_in_use) if blocks_in_use else 0
+        volume.resize(geometry.data_bytes(capacity), geometry.index_bytes(capacity), needed)
 
     def read_blocks(self, ids: Ids, target: PoolBlocks) -> None:
         if views := views_in_place(target, self._slot_bytes):
@@ -109,6 +110,20 @@ class DiskPool(StoragePool):
         self._volume.update_header(memo=metadata.hex())
         self._run_before_copies(self._write_header_if_changed, on_done)
 
+    def finish(self) -> None:
+        """Save all the labels, and cut the files off after the last block. No copy may follow."""
+        self._flush_index(range(self.capacity))
+        self._write_header_if_changed()
+        blocks, volume = self._count_up_to_last_block(), self._volume
+        with self._index_lock:
+            volume.index.truncate_to(HEADER_BYTES + self._geometry.index_bytes(blocks))
+        volume.data.truncate_to(self._slot_offset(blocks))
+
+    def _count_up_to_last_block(self) -> int:
+        """Return how many slots lie before the end of the last block that is not empty."""
+        filled = np.flatnonzero(self._stamps)
+        return int(filled[-1]) + 1 if len(filled) else 0
+
     def _read_slot(self, block: int, buffer: memoryview) -> None:
         """Read one block into aligned memory, and verify it. A bad block is marked as empty."""
         stamp = int(self._stamps[block])
@@ -124,6 +139,7 @@ class DiskPool(StoragePool):
     def _write_slot(self, block: int, buffer: memoryview, stamp: int) -> None:
         """Write one block from aligned memory. Its stamp must have been cleared."""
         self._write_header_if_changed()
+        self._volume.grow(self._geometry.data_bytes(block + 1))
         self._flush_index([block])  # The old record must be gone before the slot changes.
         self._checksums[block] = self._checksum(block, stamp, buffer)
         try:
@@ -153,7 +169,7 @@ class DiskPool(StoragePool):
             self._volume.write_header()
 
     def _slot_offset(self, block: int) -> int:
-        return HEADER_BYTES + self._padding + block * self._slot_bytes
+        return HEADER_BYTES + self._geometry.data_bytes(block)
 
     def _checksum(self, block: int, stamp: int, buffer: memoryview) -> int:
         """Hash a block together with its id and label, so that a misplaced block fails too."""
@@ -172,8 +188,8 @@ class DiskPool(StoragePool):
 
     def _load_records(self) -> None:
         index = self._volume.index
-        count = max(index.size - HEADER_BYTES, 0) // _RECORD.itemsize
-        records = np.zeros(count, _RECORD)
+        count = max(index.size - HEADER_BYTES, 0) // RECORD.itemsize
+        records = np.zeros(count, RECORD)
         pages = records.view(np.uint8).data
         try:
             index.read_into(HEADER_BYTES, pages)
@@ -198,11 +214,11 @@ class DiskPool(StoragePool):
         has_no_metadata = dropped["metadata"] == np.zeros(1, BLOCK_METADATA)
         by_id = np.flatnonzero(in_use & has_no_metadata)
         if len(by_id):
-            blocks_needed = self.capacity + by_id[-1] + 1
-            blocks_bytes = blocks_needed * (self._slot_bytes + _RECORD.itemsize)
+            blocks = self.capacity + int(by_id[-1]) + 1
+            size = self._slot_offset(blocks) + HEADER_BYTES + self._geometry.index_bytes(blocks)
             raise InvalidLayout(
                 f"a smaller --disk-size would lose {len(by_id):,} blocks of {path} that were"
-                f" written by id; give {2 * HEADER_BYTES + self._padding + blocks_bytes} or more,"
+                f" written by id; give {size} or more,"
                 " or --disk-reset to erase the whole pool"
             )
         if count := np.count_nonzero(in_use):
@@ -250,7 +266,7 @@ class DiskPool(StoragePool):
 
     def _write_index_pages(self, pages: range) -> None:
         blocks = slice(pages.start * _RECORDS_PER_PAGE, pages.stop * _RECORDS_PER_PAGE)
-        records = np.empty(len(self._stamps[blocks]), _RECORD)
+        records = np.empty(len(self._stamps[blocks]), RECORD)
         records["stamp"] = self._stamps[blocks]
         records["checksum"] = self._checksums[blocks]
         records["metadata"] = self.block_metadata.rows[blocks]

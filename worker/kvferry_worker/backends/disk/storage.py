@@ -1,24 +1,31 @@
 """Presents the disk pool's files to the inventory as storage."""
 
-from kvferry.types.format import Format
+import contextlib
+from pathlib import Path
+
+from kvferry.errors import FormatMismatch
+from kvferry.types.format import Format, without_model_id
+from kvferry_worker.backends.disk.header import Header
 from kvferry_worker.backends.disk.pool import DiskPool
+from kvferry_worker.backends.disk.set_aside import SetAsidePool
 from kvferry_worker.backends.disk.volume import Volume
 from kvferry_worker.backends.disk.watchdog import DiskWatchdog
 from kvferry_worker.copy.copier import Copier
-from kvferry_worker.memory.storage import Storage
+from kvferry_worker.memory.storage import Storage, WantedBlocks
 
 
 class DiskStorage(Storage):
     """Owns the opened volume, and the pool on it once the size of a block is known."""
 
-    def __init__(self, volume: Volume, copier: Copier) -> None:
-        self.volume = volume
-        self.pool: DiskPool | None = None
-        self.format = volume.header.format
-        self.block_bytes = volume.header.block_bytes
-        self.group_metadata = bytes.fromhex(volume.header.memo)
+    pool: DiskPool | None
+
+    def __init__(
+        self, folder: Path, size: int, configured: Header, copier: Copier, *, reset: bool
+    ) -> None:
+        """Open the files. `configured` is the header according to the settings."""
+        self._folder, self._size, self._configured = folder, size, configured
         self._copier = copier
-        self._watchdog = DiskWatchdog(volume)
+        self._open(reset)
 
     def create_pool(self, block_bytes: int) -> DiskPool:
         self.pool = DiskPool(self.volume, block_bytes, self._copier)
@@ -30,6 +37,27 @@ class DiskStorage(Storage):
     def set_format(self, format: Format, block_bytes: int) -> None:
         self.volume.update_header(format=format, block_bytes=block_bytes)
 
+    def set_aside(self, name: str) -> None:
+        if self.pool and self.pool.used:
+            self.pool.finish()
+            self.volume.set_aside.add(name)
+            self.volume.close()
+        else:
+            self.volume.close()
+            # The index goes first, so that no record outlives its header.
+            self.volume.index.path.unlink()
+            self.volume.data.path.unlink()
+        self._open()
+
+    def has_set_aside(self, wanted: WantedBlocks) -> bool:
+        return self._find_set_aside(wanted) is not None
+
+    def bring_back(self, wanted: WantedBlocks) -> None:
+        if pool := self._find_set_aside(wanted):
+            self.volume.set_aside.bring_back(pool)
+            self.volume.close()
+            self._open()
+
     def describe_recorded_format(self) -> str | None:
         if not self.volume.header_is_written:
             return None
@@ -37,3 +65,26 @@ class DiskStorage(Storage):
 
     def check_stalled(self, heartbeat_timeout_s: float) -> bool:
         return self._watchdog.check_stalled(heartbeat_timeout_s)
+
+    def _open(self, reset: bool = False) -> None:
+        self.volume = volume = Volume(self._folder, self._size, self._configured, reset)
+        self.pool = None
+        self.format = volume.header.format
+        self.block_bytes = volume.header.block_bytes
+        self.group_metadata = bytes.fromhex(volume.header.memo)
+        self._watchdog = DiskWatchdog(volume)
+
+    def _find_set_aside(self, wanted: WantedBlocks) -> SetAsidePool | None:
+        """Return the newest set-aside pool that has these blocks, and that the settings allow."""
+        for pool in reversed(self.volume.set_aside.pools):
+            header = pool.header
+            if (
+                pool.name.startswith(wanted.name)
+                and without_model_id(header.format) == without_model_id(wanted.format)
+                and header.block_bytes == wanted.block_bytes
+                and wanted.model_id in (None, header.format.model_id)
+            ):
+                with contextlib.suppress(FormatMismatch):
+                    header.check_compatible(self._configured)
+                    return pool
+        return None

@@ -1,7 +1,7 @@
 """A volume: the disk pool's index file and data file, opened, checked and sized together.
 
-The two files together never exceed --disk-size. Files that belong to another worker or another
-model are refused, and left unchanged.
+The two files, and those that have been set aside, never exceed --disk-size together. Files that
+belong to another worker or another model are refused, and left unchanged.
 """
 
 import shutil
@@ -14,8 +14,11 @@ from kvferry.daemon.settings import StartupError, format_size
 from kvferry.errors import IoError, KvferryError
 from kvferry_worker.backends.disk.file import File
 from kvferry_worker.backends.disk.header import HEADER_BYTES, MAGIC, Header
+from kvferry_worker.backends.disk.set_aside import SetAsidePools
 
-_CURE = "give another --disk-dir, or --disk-reset to erase it"
+_CURE = "give another --group or --disk-dir, or --disk-reset to erase it"
+# The data file takes the space of set-aside pools in about this many steps.
+_GROWTH_STEPS = 1024
 
 
 class Volume:
@@ -36,11 +39,18 @@ class Volume:
         if self.usable_bytes < 0:
             raise StartupError(f"--disk-size of {format_size(size)} is less than one block")
         self._header_lock = threading.Lock()
+        self._growth_lock = threading.Lock()
+        self._full_sizes = 0, 0  # These are the first two arguments of the last `resize`.
+        self._data_bytes = 0  # The data file has this much room after its header.
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self.index = File(folder / f"{wanted.group}.{wanted.rank}.index")
-            self.data = File(folder / f"{wanted.group}.{wanted.rank}.data")
+            index = folder / f"{wanted.group}.{wanted.rank}.index"
+            self.set_aside = SetAsidePools(index)
+            self.index, self.data = File(index), File(index.with_suffix(".data"))
             found = [] if reset else self._read_headers(wanted)
+            if reset:
+                self.set_aside.erase_all()
+            self.set_aside.load()
             for file in (self.index, self.data):
                 file.make_private()
                 if not found:
@@ -69,12 +79,20 @@ class Volume:
         """How long the oldest unfinished call to either file has taken so far."""
         return max(self.data.longest_wait_s, self.index.longest_wait_s)
 
-    def resize(self, data_bytes: int, index_bytes: int) -> None:
-        """Reserve this many bytes after each file's header, and drop whatever lies beyond."""
-        # The index is truncated first, so that a kill leaves no record whose slot is gone.
-        sizes = {self.index: HEADER_BYTES + index_bytes, self.data: HEADER_BYTES + data_bytes}
-        needed, folder = sum(sizes.values()), self.folder
+    def resize(self, data_bytes: int, index_bytes: int, needed_data_bytes: int = 0) -> None:
+        """Reserve this many bytes after each file's header, and drop whatever lies beyond.
+
+        Set-aside pools give up their space only for the index and for `needed_data_bytes`, so the
+        data file may be left shorter. `grow` lengthens it.
+        """
+        self._full_sizes, folder = (data_bytes, index_bytes), self.folder
+        needed = 2 * HEADER_BYTES + index_bytes + data_bytes
         try:
+            self.set_aside.shrink_to(self.usable_bytes - index_bytes - needed_data_bytes)
+            data_bytes = min(data_bytes, self.usable_bytes - index_bytes - self.set_aside.size)
+            # The index is truncated first, so that a kill leaves no record whose slot is gone.
+            sizes = {self.index: HEADER_BYTES + index_bytes, self.data: HEADER_BYTES + data_bytes}
+            needed = sum(sizes.values())
             room = shutil.disk_usage(folder).free + sum(file.allocated_bytes for file in sizes)
             if needed > room:
                 raise IoError(
@@ -88,6 +106,22 @@ class Volume:
         except OSError as error:
             cause = f"cannot reserve {format_size(needed)} in {folder}: {error.strerror}"
             raise IoError(cause) from None
+        self._data_bytes = data_bytes
+
+    def grow(self, needed_data_bytes: int) -> None:
+        """Make sure that the data file has this much room after its header. Any thread may call."""
+        if needed_data_bytes <= self._data_bytes:
+            return
+        with self._growth_lock:
+            if needed_data_bytes > self._data_bytes:
+                data_bytes, index_bytes = self._full_sizes
+                with_spare = min(needed_data_bytes + data_bytes // _GROWTH_STEPS, data_bytes)
+                self.resize(data_bytes, index_bytes, with_spare)
+
+    def close(self) -> None:
+        """Release the files. Whatever still tries to use them fails."""
+        self.index.close()
+        self.data.close()
 
     def update_header(self, **fields: Any) -> None:
         """Change fields of the header in memory. The next `write_header` stores them."""

@@ -84,8 +84,10 @@ class NixlAgent:
         """Return a registered staging buffer. Raise LimitExceeded if too many are in use."""
         with self._locked():
             self._reclaim_buffers()
-            if self._free_buffers:
-                return self._free_buffers.pop()
+            for buffer in reversed(self._free_buffers):
+                if buffer.block_bytes == block_bytes:  # Others are from an earlier format.
+                    self._free_buffers.remove(buffer)
+                    return buffer
             limits.NIXL_STAGES.check(len(self._registrations) + 1)
             buffer = StagingBuffer(self._copier, block_bytes)
             region = buffer.memory.ctypes.data, len(buffer.memory), 0, ""

@@ -26,6 +26,9 @@ class StagedConnection:
         If NIXL is stuck or has no buffer left, the connection carries the bytes itself, so that
         trouble with one peer does not stop the pulls of the others.
         """
+        if self._buffer and self._buffer.block_bytes != block_bytes:
+            # The peer may know the buffer through NIXL, so only a new connection can get a new one.
+            raise ConnectionError("the worker has changed its format")
         nixl = self._context.nixl
         if self._buffer is None and nixl and for_nixl:
             try:

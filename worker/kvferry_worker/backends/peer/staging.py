@@ -54,6 +54,7 @@ class StagingBuffer:
 
     def __init__(self, copier: Copier, block_bytes: int) -> None:
         self._copier = copier
+        self.block_bytes = block_bytes
         self.memory = host.allocate(blocks_per_chunk(block_bytes) * block_bytes)
         self._blocks = copier.staging_blocks(self.memory, block_bytes)
 
