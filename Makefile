@@ -7,6 +7,8 @@ NATIVE := $(wildcard worker/kvferry_worker/copy/cpu/*.[ch])
 RELEASED_PROTOCOL := tests/release/protocol.binpb
 UNMARKED := -m 'not needs and not slow'
 QUICK := $(UNMARKED) --numprocesses 2 --dist worksteal
+# The tests of one file share their engines.
+VLLM_JOBS := --numprocesses 2 --dist loadfile
 
 # The tests that run in CUDA memory, in three parts.
 GPU_TESTS_cuda := tests/cuda
@@ -19,8 +21,8 @@ GPU_PYTHON_VERSION ?= 3.12
 # With stand-in, `make gpu` can be rehearsed on a machine that has no GPU.
 GPU_DRIVER ?= real
 
-.PHONY: demo test test-peers test-packaging test-cuda test-vllm test-oldest
-.PHONY: test-newest bench lint format proto release clean
+.PHONY: demo test test-peers test-packaging test-cuda test-vllm test-vllm-all
+.PHONY: test-oldest test-newest bench lint format proto release clean
 .PHONY: gpu gpu-wheels gpu-install gpu-bench $(GPU_TEST_STEPS)
 
 demo: $(VENV)/installed
@@ -39,7 +41,12 @@ test-packaging: $(VENV)/lint-installed $(VENV)/cuda-installed
 
 # They are skipped unless VLLM_ENV names an environment with vLLM and this checkout.
 test-vllm: $(VENV)/installed
-	$(BIN)/pytest tests/vllm
+	$(BIN)/pytest tests/vllm -m 'not matrix' $(VLLM_JOBS)
+
+# Every test and model family, in each of the environments that VLLM_ENVS lists.
+test-vllm-all: $(VENV)/installed
+	$(if $(VLLM_ENVS),,$(error name one environment for each version of vLLM in VLLM_ENVS))
+	for each in $(VLLM_ENVS); do VLLM_ENV=$$each $(BIN)/pytest tests/vllm $(VLLM_JOBS) || exit; done
 
 # The suites of pools and transfers again, in CUDA memory: here with a stand-in for the driver.
 test-cuda: $(VENV)/cuda-installed

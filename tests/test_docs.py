@@ -1,7 +1,6 @@
 """The manual says what the product does."""
 
 import re
-import runpy
 import shlex
 import subprocess
 
@@ -9,6 +8,7 @@ import pytest
 
 from kvferry import KvferryError
 from kvferry.validation import limits
+from kvferry_vllm.settings import Settings
 from tests.support import ROOT, documented_cluster
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
@@ -64,9 +64,8 @@ def test_the_source_files_that_a_page_names_exist(page):
 
 
 def test_every_setting_of_the_connector_is_stated():
-    settings = runpy.run_path(ROOT / "connectors/kvferry_vllm/settings.py")["Settings"]
     table = (ROOT / "docs/vllm.md").read_text().partition("## Settings")[2]
-    assert [name for name in settings.model_fields if f"`{name}`" not in table] == []
+    assert [name for name in Settings.model_fields if f"`{name}`" not in table] == []
 
 
 def test_the_readme_links_to_every_page():

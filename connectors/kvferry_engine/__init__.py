@@ -32,8 +32,9 @@ When the engine starts:
    their bytes with a `kvferry.Format`, whose `model_id` is the identity, and pass the
    `layer_groups` of step 5 too.
 5. In the scheduler, make a `connection.CacheConnection`, with the engine's `block_tokens` and
-   `layer_groups`. Also make a `transfers.TransferTracker`, which keeps the engine from reusing
-   blocks until no worker can touch them, and an `identity.adapters.AdapterIdentities`.
+   `layer_groups`. If those differ in the length of their blocks, the module `layer_groups` maps
+   them onto the cache's. Also make a `transfers.TransferTracker`, which keeps the engine from
+   reusing blocks until no worker can touch them, and an `identity.adapters.AdapterIdentities`.
 
 To load a request's hit, in the scheduler:
 
@@ -70,6 +71,9 @@ At each step of the engine:
     back to `TransferTracker.on_ranks_fenced`. This is the fence, which `attachment` explains.
 14. Call `AdapterIdentities.poll` and `TransferTracker.poll`, which run the callbacks. While
     `len(tracker)` is not zero, keep stepping even if the engine has no requests.
+
+Before the engine frees its KV cache to sleep, call `AttachmentKeeper.suspend` in each rank. When it
+wakes up, pass the result of each rank's `AttachmentKeeper.resume` to `CacheConnection.resume`.
 
 At exit, close the `CacheConnection`. Then, in each rank, close the keeper, the client and the
 private daemons.

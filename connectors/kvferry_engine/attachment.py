@@ -10,6 +10,9 @@ engine must not reuse its blocks yet. Attachment generations say when it may:
    name. A late command from generation n names the old pool, so it cannot reach the memory.
 4. When every rank has reported n + 1, the scheduler releases the transfer's blocks.
 
+An engine that sleeps may get other physical memory at the same addresses. So `suspend` starts a new
+generation too, and a worker that still maps the old memory has it under a name that nobody uses.
+
 The memory is attached with the engine's identity, which makes rolling upgrades work as in
 docs/groups.md. Daemons of version 0.1 know of no identity, and keep their first format for ever.
 """
@@ -18,7 +21,7 @@ import contextlib
 import secrets
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -40,6 +43,8 @@ from kvferry_engine.logs import log
 
 # The engine waits this long for its first attachment, and then starts without kvferry.
 _STARTUP_TIMEOUT_S = 10
+# An engine that is going to sleep or waking up waits this long for its worker.
+_SLEEP_TIMEOUT_S = 5
 _RETRY_DELAY_S = 1
 # This is long because a worker could still map the memory after an attach has timed out, and there
 # would then be no connection on which to fence it.
@@ -66,8 +71,8 @@ class AttachmentKeeper:
     """Owns one rank's attachment, and the thread that attaches it and fences its worker.
 
     `attachment_generation` rises only when no worker can touch the memory on behalf of an earlier
-    generation. The engine's thread may read it and call the methods at any time, and none of them
-    blocks.
+    generation. The engine's thread may read it and call the methods at any time. Only `suspend` and
+    `resume` block, for a few seconds at most.
     """
 
     def __init__(
@@ -98,12 +103,14 @@ class AttachmentKeeper:
         self._tensors = tensors
         self._format, self._layer_groups = format, layer_groups
         self._group, self._rank, self._ranks = group, rank, ranks
-        # The `_choose_terms` on which the memory was last attached.
-        self._terms = "", ""
+        # The identity and the model id with which the memory was last attached.
+        self._ids = "", ""
         self._is_waiting_for_format = False
-        # This is notified when `_requested_generation` or `_closed` changes.
+        # This is notified when a generation or one of the flags below it changes.
         self._changed = threading.Condition()
-        self._closed = False
+        self._closed = self._is_suspended = False
+        # Whether the engine has slept since the current attempt to attach began.
+        self._is_outdated = False
         self._first_attempt: Future[None] = Future()
         threading.Thread(target=self._run, name="kvferry-keep-attached", daemon=True).start()
         try:
@@ -130,13 +137,45 @@ class AttachmentKeeper:
         if generation > self._requested_generation:
             with self._changed:
                 self._requested_generation = generation
-                self._changed.notify()
+                self._changed.notify_all()
+
+    def suspend(self) -> None:
+        """Detach the memory until `resume`, so that the engine can free it."""
+        with self._changed:
+            if self._is_suspended:
+                return
+            self._is_suspended = self._is_outdated = True
+            self._requested_generation += 1
+            self._changed.notify_all()
+            released = self._changed.wait_for(
+                lambda: self.attachment_generation == self._requested_generation, _SLEEP_TIMEOUT_S
+            )
+        if not released:
+            log.warning(
+                "kvferry's worker of rank %d has not answered within %d s. The KV cache's memory"
+                " stays in use until that worker answers or exits",
+                self._rank,
+                _SLEEP_TIMEOUT_S,
+            )
+
+    def resume(self) -> int:
+        """Attach the memory again after `suspend`, and return the generation that it is in.
+
+        The scheduler must get that number to `CacheConnection.resume` before it loads anything.
+        """
+        with self._changed:
+            if self._is_suspended:
+                self._is_suspended, self._first_attempt = False, Future()
+                self._changed.notify_all()
+        # The background thread logs any error, and keeps trying.
+        wait([self._first_attempt], _SLEEP_TIMEOUT_S)
+        return self._requested_generation
 
     def close(self) -> None:
         """Tell the background thread to detach the memory and end."""
         with self._changed:
             self._closed = True
-            self._changed.notify()
+            self._changed.notify_all()
 
     def _run(self) -> None:
         while attachment := self._attach():
@@ -148,13 +187,11 @@ class AttachmentKeeper:
     def _attach(self) -> Attachment | None:
         """Try to attach until it works. Return None if the keeper is closed first."""
         retry, errors = self._new_retry(), RepeatedErrors()
-        while not self._closed:
-            # No worker has the memory now, which is all that a fence would prove.
-            self.attachment_generation = self._requested_generation
+        while self._wait_until_awake():
             with errors.log_and_suppress(log.logger, f"kvferry cannot attach rank {self._rank}"):
                 try:
                     if attachment := self._try_to_attach():
-                        self._let_engine_start()
+                        self._unblock_engine()
                         return attachment
                 except KvferryError as error:
                     if not self._first_attempt.done():
@@ -163,6 +200,19 @@ class AttachmentKeeper:
                         raise
             retry.pause()
         return None
+
+    def _wait_until_awake(self) -> bool:
+        """Wait while the keeper is suspended. Return False if it is closed."""
+        with self._changed:
+            while not self._closed:
+                # No worker has the memory now, which is all that a fence would prove.
+                self.attachment_generation = self._requested_generation
+                self._changed.notify_all()
+                if not self._is_suspended:
+                    self._is_outdated = False
+                    return True
+                self._changed.wait()
+        return False
 
     def _try_to_attach(self) -> Attachment | None:
         """Attach the memory, or return None if this rank has no worker yet or must wait."""
@@ -175,7 +225,7 @@ class AttachmentKeeper:
             )
         if self._rank not in group.workers:
             return None
-        identity, model_id = self._terms = self._choose_terms(group)
+        identity, model_id = self._ids = self._choose_ids(group)
         try:
             attachment = self._client.attach(
                 self._pool_names.for_generation(self.attachment_generation),
@@ -205,7 +255,7 @@ class AttachmentKeeper:
             )
         return attachment
 
-    def _choose_terms(self, group: GroupState) -> tuple[str, str]:
+    def _choose_ids(self, group: GroupState) -> tuple[str, str]:
         """Return the identity and the model id to attach with. This rank must have a worker."""
         identity = self._format.model_id
         if identity and group.workers[self._rank].accepts_identity:
@@ -223,42 +273,47 @@ class AttachmentKeeper:
                 error,
             )
         self._is_waiting_for_format = True
-        self._let_engine_start()
+        self._unblock_engine()
 
-    def _let_engine_start(self) -> None:
+    def _unblock_engine(self) -> None:
+        """End the wait in the constructor, or in `resume`."""
         if not self._first_attempt.done():
             self._first_attempt.set_result(None)
 
     def _fence_on_request(self, attachment: Attachment) -> None:
         """Fence the worker whenever a later generation is requested.
 
-        Return when the keeper is closed, or when this attachment can never attach again.
+        Return when the keeper is closed or suspended, or when this attachment can never attach
+        again.
         """
         retry, check_errors, fence_errors = self._new_retry(), RepeatedErrors(), RepeatedErrors()
         cannot_check = f"kvferry cannot check the group of rank {self._rank}"
         cannot_fence = f"kvferry cannot fence the worker of rank {self._rank}"
         while not self._closed:
             with check_errors.log_and_suppress(log.logger, cannot_check):
-                if self._terms_changed(attachment):
+                if self._ids_changed(attachment):
                     return
             generation = self._wait_for_request(_RETRY_DELAY_S)
+            if self._is_outdated:
+                return
             if generation > self.attachment_generation:
+                has_waited = False
                 with fence_errors.log_and_suppress(log.logger, cannot_fence):
                     pool = self._pool_names.for_generation(generation)
                     if attachment.fence(_RETRY_DELAY_S, pool=pool):
                         self.attachment_generation = generation
-                    continue
-                # This is reached only if the fence raised, and so may not have waited at all.
-                retry.pause()
+                    has_waited = True
+                if not has_waited:
+                    retry.pause()
 
-    def _terms_changed(self, attachment: Attachment) -> bool:
+    def _ids_changed(self, attachment: Attachment) -> bool:
         """Return whether the group has restarted, with another model id or another version.
 
-        An attachment reconnects by itself, but only on the terms that it was made with.
+        An attachment reconnects by itself, but only with the identity and model id that it has.
         """
         with contextlib.suppress(KvferryError):
             if not attachment.attached and (group := self._find_group()):
-                return self._rank in group.workers and self._choose_terms(group) != self._terms
+                return self._rank in group.workers and self._choose_ids(group) != self._ids
         return False
 
     def _find_group(self) -> GroupState | None:

@@ -70,12 +70,12 @@ class CachedRequest:
             return
         self.extend_prompt(token_ids)
         max_tokens = len(token_ids) if self._may_hit_last_token else len(token_ids) - 1
-        keys = prompt.keys[: max_tokens // prompt.block_tokens]
-        if not keys:
+        # Connectors never store a partial block, so the lookup ends with a whole one.
+        max_tokens = min(max_tokens, len(prompt)) // prompt.block_tokens * prompt.block_tokens
+        if not max_tokens:
             return
         try:
-            # A list of keys skips the search for a partial block, which connectors never store.
-            self._lookup = cache.lookup(keys, retention=self.retention)
+            self._lookup = cache.lookup(prompt, max_tokens=max_tokens, retention=self.retention)
         except KvferryError as error:
             self._lookup_failed_at = time.monotonic()
             self._connection.on_error(error)

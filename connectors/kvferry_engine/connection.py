@@ -30,6 +30,7 @@ from kvferry_engine.logs import log
 
 _RECONNECT_DELAY_S = 0.1
 _OPEN_TIMEOUT_S = 5
+_RESUME_TIMEOUT_S = 1
 _MAX_UNDELIVERED_DECLINES = 4096
 
 # These errors mean that the leader or a worker is down, and may come back.
@@ -45,8 +46,8 @@ class CacheConnection:
 
     `cache` is None while kvferry is unusable, and the engine then serves its requests without it.
     The connection also keeps the current attachment generation, because the cache must be opened
-    on that generation's pool. The scheduler's thread calls it. Only the constructor and `close`
-    block.
+    on that generation's pool. The scheduler's thread calls it. Only the constructor, `resume` and
+    `close` block.
     """
 
     def __init__(
@@ -57,8 +58,9 @@ class CacheConnection:
         *,
         block_tokens: int,
         layer_groups: Sequence[FullAttention | SlidingWindow | RecurrentState],
+        send_tokens: bool = False,
     ) -> None:
-        """Try once to open the cache. `Client.open_cache` explains the last two arguments.
+        """Try once to open the cache. `Client.open_cache` explains the keyword arguments.
 
         Raise KvferryError if the leader refuses for a reason that waiting will not cure.
         """
@@ -68,7 +70,9 @@ class CacheConnection:
         self.attachment_generation = 0
         self._pool_names = pool_names
         self._block_tokens, self._layer_groups = block_tokens, layer_groups
+        self._send_tokens = send_tokens
         self._cache: Cache | None = None
+        self._opened = threading.Condition()
         self._undelivered_declines: deque[str] = deque(maxlen=_MAX_UNDELIVERED_DECLINES)
         # The client keeps each future alive until it has ended.
         self._offers: WeakSet[TransferFuture[Freed]] = WeakSet()
@@ -104,6 +108,16 @@ class CacheConnection:
         """Start a new attachment generation. `cache` is None until every rank has reached it."""
         self.attachment_generation += 1
         self._wake_up.set()
+
+    def resume(self, generation: int) -> None:
+        """Follow the ranks into the generation in which they have woken up from a sleep.
+
+        It waits a moment for the cache, so that the first request can already hit.
+        """
+        self.attachment_generation = max(self.attachment_generation, generation)
+        self._wake_up.set()
+        with self._opened:
+            self._opened.wait_for(lambda: self.cache, _RESUME_TIMEOUT_S)
 
     def offer(self, handoff_id: str, source: Blocks, timeout_s: float) -> TransferFuture[Freed]:
         """Offer blocks to a decode engine. `close` cancels the offer if it is still open."""
@@ -170,10 +184,13 @@ class CacheConnection:
                     pool=pool,
                     block_tokens=self._block_tokens,
                     layer_groups=self._layer_groups,
+                    send_tokens=self._send_tokens,
                     keys_have_identity=bool(group.pools[pool].identity),
                     timeout=_OPEN_TIMEOUT_S,
                 )
                 self._cache = opening.result()
+                with self._opened:
+                    self._opened.notify_all()
                 self._warn_if_too_small(group, pool)
         except KvferryError as error:
             if not (_is_transient(error) or self._closed):

@@ -41,9 +41,10 @@ class EngineSettings(Credentials):
     # The group whose workers are on this engine's machines.
     group: str = "default"
     # A name for the weights, which saves reading their files at start-up. It goes into the engine's
-    # identity. It is not the group's `Format.model_id`, which is the identity of the first engine
-    # that attached.
+    # identity. It is not the workers' --model-id.
     model_id: str | None = Field(None, min_length=1)
+    # Whether the leader gets each stored block's token ids, which it needs to publish KV events.
+    send_tokens: bool = False
     # The pools of each private worker, as `kvferry worker` takes them. Without `host_size`, the
     # size is chosen from the engine's own cache and the free memory.
     host_size: str | None = None
@@ -58,8 +59,10 @@ class EngineSettings(Credentials):
         try:
             return cls.model_validate(values)
         except ValidationError as invalid:
-            problems, known = describe_problems(invalid), ", ".join(cls.model_fields)
-            raise InvalidRequest(f"{cls.source}: {problems}. It takes {known}") from None
+            message = f"{cls.source}: {describe_problems(invalid)}"
+            if any(error["type"] == "extra_forbidden" for error in invalid.errors()):
+                message += f". It takes {', '.join(cls.model_fields)}"
+            raise InvalidRequest(message) from None
 
     @model_validator(mode="after")
     def _check_private_workers(self) -> Self:
@@ -69,6 +72,8 @@ class EngineSettings(Credentials):
                 f"an engine with a leader starts no workers, so give {', '.join(sorted(given))} to"
                 " that leader's workers"
             )
+        if self.send_tokens and not self.leader:
+            raise ValueError("send_tokens needs a leader, since a private one publishes no events")
         if twice := given & _POOL_SETTINGS & set(self.worker):
             raise ValueError(f"give {', '.join(sorted(twice))} inside or outside worker, not both")
         if given:

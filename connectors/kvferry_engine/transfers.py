@@ -11,6 +11,7 @@ from kvferry_engine.connection import CacheConnection
 
 # A load or a store is expected to end within this time.
 _EXPECTED_DURATION_S = 1
+_POLL_INTERVAL_S = 0.001
 
 # Blocks are the engine's own objects, which this module only passes back to the engine.
 BlocksCallback = Callable[[Sequence[Any]], object]
@@ -105,6 +106,12 @@ class TransferTracker:
             for transfer in fenced:
                 self._awaiting_fence.remove(transfer)
                 self._release(transfer)
+
+    def wait_briefly(self) -> None:
+        """Block until the transfers that should end in a moment are released, or are overdue."""
+        while any(time.monotonic() < each.expected_by for each in self._open):
+            time.sleep(_POLL_INTERVAL_S)
+            self.poll()
 
     def on_ranks_fenced(self, generation_by_rank: dict[int, int]) -> None:
         """Record the attachment generations that these ranks have reached, for the next `poll`."""

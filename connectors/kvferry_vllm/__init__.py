@@ -8,20 +8,31 @@ Start at `connector`, which implements vLLM's interface and passes each call to 
   kvferry worker, which does the copying. The two sides talk through the classes in `metadata`.
 
 `layers` says what each kind of layer needs from a hit, and `versions` hides how vLLM's versions
-differ.
+differ. `keys` is for routers, which can import this package without having vLLM.
 
 In this package, a *rank* is one of vLLM's worker processes, and a *worker* is kvferry's daemon.
 Whatever is not specific to vLLM, such as reconnecting and fencing, is in `kvferry_engine`.
 """
 
+from kvferry_engine.identity.adapters import adapter_identity
 from kvferry_engine.logs import use_logger
-from kvferry_vllm.versions import check_version
+from kvferry_vllm.keys import build_prompt
 
-# vLLM sets up handlers only for the loggers below its own.
-use_logger("vllm.kvferry")
-check_version()
 
-# In a version that does not fit, this import would fail with a far less helpful error.
-from kvferry_vllm.connector import KvferryConnector  # noqa: E402
+def __getattr__(name: str) -> type:
+    """Import the connector, and with it vLLM, only when vLLM asks for it."""
+    if name != "KvferryConnector":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from kvferry_vllm.versions import check_version
 
-__all__ = ["KvferryConnector"]
+    # vLLM sets up handlers only for the loggers below its own.
+    use_logger("vllm.kvferry")
+    # In a version that does not fit, the next import would fail with a far less helpful error.
+    check_version()
+    from kvferry_vllm.connector import KvferryConnector
+
+    globals()[name] = KvferryConnector
+    return KvferryConnector
+
+
+__all__ = ["KvferryConnector", "adapter_identity", "build_prompt"]

@@ -11,10 +11,10 @@ from kvferry_vllm.versions import may_request_layout
 
 
 class Allocator(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """The context in which vLLM allocates its KV cache, where its own memory cannot be shared.
+    """A context that makes vLLM allocate its KV cache in memory that a worker can map.
 
-    That is so on a CPU, and on a GPU in sleep mode. vLLM allocates the cache as `torch.zeros` of
-    int8, so that is the one call that is replaced. vLLM cannot free the GPU memory that is
+    It is needed on a CPU, and on a GPU in sleep mode. vLLM allocates the cache as `torch.zeros`
+    of int8, so that is the one call that is replaced. vLLM cannot free the GPU memory that is
     allocated here, so the connector must call `free` and `restore` around each sleep.
     """
 

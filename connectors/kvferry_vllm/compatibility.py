@@ -12,7 +12,11 @@ from kvferry_vllm.versions import KNOWN_SPECS, read_groups
 
 def check_supported(vllm_config: Any, kv_cache_config: Any, settings: Settings) -> None:
     """Raise Unsupported, with every reason and its cure, unless this engine can be served."""
-    reasons = [*_unsupported_settings(vllm_config, settings), *_unsupported_layers(kv_cache_config)]
+    reasons = [
+        *_unsupported_settings(vllm_config, settings),
+        *_unsupported_attention(vllm_config),
+        *_unsupported_layers(kv_cache_config),
+    ]
     if reasons:
         distinct_reasons = "; ".join(dict.fromkeys(reasons))
         raise Unsupported(f"kvferry cannot serve this engine: {distinct_reasons}")
@@ -45,6 +49,28 @@ def _unsupported_settings(vllm_config: Any, settings: Settings) -> Iterator[str]
         yield "--use-replayssm keeps a part of each state outside its block, so turn it off"
 
 
+def _unsupported_attention(vllm_config: Any) -> Iterator[str]:
+    """Yield the reasons why the engine cannot continue from a prefix's KV.
+
+    vLLM turns off or restricts its own prefix cache for these, but would still load a hit.
+    """
+    model, scheduler = vllm_config.model_config, vllm_config.scheduler_config
+    # Only a rank has the layers' modules.
+    modules = vllm_config.compilation_config.static_forward_context.values()
+    if (
+        not getattr(model.hf_config, "is_causal", True)
+        or "PrefixLM" in str(scheduler.scheduler_cls)
+        or any("PrefixLM" in type(module).__name__ for module in modules)
+    ):
+        yield _unknown_kind("non-causal attention")
+    is_cpu = vllm_config.device_config.device_type == "cpu"
+    if is_cpu and model.use_mla and not scheduler.enable_chunked_prefill:
+        yield (
+            "on a CPU without chunked prefill, vLLM's latent attention ignores a loaded prefix, so"
+            " use a GPU or a processor with AMX, and leave chunked prefill on"
+        )
+
+
 def _unsupported_layers(kv_cache_config: Any) -> Iterator[str]:
     for group in read_groups(kv_cache_config):
         if getattr(group.params, "bounded_replay", False):
@@ -54,8 +80,6 @@ def _unsupported_layers(kv_cache_config: Any) -> Iterator[str]:
                 yield _unknown_kind(group.manager)
             elif type(spec).__name__ not in KNOWN_SPECS:
                 yield _unknown_kind(type(spec).__name__)
-            elif getattr(spec, "non_causal", False):
-                yield _unknown_kind("non-causal attention")
 
 
 def _unknown_kind(kind: str) -> str:

@@ -30,6 +30,7 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._settings = settings.for_replica(vllm_config.parallel_config.data_parallel_index)
         check_supported(vllm_config, kv_cache_config, self._settings)
         self._allocator = Allocator()
+        self._scheduler_side: SchedulerSideConnector
         self._to_close: list[SchedulerSideConnector | WorkerSideConnector] = []
 
     @classmethod
@@ -98,10 +99,14 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """Return what this rank has to tell the scheduler side after a step, if anything."""
         return self._worker_side.finish_step(self._get_connector_metadata())
 
+    def wait_for_save(self) -> None:
+        """Wait for the draft model, if vLLM does not. vLLM calls this at the very end of a step."""
+        self._worker_side.wait_for_draft_kv()
+
     def _do_nothing(self, *_: object, **__: object) -> None:
         """Ignore a hook of the forward pass, since workers copy whole blocks outside of it."""
 
-    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _do_nothing
+    start_load_kv = wait_for_layer_load = save_kv_layer = _do_nothing
 
     # Scheduler-side methods.
 
@@ -111,6 +116,7 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """Start the scheduler side, now that every rank has registered its KV cache."""
         # vLLM repeats the handshake each time that the engine wakes up.
         if hasattr(self, "_scheduler_side"):
+            self._scheduler_side.resume(max(m.attachment_generation for m in metadata.values()))
             return
         self._scheduler_side = SchedulerSideConnector(
             self._vllm_config,

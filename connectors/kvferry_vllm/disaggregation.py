@@ -244,7 +244,7 @@ def _can_hold_back_last_token(request: Any, lookahead: int) -> bool:
     """Return whether a prefill without the prompt's last token gives the KV that it would with."""
     if request.num_prompt_tokens < 2 or request.prompt_embeds is not None:
         return False
-    if not versions.may_load(request):  # Such a request wants a result for every token.
+    if not versions.allows_external_kv(request):  # Such a request wants a result for every token.
         return False
     media = (item.mm_position for item in request.mm_features)
     if any(item.offset + item.length >= request.num_prompt_tokens for item in media):

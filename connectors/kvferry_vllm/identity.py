@@ -17,6 +17,7 @@ from xxhash import xxh3_128_hexdigest
 from kvferry import Unsupported
 from kvferry_engine.identity import weights
 from kvferry_engine.logs import log
+from kvferry_vllm.keys import with_lookahead
 from kvferry_vllm.non_default_settings import find_non_default_settings
 from kvferry_vllm.settings import Settings
 from kvferry_vllm.speculation import has_draft_kv
@@ -51,7 +52,8 @@ def compute_identity(vllm_config: Any, settings: Settings) -> str:
             "kvferry shares this engine's blocks only with engines that have the same %s",
             ", ".join(sorted(must_match)),
         )
-    return xxh3_128_hexdigest(repr(parts).encode())
+    digest = xxh3_128_hexdigest(repr(parts).encode())
+    return with_lookahead(digest, vllm_config.num_prefill_lookahead_tokens)
 
 
 def _config_as_json(model: Any) -> str:
@@ -69,8 +71,7 @@ def _identify_draft_model(vllm_config: Any, settings: Settings) -> str:
     draft_weights = (
         _identify_weights(vllm_config, draft, settings.model_id) if has_own_files else ""
     )
-    lookahead = vllm_config.num_prefill_lookahead_tokens
-    return repr((draft_weights, _config_as_json(draft), draft.quantization, draft.dtype, lookahead))
+    return repr((draft_weights, _config_as_json(draft), draft.quantization, draft.dtype))
 
 
 def _identify_weights(vllm_config: Any, model: Any, model_id: str | None) -> str:

@@ -23,6 +23,8 @@ class HandshakeMetadata(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     pool_names: PoolNames
     # None if the engine joins the cluster that its settings name.
     private_leader: PrivateLeader | None
+    # The attachment generation in which the rank has last woken up from a sleep.
+    attachment_generation: int = 0
 
 
 @dataclass

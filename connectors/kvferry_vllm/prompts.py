@@ -1,6 +1,5 @@
 """Converts vLLM's requests into kvferry's prompts, from which the keys of their blocks follow."""
 
-import json
 import secrets
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from kvferry import KvferryError, Media, Prompt, Retention
 from kvferry_engine.identity.adapters import Adapter
 from kvferry_engine.logs import log
+from kvferry_vllm.keys import salt_of
 from kvferry_vllm.layers import Layers
 
 
@@ -50,7 +50,6 @@ class PromptBuilder:
     ) -> Prompt | None:
         if adapter_identity is None or not self._is_cacheable(request):
             return None
-        salt = [self._identity, reset_salt, request.cache_salt or ""]
         try:
             media = [
                 Media(item.mm_position.offset, item.mm_position.length, item.identifier)
@@ -59,10 +58,12 @@ class PromptBuilder:
             return Prompt(
                 request.all_token_ids[:tokens],
                 self._layers.block_tokens,
-                salt=json.dumps(salt),
+                salt=salt_of(self._identity, request.cache_salt, reset_salt),
                 adapter=adapter_identity,
                 media=media,
                 lookahead=self._layers.lookahead_tokens,
+                cache_salt=request.cache_salt or "",
+                lora_name=request.lora_request.lora_name if request.lora_request else "",
             )
         except KvferryError as error:
             log.warning("request %s is not cached: %s", request.request_id, error)

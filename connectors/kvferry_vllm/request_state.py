@@ -18,3 +18,5 @@ class RequestState:
     adapter_identity: str | None = None
     # The number of tokens that hit in vLLM's own prefix cache when it last asked about the request.
     computed_tokens: int = 0
+    # Whether its load has failed since vLLM last asked about it.
+    load_has_failed: bool = False

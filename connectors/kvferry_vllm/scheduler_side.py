@@ -65,6 +65,7 @@ class SchedulerSideConnector:
             handshake.pool_names,
             block_tokens=layers.block_tokens,
             layer_groups=[group.kind for group in layers.cache_groups],
+            send_tokens=settings.send_tokens,
         )
         block_pool = kv_cache_manager.block_pool
         self._transfers = TransferTracker(
@@ -90,6 +91,7 @@ class SchedulerSideConnector:
         self._stores = StorePlanner(
             self._connection, self._adapters, self._transfers, kv_cache_manager, layers, ranks
         )
+        self._may_sleep = vllm_config.model_config.enable_sleep_mode
         self._may_offer = role.is_kv_producer
         self._requests: dict[str, RequestState] = {}
         # Whether each load that has ended since the last step succeeded, by request id.
@@ -103,7 +105,7 @@ class SchedulerSideConnector:
             self._connection,
             self._layers.block_tokens,
             retention_of(request),
-            may_load=self._may_load and versions.may_load(request),
+            may_load=self._may_load and versions.allows_external_kv(request),
             may_hit_last_token=self._layers.can_rewind,
         )
         state = self._requests[request.request_id] = RequestState(request, cached_request)
@@ -119,6 +121,9 @@ class SchedulerSideConnector:
         # A request that had blocks pinned for an offer is here again only if it was preempted.
         self._sender.unpin_blocks(request)
         state.computed_tokens = computed_tokens
+        if state.load_has_failed:
+            state.load_has_failed = False
+            versions.allow_another_load(request)
         if not state.adapter_checked:
             return None
         # vLLM computes the last token in any case, because it needs that token's logits.
@@ -178,6 +183,7 @@ class SchedulerSideConnector:
         self._transfers.on_ranks_fenced(metadata.generation_by_rank)
         self._stores.on_ranks_computed(metadata.ranks_by_step)
         self._transfers.poll()
+        self._unpin_before_idling()
 
     def on_request_finished(self, request: Any) -> dict[str, Any] | None:
         """Stop following a request. If it is offered, return the decode engine's parameters."""
@@ -186,6 +192,7 @@ class SchedulerSideConnector:
         state.cached_request.finish()
         if self._may_store:
             self._stores.on_request_finished(state)
+        self._unpin_before_idling()
         has_keys = state.cached_request.prompt is not None
         return self._sender.offer(request, state.adapter_identity if has_keys else None)
 
@@ -212,10 +219,23 @@ class SchedulerSideConnector:
             state.cached_request.store_progress.restart()
         self._transfers.poll()
 
+    def resume(self, attachment_generation: int) -> None:
+        """Use the memory that the ranks have attached on waking up from a sleep."""
+        self._connection.resume(attachment_generation)
+
     def close(self) -> None:
         """Decline the handoffs that have not been taken, and disconnect."""
         self._receiver.decline_all()
         self._connection.close()
+
+    def _unpin_before_idling(self) -> None:
+        """Wait for the last stores, if the engine has no more requests and may be put to sleep.
+
+        vLLM refuses to sleep while a block is pinned, and an engine in its caller's process takes
+        no further step in which the pins could be released.
+        """
+        if self._may_sleep and not self._requests:
+            self._transfers.wait_briefly()
 
     def _on_adapter_checked(self, state: RequestState, adapter_identity: str | None) -> None:
         """Compute a new request's keys, and then verify its handoff or start its lookup."""
@@ -252,4 +272,5 @@ class SchedulerSideConnector:
         succeeded = result is not None and getattr(result, "prefilled", True)
         self._ended_loads[state.request.request_id] = succeeded
         if not succeeded:
+            state.load_has_failed = True
             state.cached_request.on_load_failed()

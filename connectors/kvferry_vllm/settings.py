@@ -1,7 +1,4 @@
-"""The settings in vLLM's `kv_connector_extra_config`.
-
-This file does not import vLLM, or any module that does, so that the release tests can run it alone.
-"""
+"""The settings in vLLM's `kv_connector_extra_config`. Nothing here imports vLLM."""
 
 from typing import Self
 

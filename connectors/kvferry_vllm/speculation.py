@@ -1,4 +1,4 @@
-"""Tells which methods of speculative decoding add layers of their own to the KV cache."""
+"""Lists the supported methods of speculative decoding, by whether they add layers to the cache."""
 
 from typing import Any
 

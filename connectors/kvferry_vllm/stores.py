@@ -128,10 +128,12 @@ class StorePlanner:
         blocks = group.select(tables, first, end)
         if not group.is_short_window:
             return blocks
-        # Storing these at every position would multiply DeepSeek V4's size by about twenty. Later
-        # prompts are likely to resume only at the end, and where others have left this one.
-        ends = end, request.shared_prefix_boundary // self._layers.block_tokens
-        return [block if n in ends else None for n, block in enumerate(blocks, first + 1)]
+        # Storing these at every position would multiply DeepSeek V4's size by about twenty. A later
+        # prompt is likely to resume only at this one's end, or where vLLM has seen prompts fork.
+        likely_hit_ends = {end, request.shared_prefix_boundary // self._layers.block_tokens}
+        return [
+            block if n in likely_hit_ends else None for n, block in enumerate(blocks, first + 1)
+        ]
 
     def _cached_states(self, group: CacheGroup, request: Any, first: int, end: int) -> list[Any]:
         """Return the state that vLLM has cached for the end of each position, or None."""

@@ -94,11 +94,25 @@ def read_groups(kv_cache_config: Any) -> list[KVCacheGroup]:
     return [read(group) for group in kv_cache_config.kv_cache_groups]
 
 
-def may_load(request: Any) -> bool:
+def allows_external_kv(request: Any) -> bool:
     """Return whether vLLM lets the request use KV from outside, and need not compute each token."""
     if _installed() >= (0, 34):
         return not request.skip_reading_external_kv
     return not request.skip_reading_prefix_cache
+
+
+def allow_another_load(request: Any) -> None:
+    """Let a request whose load has failed load again, such as the blocks before a damaged one.
+
+    vLLM 0.36 forbids that, in case a connector reports the same bad hit for ever. `CachedRequest`
+    stops after two failures.
+    """
+    request.has_failed_kv_load = False
+
+
+def output_waits_for_draft_model() -> bool:
+    """Return whether a step's output reaches the scheduler only after its draft KV is written."""
+    return _installed() >= (0, 36)
 
 
 def may_request_layout() -> bool:

@@ -51,7 +51,7 @@ def test_a_rank_attaches_and_fences_in_spite_of_unexpected_errors(
     errors = fail_first(monkeypatch, Client, "attach", OSError("too many open files"))
     keeper = start_keeper()
     wait_until(lambda: not errors)
-    faults = (keeper, "_terms_changed"), (Attachment, "fence")
+    faults = (keeper, "_ids_changed"), (Attachment, "fence")
     for generation, (owner, method) in enumerate(faults, 1):
         errors = fail_first(monkeypatch, owner, method, RuntimeError(method))
         keeper.request_generation(generation)

@@ -3,7 +3,6 @@
 import ast
 import inspect
 import re
-import runpy
 import socket
 import textwrap
 from dataclasses import asdict, fields
@@ -11,11 +10,14 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 import kvferry
+import kvferry_vllm
 from kvferry.protocol.frames import send_frame
 from kvferry.v1.peer_pb2 import Pull
 from kvferry_cli.commands import COMMANDS, find_command
 from kvferry_cli.options import PREFIX, SECRETS, flag, settings_of
 from kvferry_leader.core.cache import block_metadata
+from kvferry_vllm.handoff import Handoff
+from kvferry_vllm.settings import Settings
 from kvferry_worker.backends.disk.header import VERSION, Header
 from kvferry_worker.backends.peer.framing import encode_frame
 from kvferry_worker.model.shape import BlockShape
@@ -93,14 +95,12 @@ def command_facts():
 
 
 def connector_facts():
-    """By its files, since its package imports vLLM."""
-    folder = support.ROOT / "connectors/kvferry_vllm"
-    exports = (folder / "__init__.py").read_text().partition("__all__ = ")[2]
-    yield from (f"connector exports {name}" for name in ast.literal_eval(exports))
-    for key, field in runpy.run_path(folder / "settings.py")["Settings"].model_fields.items():
+    yield from (f"connector exports {name}" for name in kvferry_vllm.__all__)
+    for function in (kvferry_vllm.adapter_identity, kvferry_vllm.build_prompt):
+        yield from _parameters(f"kvferry_vllm.{function.__name__}", function)
+    for key, field in Settings.model_fields.items():
         yield f"connector {key}={field.default}"
-    handoff = runpy.run_path(folder / "handoff.py")["Handoff"]
-    sample = handoff(secret="0" * 32, tokens=1, firsts=[0], digest="", was_reset=False)
+    sample = Handoff(secret="0" * 32, tokens=1, firsts=[0], digest="", was_reset=False)
     yield f"connector hands off {sample.to_params()} as {sample.id}"
 
 

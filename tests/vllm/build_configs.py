@@ -105,12 +105,13 @@ def survey():
         *known_variables.IGNORED,
     ]
     with mock.patch.dict(os.environ, clear=True):
-        defaults = {name: getattr(envs, name) for name in known_variables.HASHED}
+        declared = known_variables.HASHED.keys() & envs.environment_variables.keys()
+        defaults = {name: getattr(envs, name) for name in declared}
     return {
         "declared": sorted([*fields_under(VllmConfig), *envs.environment_variables]),
         "classified": sorted(fields + variables),
         "defaults": defaults,
-        "listed defaults": known_variables.HASHED,
+        "listed defaults": {name: known_variables.HASHED[name] for name in declared},
     }
 
 

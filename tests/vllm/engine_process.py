@@ -4,21 +4,34 @@ remote_engine.py starts this script with vLLM's own Python.
 """
 
 import contextlib
+import hashlib
 import json
 import os
+import pkgutil
 import sys
 import threading
 from dataclasses import replace
 from unittest import mock
 
+from tests.vllm import without_torchvision
+
 
 class Engine:
     """The calls that tests can make on the engine, and the faults that they can inject."""
 
-    def __init__(self, **options):
+    def __init__(self, only_token=None, needs_torchvision=False, **options):
+        """With `only_token`, that token is sampled at every step, whatever its probability."""
+        self._allowed_tokens = only_token and [only_token]
+        if needs_torchvision:
+            without_torchvision.install()
+        if worker_class := options.get("worker_cls"):
+            pkgutil.resolve_name(worker_class)  # A stand-in must be imported before vLLM.
         from vllm import LLM
 
-        self.llm = LLM(**options)
+        # The tests' builds of vLLM have only the AVX2 kernels.
+        sys.modules["torch"].cpu._is_avx512_bf16_supported = lambda: False
+        with _large_dummy_weights():
+            self.llm = LLM(**options)
         self._outputs = {}
         self._faults = contextlib.ExitStack()
 
@@ -28,7 +41,12 @@ class Engine:
 
         extra = {"kv_transfer_params": params} if params else None
         greedy = SamplingParams(
-            temperature=0, max_tokens=new, ignore_eos=True, logprobs=0, extra_args=extra
+            temperature=0,
+            max_tokens=new,
+            ignore_eos=True,
+            logprobs=0,
+            extra_args=extra,
+            allowed_token_ids=self._allowed_tokens,
         )
         prompt = {"prompt_token_ids": tokens} | ({"cache_salt": salt} if salt else {})
         self.llm.llm_engine.add_request(
@@ -67,10 +85,20 @@ class Engine:
         self.llm.sleep(0, mode="keep")
         self.llm.wake_up()
 
+    def sleep(self, **options):
+        self.llm.sleep(1, **options)
+
+    def wake_up(self):
+        self.llm.wake_up()
+
     # The methods below need the scheduler to be in this process.
 
+    @property
+    def _scheduler(self):
+        return self.llm.llm_engine.engine_core.engine_core.scheduler
+
     def status(self):
-        scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
+        scheduler = self._scheduler
         self.step()
         pool = scheduler.kv_cache_manager.block_pool
         return {
@@ -89,13 +117,34 @@ class Engine:
         self.llm.collective_rpc(_scramble)
 
     def layers(self):
-        """Return the length of the cache's blocks, and its numbers of layer groups and vLLM's."""
-        layers = self.llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler_side._layers
-        return {
-            "block_tokens": layers.block_tokens,
-            "cache_groups": len(layers.cache_groups),
-            "groups": [(group.manager, group.block_tokens) for group in layers.groups],
-        }
+        """Return the connector's `Layers`, with only a count in place of each list."""
+        layers = vars(self._scheduler.connector._scheduler_side._layers)
+        return {name: len(v) if isinstance(v, list) else v for name, v in layers.items()}
+
+    def evict_states(self):
+        """Evict and overwrite the recurrent states in vLLM's prefix cache, and count them."""
+        from vllm.v1.core.kv_cache_utils import get_group_id
+
+        pool = self._scheduler.kv_cache_manager.block_pool
+        groups = self._scheduler.connector._scheduler_side._layers.groups
+        states = [
+            block.block_id
+            for block in pool.blocks
+            if block.block_hash and groups[get_group_id(block.block_hash)].manager == "MambaManager"
+        ]
+        pool.evict_blocks(set(states))
+        self.llm.collective_rpc(_scramble, args=(states,))
+        return len(states)
+
+    def kv_digests(self, name):
+        """Return a digest of each of a running request's blocks, in its first layer group."""
+        [request] = [each for each in self._scheduler.requests if each.startswith(name)]
+        blocks = self._scheduler.kv_cache_manager.get_block_ids(request)[0]
+        return self.llm.collective_rpc(_digest_blocks, args=(blocks,))[0]
+
+    def index_bytes(self, tokens):
+        """Return, in hex, what `stand_in_worker` writes in a sparse index after these tokens."""
+        return self.llm.collective_rpc("index_bytes", args=(tokens,))[0].hex()
 
     def skip_loads(self, skip):
         """Make loads report success without copying, as a control for the tests of hits."""
@@ -172,8 +221,7 @@ class Engine:
         return self._store.call_count
 
     def _reopen_cache(self):
-        scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
-        _connection_of(scheduler).on_error(TimeoutError("the test says so"))
+        _connection_of(self._scheduler).on_error(TimeoutError("the test says so"))
 
     def clear_faults(self):
         self._faults.close()
@@ -183,12 +231,33 @@ def _connection_of(scheduler):
     return scheduler.connector._scheduler_side._connection
 
 
-def _scramble(worker):
+def _attached_tensors():
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    # As a float of either width, this byte repeated is about 0.75.
-    for blocks in get_kv_transfer_group()._worker_side._attachment._tensors:
-        blocks.fill_(0x3F)
+    return get_kv_transfer_group()._worker_side._attachment._tensors
+
+
+def _scramble(worker, blocks=slice(None)):
+    for tensor in _attached_tensors():
+        tensor[blocks] = 0x3F  # As a float of either width, this byte repeated is about 0.75.
+
+
+def _digest_blocks(worker, blocks):
+    rows = (b"".join(t[block].numpy().tobytes() for t in _attached_tensors()) for block in blocks)
+    return [hashlib.sha256(row).hexdigest() for row in rows]
+
+
+def _large_dummy_weights():
+    """Make dummy weights large enough for the KV to show in the log-probabilities."""
+    from vllm.model_executor.model_loader import dummy_loader
+
+    def initialize(tensor, *_, **__):
+        import torch
+
+        values = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(tensor.numel()))
+        tensor.data.copy_(values * 0.2 + (tensor.dim() == 1))
+
+    return mock.patch.object(dummy_loader, "initialize_single_dummy_weight", initialize)
 
 
 if __name__ == "__main__":

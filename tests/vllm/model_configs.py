@@ -95,10 +95,10 @@ def gemma_4_shared():
     return gemma_4(35) | fields | {"num_kv_shared_layers": 20}
 
 
-def kimi_k3(layers=93):
+def kimi_k3(layers=93, delta_heads=96):
     """Return a config like that of Kimi-K3. Its lists count layers from 1."""
     latent = [n for n in range(1, layers + 1) if n % 4 == 0 or n == layers]
-    delta = {"num_heads": 96, "head_dim": 128, "short_conv_kernel_size": 4}
+    delta = {"num_heads": delta_heads, "head_dim": 128, "short_conv_kernel_size": 4}
     delta |= {"use_full_rank_gate": True, "gate_lower_bound": -5.0, "full_attn_layers": latent}
     delta["kda_layers"] = [n for n in range(1, layers + 1) if n not in latent]
     fields = _LATENT | {

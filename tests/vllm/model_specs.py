@@ -11,11 +11,12 @@ only once. No model can run in that process afterwards, but vLLM's scheduler can
 
 # ruff: noqa: E402
 
-import contextlib
 import sys
 from unittest import mock
 
 import torch
+
+from tests.vllm import without_torchvision
 
 _KERNELS = (
     *("_C_stable_libtorch", "_flashmla_C", "_flashmla_extension_C", "_flashkda_C"),
@@ -23,17 +24,10 @@ _KERNELS = (
     "third_party.flashmla.flash_mla_interface",
     "model_executor.kernels.linear.cute_dsl.gemm_rs_ar",
 )
-# Qwen3.5's code imports these, which need torchvision, even for a model with no vision tower.
-_IMAGE_PROCESSORS = (
-    "qwen2_vl.image_processing_qwen2_vl",
-    "qwen2_vl.video_processing_qwen2_vl",
-    "qwen3_vl.video_processing_qwen3_vl",
-)
 
 
 def _pretend_to_have_an_h100():
     sys.modules.update({f"vllm.{name}": mock.MagicMock() for name in _KERNELS})
-    sys.modules.update({f"transformers.models.{n}": mock.MagicMock() for n in _IMAGE_PROCESSORS})
     torch.ops._C = torch.ops._flashkda_C = mock.MagicMock()
     torch.library.register_fake = mock.MagicMock()  # It would look for the kernels themselves.
     import vllm.platforms
@@ -56,6 +50,7 @@ def _pretend_to_have_an_h100():
     triton.Config = lambda *_, **__: mock.MagicMock(num_stages=1)
     import_utils.has_deep_gemm = lambda: True
     flash_attn_interface.FA4_AVAILABLE = True
+    without_torchvision.install()
 
 
 _pretend_to_have_an_h100()
@@ -64,7 +59,6 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader.utils import initialize_model
-from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
@@ -85,26 +79,39 @@ class _GpuIsMeta(torch.overrides.TorchFunctionMode):
         return function(*map(redirect, arguments), **options)
 
 
-@contextlib.contextmanager
-def _first_rank_of(ranks):
+def first_rank_of(ranks):
     """Let vLLM build layers as the first of `ranks` tensor-parallel workers."""
 
     def group(size):
         place = {"rank": 0, "rank_in_group": 0, "is_first_rank": True, "is_last_rank": size == 1}
-        return mock.MagicMock(world_size=size, **place)
+        return mock.MagicMock(world_size=size, broadcast_object=lambda obj, src=0: obj, **place)
 
     groups = {name: group(ranks) for name in ("_WORLD", "_TP", "_EP")}
     groups |= {name: group(1) for name in ("_PP", "_DP", "_DCP", "_PCP")}
+    return mock.patch.multiple(parallel_state, **groups)
+
+
+def build_model(config):
+    """Build the model and any draft model on the meta device, which registers their layers."""
+    # This would set up buffers with the other ranks. It has no effect on the cache.
+    config.attention_config.sparse_mla_shard_q = False
     cuda = {"Stream": mock.MagicMock(), "Event": mock.MagicMock(), "current_device": lambda: "meta"}
     with (
-        mock.patch.multiple(parallel_state, **groups),
+        set_current_vllm_config(config),
+        set_default_torch_dtype(config.model_config.dtype),
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(torch.accelerator, "current_device_index", return_value=0),
         mock.patch.object(workspace, "_manager", mock.MagicMock()),
         torch.device("meta"),
         _GpuIsMeta(),
     ):
-        yield
+        initialize_model(config)
+        if speculative := config.speculative_config:
+            layers = config.compilation_config.static_forward_context
+            target_layers = set(layers)
+            initialize_model(config, model_config=speculative.draft_model_config)
+            for name in layers.keys() - target_layers:
+                layers[name].is_draft_layer = True
 
 
 def layer_specs(folder, **options):
@@ -114,14 +121,9 @@ def layer_specs(folder, **options):
     `manager_config`. Layers that keep no cache of their own are left out.
     """
     defaults = {"skip_tokenizer_init": True, "enforce_eager": True, "language_model_only": True}
-    # vLLM inspects a model's class in a child process, which would see no GPU.
-    with mock.patch.object(registry, "_run_in_subprocess", lambda function: function()):
-        config = EngineArgs(model=str(folder), **defaults | options).create_engine_config()
-    # This would set up buffers with the other ranks. It has no effect on the cache.
-    config.attention_config.sparse_mla_shard_q = False
-    with set_current_vllm_config(config), _first_rank_of(config.parallel_config.world_size):
-        with set_default_torch_dtype(config.model_config.dtype):
-            initialize_model(config)
+    config = EngineArgs(model=str(folder), **defaults | options).create_engine_config()
+    with set_current_vllm_config(config), first_rank_of(config.parallel_config.world_size):
+        build_model(config)
         current_platform.update_block_size_for_backend(config)
         layers = get_kv_cache_layer_configs(config)
         modules = config.compilation_config.static_forward_context

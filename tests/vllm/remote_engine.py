@@ -6,12 +6,13 @@ import os
 import random
 import signal
 import subprocess
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
 
 from kvferry_bench.vllm_engine import LOCAL_ENVIRONMENT
-from tests.support import wait_until
+from tests.support import ROOT, wait_until
 
 MARKS = [
     pytest.mark.slow,
@@ -32,6 +33,7 @@ _OPTIONS = {
 }
 _ENVIRONMENT = LOCAL_ENVIRONMENT | {
     "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(ROOT),
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # Tests send functions to the ranks' processes.
 }
 
@@ -39,6 +41,18 @@ _ENVIRONMENT = LOCAL_ENVIRONMENT | {
 def script(name):
     """Return the command that runs a script of this folder with vLLM's Python."""
     return [Path(os.environ["VLLM_ENV"], "bin/python"), "-P", Path(__file__).with_name(name)]
+
+
+def vllm_minor_version():
+    """Return the 36 of 0.36, for the vLLM that the tests run."""
+    packages = Path(os.environ["VLLM_ENV"]).glob("lib/python*/site-packages")
+    [vllm] = distributions(name="vllm", path=list(map(str, packages)))
+    return int(vllm.version.split(".")[1])
+
+
+def can_speculate():
+    """Return whether this version of vLLM has speculative decoding on a CPU."""
+    return vllm_minor_version() == 33
 
 
 def write_model(folder, seed=0):

@@ -19,7 +19,7 @@ def program(name):
 
 
 def test_the_manual_leads_to_a_first_hit(tmp_path):
-    serve, ask, _ = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/vllm.md").read_text(), re.S)
+    serve, ask, *_ = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/vllm.md").read_text(), re.S)
     arguments = shlex.split(serve.partition("vllm ")[2].replace("\\\n", "") + ON_A_CPU)
     command = [program("python"), "-m", "vllm.entrypoints.cli.main", *arguments, "--uds", "socket"]
     curl = "curl --unix-socket socket"

@@ -16,7 +16,17 @@ from kvferry import Client, shared_array
 from kvferry_bench.vllm_engine import connector_config
 from kvferry_engine.local_cluster import LocalCluster
 from tests.support import Group, frozen, restart, wait_until
-from tests.vllm.remote_engine import MARKS, B, Engine, prompt, run, same, wait_idle, write_model
+from tests.vllm.remote_engine import (
+    MARKS,
+    B,
+    Engine,
+    can_speculate,
+    prompt,
+    run,
+    same,
+    wait_idle,
+    write_model,
+)
 
 pytestmark = MARKS
 
@@ -213,6 +223,8 @@ def test_a_reset_lasts_through_sleep_and_an_open_offer_does_not_block_preemption
 
 
 def test_speculative_tokens_are_never_stored(tiny):
+    if not can_speculate():
+        pytest.skip("this version of vLLM cannot speculate on a CPU")
     speculation = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 2}
     tokens = prompt("guessed", 7) * 5
     with Engine(
@@ -248,11 +260,26 @@ def test_two_ranks_start_their_own_daemons_which_end_with_them(tiny):
     wait_until(lambda: not any(map(is_daemon, daemons)))
 
 
+def test_a_request_that_waits_while_the_leader_is_frozen_misses_each_time_it_is_asked(
+    tiny, service
+):
+    config, tokens = connector_config(leader=service[0].address), prompt("waits", 6 * B)
+    with Engine(config, model=tiny, num_gpu_blocks_override=24, max_model_len=8 * B) as engine:
+        cold = run(engine, tokens)
+        wait_idle(engine)
+        with frozen(service[0].leader):
+            engine.add("takes all the memory", prompt("first", 6 * B), new=B)
+            engine.add("waits", tokens)
+            output = engine.finish()["waits"]
+    service[1].client.wait_ready()
+    assert (output["cached"], same(output, cold)) == (0, True)
+
+
 @pytest.mark.parametrize(
     ("config", "options", "words"),
     [
         ({"kv_load_failure_policy": "fail"}, {}, 'add "kv_load_failure_policy": "recompute"'),
-        ({}, {"block_size": 2 * B}, "refuses this engine: the formats differ in"),
+        ({}, {"pipeline_parallel_size": 2}, "it has 1 ranks, and the engine has 2"),
     ],
 )
 def test_what_cannot_be_served_is_refused_at_start(

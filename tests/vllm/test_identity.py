@@ -16,6 +16,7 @@ from tests.vllm.remote_engine import (
     MARKS,
     B,
     Engine,
+    can_speculate,
     prompt,
     run,
     running,
@@ -29,6 +30,7 @@ pytestmark = MARKS
 PREFILL = json.dumps(connector_config(leader="127.0.0.1:1") | {"kv_role": "kv_producer"})
 DECODE = json.dumps(connector_config(leader="127.0.0.1:1", group="b") | {"kv_role": "kv_consumer"})
 ONLINE = "--dtype bfloat16 --quantization online --quantization-config "
+NGRAM = """--speculative-config '{"method": "ngram", "num_speculative_tokens": 3}'"""
 # Each case is a command line, in which a leading NAME=value sets a variable. Folders are in MODELS.
 SHARING = [
     "",
@@ -38,7 +40,8 @@ SHARING = [
     "--no-enable-prefix-caching --kv-cache-memory-bytes 64M --num-gpu-blocks-override 9",
     "--data-parallel-size 2 --data-parallel-rpc-port 1234 --all2all-backend deepep_low_latency",
     "--enable-lora --max-loras 4 --max-lora-rank 64 --lora-dtype auto",
-    """--speculative-config '{"method": "ngram", "num_speculative_tokens": 3}' -O0""",
+    "-O0",
+    NGRAM,
     "--kv-cache-metrics --max-logprobs 5 --scheduling-policy priority --generation-config vllm",
     "VLLM_LOGGING_LEVEL=ERROR VLLM_PORT=1234 VLLM_API_KEY=secret VLLM_SERVICE_HOST=somewhere",
     "VLLM_USE_DEEP_GEMM=1 VLLM_FLOAT32_MATMUL_PRECISION=highest",
@@ -111,6 +114,8 @@ def built(tiny):
         "named dummy, seeded": case("--load-format dummy --seed 7", model_id="real"),
         "touched": case("--model touched", touch="touched/model.safetensors"),
     }
+    if not can_speculate():
+        del cases[NGRAM]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with running(script("build_configs.py"), cwd=tiny.parent, **pipes) as process:
         return json.loads(process.communicate(json.dumps(cases))[0])
@@ -127,7 +132,9 @@ def released(built):
 
 
 def test_every_setting_of_vllm_is_classified_exactly_once(built):
-    assert built["survey"]["classified"] == built["survey"]["declared"]
+    """The lists cover all supported versions, so they also have names that this one lacks."""
+    declared, classified = built["survey"]["declared"], built["survey"]["classified"]
+    assert [name for name in classified if name in declared] == declared
     assert built["survey"]["listed defaults"] == built["survey"]["defaults"]
 
 
@@ -137,6 +144,8 @@ def test_an_adapter_with_3d_weights_has_keys_of_its_own(built):
 
 @pytest.mark.parametrize("line", SHARING)
 def test_settings_that_leave_kv_alone_keep_the_released_identity(identities, released, line):
+    if line == NGRAM and not can_speculate():
+        pytest.skip("this version of vLLM cannot speculate on a CPU")
     assert identities[line] == released
 
 

@@ -1,10 +1,8 @@
 """Compares the sizes that --model computes with the caches that vLLM plans for the same configs."""
 
 import json
-import os
 import subprocess
 from collections import Counter
-from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,7 @@ import pytest
 from kvferry_worker.model.layer_groups import LayerGroup
 from kvferry_worker.model.shape import read_model
 from tests.vllm import model_configs as configs
-from tests.vllm.remote_engine import MARKS, running, script
+from tests.vllm.remote_engine import MARKS, running, script, vllm_minor_version
 
 pytestmark = MARKS
 
@@ -57,16 +55,14 @@ def engine_options(config, ranks, block_tokens, dtype):
 @pytest.fixture(scope="module")
 def planned(tmp_path_factory):
     """Return each case's folder, and what vLLM planned for it. One process plans them all."""
-    packages = Path(os.environ["VLLM_ENV"]).glob("lib/python*/site-packages")
-    [vllm] = distributions(name="vllm", path=list(map(str, packages)))
-    if tuple(map(int, vllm.version.split(".")[:2])) < (0, 36):
+    if vllm_minor_version() < 36:
         pytest.skip("the sizes follow vLLM 0.36, and older releases plan their caches otherwise")
     root = tmp_path_factory.mktemp("models")
     cases = {
         name: (str(configs.write_config(root / str(index), case[0])), engine_options(*case))
         for index, (name, case) in enumerate(CASES.items())
     }
-    environment = {"PYTHONPATH": str(Path(__file__).parents[2]), "VLLM_CACHE_ROOT": str(root)}
+    environment = {"VLLM_CACHE_ROOT": str(root)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with running(script("measure_caches.py"), environment, **pipes) as process:
         results = json.loads(process.communicate(json.dumps(cases))[0])

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvferry.daemon import free_memory
 from kvferry.memory.layout import Layout, Segment
 from kvferry.validation.ids import as_ids
 from kvferry_worker.copy.copier import PATHS, Copier
@@ -138,7 +139,7 @@ def test_the_extension_releases_the_gil_while_it_copies():
 
 def test_owned_memory_is_aligned_and_resident():
     def resident():
-        return host._read_number(host.Path("/proc/self/status"), "RssAnon:") << 10
+        return free_memory._read_number(host.Path("/proc/self/status"), "RssAnon:") << 10
 
     before = resident()
     pool = host.allocate(64 << 20)

@@ -42,11 +42,11 @@ def measure(config: BenchConfig) -> Iterator[Figure]:
         )
         yield from _measure_hits(uncached, cached, _new_prompt(prompt_tokens), rounds)
         value, baseline = interleaved_medians(
-            rounds + 2,
+            4 * rounds,
             partial(_tokens_per_second_without_hits, cached[0], prompt_tokens // 6),
             partial(_tokens_per_second_without_hits, uncached, prompt_tokens // 6),
         )
-        yield Figure("with no reuse", value, "tokens/s", "no connector", baseline, at_least=0.95)
+        yield Figure("with no reuse", value, "tokens/s", "no connector", baseline, at_least=0.98)
 
 
 def _measure_hits(
@@ -78,7 +78,7 @@ def _measure_hits(
     if len(cached) > 1:
         with_lmcache = partial(first_token_ms, cached[1])
         value, baseline = interleaved_medians(5 * rounds, with_kvferry, with_lmcache)
-        yield Figure(name, value, "ms", "LMCache", baseline, at_most=1)
+        yield Figure(name, value, "ms", "LMCache", baseline, at_most=1 / 1.5)
 
 
 def _tokens_per_second_without_hits(

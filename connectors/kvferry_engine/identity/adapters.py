@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kvferry import InvalidRequest
 from kvferry_engine.identity import weights
 from kvferry_engine.logs import log
 
@@ -169,7 +170,7 @@ class _AdapterWatcher:
         path = adapter.path.expanduser()
         if self._identity is None:
             self._file_versions = _file_versions(path)
-            self._identity = json.dumps([adapter.name, self._digest(path), *adapter.options])
+            self._identity = _identity_of(adapter.name, self._digest(path), *adapter.options)
         files_changed = _file_versions(path) != self._file_versions
         # An adapter from the Hugging Face Hub has no files to watch, so any reload may change it.
         if files_changed or (self._reloaded and not self._file_versions):
@@ -189,6 +190,21 @@ class _AdapterWatcher:
                 # A thread pool would keep the process from exiting while the file system hangs.
                 digest = weights.digest_of(path, _CONFIG_FILE, in_parallel=False)
         return digest or secrets.token_hex(16)
+
+
+def adapter_identity(name: str, path: str | Path) -> str:
+    """Return the identity that engines give the LoRA adapter in `path`, if they load it as `name`.
+
+    It reads all of the adapter's weights, so keep the result.
+    """
+    digest = weights.digest_of(Path(path).expanduser(), _CONFIG_FILE)
+    if digest is None:
+        raise InvalidRequest(f"there are no files of a LoRA adapter in {path}")
+    return _identity_of(name, digest)
+
+
+def _identity_of(name: str, digest: str, *options: str) -> str:
+    return json.dumps([name, digest, *options])
 
 
 def _file_versions(path: Path) -> list[tuple[int, int]]:
