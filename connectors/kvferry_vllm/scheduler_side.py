@@ -12,6 +12,7 @@ A request goes through these calls, none of which waits for the network or for a
    the request asked for that.
 """
 
+import time
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,8 @@ from kvferry_vllm.prompts import PromptBuilder, adapter_of, media_are_hashed, re
 from kvferry_vllm.request_state import RequestState
 from kvferry_vllm.settings import Settings
 from kvferry_vllm.stores import StorePlanner, block_ids
+
+_IDLE_STEP_S = 0.0005
 
 
 class SchedulerSideConnector:
@@ -96,6 +99,9 @@ class SchedulerSideConnector:
         self._requests: dict[str, RequestState] = {}
         # Whether each load that has ended since the last step succeeded, by request id.
         self._ended_loads: dict[str, bool] = {}
+        self._open_loads = 0
+        # Whether vLLM has passed over a request in this step because its lookup has not answered.
+        self._awaits_lookup = False
 
     def on_new_request(self, request: Any) -> None:
         """Start following a request. Its lookup starts as soon as its adapter has been checked."""
@@ -135,6 +141,7 @@ class SchedulerSideConnector:
             self._receiver.decline(request)
         hit_tokens = state.cached_request.poll_hit(request.all_token_ids)
         if hit_tokens is None:
+            self._awaits_lookup = True
             return None
         return max(min(hit_tokens, max_tokens) - computed_tokens, 0)
 
@@ -147,6 +154,7 @@ class SchedulerSideConnector:
         lease = state.cached_request.accept_hit()
         if tokens_to_load:
             tokens = range(state.computed_tokens, state.computed_tokens + tokens_to_load)
+            self._open_loads += 1
             # No block needs a pin, since vLLM keeps a load's blocks until it hears of the end.
             transfer = self._transfers.prepare([], partial(self._on_load_ended, state))
             if self._receiver.pending_handoff(request):
@@ -163,6 +171,10 @@ class SchedulerSideConnector:
 
         `scheduled_tokens` has the number of tokens that the step computes, by request id.
         """
+        if not scheduled_tokens and (self._awaits_lookup or self._open_loads):
+            # vLLM would spin, and keep the GIL from the threads that receive kvferry's answers.
+            time.sleep(_IDLE_STEP_S)
+        self._awaits_lookup = False
         self._adapters.poll()
         self._transfers.poll()
         for request_id, count in scheduled_tokens.items():
@@ -270,6 +282,7 @@ class SchedulerSideConnector:
     def _on_load_ended(self, state: RequestState, result: Any) -> None:
         """Record the end of a load or a take. A take can succeed without bringing any KV."""
         succeeded = result is not None and getattr(result, "prefilled", True)
+        self._open_loads -= 1
         self._ended_loads[state.request.request_id] = succeeded
         if not succeeded:
             state.load_has_failed = True

@@ -41,6 +41,7 @@ def _pretend_to_have_an_h100():
         num_compute_units = classmethod(lambda *_, **__: 132)
         device_count = classmethod(lambda _: 64)
         is_pin_memory_available = classmethod(lambda _: False)
+        is_cumem_allocator_available = classmethod(lambda _: True)
 
     vllm.platforms.current_platform = H100()
     from vllm.triton_utils import triton

@@ -42,7 +42,7 @@ def measure(config: BenchConfig) -> Iterator[Figure]:
         )
         yield from _measure_hits(uncached, cached, _new_prompt(prompt_tokens), rounds)
         value, baseline = interleaved_medians(
-            4 * rounds,
+            2 * rounds,
             partial(_tokens_per_second_without_hits, cached[0], prompt_tokens // 6),
             partial(_tokens_per_second_without_hits, uncached, prompt_tokens // 6),
         )
