@@ -56,15 +56,16 @@ def test_both_daemons_log_a_shortage_once_with_its_cure_and_recover(logged):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("free", [4, 10], ids=["to receive them", "to map them"])
-def test_an_engine_is_told_when_the_worker_has_too_few_descriptors(logged, free):
+def test_an_engine_is_told_when_the_worker_has_too_few_descriptors(logged):
     _, group, log = logged
     layers = [shared_array((1, BLOCK_BYTES // 6)) for _ in range(6)]
-    with leaving_free(group.workers[0], free):
+    with leaving_free(group.workers[0], 4):
         with pytest.raises(kvferry.WorkerLost, match=r"out of file descriptors.*ulimit -n"):
             group.client.attach("engine", layers, timeout=2)
     assert log.read_text().count("out of file descriptors") == 1
-    assert group.client.attach("engine", layers).close()
+    # Once the worker has received the descriptors, it needs no more to map the memory.
+    with leaving_free(group.workers[0], 10):
+        assert group.client.attach("engine", layers).close()
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ class FakeLeader(worker_pb2_grpc.WorkerServiceServicer):
 
     def Link(self, requests, context):
         if self.refusals:
+            next(requests)  # As a real leader does. Otherwise a failed write may hide the status.
             code, message, *details = self.refusals.pop(0)
             context.set_trailing_metadata(details[0] if details else ())
             context.abort(code, message)

@@ -147,7 +147,7 @@ class HandoffManager:
     def _admit_offer(self, request: HandoffRequest, handoff: Handoff) -> Operation:
         if handoff.offer:
             raise RequestIdReused(f"handoff id {handoff.id!r} has been used")
-        offer = Operation((), read_options(request), HandoffResult())
+        offer = Operation((), read_options(request), HandoffResult(), is_offer=True)
         if request.offer.ids:
             group, source = self._find_blocks(request.offer, request)
             source.stamps = source.pool.check_readable(source.ids)

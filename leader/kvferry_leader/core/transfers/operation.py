@@ -32,6 +32,7 @@ class Operation:
     result: CacheResult | HandoffResult | None = None  # The caller gets this on success.
     context: object = None  # Whoever made the operation gets this back when it ends.
     merged_blocks: int = 0  # If its copy is shared with other calls, this many blocks are its own.
+    is_offer: bool = False  # Callers see an offer as running while it waits for its receiver.
 
     stamp: int = 0
     request_id: str = ""  # This is empty if the leader started the operation itself.
@@ -53,7 +54,7 @@ class Operation:
             return (
                 transfer_pb2.TRANSFER_STATE_FAILED if failed else transfer_pb2.TRANSFER_STATE_DONE
             )
-        if any(copy.state >= RUNNING for copy in self.copies):
+        if self.is_offer or any(copy.state >= RUNNING for copy in self.copies):
             return transfer_pb2.TRANSFER_STATE_RUNNING
         return transfer_pb2.TRANSFER_STATE_WAITING
 
