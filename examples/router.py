@@ -18,6 +18,8 @@ from kvferry_vllm import build_prompt
 
 
 class Router:
+    """Chooses an engine for each request, and counts the requests that each is serving."""
+
     def __init__(self, kvferry, session, engines):
         self.kvferry, self.session, self.engines = kvferry, session, engines
         self.in_flight = Counter()
