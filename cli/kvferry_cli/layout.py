@@ -19,7 +19,9 @@ def run(settings: LayoutSettings) -> None:
     if shape is None:
         raise StartupError("give --model: a Hugging Face config.json, or its folder")
     if settings.as_json:
-        print_json(asdict(shape) | {"ranks": settings.ranks})
+        values = asdict(shape) | {"ranks": settings.ranks}
+        del values["first_shards"]
+        print_json(values)
         return
     segment_size = format_size(shape.block_bytes // shape.segments)
     block_tokens = shape.format.block_tokens
@@ -31,6 +33,8 @@ def run(settings: LayoutSettings) -> None:
         _print_layer_groups(shape)
     besides = ", less the states" if shape.state_bytes else ""
     print(f"1 GiB on each rank holds {(1 << 30) // shape.token_bytes:,} tokens{besides}")
+    if (replicas := shape.replicas) > 1:
+        print(f"{replicas} ranks have the same bytes, so --stripe-width {replicas} multiplies that")
 
 
 def _print_layer_groups(shape: BlockShape) -> None:

@@ -62,6 +62,7 @@ from kvferry.types.blocks import Blocks
 from kvferry.types.format import Format
 from kvferry.types.layers import FullAttention, RecurrentState, Retention, SlidingWindow
 from kvferry.types.prompt import Media, Prompt
+from kvferry.types.shards import Shard
 from kvferry.types.state import (
     CacheState,
     ClusterState,
@@ -121,6 +122,7 @@ __all__ = [
     "RequestIdReused",
     "Retention",
     "RouteTotals",
+    "Shard",
     "SizeMismatch",
     "SlidingWindow",
     "Stored",

@@ -36,6 +36,7 @@ from kvferry import (
     LeaderLost,
     LimitExceeded,
     RecurrentState,
+    Shard,
     SlidingWindow,
 )
 from kvferry.protocol.retry import RepeatedErrors, Retry
@@ -86,11 +87,14 @@ class AttachmentKeeper:
         rank: int,
         ranks: int,
         layer_groups: Sequence[FullAttention | SlidingWindow | RecurrentState] = (),
+        shards: Sequence[Shard] = (),
+        replicas: Sequence[int] = (),
     ) -> None:
         """Start attaching `tensors`, and wait a while for the first attempt.
 
         The format's `model_id` is the engine's identity. `layer_groups` are those that its
         `CacheConnection` gets. Without them, a group whose cache has others does not change.
+        `shards` and `replicas` are as in `Client.attach`.
 
         Raise KvferryError if that attempt fails, for example because the group's operator has fixed
         another format or the memory cannot be shared. If the leader or the worker is not there yet,
@@ -102,6 +106,7 @@ class AttachmentKeeper:
         self._pool_names = pool_names
         self._tensors = tensors
         self._format, self._layer_groups = format, layer_groups
+        self._shards, self._replicas = shards, replicas
         self._group, self._rank, self._ranks = group, rank, ranks
         # The identity and the model id with which the memory was last attached.
         self._ids = "", ""
@@ -234,7 +239,10 @@ class AttachmentKeeper:
                 rank=self._rank,
                 format=replace(self._format, model_id=model_id),
                 identity=identity,
+                # Daemons that accept no identity know of none of these.
                 layer_groups=self._layer_groups if identity else (),
+                shards=self._shards if identity else (),
+                replicas=self._replicas if identity else (),
                 timeout=_ATTACH_TIMEOUT_S,
             )
         except FormatMismatch as error:

@@ -21,15 +21,15 @@ def format_of(
     model, cache_dtype = vllm_config.model_config, vllm_config.cache_config.cache_dtype
     layer_count, kv_heads = model.get_total_num_hidden_layers(), model.get_total_num_kv_heads()
     parallel = vllm_config.parallel_config
+    order = _describe_block_layout(vllm_config, kv_cache_config, kv_caches)
+    # There is too much to say of the layers in one field, and every stage must state the same.
+    stages = ranks.gather_from_stages((order, _describe_layers(layers)))
+    digest = xxh3_64_hexdigest(repr(stages).encode())
     split = f"tensor {parallel.tensor_parallel_size}"
     if parallel.pipeline_parallel_size > 1:
-        split += f", pipeline {parallel.pipeline_parallel_size}"
-    order = _describe_block_layout(vllm_config, kv_cache_config, kv_caches)
+        split += f", pipeline {parallel.pipeline_parallel_size}, layers {digest}"
     is_uniform = all(group.block_tokens == layers.block_tokens for group in layers.groups)
-    if parallel.pipeline_parallel_size > 1 or layers.is_recurrent or not is_uniform:
-        # There is too much to say in one field, and every stage must state the same format.
-        stages = ranks.gather_from_stages((order, _describe_layers(layers)))
-        digest = xxh3_64_hexdigest(repr(stages).encode())
+    if layers.is_recurrent or not is_uniform or any(other != order for other, _ in stages):
         order = f"vLLM {kv_cache_config.kv_cache_layout} layers {digest}"
     return Format(
         dtype=str(model.dtype if cache_dtype == "auto" else cache_dtype).removeprefix("torch."),

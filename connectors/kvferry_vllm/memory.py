@@ -39,6 +39,17 @@ def block_views(layers: Iterable[Any], num_blocks: int) -> list[Any]:
     ]
 
 
+def offset_in_block(layer: Any, views: list[Any]) -> int | None:
+    """Return where a layer's bytes start in a block of `views`, or None if they have gaps."""
+    (span, *others), position = _spans_of(layer, len(views[0])), 0
+    for view in views:
+        start = span.start - view.storage_offset()
+        if not others and 0 <= start < view.shape[1]:
+            return int(position + start)
+        position += view.shape[1]
+    return None
+
+
 def _merge(spans: Iterable[_Span]) -> list[_Span]:
     """Join the spans that touch or overlap, as long as the result does not reach the next block."""
     merged: list[_Span] = []

@@ -29,7 +29,7 @@ def broadcast(value: T | None) -> T:
     return result
 
 
-def gather_from_stages(value: object) -> list[object]:
+def gather_from_stages(value: T) -> list[T]:
     """Return the value that each pipeline stage passes. All ranks must call this together."""
     pp_group = get_pp_group()
     values = [value] * pp_group.world_size

@@ -15,6 +15,7 @@ from kvferry_vllm.layers import Layers
 from kvferry_vllm.memory import block_views
 from kvferry_vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
 from kvferry_vllm.settings import Settings
+from kvferry_vllm.shards import sharding_of
 from kvferry_vllm.speculation import has_draft_kv
 
 
@@ -33,6 +34,8 @@ class WorkerSideConnector:
         layers = Layers(vllm_config, kv_cache_config)
         kv_format = format_of(vllm_config, kv_cache_config, layers, kv_caches)
         tensors = block_views(kv_caches.values(), kv_cache_config.num_blocks)
+        layout = kv_cache_config.kv_cache_layout
+        sharding = sharding_of(vllm_config, layout, layers, kv_caches, tensors, rank)
         self._must_wait_for_draft_kv = (
             tensors[0].is_cuda
             and has_draft_kv(vllm_config)
@@ -66,6 +69,8 @@ class WorkerSideConnector:
                 rank=rank,
                 ranks=ranks.count(),
                 layer_groups=[group.kind for group in layers.cache_groups],
+                shards=sharding.shards,
+                replicas=sharding.replicas,
             )
             cleanup.callback(self._attachment.close)
             self._cleanup = cleanup.pop_all()

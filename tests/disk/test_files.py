@@ -11,7 +11,7 @@ import kvferry
 from kvferry import Format
 from kvferry.daemon.settings import StartupError
 from kvferry_engine.local_cluster import DaemonExited
-from kvferry_worker.backends.disk.header import Header
+from kvferry_worker.backends.disk.header import VERSION, Header
 from kvferry_worker.backends.disk.volume import Volume
 from tests.cache.engine import Engine
 from tests.support import BLOCK_BYTES, BLOCKS, HEADER_BYTES, POOLS, disk, restart
@@ -98,11 +98,11 @@ def test_a_newer_version_and_a_foreign_file_are_refused_and_left_alone(
     (worker,), index = group.workers, tmp_path / f"{group.name}.0.index"
     assert "differ in block_bytes" in refusal(worker, block_bytes=BLOCK_BYTES // 2)
     newer = bytearray(index.read_bytes())
-    newer[8] = 2
+    newer[8] = VERSION + 1
     newer[HEADER_BYTES - 8 : HEADER_BYTES] = xxh3_64_digest(newer[: HEADER_BYTES - 8])
     index.write_bytes(newer)
     before = contents(tmp_path)
-    assert "disk format version is 2" in refusal(worker)
+    assert f"disk format version is {VERSION + 1}" in refusal(worker)
     assert contents(tmp_path) == before
 
     newer[8] = 1

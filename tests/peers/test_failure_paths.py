@@ -15,13 +15,15 @@ import numpy as np
 import pytest
 from xxhash import xxh3_64
 
+from kvferry.daemon.network import listen
 from kvferry.errors import Cancelled
+from kvferry.types.addresses import HostPort
 from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry.v1.types_pb2 import POOL_KIND_DISK
 from kvferry.v1.worker_pb2 import Ticket
 from kvferry.validation import limits
 from kvferry_worker.backends.interface import CopySpec
-from kvferry_worker.backends.peer import receiver, sender, staged_connection, staging
+from kvferry_worker.backends.peer import puller, receiver, sender, staged_connection, staging
 from kvferry_worker.backends.peer.connection import PeerConnection
 from kvferry_worker.backends.peer.context import PeerContext
 from kvferry_worker.backends.peer.framing import encode_frame, read_frame
@@ -41,14 +43,15 @@ class Pair:
         self.sending, self.receiving = (
             PeerContext(0, "", self._copier, timeout_s=60) for _ in range(2)
         )
-        self.sender = sender.Sender("127.0.0.1:0", None, self.sending)
+        self.listener, self.address = listen(HostPort("127.0.0.1", 0))
+        self.sender = sender.Sender(self.sending)
         self.receiver = receiver.Receiver(self.receiving, 2)
         self.memories = []
 
     def offer(self, block_bytes=BLOCK_BYTES, deadline=math.inf, copy_class=CopySpec):
         self._serial += 1
         code, source = bytes([self._serial]), self._block(block_bytes, self._serial)
-        ticket = Ticket(code=code, senders=[{"address": str(self.sender.address)}])
+        ticket = Ticket(code=code, senders=[{"address": str(self.address)}])
         copy = copy_class(self._serial, source, None, block_bytes, 0, deadline, ticket)
         return ticket, self._start(self.sender, copy)
 
@@ -95,7 +98,8 @@ def start_pair():
 
     def start():
         pair = Pair(loop)
-        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(pair.sender.run())))
+        serving = pair.sender.serve(pair.listener, None)
+        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(serving)))
         stack.callback(lambda: [queue.close_idle() for queue in pair.receiver._queues.values()])
         return pair
 
@@ -122,7 +126,7 @@ def test_bytes_get_no_checksum_if_the_ticket_ended_while_they_were_sent(start_pa
     monkeypatch.setattr(sender, "time", clock)
     monkeypatch.setattr(staging.StagingBuffer, "copy_from", fill_past_the_deadline)
     ticket, serving = pair.offer(deadline=1)
-    with socket.create_connection(pair.sender.address, 30) as connection:
+    with socket.create_connection(pair.address, 30) as connection:
         connection.sendall(encode_frame(Pull(ticket=ticket.code, count=1)))
         stream = connection.makefile("rb")
         assert len(stream.read(read_frame(stream.read, Reply).length)) == BLOCK_BYTES
@@ -146,8 +150,8 @@ def raising(kind, *arguments):
         (staging.StagingBuffer, "copy_from", raising(MemoryError), "IO_ERROR"),
         (mmap, "mmap", raising(OSError, errno.ENOMEM, "no memory"), "IO_ERROR"),
         (PeerConnection, "send", raising(ConnectionResetError), "WORKER_LOST"),
-        (receiver._Puller, "_verify_checksum", raising(ValueError), "IO_ERROR"),
-        (receiver._Puller, "_verify_checksum", raising(TimeoutError), "WORKER_LOST"),
+        (puller.Puller, "_verify_checksum", raising(ValueError), "IO_ERROR"),
+        (puller.Puller, "_verify_checksum", raising(TimeoutError), "WORKER_LOST"),
         (sender, "xxh3_64", lambda: xxh3_64(seed=1), "CHECKSUM_MISMATCH"),
         (socket, "create_connection", raising(OSError, errno.ENETUNREACH, "no"), "WORKER_LOST"),
     ],
@@ -215,8 +219,8 @@ def test_a_senders_hung_disk_leaves_connections_for_pulls_from_memory(start_pair
     request = encode_frame(Pull(ticket=pair.offer(copy_class=CopyOnDisk)[0].code, count=1))
     with (
         hanging(staging.StagingBuffer, "copy_from", 1) as wait_until_hung,
-        socket.create_connection(pair.sender.address, 30) as first,
-        socket.create_connection(pair.sender.address, 30) as second,
+        socket.create_connection(pair.address, 30) as first,
+        socket.create_connection(pair.address, 30) as second,
     ):
         first.sendall(request)
         wait_until_hung()

@@ -7,7 +7,7 @@ from kvferry_worker.backends.disk.header import VERSION
 from tests.release import stored, surface
 
 if not (folder := Path(__file__).with_name(f"disk-{VERSION}")).exists():
-    with stored.serving(folder) as (_, group, cache):
+    with stored.serving(folder, VERSION) as (_, group, cache):
         stored.fill(group, cache)
 
 with tempfile.TemporaryDirectory() as scratch, stored.serving(scratch) as (cluster, group, cache):

@@ -1,4 +1,7 @@
-"""A small disk pool, with blocks written by id and a cached prompt, and how to read it back."""
+"""A small disk pool, with blocks written by id and a cached prompt, and how to read it back.
+
+The pool of format 1 belongs to one rank. That of format 2 belongs to two, which hold stripes.
+"""
 
 import contextlib
 import json
@@ -11,16 +14,18 @@ from tests.support import Group, disk
 
 _MODEL = {"n_layer": 1, "n_head": 1, "n_embd": 520, "dtype": "float16"}
 # A block does not fill its slot, and the first slot does not follow the header at once.
-_BLOCK_BYTES, _SLOT_BYTES = 8320, 12288
+_BLOCK_BYTES, _SLOT_BYTES, _STRIPE_SLOT_BYTES = 8320, 12288, 8192
 _RESERVED, _TOKENS = 2, range(10)
 _TABLES = [[0, 1, 2], [3, 4, 5]]
 _CACHED, _BY_ID = (known_bytes(ids, 0, _BLOCK_BYTES) for ids in (range(1, 7), [7, 8]))
 
 
 @contextlib.contextmanager
-def serving(folder):
+def serving(folder, version=1):
     pools = dict.fromkeys(["device_size", "host_size"], 16 * _BLOCK_BYTES)
     pools |= disk(folder, 8, _SLOT_BYTES)
+    if version > 1:
+        pools |= disk(folder, 8, _STRIPE_SLOT_BYTES) | {"ranks": 2, "stripe_width": 2}
     with (
         NamedTemporaryFile("w") as model,
         LocalCluster() as cluster,
@@ -34,14 +39,14 @@ def serving(folder):
 
 
 def fill(group, cache):
-    group.client.write(group.blocks("disk", range(_RESERVED)), [_BY_ID])
-    group.client.write(group.blocks("device", range(6)), [_CACHED])
+    group.client.write(group.blocks("device", range(8)), [_CACHED + _BY_ID] * len(group.workers))
+    group.copy("device", [6, 7], "disk", range(_RESERVED)).result()
     cache.store(cache.prompt(_TOKENS, salt="s"), _TABLES, partial_block=True).result()
     group.assert_drained()
 
 
 def check(group, cache):
-    assert group.read("disk", range(_RESERVED)) == [_BY_ID]
+    group.copy("disk", range(_RESERVED), "device", [6, 7]).result()
     with cache.lookup(cache.prompt(_TOKENS, salt="s")).result() as lease:
         assert lease.load(_TABLES).result().good_tokens == len(_TOKENS)
-    assert group.read("device", range(6)) == [_CACHED]
+    assert group.read("device", range(8)) == [_CACHED + _BY_ID] * len(group.workers)

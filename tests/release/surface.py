@@ -2,10 +2,11 @@
 
 import ast
 import inspect
+import json
 import re
 import socket
 import textwrap
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -18,7 +19,7 @@ from kvferry_cli.options import PREFIX, SECRETS, flag, settings_of
 from kvferry_leader.core.cache import block_metadata
 from kvferry_vllm.handoff import Handoff
 from kvferry_vllm.settings import Settings
-from kvferry_worker.backends.disk.header import VERSION, Header
+from kvferry_worker.backends.disk.header import Header
 from kvferry_worker.backends.peer.framing import encode_frame
 from kvferry_worker.model.shape import BlockShape
 from tests import support
@@ -113,8 +114,9 @@ def byte_facts():
         yield f"bytes of an attach frame: {theirs.recv(100).hex()}"
     yield f"bytes of a note: {block_metadata.FIELDS.descr[:-1]}"
     yield f"bytes of a note's end: {block_metadata.FIELDS.descr[-1]}"
-    header = asdict(Header("g", 0, 1, 8, kvferry.Format(), []))
-    yield f"bytes of a disk header of version {VERSION}: {header}"
+    for ranks, stripe_ranks in ((1, ()), (2, (0, 1))):
+        header = Header("g", 0, ranks, 8, kvferry.Format(), [], stripe_ranks=stripe_ranks).encode()
+        yield f"bytes of a disk header of version {header[8]}: {json.loads(header[12:-8])}"
 
 
 def metric_facts(daemons):

@@ -16,8 +16,6 @@ def test_the_public_surface_only_grows_and_is_recorded(tmp_path):
         stored.fill(group, cache)
         facts = surface.facts(cluster.daemons)
     released = set(surface.RELEASED.read_text().splitlines())
-    older = tuple(f"bytes of a disk header of version {n}:" for n in range(1, VERSION))
-    released = {fact for fact in released if not fact.startswith(older)}  # read, and not written
     assert sorted(released - facts) == [], "these were promised"
     assert sorted(facts - released) == [], "these are new: make them private, or run make release"
 
@@ -25,7 +23,7 @@ def test_the_public_surface_only_grows_and_is_recorded(tmp_path):
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_a_disk_pool_of_each_format_opens_whole(version, tmp_path):
     folder = shutil.copytree(Path(__file__).with_name(f"disk-{version}"), tmp_path / "disk")
-    with stored.serving(folder) as (_, group, cache):
+    with stored.serving(folder, version) as (_, group, cache):
         stored.check(group, cache)
 
 
@@ -36,5 +34,5 @@ def test_a_cache_is_not_served_under_a_charter_from_a_later_version(tmp_path):
             header = Header.decode(file.read(HEADER_BYTES))
             file.seek(0)
             file.write(replace(header, memo=header.memo + LATER_FIELD.hex()).encode())
-    with stored.serving(folder) as (_, group, _):
+    with stored.serving(folder, VERSION) as (_, group, _):
         assert group.state().cache.tiers["disk"].used == 0

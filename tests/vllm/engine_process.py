@@ -142,6 +142,10 @@ class Engine:
         blocks = self._scheduler.kv_cache_manager.get_block_ids(request)[0]
         return self.llm.collective_rpc(_digest_blocks, args=(blocks,))[0]
 
+    def swap_heads(self):
+        """Swap two ranks' KV, and so their heads, as a control for the tests of re-splitting."""
+        self.llm.collective_rpc(_swap_heads)
+
     def index_bytes(self, tokens):
         """Return, in hex, what `stand_in_worker` writes in a sparse index after these tokens."""
         return self.llm.collective_rpc("index_bytes", args=(tokens,))[0].hex()
@@ -240,6 +244,16 @@ def _attached_tensors():
 def _scramble(worker, blocks=slice(None)):
     for tensor in _attached_tensors():
         tensor[blocks] = 0x3F  # As a float of either width, this byte repeated is about 0.75.
+
+
+def _swap_heads(worker):
+    import torch
+    from vllm.distributed.parallel_state import get_tp_group
+
+    for tensor in _attached_tensors():
+        both = [torch.empty(tensor.shape, dtype=torch.uint8) for _ in range(2)]
+        torch.distributed.all_gather(both, tensor.contiguous(), group=get_tp_group().cpu_group)
+        tensor.copy_(both[1 - get_tp_group().rank_in_group])
 
 
 def _digest_blocks(worker, blocks):

@@ -19,7 +19,7 @@ _COMMON = {
     "initializer_range": 0.2,
     "tie_word_embeddings": False,
 }
-_LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 _RECURRENT = {"enable_prefix_caching": True, "max_model_len": 4096}
 # Rounding can change which token is the likeliest, so these engines all sample the same one.
 _BFLOAT16 = {"dtype": "bfloat16", "only_token": 11}
@@ -161,14 +161,14 @@ FAMILIES = {
     ),
     # In vLLM 0.33, the CPU model runner fails in every stage after the first.
     "pipeline": Family(
-        _LLAMA | {"num_hidden_layers": 3}, {"pipeline_parallel_size": 2}, versions=range(34, 100)
+        LLAMA | {"num_hidden_layers": 3}, {"pipeline_parallel_size": 2}, versions=range(34, 100)
     ),
     "EAGLE": Family(
-        _LLAMA,
+        LLAMA,
         {"load_format": "dummy"}
         | {"speculative_config": {"method": "eagle", "num_speculative_tokens": 2}},
         versions=_ONLY_0_33,
-        draft=_LLAMA | {"num_hidden_layers": 1},
+        draft=LLAMA | {"num_hidden_layers": 1},
     ),
     "MTP": Family(
         {"model_type": "qwen2", "architectures": ["MiMoForCausalLM"]} | _MTP_LAYER,

@@ -37,7 +37,7 @@ class Worker:
         if backends is None:
             backends = create_backends(WorkerSettings(copy_threads=2), Copier())
         metrics = TransferMetrics("test", logging.getLogger("test"))
-        self.executor = CopyExecutor(inventory, backends, metrics)
+        self.executor = CopyExecutor(inventory, backends, Copier(), metrics)
 
     def copy(self, source, target, expected=7, timeout_s=60):
         command = Copy(

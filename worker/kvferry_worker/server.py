@@ -52,10 +52,10 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
         backends = create_backends(settings, copier)
         inventory = await asyncio.to_thread(_create_inventory, settings, copier, backends)
     transfer_metrics = TransferMetrics("kvferry_worker", log)
-    executor = CopyExecutor(inventory, backends, transfer_metrics)
+    executor = CopyExecutor(inventory, backends, copier, transfer_metrics)
     hello = _create_hello(settings, copier, backends)
     leader = LeaderConnection(endpoint, hello, inventory, executor)
-    attach_server = AttachServer(settings.group, settings.rank, inventory, leader, executor, copier)
+    attach_server = AttachServer(settings, inventory, leader, executor, copier)
     collectors = transfer_metrics, WorkerCollector(inventory, backends, executor, leader)
 
     with contextlib.ExitStack() as stack:
@@ -108,14 +108,21 @@ def _create_inventory(
         (POOL_KIND_HOST, settings.host_size, host.allocate),
     ]
     memory = {kind: allocate(size) for kind, size, allocate in wanted_pools if size}
-    inventory = Inventory(copier.region, format, memory, storages)
+    inventory = Inventory(copier.region, format, memory, storages, settings.rank)
     if settings.gpu is not None:
         inventory.page_lock(settings.gpu)
+    # A program may write different bytes to each rank of a --model group, so stripes are opt-in.
+    replicas = shape.replicas_of(settings.rank) if shape and settings.stripe_width else ()
+    stripe_ranks = settings.limit_stripe_width(replicas, block_bytes)
     for storage in storages:
-        if storage.block_bytes:  # Blocks from an earlier run may say what the settings leave open.
+        if storage.has_recorded_format:  # Blocks from an earlier run keep their form.
             format, block_bytes = storage.format, storage.block_bytes
+            stripe_ranks = storage.stripe_ranks
     if block_bytes:
-        inventory.add(inventory.prepare(format, block_bytes, segments=(shape or settings).segments))
+        # An engine that stated an order has stored its blocks in that order, and not in --model's.
+        shards = shape.shards_of(settings.rank) if shape and not format.order else ()
+        segments = (shape or settings).segments
+        inventory.add(inventory.prepare(format, block_bytes, (), segments, shards, stripe_ranks))
     else:
         for storage in storages:
             storage.reserve()

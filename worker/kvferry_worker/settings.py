@@ -1,6 +1,7 @@
 """The worker's settings, in three classes so that other commands can reuse the first two."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -119,6 +120,13 @@ class GroupSettings(DaemonSettings, ConnectionSettings, ModelSettings):
         None, description="The folder for disk pools. Workers may share one."
     )
     disk_reset: bool = Field(False, description="Erase this worker's disk pool at start-up.")
+    stripe_width: int | None = Field(
+        None,
+        ge=1,
+        le=limits.RANKS.maximum,
+        description="How many consecutive ranks may keep one copy of replicated KV between them in"
+        " host memory and on disk. By default all on one machine do, but none with --model.",
+    )
     copy_threads: int = Field(
         min(len(os.sched_getaffinity(0)), 4),
         ge=1,
@@ -220,6 +228,12 @@ class WorkerSettings(GroupSettings):
         if not port:
             raise ValueError("give the port that Prometheus is to use, here or in --metrics")
         return str(HostPort.parse(address)._replace(port=port))
+
+    def limit_stripe_width(self, replicas: Sequence[int], block_bytes: int) -> tuple[int, ...]:
+        """Return those of this rank's replicas with which --stripe-width lets it share blocks."""
+        width = self.stripe_width or self.ranks
+        ranks = tuple(rank for rank in replicas if rank // width == self.rank // width)
+        return ranks if 1 < len(ranks) <= block_bytes else ()
 
     def endpoint(self, address: str) -> Endpoint:
         fixed = {"model_id": self.model_id, "format": self.model or self.block_bytes}

@@ -30,13 +30,21 @@ from kvferry.types.blocks import Blocks, check_blocks
 from kvferry.types.format import Format, check_format_text, encode_format
 from kvferry.types.layers import POLICIES, FullAttention, LayerGroup, encode_layer_group
 from kvferry.types.prompt import Prompt, join_keys
+from kvferry.types.shards import Shard, check_replicas, encode_shards
 from kvferry.types.state import ClusterState, GroupState, decode_state
 from kvferry.v1.attach_pb2 import AttachRequest
 from kvferry.v1.cache_pb2 import EVICTION_POLICY_UNSPECIFIED, CacheRequest, CacheSpec, Locate, Open
 from kvferry.v1.handoff_pb2 import Decline, HandoffRequest
 from kvferry.v1.transfer_pb2 import ReadRequest, WriteRequest
 from kvferry.validation import limits
-from kvferry.validation.arguments import MAX_UINT32, check_int, check_type, check_wait, is_sliceable
+from kvferry.validation.arguments import (
+    MAX_UINT32,
+    check_each,
+    check_int,
+    check_type,
+    check_wait,
+    is_sliceable,
+)
 from kvferry.validation.ids import as_ids
 from kvferry.validation.limits import DEFAULT_HEARTBEAT_TIMEOUT_S, DEFAULT_TIMEOUT_S
 from kvferry.validation.requests import (
@@ -196,6 +204,8 @@ class Client:
         format: Format | None = None,
         identity: str = "",
         layer_groups: Sequence[LayerGroup] = (),
+        shards: Iterable[Shard] = (),
+        replicas: Iterable[int] = (),
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> Attachment:
         """Give a worker on this machine direct access to an engine's memory, as a device pool.
@@ -214,13 +224,17 @@ class Client:
                 It opts in to the rolling upgrades of docs/groups.md: the format's `model_id`
                 becomes a proposal, and a group with no engine attached changes to this format.
             layer_groups: With an identity, those that the engine will open the cache with.
+            shards: Which layers and heads a block holds, in order. With them, blocks can move to
+                and from groups that split the model in another way.
+            replicas: The ranks whose blocks have the same bytes as this rank's, including it. Those
+                on one machine keep one copy between them in host memory and on disk.
             timeout: How many seconds to wait for the worker to join and to map the memory.
 
         Returns:
             The `Attachment`. Closing it, or this client, detaches the memory.
 
         Raises:
-            InvalidLayout: The tensors cannot be shared, or their blocks overlap.
+            InvalidLayout: The tensors cannot be shared, overlap, or do not fit the shards.
             FormatMismatch: The format or `block_bytes` differs from the worker's. If the error's
                 metadata has "waiting", the group will change its format, so try again later.
             PoolExists: The worker already has a pool of that name.
@@ -235,6 +249,8 @@ class Client:
             pool=check_name(pool, "pool"),
             format=encode_format(format or Format()),
             identity=check_format_text(identity, "an identity"),
+            shards=encode_shards(check_each(shards, Shard, "shards must be a list of Shard")),
+            replicas=check_replicas(replicas, rank, limits.RANKS.maximum),
         )
         if not isinstance(layer_groups, Sequence) or (layer_groups and not identity):
             raise InvalidRequest("layer_groups must be a list, and needs an identity")

@@ -13,7 +13,8 @@ class Format:
     """Describes the KV in a group's blocks, so that it never reaches an engine that misreads it.
 
     A field left at its default is unstated. Within a group, an unstated field agrees with any
-    value. Between groups, the formats must be identical.
+    value. Between groups, the formats must be identical, except in `split` if both groups have
+    stated their shards.
     """
 
     model_id: str = ""  # This names the weights, since fine-tunes share all other fields.

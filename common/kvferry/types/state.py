@@ -49,6 +49,7 @@ class WorkerState:
     peer_address: str
     peer_transport: str
     accepts_identity: bool = False
+    stripe_width: int = 1
 
 
 @dataclass(frozen=True)

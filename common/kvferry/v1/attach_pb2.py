@@ -26,7 +26,7 @@ from kvferry.v1 import cache_pb2 as kvferry_dot_v1_dot_cache__pb2
 from kvferry.v1 import types_pb2 as kvferry_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvferry/v1/attach.proto\x12\nkvferry.v1\x1a\x16kvferry/v1/cache.proto\x1a\x16kvferry/v1/types.proto\"\xc6\x02\n\rAttachRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x11\n\tmemory_id\x18\x04 \x01(\x06\x12\"\n\x06\x66ormat\x18\x05 \x01(\x0b\x32\x12.kvferry.v1.Format\x12\x0e\n\x06\x62locks\x18\x06 \x01(\r\x12%\n\x08segments\x18\x07 \x03(\x0b\x32\x13.kvferry.v1.Segment\x12\x15\n\rattachment_id\x18\x08 \x01(\x06\x12\x14\n\x0c\x63uda_handles\x18\t \x03(\x0c\x12\x10\n\x08gpu_uuid\x18\n \x01(\x0c\x12\x10\n\x08identity\x18\x0b \x01(\t\x12,\n\x0clayer_groups\x18\x0c \x03(\x0b\x32\x16.kvferry.v1.LayerGroup\x12\x1d\n\x15\x63uda_allocation_bytes\x18\r \x03(\x04\"I\n\x07Segment\x12\x0e\n\x06\x62uffer\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06stride\x18\x03 \x01(\x04\x12\x0e\n\x06length\x18\x04 \x01(\x04\"2\n\x0e\x41ttachResponse\x12 \n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.Errorb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvferry/v1/attach.proto\x12\nkvferry.v1\x1a\x16kvferry/v1/cache.proto\x1a\x16kvferry/v1/types.proto\"\xfb\x02\n\rAttachRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x11\n\tmemory_id\x18\x04 \x01(\x06\x12\"\n\x06\x66ormat\x18\x05 \x01(\x0b\x32\x12.kvferry.v1.Format\x12\x0e\n\x06\x62locks\x18\x06 \x01(\r\x12%\n\x08segments\x18\x07 \x03(\x0b\x32\x13.kvferry.v1.Segment\x12\x15\n\rattachment_id\x18\x08 \x01(\x06\x12\x14\n\x0c\x63uda_handles\x18\t \x03(\x0c\x12\x10\n\x08gpu_uuid\x18\n \x01(\x0c\x12\x10\n\x08identity\x18\x0b \x01(\t\x12,\n\x0clayer_groups\x18\x0c \x03(\x0b\x32\x16.kvferry.v1.LayerGroup\x12\x1d\n\x15\x63uda_allocation_bytes\x18\r \x03(\x04\x12!\n\x06shards\x18\x0e \x03(\x0b\x32\x11.kvferry.v1.Shard\x12\x10\n\x08replicas\x18\x0f \x03(\r\"I\n\x07Segment\x12\x0e\n\x06\x62uffer\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06stride\x18\x03 \x01(\x04\x12\x0e\n\x06length\x18\x04 \x01(\x04\"2\n\x0e\x41ttachResponse\x12 \n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.Errorb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,9 +34,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvferry.v1.attach_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ATTACHREQUEST']._serialized_start=88
-  _globals['_ATTACHREQUEST']._serialized_end=414
-  _globals['_SEGMENT']._serialized_start=416
-  _globals['_SEGMENT']._serialized_end=489
-  _globals['_ATTACHRESPONSE']._serialized_start=491
-  _globals['_ATTACHRESPONSE']._serialized_end=541
+  _globals['_ATTACHREQUEST']._serialized_end=467
+  _globals['_SEGMENT']._serialized_start=469
+  _globals['_SEGMENT']._serialized_end=542
+  _globals['_ATTACHRESPONSE']._serialized_start=544
+  _globals['_ATTACHRESPONSE']._serialized_end=594
 # @@protoc_insertion_point(module_scope)

@@ -52,6 +52,8 @@ class AttachRequest(_message.Message):
     IDENTITY_FIELD_NUMBER: _builtins.int
     LAYER_GROUPS_FIELD_NUMBER: _builtins.int
     CUDA_ALLOCATION_BYTES_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """The group that the engine expects this worker to be in."""
     rank: _builtins.int
@@ -117,6 +119,19 @@ class AttachRequest(_message.Message):
         the result is buffer 0, the only one.
         """
 
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Shard]:
+        """Which layers and heads a block holds. With them, blocks can move to and from groups that split
+        the model in another way. Their sizes must add up to the size of a block.
+        """
+
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ranks whose blocks have the same bytes as this rank's, in ascending order and including
+        this one. Those that share a machine then keep one copy between them in host memory and on
+        disk. Empty means this rank alone.
+        """
+
     def __init__(
         self,
         *,
@@ -133,10 +148,12 @@ class AttachRequest(_message.Message):
         identity: _builtins.str = ...,
         layer_groups: _abc.Iterable[_cache_pb2.LayerGroup] | None = ...,
         cuda_allocation_bytes: _abc.Iterable[_builtins.int] | None = ...,
+        shards: _abc.Iterable[_types_pb2.Shard] | None = ...,
+        replicas: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "blocks", b"blocks", "cuda_allocation_bytes", b"cuda_allocation_bytes", "cuda_handles", b"cuda_handles", "format", b"format", "gpu_uuid", b"gpu_uuid", "group", b"group", "identity", b"identity", "layer_groups", b"layer_groups", "memory_id", b"memory_id", "pool", b"pool", "rank", b"rank", "segments", b"segments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "blocks", b"blocks", "cuda_allocation_bytes", b"cuda_allocation_bytes", "cuda_handles", b"cuda_handles", "format", b"format", "gpu_uuid", b"gpu_uuid", "group", b"group", "identity", b"identity", "layer_groups", b"layer_groups", "memory_id", b"memory_id", "pool", b"pool", "rank", b"rank", "replicas", b"replicas", "segments", b"segments", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvferry.v1 import types_pb2 as kvferry_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvferry/v1/peer.proto\x12\nkvferry.v1\x1a\x16kvferry/v1/types.proto\"S\n\x04Pull\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05\x66irst\x18\x03 \x01(\r\x12\r\n\x05\x63ount\x18\x04 \x01(\r\x12\x0f\n\x07\x62y_nixl\x18\x05 \x01(\x08\"m\n\x05Reply\x12 \n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.Error\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12 \n\x05shelf\x18\x03 \x01(\x0b\x32\x11.kvferry.v1.Shelf\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\"*\n\x05Shelf\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x06\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvferry/v1/peer.proto\x12\nkvferry.v1\x1a\x16kvferry/v1/types.proto\"w\n\x04Pull\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05\x66irst\x18\x03 \x01(\r\x12\r\n\x05\x63ount\x18\x04 \x01(\r\x12\x0f\n\x07\x62y_nixl\x18\x05 \x01(\x08\x12\x15\n\x08receiver\x18\x06 \x01(\rH\x00\x88\x01\x01\x42\x0b\n\t_receiver\"m\n\x05Reply\x12 \n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.Error\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12 \n\x05shelf\x18\x03 \x01(\x0b\x32\x11.kvferry.v1.Shelf\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\"*\n\x05Shelf\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x06\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,9 +33,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvferry.v1.peer_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PULL']._serialized_start=61
-  _globals['_PULL']._serialized_end=144
-  _globals['_REPLY']._serialized_start=146
-  _globals['_REPLY']._serialized_end=255
-  _globals['_SHELF']._serialized_start=257
-  _globals['_SHELF']._serialized_end=299
+  _globals['_PULL']._serialized_end=180
+  _globals['_REPLY']._serialized_start=182
+  _globals['_REPLY']._serialized_end=291
+  _globals['_SHELF']._serialized_start=293
+  _globals['_SHELF']._serialized_end=335
 # @@protoc_insertion_point(module_scope)

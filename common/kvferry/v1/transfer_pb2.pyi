@@ -66,7 +66,8 @@ class TransferRequest(_message.Message):
 
     If both lists are empty, the transfer is done at once, whatever the pools are. Once a transfer is
     accepted, the targets' old content is gone: if it fails, they are empty. For a transfer between
-    two groups, their formats must be identical, and the source's workers must have data ports.
+    two groups, their formats must agree as described at Format, and the source's workers must have
+    data ports.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -849,6 +850,7 @@ class WorkerState(_message.Message):
     PEER_ADDRESS_FIELD_NUMBER: _builtins.int
     PEER_TRANSPORT_FIELD_NUMBER: _builtins.int
     ACCEPTS_IDENTITY_FIELD_NUMBER: _builtins.int
+    STRIPE_WIDTH_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """The worker's rank in its group."""
     hostname: _builtins.str
@@ -880,6 +882,8 @@ class WorkerState(_message.Message):
     """How the worker prefers to move bytes between groups: "tcp" or "nixl"."""
     accepts_identity: _builtins.bool
     """Both the worker and the leader are recent enough for AttachRequest.identity."""
+    stripe_width: _builtins.int
+    """The number of ranks that share one copy of this rank's blocks in host memory and on disk."""
     def __init__(
         self,
         *,
@@ -897,10 +901,11 @@ class WorkerState(_message.Message):
         peer_address: _builtins.str = ...,
         peer_transport: _builtins.str = ...,
         accepts_identity: _builtins.bool = ...,
+        stripe_width: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_identity", b"accepts_identity", "block_bytes", b"block_bytes", "copies", b"copies", "copy_path", b"copy_path", "copy_seconds", b"copy_seconds", "disk_mode", b"disk_mode", "hostname", b"hostname", "metrics_address", b"metrics_address", "peer_address", b"peer_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "silent_seconds", b"silent_seconds", "socket_path", b"socket_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_identity", b"accepts_identity", "block_bytes", b"block_bytes", "copies", b"copies", "copy_path", b"copy_path", "copy_seconds", b"copy_seconds", "disk_mode", b"disk_mode", "hostname", b"hostname", "metrics_address", b"metrics_address", "peer_address", b"peer_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "silent_seconds", b"silent_seconds", "socket_path", b"socket_path", "stripe_width", b"stripe_width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -324,7 +324,8 @@ Global___Blocks: _TypeAlias = Blocks  # noqa: Y015
 @_typing.final
 class Format(_message.Message):
     """What a block's bytes mean. Any field may be left out. Within a group, two formats agree if they
-    are equal in every field that both have set. Between groups, they must be identical.
+    are equal in every field that both have set. Between groups, they must be identical, except in
+    split if every rank of both groups has stated its shards.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -364,6 +365,54 @@ class Format(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Format: _TypeAlias = Format  # noqa: Y015
+
+@_typing.final
+class Shard(_message.Message):
+    """Some KV heads of some consecutive layers, as one rank holds them in each block. A block is its
+    rank's shards, concatenated, and a shard is an array of [layers][rows][heads][head_bytes].
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_LAYER_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    FIRST_HEAD_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    HEAD_BYTES_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    first_layer: _builtins.int
+    """The number in the whole model of the first layer."""
+    layers: _builtins.int
+    """The number of layers."""
+    first_head: _builtins.int
+    """The number in the whole model of the first head. A latent counts as the one head 0."""
+    heads: _builtins.int
+    """The number of heads."""
+    rows: _builtins.int
+    """How many times the heads repeat within a layer, such as once for keys and once for values."""
+    head_bytes: _builtins.int
+    """The size of one head in one row."""
+    name: _builtins.str
+    """Tells apart the caches of a layer that has several, such as its KV and its sparse index."""
+    def __init__(
+        self,
+        *,
+        first_layer: _builtins.int = ...,
+        layers: _builtins.int = ...,
+        first_head: _builtins.int = ...,
+        heads: _builtins.int = ...,
+        rows: _builtins.int = ...,
+        head_bytes: _builtins.int = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_head", b"first_head", "first_layer", b"first_layer", "head_bytes", b"head_bytes", "heads", b"heads", "layers", b"layers", "name", b"name", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shard: _TypeAlias = Shard  # noqa: Y015
 
 @_typing.final
 class Chunk(_message.Message):

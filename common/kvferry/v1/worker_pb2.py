@@ -26,7 +26,7 @@ from kvferry.v1 import cache_pb2 as kvferry_dot_v1_dot_cache__pb2
 from kvferry.v1 import types_pb2 as kvferry_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvferry/v1/worker.proto\x12\nkvferry.v1\x1a\x16kvferry/v1/cache.proto\x1a\x16kvferry/v1/types.proto\"2\n\x0bLinkRequest\x12#\n\x07notices\x18\x01 \x03(\x0b\x32\x12.kvferry.v1.Notice\"1\n\x0cLinkResponse\x12!\n\x06orders\x18\x01 \x03(\x0b\x32\x11.kvferry.v1.Order\"\xf9\x02\n\x06Notice\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.HelloH\x00\x12\'\n\x06labels\x18\x02 \x01(\x0b\x32\x15.kvferry.v1.LabelPageH\x00\x12 \n\x04join\x18\x03 \x01(\x0b\x32\x10.kvferry.v1.JoinH\x00\x12$\n\x06report\x18\x04 \x01(\x0b\x32\x12.kvferry.v1.ReportH\x00\x12)\n\tadd_pools\x18\x05 \x01(\x0b\x32\x14.kvferry.v1.HoldingsH\x00\x12\x13\n\tdrop_pool\x18\x06 \x01(\tH\x00\x12\"\n\x05leave\x18\x07 \x01(\x0b\x32\x11.kvferry.v1.LeaveH\x00\x12!\n\x05stuck\x18\x08 \x01(\x0b\x32\x10.kvferry.v1.CopyH\x00\x12\x16\n\x0c\x64isk_stalled\x18\t \x01(\x08H\x00\x12\x33\n\x0erequest_format\x18\n \x01(\x0b\x32\x19.kvferry.v1.FormatRequestH\x00\x42\x06\n\x04kind\"\x94\x02\n\x05Order\x12&\n\x07welcome\x18\x01 \x01(\x0b\x32\x13.kvferry.v1.WelcomeH\x00\x12 \n\x04\x63opy\x18\x02 \x01(\x0b\x32\x10.kvferry.v1.CopyH\x00\x12 \n\x04stop\x18\x03 \x01(\x0b\x32\x10.kvferry.v1.StopH\x00\x12\"\n\x05hurry\x18\x04 \x01(\x0b\x32\x11.kvferry.v1.HurryH\x00\x12)\n\x06\x66orget\x18\x05 \x01(\x0b\x32\x17.kvferry.v1.LocalBlocksH\x00\x12&\n\x07verdict\x18\x06 \x01(\x0b\x32\x13.kvferry.v1.VerdictH\x00\x12 \n\x04keep\x18\x07 \x01(\x0b\x32\x10.kvferry.v1.KeepH\x00\x42\x06\n\x04kind\"\xde\x02\n\x05Hello\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05ranks\x18\x03 \x01(\r\x12\x13\n\x0bincarnation\x18\x04 \x01(\x06\x12&\n\x08holdings\x18\x05 \x01(\x0b\x32\x14.kvferry.v1.Holdings\x12\x10\n\x08hostname\x18\x06 \x01(\t\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12\x13\n\x0bsocket_path\x18\x08 \x01(\t\x12\x17\n\x0fmetrics_address\x18\t \x01(\t\x12\x11\n\tcopy_path\x18\n \x01(\t\x12\x11\n\tdisk_mode\x18\x0b \x01(\t\x12\x0c\n\x04memo\x18\x0c \x01(\x0c\x12\'\n\tdata_port\x18\r \x01(\x0b\x32\x14.kvferry.v1.DataPort\x12\x16\n\x0epeer_transport\x18\x0e \x01(\t\x12\x16\n\x0esharing_domain\x18\x0f \x01(\t\x12\x12\n\nlong_pulls\x18\x10 \x01(\x08\"7\n\x08\x44\x61taPort\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x1a\n\x12\x63\x65rtificate_digest\x18\x02 \x01(\x0c\"}\n\x08Holdings\x12\"\n\x06\x66ormat\x18\x01 \x01(\x0b\x32\x12.kvferry.v1.Format\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12#\n\x05pools\x18\x03 \x03(\x0b\x32\x14.kvferry.v1.PoolSpec\x12\x13\n\x0bpage_locked\x18\x04 \x01(\x08\"\xc8\x01\n\x08PoolSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.kvferry.v1.PoolKind\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\r\x12\x11\n\tmemory_id\x18\x04 \x01(\x06\x12\x15\n\rattachment_id\x18\x05 \x01(\x06\x12\x0e\n\x06on_gpu\x18\x06 \x01(\x08\x12\x10\n\x08identity\x18\x07 \x01(\t\x12,\n\x0clayer_groups\x18\x08 \x03(\x0b\x32\x16.kvferry.v1.LayerGroup\"v\n\rFormatRequest\x12\"\n\x06\x66ormat\x18\x01 \x01(\x0b\x32\x12.kvferry.v1.Format\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12,\n\x0clayer_groups\x18\x03 \x03(\x0b\x32\x16.kvferry.v1.LayerGroup\"J\n\tLabelPage\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x10\n\x08\x66irst_id\x18\x02 \x01(\r\x12\x0e\n\x06stamps\x18\x03 \x01(\x0c\x12\r\n\x05notes\x18\x04 \x01(\x0c\"\x06\n\x04Join\"\x07\n\x05Leave\"(\n\x0bLocalBlocks\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x01(\x0c\"\xd6\x01\n\x04\x43opy\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12\'\n\x06source\x18\x02 \x01(\x0b\x32\x17.kvferry.v1.LocalBlocks\x12\'\n\x06target\x18\x03 \x01(\x0b\x32\x17.kvferry.v1.LocalBlocks\x12\x15\n\rsource_stamps\x18\x04 \x01(\x0c\x12\x10\n\x08priority\x18\x05 \x01(\x11\x12\x11\n\ttimeout_s\x18\x06 \x01(\x01\x12\r\n\x05notes\x18\x07 \x01(\x0c\x12\"\n\x06ticket\x18\x08 \x01(\x0b\x32\x12.kvferry.v1.Ticket\"\x8b\x01\n\x06Ticket\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x0c\x12\r\n\x05stamp\x18\x02 \x01(\x06\x12%\n\x07senders\x18\x03 \x03(\x0b\x32\x14.kvferry.v1.DataPort\x12)\n\x0bsource_kind\x18\x04 \x01(\x0e\x32\x14.kvferry.v1.PoolKind\x12\x12\n\nlong_pulls\x18\x05 \x01(\x08\"#\n\x04Keep\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12\x0c\n\x04memo\x18\x02 \x01(\x0c\"\x15\n\x04Stop\x12\r\n\x05stamp\x18\x01 \x01(\x06\"(\n\x05Hurry\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12\x10\n\x08priority\x18\x02 \x01(\x11\"d\n\x07Verdict\x12 \n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.Error\x12\x13\n\x0b\x66ormat_name\x18\x02 \x01(\t\x12\x15\n\x08model_id\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_model_id\"k\n\x06Report\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.kvferry.v1.Error\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x10\n\x08lost_ids\x18\x05 \x01(\x0c\"+\n\x0c\x46\x65tchRequest\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12\x0c\n\x04rank\x18\x02 \x01(\r\"A\n\x0e\x44\x65liverRequest\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12 \n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.kvferry.v1.Chunk\"\x11\n\x0f\x44\x65liverResponse2\xcc\x01\n\rWorkerService\x12=\n\x04Link\x12\x17.kvferry.v1.LinkRequest\x1a\x18.kvferry.v1.LinkResponse(\x01\x30\x01\x12\x36\n\x05\x46\x65tch\x12\x18.kvferry.v1.FetchRequest\x1a\x11.kvferry.v1.Chunk0\x01\x12\x44\n\x07\x44\x65liver\x12\x1a.kvferry.v1.DeliverRequest\x1a\x1b.kvferry.v1.DeliverResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvferry/v1/worker.proto\x12\nkvferry.v1\x1a\x16kvferry/v1/cache.proto\x1a\x16kvferry/v1/types.proto\"2\n\x0bLinkRequest\x12#\n\x07notices\x18\x01 \x03(\x0b\x32\x12.kvferry.v1.Notice\"1\n\x0cLinkResponse\x12!\n\x06orders\x18\x01 \x03(\x0b\x32\x11.kvferry.v1.Order\"\xaf\x03\n\x06Notice\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.HelloH\x00\x12\'\n\x06labels\x18\x02 \x01(\x0b\x32\x15.kvferry.v1.LabelPageH\x00\x12 \n\x04join\x18\x03 \x01(\x0b\x32\x10.kvferry.v1.JoinH\x00\x12$\n\x06report\x18\x04 \x01(\x0b\x32\x12.kvferry.v1.ReportH\x00\x12)\n\tadd_pools\x18\x05 \x01(\x0b\x32\x14.kvferry.v1.HoldingsH\x00\x12\x13\n\tdrop_pool\x18\x06 \x01(\tH\x00\x12\"\n\x05leave\x18\x07 \x01(\x0b\x32\x11.kvferry.v1.LeaveH\x00\x12!\n\x05stuck\x18\x08 \x01(\x0b\x32\x10.kvferry.v1.CopyH\x00\x12\x16\n\x0c\x64isk_stalled\x18\t \x01(\x08H\x00\x12\x33\n\x0erequest_format\x18\n \x01(\x0b\x32\x19.kvferry.v1.FormatRequestH\x00\x12\x34\n\x0frequest_stripes\x18\x0b \x01(\x0b\x32\x19.kvferry.v1.StripeRequestH\x00\x42\x06\n\x04kind\"\x94\x02\n\x05Order\x12&\n\x07welcome\x18\x01 \x01(\x0b\x32\x13.kvferry.v1.WelcomeH\x00\x12 \n\x04\x63opy\x18\x02 \x01(\x0b\x32\x10.kvferry.v1.CopyH\x00\x12 \n\x04stop\x18\x03 \x01(\x0b\x32\x10.kvferry.v1.StopH\x00\x12\"\n\x05hurry\x18\x04 \x01(\x0b\x32\x11.kvferry.v1.HurryH\x00\x12)\n\x06\x66orget\x18\x05 \x01(\x0b\x32\x17.kvferry.v1.LocalBlocksH\x00\x12&\n\x07verdict\x18\x06 \x01(\x0b\x32\x13.kvferry.v1.VerdictH\x00\x12 \n\x04keep\x18\x07 \x01(\x0b\x32\x10.kvferry.v1.KeepH\x00\x42\x06\n\x04kind\"\x88\x03\n\x05Hello\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05ranks\x18\x03 \x01(\r\x12\x13\n\x0bincarnation\x18\x04 \x01(\x06\x12&\n\x08holdings\x18\x05 \x01(\x0b\x32\x14.kvferry.v1.Holdings\x12\x10\n\x08hostname\x18\x06 \x01(\t\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12\x13\n\x0bsocket_path\x18\x08 \x01(\t\x12\x17\n\x0fmetrics_address\x18\t \x01(\t\x12\x11\n\tcopy_path\x18\n \x01(\t\x12\x11\n\tdisk_mode\x18\x0b \x01(\t\x12\x0c\n\x04memo\x18\x0c \x01(\x0c\x12\'\n\tdata_port\x18\r \x01(\x0b\x32\x14.kvferry.v1.DataPort\x12\x16\n\x0epeer_transport\x18\x0e \x01(\t\x12\x16\n\x0esharing_domain\x18\x0f \x01(\t\x12\x12\n\nlong_pulls\x18\x10 \x01(\x08\x12(\n\nlocal_port\x18\x11 \x01(\x0b\x32\x14.kvferry.v1.DataPort\"7\n\x08\x44\x61taPort\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x1a\n\x12\x63\x65rtificate_digest\x18\x02 \x01(\x0c\"\xb6\x01\n\x08Holdings\x12\"\n\x06\x66ormat\x18\x01 \x01(\x0b\x32\x12.kvferry.v1.Format\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12#\n\x05pools\x18\x03 \x03(\x0b\x32\x14.kvferry.v1.PoolSpec\x12\x13\n\x0bpage_locked\x18\x04 \x01(\x08\x12!\n\x06shards\x18\x05 \x03(\x0b\x32\x11.kvferry.v1.Shard\x12\x14\n\x0cstripe_ranks\x18\x06 \x03(\r\"!\n\rStripeRequest\x12\x10\n\x08replicas\x18\x01 \x03(\r\"\xc8\x01\n\x08PoolSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.kvferry.v1.PoolKind\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\r\x12\x11\n\tmemory_id\x18\x04 \x01(\x06\x12\x15\n\rattachment_id\x18\x05 \x01(\x06\x12\x0e\n\x06on_gpu\x18\x06 \x01(\x08\x12\x10\n\x08identity\x18\x07 \x01(\t\x12,\n\x0clayer_groups\x18\x08 \x03(\x0b\x32\x16.kvferry.v1.LayerGroup\"v\n\rFormatRequest\x12\"\n\x06\x66ormat\x18\x01 \x01(\x0b\x32\x12.kvferry.v1.Format\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12,\n\x0clayer_groups\x18\x03 \x03(\x0b\x32\x16.kvferry.v1.LayerGroup\"J\n\tLabelPage\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x10\n\x08\x66irst_id\x18\x02 \x01(\r\x12\x0e\n\x06stamps\x18\x03 \x01(\x0c\x12\r\n\x05notes\x18\x04 \x01(\x0c\"\x06\n\x04Join\"\x07\n\x05Leave\"(\n\x0bLocalBlocks\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x01(\x0c\"\xd6\x01\n\x04\x43opy\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12\'\n\x06source\x18\x02 \x01(\x0b\x32\x17.kvferry.v1.LocalBlocks\x12\'\n\x06target\x18\x03 \x01(\x0b\x32\x17.kvferry.v1.LocalBlocks\x12\x15\n\rsource_stamps\x18\x04 \x01(\x0c\x12\x10\n\x08priority\x18\x05 \x01(\x11\x12\x11\n\ttimeout_s\x18\x06 \x01(\x01\x12\r\n\x05notes\x18\x07 \x01(\x0c\x12\"\n\x06ticket\x18\x08 \x01(\x0b\x32\x12.kvferry.v1.Ticket\"\xae\x01\n\x06Ticket\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x0c\x12\r\n\x05stamp\x18\x02 \x01(\x06\x12%\n\x07senders\x18\x03 \x03(\x0b\x32\x14.kvferry.v1.DataPort\x12)\n\x0bsource_kind\x18\x04 \x01(\x0e\x32\x14.kvferry.v1.PoolKind\x12\x12\n\nlong_pulls\x18\x05 \x01(\x08\x12!\n\x06slices\x18\x06 \x03(\x0b\x32\x11.kvferry.v1.Slice\"y\n\x05Slice\x12\x10\n\x08receiver\x18\x01 \x01(\r\x12\x0e\n\x06sender\x18\x02 \x01(\r\x12&\n\x06source\x18\x03 \x03(\x0b\x32\x16.kvferry.v1.ByteRanges\x12&\n\x06target\x18\x04 \x03(\x0b\x32\x16.kvferry.v1.ByteRanges\"K\n\nByteRanges\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x0e\n\x06stride\x18\x04 \x01(\x04\"#\n\x04Keep\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12\x0c\n\x04memo\x18\x02 \x01(\x0c\"\x15\n\x04Stop\x12\r\n\x05stamp\x18\x01 \x01(\x06\"(\n\x05Hurry\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12\x10\n\x08priority\x18\x02 \x01(\x11\"z\n\x07Verdict\x12 \n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.Error\x12\x13\n\x0b\x66ormat_name\x18\x02 \x01(\t\x12\x15\n\x08model_id\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x0cstripe_ranks\x18\x04 \x03(\rB\x0b\n\t_model_id\"k\n\x06Report\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.kvferry.v1.Error\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x10\n\x08lost_ids\x18\x05 \x01(\x0c\"+\n\x0c\x46\x65tchRequest\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12\x0c\n\x04rank\x18\x02 \x01(\r\"A\n\x0e\x44\x65liverRequest\x12\r\n\x05stamp\x18\x01 \x01(\x06\x12 \n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.kvferry.v1.Chunk\"\x11\n\x0f\x44\x65liverResponse2\xcc\x01\n\rWorkerService\x12=\n\x04Link\x12\x17.kvferry.v1.LinkRequest\x1a\x18.kvferry.v1.LinkResponse(\x01\x30\x01\x12\x36\n\x05\x46\x65tch\x12\x18.kvferry.v1.FetchRequest\x1a\x11.kvferry.v1.Chunk0\x01\x12\x44\n\x07\x44\x65liver\x12\x1a.kvferry.v1.DeliverRequest\x1a\x1b.kvferry.v1.DeliverResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,47 +38,53 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LINKRESPONSE']._serialized_start=139
   _globals['_LINKRESPONSE']._serialized_end=188
   _globals['_NOTICE']._serialized_start=191
-  _globals['_NOTICE']._serialized_end=568
-  _globals['_ORDER']._serialized_start=571
-  _globals['_ORDER']._serialized_end=847
-  _globals['_HELLO']._serialized_start=850
-  _globals['_HELLO']._serialized_end=1200
-  _globals['_DATAPORT']._serialized_start=1202
-  _globals['_DATAPORT']._serialized_end=1257
-  _globals['_HOLDINGS']._serialized_start=1259
-  _globals['_HOLDINGS']._serialized_end=1384
-  _globals['_POOLSPEC']._serialized_start=1387
-  _globals['_POOLSPEC']._serialized_end=1587
-  _globals['_FORMATREQUEST']._serialized_start=1589
-  _globals['_FORMATREQUEST']._serialized_end=1707
-  _globals['_LABELPAGE']._serialized_start=1709
-  _globals['_LABELPAGE']._serialized_end=1783
-  _globals['_JOIN']._serialized_start=1785
-  _globals['_JOIN']._serialized_end=1791
-  _globals['_LEAVE']._serialized_start=1793
-  _globals['_LEAVE']._serialized_end=1800
-  _globals['_LOCALBLOCKS']._serialized_start=1802
-  _globals['_LOCALBLOCKS']._serialized_end=1842
-  _globals['_COPY']._serialized_start=1845
-  _globals['_COPY']._serialized_end=2059
-  _globals['_TICKET']._serialized_start=2062
-  _globals['_TICKET']._serialized_end=2201
-  _globals['_KEEP']._serialized_start=2203
-  _globals['_KEEP']._serialized_end=2238
-  _globals['_STOP']._serialized_start=2240
-  _globals['_STOP']._serialized_end=2261
-  _globals['_HURRY']._serialized_start=2263
-  _globals['_HURRY']._serialized_end=2303
-  _globals['_VERDICT']._serialized_start=2305
-  _globals['_VERDICT']._serialized_end=2405
-  _globals['_REPORT']._serialized_start=2407
-  _globals['_REPORT']._serialized_end=2514
-  _globals['_FETCHREQUEST']._serialized_start=2516
-  _globals['_FETCHREQUEST']._serialized_end=2559
-  _globals['_DELIVERREQUEST']._serialized_start=2561
-  _globals['_DELIVERREQUEST']._serialized_end=2626
-  _globals['_DELIVERRESPONSE']._serialized_start=2628
-  _globals['_DELIVERRESPONSE']._serialized_end=2645
-  _globals['_WORKERSERVICE']._serialized_start=2648
-  _globals['_WORKERSERVICE']._serialized_end=2852
+  _globals['_NOTICE']._serialized_end=622
+  _globals['_ORDER']._serialized_start=625
+  _globals['_ORDER']._serialized_end=901
+  _globals['_HELLO']._serialized_start=904
+  _globals['_HELLO']._serialized_end=1296
+  _globals['_DATAPORT']._serialized_start=1298
+  _globals['_DATAPORT']._serialized_end=1353
+  _globals['_HOLDINGS']._serialized_start=1356
+  _globals['_HOLDINGS']._serialized_end=1538
+  _globals['_STRIPEREQUEST']._serialized_start=1540
+  _globals['_STRIPEREQUEST']._serialized_end=1573
+  _globals['_POOLSPEC']._serialized_start=1576
+  _globals['_POOLSPEC']._serialized_end=1776
+  _globals['_FORMATREQUEST']._serialized_start=1778
+  _globals['_FORMATREQUEST']._serialized_end=1896
+  _globals['_LABELPAGE']._serialized_start=1898
+  _globals['_LABELPAGE']._serialized_end=1972
+  _globals['_JOIN']._serialized_start=1974
+  _globals['_JOIN']._serialized_end=1980
+  _globals['_LEAVE']._serialized_start=1982
+  _globals['_LEAVE']._serialized_end=1989
+  _globals['_LOCALBLOCKS']._serialized_start=1991
+  _globals['_LOCALBLOCKS']._serialized_end=2031
+  _globals['_COPY']._serialized_start=2034
+  _globals['_COPY']._serialized_end=2248
+  _globals['_TICKET']._serialized_start=2251
+  _globals['_TICKET']._serialized_end=2425
+  _globals['_SLICE']._serialized_start=2427
+  _globals['_SLICE']._serialized_end=2548
+  _globals['_BYTERANGES']._serialized_start=2550
+  _globals['_BYTERANGES']._serialized_end=2625
+  _globals['_KEEP']._serialized_start=2627
+  _globals['_KEEP']._serialized_end=2662
+  _globals['_STOP']._serialized_start=2664
+  _globals['_STOP']._serialized_end=2685
+  _globals['_HURRY']._serialized_start=2687
+  _globals['_HURRY']._serialized_end=2727
+  _globals['_VERDICT']._serialized_start=2729
+  _globals['_VERDICT']._serialized_end=2851
+  _globals['_REPORT']._serialized_start=2853
+  _globals['_REPORT']._serialized_end=2960
+  _globals['_FETCHREQUEST']._serialized_start=2962
+  _globals['_FETCHREQUEST']._serialized_end=3005
+  _globals['_DELIVERREQUEST']._serialized_start=3007
+  _globals['_DELIVERREQUEST']._serialized_end=3072
+  _globals['_DELIVERRESPONSE']._serialized_start=3074
+  _globals['_DELIVERRESPONSE']._serialized_end=3091
+  _globals['_WORKERSERVICE']._serialized_start=3094
+  _globals['_WORKERSERVICE']._serialized_end=3298
 # @@protoc_insertion_point(module_scope)

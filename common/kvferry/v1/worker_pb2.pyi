@@ -14,6 +14,8 @@ port for it. types.proto defines the basic terms, and this file adds these:
                   "memo". Today it is an encoded Charter; see cache.proto.
   command         An instruction from the leader to a worker. Its message is Order.
   attached pool   An engine's memory, mapped by a worker; see attach.proto. It has no labels.
+  stripe          One of the equal parts into which a block is cut, where several ranks of one
+                  machine have the same bytes. Each keeps one stripe in its host and disk pools.
 
 Arrays are sent as little-endian bytes, with 4 bytes for each block id and 8 for each stamp.
 """
@@ -99,6 +101,7 @@ class Notice(_message.Message):
     STUCK_FIELD_NUMBER: _builtins.int
     DISK_STALLED_FIELD_NUMBER: _builtins.int
     REQUEST_FORMAT_FIELD_NUMBER: _builtins.int
+    REQUEST_STRIPES_FIELD_NUMBER: _builtins.int
     drop_pool: _builtins.str
     """The name of a pool that its engine has detached."""
     disk_stalled: _builtins.bool
@@ -142,7 +145,13 @@ class Notice(_message.Message):
     @_builtins.property
     def request_format(self) -> Global___FormatRequest:
         """Asks whether an engine that has an identity may attach, before add_pools. The leader answers
-        with a Verdict. Only one of these two questions may be open at a time.
+        with a Verdict. Only one question may be open at a time.
+        """
+
+    @_builtins.property
+    def request_stripes(self) -> Global___StripeRequest:
+        """Asks which ranks to share blocks with, before the first add_pools. The leader answers with a
+        Verdict.
         """
 
     def __init__(
@@ -158,12 +167,13 @@ class Notice(_message.Message):
         stuck: Global___Copy | None = ...,
         disk_stalled: _builtins.bool = ...,
         request_format: Global___FormatRequest | None = ...,
+        request_stripes: Global___StripeRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "request_format", b"request_format", "stuck", b"stuck"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "request_format", b"request_format", "request_stripes", b"request_stripes", "stuck", b"stuck"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "request_format", b"request_format", "stuck", b"stuck"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "request_format", b"request_format", "request_stripes", b"request_stripes", "stuck", b"stuck"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "labels", "join", "report", "add_pools", "drop_pool", "leave", "stuck", "disk_stalled", "request_format"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "labels", "join", "report", "add_pools", "drop_pool", "leave", "stuck", "disk_stalled", "request_format", "request_stripes"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -204,7 +214,7 @@ class Order(_message.Message):
 
     @_builtins.property
     def verdict(self) -> Global___Verdict:
-        """The answer to Notice.add_pools or Notice.request_format."""
+        """The answer to Notice.add_pools, Notice.request_format or Notice.request_stripes."""
 
     @_builtins.property
     def keep(self) -> Global___Keep:
@@ -253,6 +263,7 @@ class Hello(_message.Message):
     PEER_TRANSPORT_FIELD_NUMBER: _builtins.int
     SHARING_DOMAIN_FIELD_NUMBER: _builtins.int
     LONG_PULLS_FIELD_NUMBER: _builtins.int
+    LOCAL_PORT_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """The name of the worker's group."""
     rank: _builtins.int
@@ -291,6 +302,12 @@ class Hello(_message.Message):
     def data_port(self) -> Global___DataPort:
         """The worker's data port. Absent if it has none."""
 
+    @_builtins.property
+    def local_port(self) -> Global___DataPort:
+        """The port from which the ranks of its own group and machine pull its stripes. The address is
+        "@" and the name of an abstract Unix socket. Absent in a group of one rank.
+        """
+
     def __init__(
         self,
         *,
@@ -310,10 +327,11 @@ class Hello(_message.Message):
         peer_transport: _builtins.str = ...,
         sharing_domain: _builtins.str = ...,
         long_pulls: _builtins.bool = ...,
+        local_port: Global___DataPort | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data_port", b"data_port", "holdings", b"holdings"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data_port", b"data_port", "holdings", b"holdings", "local_port", b"local_port"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_path", b"copy_path", "data_port", b"data_port", "disk_mode", b"disk_mode", "group", b"group", "holdings", b"holdings", "hostname", b"hostname", "incarnation", b"incarnation", "long_pulls", b"long_pulls", "memo", b"memo", "metrics_address", b"metrics_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "ranks", b"ranks", "sharing_domain", b"sharing_domain", "socket_path", b"socket_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_path", b"copy_path", "data_port", b"data_port", "disk_mode", b"disk_mode", "group", b"group", "holdings", b"holdings", "hostname", b"hostname", "incarnation", b"incarnation", "local_port", b"local_port", "long_pulls", b"long_pulls", "memo", b"memo", "metrics_address", b"metrics_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "ranks", b"ranks", "sharing_domain", b"sharing_domain", "socket_path", b"socket_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -355,6 +373,8 @@ class Holdings(_message.Message):
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     POOLS_FIELD_NUMBER: _builtins.int
     PAGE_LOCKED_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
+    STRIPE_RANKS_FIELD_NUMBER: _builtins.int
     block_bytes: _builtins.int
     """The size of a block on this rank. Zero until the worker has a format."""
     page_locked: _builtins.bool
@@ -367,6 +387,16 @@ class Holdings(_message.Message):
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolSpec]:
         """All the worker's pools in a Hello, or the new ones in Notice.add_pools."""
 
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Shard]:
+        """As in AttachRequest. Empty if they are not known."""
+
+    @_builtins.property
+    def stripe_ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ranks that each keep one stripe of this rank's blocks, in ascending order and including
+        this one. Empty if its host and disk pools hold whole blocks.
+        """
+
     def __init__(
         self,
         *,
@@ -374,14 +404,40 @@ class Holdings(_message.Message):
         block_bytes: _builtins.int = ...,
         pools: _abc.Iterable[Global___PoolSpec] | None = ...,
         page_locked: _builtins.bool = ...,
+        shards: _abc.Iterable[_types_pb2.Shard] | None = ...,
+        stripe_ranks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "format", b"format", "page_locked", b"page_locked", "pools", b"pools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "format", b"format", "page_locked", b"page_locked", "pools", b"pools", "shards", b"shards", "stripe_ranks", b"stripe_ranks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Holdings: _TypeAlias = Holdings  # noqa: Y015
+
+@_typing.final
+class StripeRequest(_message.Message):
+    """Names the ranks with which a worker could share one copy of each block."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in AttachRequest."""
+
+    def __init__(
+        self,
+        *,
+        replicas: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replicas", b"replicas"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StripeRequest: _TypeAlias = StripeRequest  # noqa: Y015
 
 @_typing.final
 class PoolSpec(_message.Message):
@@ -611,7 +667,7 @@ class Copy(_message.Message):
     @_builtins.property
     def ticket(self) -> Global___Ticket:
         """Set for a transfer between groups. The sending group gets a Copy with only a source, and the
-        receiving group gets one with only a target.
+        receiving group gets one with only a target. To put stripes together, one group gets both.
         """
 
     def __init__(
@@ -647,6 +703,7 @@ class Ticket(_message.Message):
     SENDERS_FIELD_NUMBER: _builtins.int
     SOURCE_KIND_FIELD_NUMBER: _builtins.int
     LONG_PULLS_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
     code: _builtins.bytes
     """A secret that only the leader and the two groups' workers know. Every Pull must present it."""
     stamp: _builtins.int
@@ -661,6 +718,12 @@ class Ticket(_message.Message):
     def senders(self) -> _containers.RepeatedCompositeFieldContainer[Global___DataPort]:
         """For receivers: the data port of each sending rank, in order of rank."""
 
+    @_builtins.property
+    def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]:
+        """What each receiving rank pulls from each sending rank. Empty if each rank pulls whole blocks
+        from the same rank.
+        """
+
     def __init__(
         self,
         *,
@@ -669,14 +732,87 @@ class Ticket(_message.Message):
         senders: _abc.Iterable[Global___DataPort] | None = ...,
         source_kind: _types_pb2.PoolKind.ValueType = ...,
         long_pulls: _builtins.bool = ...,
+        slices: _abc.Iterable[Global___Slice] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "long_pulls", b"long_pulls", "senders", b"senders", "source_kind", b"source_kind", "stamp", b"stamp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "long_pulls", b"long_pulls", "senders", b"senders", "slices", b"slices", "source_kind", b"source_kind", "stamp", b"stamp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Ticket: _TypeAlias = Ticket  # noqa: Y015
+
+@_typing.final
+class Slice(_message.Message):
+    """The bytes of every block that one receiving rank pulls from one sending rank."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECEIVER_FIELD_NUMBER: _builtins.int
+    SENDER_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    receiver: _builtins.int
+    """The receiver's rank."""
+    sender: _builtins.int
+    """The sender's rank."""
+    @_builtins.property
+    def source(self) -> _containers.RepeatedCompositeFieldContainer[Global___ByteRanges]:
+        """Where the bytes lie in a block of the source pool, in the order in which they are sent."""
+
+    @_builtins.property
+    def target(self) -> _containers.RepeatedCompositeFieldContainer[Global___ByteRanges]:
+        """Where they go in a block of the target pool."""
+
+    def __init__(
+        self,
+        *,
+        receiver: _builtins.int = ...,
+        sender: _builtins.int = ...,
+        source: _abc.Iterable[Global___ByteRanges] | None = ...,
+        target: _abc.Iterable[Global___ByteRanges] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["receiver", b"receiver", "sender", b"sender", "source", b"source", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Slice: _TypeAlias = Slice  # noqa: Y015
+
+@_typing.final
+class ByteRanges(_message.Message):
+    """Evenly spaced ranges of a block: range i is `length` bytes at `offset + i * stride`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFSET_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    STRIDE_FIELD_NUMBER: _builtins.int
+    offset: _builtins.int
+    """Where the first range starts."""
+    length: _builtins.int
+    """The size of each range."""
+    count: _builtins.int
+    """The number of ranges."""
+    stride: _builtins.int
+    """The distance from the start of one range to the start of the next."""
+    def __init__(
+        self,
+        *,
+        offset: _builtins.int = ...,
+        length: _builtins.int = ...,
+        count: _builtins.int = ...,
+        stride: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "length", b"length", "offset", b"offset", "stride", b"stride"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ByteRanges: _TypeAlias = ByteRanges  # noqa: Y015
 
 @_typing.final
 class Keep(_message.Message):
@@ -761,13 +897,14 @@ Global___Hurry: _TypeAlias = Hurry  # noqa: Y015
 
 @_typing.final
 class Verdict(_message.Message):
-    """The leader's acceptance or refusal of a Notice.add_pools or a Notice.request_format."""
+    """The leader's answer to a worker's question."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ERROR_FIELD_NUMBER: _builtins.int
     FORMAT_NAME_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
+    STRIPE_RANKS_FIELD_NUMBER: _builtins.int
     format_name: _builtins.str
     """For a FormatRequest: disk blocks of this format were set aside under a name that starts with
     this. A worker that has no format, and has such blocks, leaves and joins again with them.
@@ -778,16 +915,21 @@ class Verdict(_message.Message):
     def error(self) -> _types_pb2.Error:
         """Why the pools were refused. Absent if they were accepted."""
 
+    @_builtins.property
+    def stripe_ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For a StripeRequest: the value to use as Holdings.stripe_ranks."""
+
     def __init__(
         self,
         *,
         error: _types_pb2.Error | None = ...,
         format_name: _builtins.str = ...,
         model_id: _builtins.str | None = ...,
+        stripe_ranks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_model_id", b"_model_id", "error", b"error", "model_id", b"model_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model_id", b"_model_id", "error", b"error", "format_name", b"format_name", "model_id", b"model_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model_id", b"_model_id", "error", b"error", "format_name", b"format_name", "model_id", b"model_id", "stripe_ranks", b"stripe_ranks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__model_id: _TypeAlias = _typing.Literal["model_id"]  # noqa: Y015
     _WhichOneofArgType__model_id: _TypeAlias = _typing.Literal["_model_id", b"_model_id"]  # noqa: Y015

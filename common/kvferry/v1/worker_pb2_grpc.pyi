@@ -14,6 +14,8 @@ port for it. types.proto defines the basic terms, and this file adds these:
                   "memo". Today it is an encoded Charter; see cache.proto.
   command         An instruction from the leader to a worker. Its message is Order.
   attached pool   An engine's memory, mapped by a worker; see attach.proto. It has no labels.
+  stripe          One of the equal parts into which a block is cut, where several ranks of one
+                  machine have the same bytes. Each keeps one stripe in its host and disk pools.
 
 Arrays are sent as little-endian bytes, with 4 bytes for each block id and 8 for each stamp.
 """

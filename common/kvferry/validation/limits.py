@@ -90,6 +90,8 @@ WORKER_DESCRIPTION_BYTES = Limit("worker_description_bytes", 1000)
 BLOCKS_PER_POOL = Limit("blocks_per_pool", 1 << 26)
 # Separate pieces of memory that make up one block.
 SEGMENTS_PER_BLOCK = Limit("segments_per_block", 65_536)
+# Layers in one rank's shards, summed over the shards.
+LAYERS_PER_BLOCK = Limit("layers_per_block", 1024)
 # Shared-memory files or CUDA allocations behind one attached pool.
 BUFFERS_PER_POOL = Limit("buffers_per_pool", 1024)
 # One request on the attach socket, whose decoding holds the worker's GIL. It fits a request with

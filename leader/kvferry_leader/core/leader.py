@@ -241,6 +241,8 @@ class Leader:
                 self._membership.add_pools(worker, notice.add_pools, now)
             case True, "request_format":
                 self._membership.request_format(worker, notice.request_format, now)
+            case True, "request_stripes":
+                self._membership.request_stripes(worker, notice.request_stripes)
             case True, "drop_pool":
                 self._membership.detach_pool(worker, notice.drop_pool, now)
             case True, "leave":

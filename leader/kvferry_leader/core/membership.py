@@ -15,13 +15,23 @@ from kvferry.errors import (
 from kvferry.protocol.streams import HeartbeatTimer
 from kvferry.protocol.upgrades import SET_ASIDE_AS
 from kvferry.types.format import check_same_format, decode_format, merge_formats
+from kvferry.types.shards import check_replicas, decode_shards
 from kvferry.v1.types_pb2 import Welcome
-from kvferry.v1.worker_pb2 import FormatRequest, Hello, Holdings, Order, PoolSpec, Verdict
+from kvferry.v1.worker_pb2 import (
+    FormatRequest,
+    Hello,
+    Holdings,
+    Order,
+    PoolSpec,
+    StripeRequest,
+    Verdict,
+)
 from kvferry.validation import limits
 from kvferry_leader.core import format_changes
 from kvferry_leader.core.cache.manager import CacheManager
 from kvferry_leader.core.cluster.cluster import Cluster
 from kvferry_leader.core.cluster.group import Group
+from kvferry_leader.core.cluster.stripes import check_stripes, choose_stripe_ranks
 from kvferry_leader.core.cluster.worker_session import WorkerSession
 from kvferry_leader.core.effects import Disconnect, Effect, LogWarning, SendCommand
 from kvferry_leader.core.handoff.manager import HandoffManager
@@ -69,6 +79,7 @@ class Membership:
         """Add a worker to its group, and keep only the blocks on which all ranks agree."""
         group = self._find_or_add_group(worker)
         group.check_new_pools(worker.format, worker.pools.values())
+        check_stripes(worker, worker.stripe_ranks, worker.block_bytes, worker.shards, group.workers)
         worker.joined, group.format_in_use_at = True, now
         self._effects.append(SendCommand([worker], Order(welcome=self._welcome)))
         self._transfers.fencing.on_rank_replaced(group, worker.rank, worker)
@@ -89,6 +100,17 @@ class Membership:
             verdict = Verdict(error=encode_error(error))
         self._effects.append(SendCommand([worker], Order(verdict=verdict)))
 
+    def request_stripes(self, worker: WorkerSession, request: StripeRequest) -> None:
+        """Tell a worker with which of its replicas to share one copy of each block."""
+        group = self._cluster.group_of(worker)
+        try:
+            replicas = check_replicas(request.replicas, worker.rank, group.ranks)
+            group.check_ready()
+            verdict = Verdict(stripe_ranks=choose_stripe_ranks(worker, replicas, group.workers))
+        except KvferryError as error:
+            verdict = Verdict(error=encode_error(error))
+        self._effects.append(SendCommand([worker], Order(verdict=verdict)))
+
     def add_pools(self, worker: WorkerSession, added: Holdings, now: float) -> None:
         """Accept or refuse a worker's new pools, and answer it with a `Verdict`."""
         group, verdict = self._cluster.group_of(worker), Verdict()
@@ -96,6 +118,9 @@ class Membership:
             worker.check_new_pools(added)
             format = decode_format(added.format)
             group.check_new_pools(format, added.pools)
+            shards = decode_shards(added.shards, added.block_bytes)
+            stripe_ranks = tuple(added.stripe_ranks)
+            check_stripes(worker, stripe_ranks, added.block_bytes, shards, group.workers)
             format_changes.check_new_pools(group, added.pools)
             if any(pool.describe().used for pool in group.pools.values()):
                 # The format may not change under existing blocks. The worker checks that too,

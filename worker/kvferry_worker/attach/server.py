@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
@@ -27,6 +27,7 @@ from kvferry.errors import (
 )
 from kvferry.protocol.frames import receive_frame, send_frame
 from kvferry.types.format import Format, decode_format, encode_format
+from kvferry.types.shards import Shard, check_replicas, decode_shards
 from kvferry.v1.attach_pb2 import AttachResponse
 from kvferry.v1.types_pb2 import Error
 from kvferry.v1.worker_pb2 import FormatRequest, Verdict
@@ -38,6 +39,7 @@ from kvferry_worker.copy.copier import Copier
 from kvferry_worker.memory.inventory import Inventory, NewPools
 from kvferry_worker.memory.pools import MemoryPool
 from kvferry_worker.memory.storage import WantedBlocks
+from kvferry_worker.settings import WorkerSettings
 from kvferry_worker.threads.spawn import ThreadStartError, run_in_new_thread
 from kvferry_worker.transfers.executor import CopyExecutor
 
@@ -61,6 +63,9 @@ class PoolRegistrar(Protocol):
     async def request_format(self, request: FormatRequest) -> Verdict:
         """Return the leader's consent to a format, or raise. No `add_pools` may overlap with it."""
 
+    async def request_stripes(self, replicas: Sequence[int]) -> tuple[int, ...]:
+        """Return the ranks to share blocks with, or raise. No other call may overlap with it."""
+
     def rejoin_with(self, wanted: WantedBlocks) -> None:
         """Leave the group for a moment, to bring back blocks that were set aside."""
 
@@ -69,10 +74,12 @@ class PoolRegistrar(Protocol):
 
 
 class _OpenedPool(NamedTuple):
-    """An engine's memory that is mapped but not yet attached, and the format that it stated."""
+    """An engine's memory that is mapped but not yet attached, and what the engine said of it."""
 
     pool: MemoryPool
     format: Format
+    shards: tuple[Shard, ...]
+    replicas: tuple[int, ...]
 
 
 class AttachServer:
@@ -83,14 +90,13 @@ class AttachServer:
 
     def __init__(
         self,
-        group: str,
-        rank: int,
+        settings: WorkerSettings,
         inventory: Inventory,
         registrar: PoolRegistrar,
         executor: CopyExecutor,
         copier: Copier,
     ) -> None:
-        self._group_and_rank = group, rank
+        self._settings = settings
         self._inventory = inventory
         self._registrar = registrar
         self._executor = executor
@@ -116,9 +122,10 @@ class AttachServer:
 
     async def _attach_until_disconnected(self, connection: socket.socket) -> None:
         """Attach the engine's memory, keep it until the engine disconnects, and release it."""
-        pool, format = await self._wait_for_request(connection)
+        opened = await self._wait_for_request(connection)
+        pool = opened.pool
         try:
-            await self._attach(connection, pool, format)
+            await self._attach(connection, opened)
             log.info("attached", extra={"pool": pool.name, "blocks": pool.capacity})
             send_frame(connection, AttachResponse().SerializeToString())
             await wait_readable(connection)
@@ -158,8 +165,8 @@ class AttachServer:
                 limits.POOLS_PER_WORKER.check(engines + 1)  # This raises the limit's usual error.
             on_request()
             request = engine_memory.decode_request(message)
-            if (request.group, request.rank) != self._group_and_rank:
-                group, rank = self._group_and_rank
+            group, rank = self._settings.group, self._settings.rank
+            if (request.group, request.rank) != (group, rank):
                 raise InvalidRequest(
                     f"this socket belongs to rank {rank} of group {group}, but the request names"
                     f" rank {request.rank} of group {request.group!r:.60}"
@@ -168,11 +175,15 @@ class AttachServer:
                 raise InvalidRequest("the request has no memory_id")
             check_name(request.pool, "pool")
             format = decode_format(request.format)
-            return _OpenedPool(engine_memory.open_pool(request, files, self._copier), format)
+            block_bytes = sum(segment.length for segment in request.segments)
+            shards = decode_shards(request.shards, block_bytes)
+            replicas = check_replicas(request.replicas, rank, self._settings.ranks)
+            pool = engine_memory.open_pool(request, files, self._copier)
+            return _OpenedPool(pool, format, shards, replicas)
 
-    async def _attach(self, connection: socket.socket, pool: MemoryPool, format: Format) -> None:
+    async def _attach(self, connection: socket.socket, opened: _OpenedPool) -> None:
         """Prepare the memory for fast copies, and add the pool with the leader's consent."""
-        lock = self._inventory.changing
+        pool, format, lock = opened.pool, opened.format, self._inventory.changing
         if pool.spec.identity:
             # An engine that must wait for its group asks often, so it is spared the slow steps.
             await _unless_disconnected(connection, lock.acquire())
@@ -191,9 +202,13 @@ class AttachServer:
         try:
             if pool.spec.identity:
                 format = await self._agree_on_format(pool, format)
-            preparing = run_in_new_thread(
-                partial(self._inventory.prepare, format, pool.block_bytes, [pool])
+            stripe_ranks = self._settings.limit_stripe_width(opened.replicas, pool.block_bytes)
+            if stripe_ranks and not self._inventory.block_bytes:
+                stripe_ranks = await self._registrar.request_stripes(stripe_ranks)
+            prepare = partial(
+                self._inventory.prepare, shards=opened.shards, stripe_ranks=stripe_ranks
             )
+            preparing = run_in_new_thread(partial(prepare, format, pool.block_bytes, [pool]))
             new_pools = await _unless_disconnected(connection, asyncio.shield(preparing))
             await self._add_pools(new_pools, pool)
         finally:
@@ -224,7 +239,7 @@ class AttachServer:
         try:
             await self._registrar.add_pools(new_pools)
         except FormatMismatch as error:
-            if not pool.spec.identity:
+            if not pool.spec.identity or error.metadata.get("field") == "stripe_ranks":
                 raise
             # The leader had agreed, so another engine has reached another rank since. The next
             # attempt learns whether to adopt that engine's model id, to wait, or to give up.

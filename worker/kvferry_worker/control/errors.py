@@ -20,6 +20,7 @@ _REFUSALS = (
 _PER_WORKER_LIMITS = (
     limits.BLOCKS_PER_POOL,
     limits.FORMAT_FIELD_BYTES,
+    limits.LAYERS_PER_BLOCK,
     limits.POOLS_PER_WORKER,
     limits.RANKS,
     limits.WORKER_DESCRIPTION_BYTES,

@@ -15,7 +15,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -47,6 +47,7 @@ from kvferry.v1.worker_pb2 import (
     Notice,
     Order,
     Report,
+    StripeRequest,
     Verdict,
 )
 from kvferry.v1.worker_pb2_grpc import WorkerServiceStub
@@ -111,7 +112,7 @@ class LeaderConnection:
     async def add_pools(self, pools: NewPools) -> None:
         """Add pools to the inventory if the leader accepts them, and else raise its error.
 
-        Only one call of this or of `request_format` may be in progress at a time.
+        Only one call of this or of the two `request_` methods may be in progress at a time.
         """
         await self._ask(Notice(add_pools=pools.describe()), pools)
 
@@ -120,6 +121,11 @@ class LeaderConnection:
         if self.joined and not self._leader_accepts_identity:
             raise Unsupported("the leader is too old for an engine with an identity; upgrade it")
         return await self._ask(Notice(request_format=request), None)
+
+    async def request_stripes(self, replicas: Sequence[int]) -> tuple[int, ...]:
+        """Return those of this rank's replicas with which it is to share one copy of each block."""
+        verdict = await self._ask(Notice(request_stripes=StripeRequest(replicas=replicas)), None)
+        return tuple(verdict.stripe_ranks)
 
     def rejoin_with(self, wanted: WantedBlocks) -> None:
         """End the stream soon, and start the next with these set-aside blocks brought back."""

@@ -16,6 +16,7 @@ from kvferry_worker.copy.cuda.gpus import Gpus
 from kvferry_worker.memory.host import allocate
 from kvferry_worker.memory.pools import MemoryPool, PoolBlocks
 from kvferry_worker.memory.region import Region, Span
+from kvferry_worker.memory.slices import Ranges
 
 try:
     from kvferry_worker.copy.cpu import _native
@@ -26,7 +27,7 @@ except ImportError:
 
 # The CPU's copy routines that this installation can run, fastest first. --copy-path chooses one.
 PATHS = (*_NATIVE_KERNELS, "numpy")
-_STAGING_BYTES = 4 << 20
+_SCRATCH_BYTES = 4 << 20
 _BLOCK_ZERO = np.zeros(1, ID)
 
 
@@ -74,6 +75,19 @@ class Copier:
         pool = MemoryPool("staging", POOL_KIND_HOST, region)
         return PoolBlocks(pool, np.arange(blocks, dtype=ID))
 
+    def slice(self, blocks: PoolBlocks, ranges: Ranges) -> PoolBlocks:
+        """Return these ranges of some blocks in memory, as smaller blocks."""
+        assert isinstance(blocks.pool, MemoryPool)
+        return PoolBlocks(blocks.pool.slice(ranges, self.region), blocks.ids)
+
+    def scratch_blocks(self, block_bytes: int) -> PoolBlocks:
+        """Return a few blocks of host memory, at least one, that belong to the calling thread."""
+        blocks: PoolBlocks | None = getattr(self._thread_local, "scratch", None)
+        if blocks is None or blocks.pool.block_bytes != block_bytes:
+            memory = allocate(max(_SCRATCH_BYTES // block_bytes, 1) * block_bytes)
+            blocks = self._thread_local.scratch = self.staging_blocks(memory, block_bytes)
+        return blocks
+
     def copy(self, source: Span, target: Span, start: int, length: int) -> None:
         """Copy `length` bytes from offset `start` of `source` to the same offset of `target`.
 
@@ -105,7 +119,7 @@ class Copier:
         """Copy whole blocks by way of page-locked memory, when no one GPU can reach both sides."""
         (from_region, from_ids), (to_region, to_ids) = source, target
         block_bytes = from_region.layout.block_bytes
-        staging = self._thread_staging_region(block_bytes)
+        staging, _ = self.scratch_blocks(block_bytes).span
         capacity = staging.layout.blocks
         for first in range(0, len(from_ids), capacity):
             part = slice(first, first + capacity)
@@ -113,15 +127,6 @@ class Copier:
             staged = staging, np.arange(count, dtype=ID)
             self.copy((from_region, from_ids[part]), staged, 0, count * block_bytes)
             self.copy(staged, (to_region, to_ids[part]), 0, count * block_bytes)
-
-    def _thread_staging_region(self, block_bytes: int) -> Region:
-        region: Region | None = getattr(self._thread_local, "staging", None)
-        if region is None or region.layout.block_bytes != block_bytes:
-            blocks = max(_STAGING_BYTES // block_bytes, 1)
-            layout = Layout.split(blocks, block_bytes)
-            region = self.region([allocate(blocks * block_bytes)], layout, page_lockable=True)
-            self._thread_local.staging = region
-        return region
 
     def _as_one_block(self, buffer: Any) -> tuple[object, Ids]:
         return self.region([buffer], Layout.split(1, len(buffer))).cpu_handle, _BLOCK_ZERO

@@ -6,6 +6,7 @@ because its engine writes to it without telling the worker.
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -19,7 +20,8 @@ from kvferry.v1.types_pb2 import PoolKind
 from kvferry.v1.worker_pb2 import LabelPage, PoolSpec
 from kvferry.validation import limits
 from kvferry.validation.ids import STAMP, Ids
-from kvferry_worker.memory.region import Region, Span
+from kvferry_worker.memory.region import MakeRegion, Region, Span
+from kvferry_worker.memory.slices import Ranges, StridedRange, slice_layout
 
 _LABELS_PER_PAGE = 1 << 14
 
@@ -28,6 +30,8 @@ class Pool:
     """What every kind of pool has: a name, a size, and a label for each block."""
 
     gpu: int | None = None  # The ordinal of the GPU whose memory holds the blocks, if any.
+    # If the pool holds only this rank's stripe of each block, these are that stripe's bytes.
+    stripe: range | None = None
 
     def __init__(
         self,
@@ -102,6 +106,23 @@ class MemoryPool(Pool):
         self.spec.on_gpu = region.gpu is not None
         self._users = 0
         self._user_left = threading.Condition()
+        self._slices: dict[Ranges, _SliceOfPool] = {}
+
+    def slice(self, ranges: Ranges, make_region: MakeRegion) -> "MemoryPool":
+        """Return a pool in the same memory, whose blocks are these ranges of this one's.
+
+        It is closed with this pool. There is one for each split and stripe that peers have.
+        """
+        if ranges == (StridedRange(0, self.block_bytes),):
+            return self
+        with self._user_left:
+            if (region := self.region) is None:
+                raise PoolDetached(f"pool {self.name} was detached")
+            if ranges not in self._slices:
+                layout = slice_layout(region.layout, ranges)
+                sliced = make_region(region.buffers, layout, region.page_lockable)
+                self._slices[ranges] = _SliceOfPool(self, sliced)
+            return self._slices[ranges]
 
     def with_region(self, use: Callable[[Region], None]) -> None:
         """Call `use` with the pool's memory, and keep the memory mapped until `use` returns.
@@ -128,8 +149,24 @@ class MemoryPool(Pool):
         with self._user_left:
             region, self.region = self.region, None
             self._user_left.wait_for(lambda: not self._users)
+        while self._slices:
+            _, sliced = self._slices.popitem()
+            assert sliced.region is not None
+            sliced.region.forget_buffers()
+            sliced.region = None
         if region is not None:
             region.close()
+
+
+class _SliceOfPool(MemoryPool):
+    """Part of each block of another pool, which owns the memory and the labels."""
+
+    def __init__(self, whole: MemoryPool, region: Region) -> None:
+        super().__init__(whole.name, whole.spec.kind, region, whole.spec.memory_id)
+        self._whole = weakref.proxy(whole)  # A reference cycle would keep the memory mapped.
+
+    def with_region(self, use: Callable[[Region], None]) -> None:
+        self._whole.with_region(lambda _: MemoryPool.with_region(self, use))
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """A region: buffers of memory, together with the layout of the blocks in them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvferry.memory.layout import Layout
@@ -25,8 +25,12 @@ class Region:
 
     def close(self) -> None:
         """Release the buffers now, even if this object is still referenced. No copy may run."""
+        release_buffers(self.forget_buffers())
+
+    def forget_buffers(self) -> Sequence[Any]:
+        """Drop the references to the buffers, so that their owner can release them. Return them."""
         buffers, self.buffers, self.cpu_handle = self.buffers, (), None
-        release_buffers(buffers)
+        return buffers
 
     def segment_views(self, block: int) -> list[memoryview]:
         """Return a view of each segment of one block. The region must be in host memory."""
@@ -38,6 +42,8 @@ class Region:
 
 # Some blocks of a region, treated as one run of bytes in the order of the ids.
 Span = tuple[Region, Ids]
+# Makes a region that the worker's copier can use. The arguments are those of `Region`.
+MakeRegion = Callable[[Sequence[Any], Layout, bool], Region]
 
 
 def release_buffers(buffers: Sequence[object]) -> None:

@@ -67,24 +67,28 @@ class WantedBlocks(NamedTuple):
 class Storage(ABC):
     """Opened storage, which becomes a pool once the size of a block is known.
 
-    `format` and `block_bytes` are those of the blocks that it already holds, or else those from the
-    settings. `group_metadata` is what an earlier process saved.
+    `format`, `block_bytes` and `stripe_ranks` are those of the blocks that it already holds, or
+    else those from the settings. `group_metadata` is what an earlier process saved.
     """
 
     format: Format
     block_bytes: int  # This is zero if it is not known yet.
+    stripe_ranks: tuple[int, ...]
     group_metadata: bytes
+    has_recorded_format: bool  # The first three are from an earlier process.
 
     @abstractmethod
     def create_pool(self, block_bytes: int) -> StoragePool:
-        """Divide the storage into blocks, and load their labels. This may block."""
+        """Divide the storage into blocks or stripes of this size, and load their labels."""
 
     @abstractmethod
     def reserve(self) -> None:
         """Claim the space at startup, although the size of a block is not known. This may block."""
 
     @abstractmethod
-    def set_format(self, format: Format, block_bytes: int) -> None:
+    def set_format(
+        self, format: Format, block_bytes: int, stripe_ranks: tuple[int, ...] = ()
+    ) -> None:
         """Note the format to record with the next write, without blocking."""
 
     @abstractmethod

@@ -5,7 +5,9 @@ Disk pools record the sizes and the text that this gives, so they must not chang
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
+from kvferry.types.shards import Shard
 from kvferry_worker.model import config_keys
 from kvferry_worker.model.config import CURE, LAYERS, Config, unsupported, whole_number
 from kvferry_worker.model.dtypes import DTYPE_BYTES, default_dtype, parse_dtype
@@ -76,7 +78,15 @@ def size_cache(config: Config, ranks: int, block_tokens: int, dtype: str) -> Mod
     block_bytes = values_per_token * block_tokens * DTYPE_BYTES[dtype]
     segments = 1 if index_values else layers * arrays  # The segments of a block must be equal.
     group = LayerGroup(FULL_ATTENTION, layers, block_tokens, 0, block_bytes)
-    return ModelCache(layers, rank_heads, head_size, shape, dtype, (group,), segments)
+    head_bytes = block_tokens * head_size * DTYPE_BYTES[dtype]
+    shards = [
+        Shard(layers=range(layers), heads=range(rank_heads), rows=arrays, head_bytes=head_bytes)
+    ]
+    if index_values:
+        index_bytes = index_values * block_tokens * DTYPE_BYTES[dtype]
+        shards.append(Shard(name="index", layers=range(1), head_bytes=index_bytes))
+    cache = ModelCache(layers, rank_heads, head_size, shape, dtype, (group,), segments)
+    return replace(cache, shards=tuple(shards), replicas=max(ranks // heads, 1))
 
 
 def latent_size(config: Config) -> int:

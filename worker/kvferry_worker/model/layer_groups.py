@@ -9,6 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from kvferry.types.shards import Shard
+
 FULL_ATTENTION = "full attention"
 SLIDING_WINDOW = "sliding window"
 RECURRENT_STATE = "recurrent state"
@@ -47,7 +49,8 @@ class LayerGroup:
 class ModelCache:
     """One rank's cache of a whole model. `shape` and `dtype` are the text for its `Format`.
 
-    A block is padded to a multiple of `alignment_bytes`.
+    A block is padded to a multiple of `alignment_bytes`. `shards` are rank 0's, and are empty if
+    a block cannot be described by them. Each run of `replicas` ranks has the same bytes.
     """
 
     layers: int
@@ -58,6 +61,8 @@ class ModelCache:
     groups: tuple[LayerGroup, ...]
     segments: int
     alignment_bytes: int = 1
+    shards: tuple[Shard, ...] = ()
+    replicas: int = 1
 
 
 def round_up(value: int, multiple: int) -> int:

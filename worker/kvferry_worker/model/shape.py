@@ -2,12 +2,13 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvferry.daemon.settings import StartupError
 from kvferry.daemon.text import read_text
 from kvferry.types.format import Format
+from kvferry.types.shards import Shard
 from kvferry_worker.model import equal_layers, families
 from kvferry_worker.model.config import Config
 from kvferry_worker.model.layer_groups import FULL_ATTENTION, LayerGroup, ModelCache, round_up
@@ -36,6 +37,19 @@ class BlockShape:
     layer_groups: tuple[LayerGroup, ...]
     token_bytes: int
     state_bytes: int
+    first_shards: tuple[Shard, ...]  # These are rank 0's.
+    replicas: int  # Each run of this many ranks has the same bytes.
+
+    def shards_of(self, rank: int) -> tuple[Shard, ...]:
+        """Return a rank's shards. Ranks split the KV heads, and each has all of an index."""
+        first = rank // self.replicas * self.kv_heads
+        heads = range(first, first + self.kv_heads)
+        return tuple(s if s.name else replace(s, heads=heads) for s in self.first_shards)
+
+    def replicas_of(self, rank: int) -> range:
+        """Return the ranks that have the same bytes as this one."""
+        first = rank - rank % self.replicas
+        return range(first, first + self.replicas)
 
 
 def read_model(path: Path, ranks: int, block_tokens: int | None, dtype: str) -> BlockShape:
@@ -71,6 +85,10 @@ def _block_shape(cache: ModelCache, ranks: int) -> BlockShape:
     format = Format(
         dtype=cache.dtype, block_tokens=max(full), shape=cache.shape, split=f"tensor {ranks}"
     )
+    shards = cache.shards
+    if cache.replicas == ranks and not shards:
+        # Every rank has the whole block, so what is where within it need not be known.
+        shards = (Shard(name="all layers", layers=range(1), head_bytes=block_bytes),)
     return BlockShape(
         layers=cache.layers,
         kv_heads=cache.kv_heads,
@@ -81,4 +99,6 @@ def _block_shape(cache: ModelCache, ranks: int) -> BlockShape:
         layer_groups=cache.groups,
         token_bytes=sum(-(-block_bytes // tokens) for tokens in full),
         state_bytes=block_bytes * sum(group.state_blocks for group in cache.groups),
+        first_shards=shards,
+        replicas=cache.replicas,
     )

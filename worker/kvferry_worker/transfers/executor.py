@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,9 +19,11 @@ from kvferry.daemon.transfer_metrics import TransferMetrics
 from kvferry.errors import Cancelled, KvferryError, encode_error
 from kvferry.v1.worker_pb2 import Copy, Notice
 from kvferry_worker.backends.interface import Backend, CopySpec, LeaderChannel
+from kvferry_worker.copy.copier import Copier
 from kvferry_worker.errors import as_kvferry_error
 from kvferry_worker.memory.inventory import Inventory
 from kvferry_worker.memory.pools import Pool
+from kvferry_worker.memory.slices import StridedRange
 from kvferry_worker.transfers.runner import CopyHandle, CopyRunner
 from kvferry_worker.transfers.validation import check_copy
 
@@ -41,11 +44,16 @@ class CopyExecutor:
     """
 
     def __init__(
-        self, inventory: Inventory, backends: Sequence[Backend], metrics: TransferMetrics
+        self,
+        inventory: Inventory,
+        backends: Sequence[Backend],
+        copier: Copier,
+        metrics: TransferMetrics,
     ) -> None:
         self._inventory = inventory
         self._backends = backends
         self._runner = CopyRunner(backends)
+        self._copier = copier
         self._metrics = metrics
         self._running: dict[int, _RunningCopy] = {}
         self._copy_ended = asyncio.Event()
@@ -67,7 +75,7 @@ class CopyExecutor:
                 copy.target.pool.clear_stamps(copy.target.ids)
                 # The protocol calls block metadata notes.
                 copy.target.pool.block_metadata.put(copy.target.ids, command.notes)
-            if handle := self._runner.start(copy, partial(finish, copy)):
+            if handle := self._runner.start(self._cut_to_stripe(copy), partial(finish, copy)):
                 self._running[copy.stamp] = _RunningCopy(command, copy, handle)
         except Exception as failure:  # noqa: BLE001 - the leader is told, and other copies go on
             finish(copy, as_kvferry_error(failure), 0)
@@ -116,6 +124,15 @@ class CopyExecutor:
                 if blocks and self._inventory.pools.get(named.pool) is not blocks.pool:
                     named.Clear()
             yield command
+
+    def _cut_to_stripe(self, copy: CopySpec) -> CopySpec:
+        """Return a copy of whole blocks into a pool of stripes as one of this rank's stripe."""
+        source, target = copy.source, copy.target
+        if not (source and target and target.pool.stripe) or source.pool.stripe:
+            return copy
+        stripe = StridedRange(target.pool.stripe.start, len(target.pool.stripe))
+        stripes = self._copier.slice(source, (stripe,))
+        return replace(copy, source=stripes, total_bytes=target.total_bytes)
 
     async def _wait_for(self, stamps: Iterable[int]) -> None:
         for stamp in stamps:

@@ -59,11 +59,12 @@ class Load(CacheTask):
 
     @property
     def max_copies(self) -> int:
-        """The most copies that the load can need. A copy from another group counts twice."""
+        """The most copies that the load can need. A copy that is pulled counts twice."""
         copies = 1  # This one is for the blocks that are no longer available.
         for source in self._slots_by_source:
             of_source = sum(tier.kind.copies_per_load for tier in source.tiers)
-            copies += of_source if source is self._local else 2 * of_source
+            is_pulled = source is not self._local or source.group.split.is_striped
+            copies += 2 * of_source if is_pulled else of_source
         return copies
 
     def make_operation(self, pool: Pool, options: Options) -> Operation:

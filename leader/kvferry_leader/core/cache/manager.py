@@ -34,6 +34,7 @@ from kvferry_leader.core.cache.requests import (
 from kvferry_leader.core.cache.tiers import find_tiers, reserved_blocks, tier_pools
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.pool import Pool
+from kvferry_leader.core.cluster.sharing import serve_same_model
 from kvferry_leader.core.transfers.admission import check_attached, read_options
 from kvferry_leader.core.transfers.copy import GroupMetadataWrite, PoolBlocks
 from kvferry_leader.core.transfers.manager import TransferManager
@@ -234,7 +235,7 @@ class CacheManager:
     def _compatible_caches(self, group: Group) -> list[CacheSource]:
         """Return the caches of all ready groups that serve the same model, this one's included."""
         sources = (state.cache.source for state in self.states.values() if state.cache)
-        return [s for s in sources if s.group.ready and s.group.serves_same_model(group)]
+        return [s for s in sources if s.group.ready and serve_same_model(s.group, group)]
 
     def _resolve_spec(self, request: pb.CacheRequest, group: Group) -> pb.CacheSpec:
         """Return the spec that a request is served under. Raise if it contradicts the cache's."""

@@ -20,6 +20,7 @@ from kvferry_leader.core.cache.index.key_table import Keys
 from kvferry_leader.core.cache.index.tree import Hit, SlotGrid, Tree, in_any_tier
 from kvferry_leader.core.cache.tiers import Tier
 from kvferry_leader.core.cluster.group import Group
+from kvferry_leader.core.cluster.sharing import can_pull
 
 _KEYS_IN_FIRST_PAGE = 256
 _KEYS_IN_FIRST_DIRECTORY_PAGE = 8  # Most searches end at their first key.
@@ -46,7 +47,7 @@ class CacheSource:
         """
         if self.closed or self.tree.rules.signature != receiver.tree.rules.signature:
             return False
-        return receiver.group.can_pull_from(self.group, by_identity)
+        return can_pull(receiver.group, self.group, by_identity)
 
     def find_for(self, receiver: "CacheSource", keys: Keys) -> SlotGrid:
         """Return these full blocks' slots, except those stored before `receiver` was reset."""

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import reduce
 
-from kvferry.errors import (
-    FormatMismatch,
-    GroupNotReady,
-    PoolExists,
-    UnknownPool,
-    Unsupported,
-    clone_error,
-)
+from kvferry.errors import FormatMismatch, GroupNotReady, PoolExists, UnknownPool
 from kvferry.types.format import (
     Format,
-    check_same_format,
     encode_format,
     merge_formats,
     mismatch,
-    without_model_id,
 )
 from kvferry.v1.transfer_pb2 import GroupState
+from kvferry.v1.types_pb2 import POOL_KIND_DEVICE
 from kvferry.v1.worker_pb2 import PoolSpec
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cluster.pool import Pool
 from kvferry_leader.core.cluster.reachability import Reachability
+from kvferry_leader.core.cluster.resplit import RankBlock, split_of
 from kvferry_leader.core.cluster.worker_session import WorkerSession
 
 
@@ -53,14 +47,16 @@ class Group:
         # The operator has been warned that these groups may send this one another model's KV.
         self.senders_warned_about: set[str] = set()
 
-        # `refresh` derives the rest from the workers. The first two outlast a worker's absence.
+        # `refresh` derives the rest from the workers. The first three outlast a worker's absence.
         self.format = Format()
         self.block_bytes: list[int] = []  # by rank
+        self.split = split_of(())
         self.ready = False
         self.model_id_is_from_engine = False  # No rank has, or may have, a --model-id.
         self.identities: set[str] = set()  # These are of the engines that have usable pools.
         self.has_data_ports = False
-        self._format_without_model_id = Format()
+        self.format_of_model = Format()  # This is the format without `model_id` and `split`.
+        self.supports_slices = False  # No worker is of version 0.1.
         self.reachability = Reachability({})
         self.attachment_ids: set[int] = set()
         self.usable_pools: dict[str, Pool] = {}  # Every joined rank has these.
@@ -89,64 +85,13 @@ class Group:
             )
         return self.usable_pools[name]
 
-    def is_compatible_with(self, other: Group, by_identity: bool = False) -> bool:
-        """Whether a block of one group means the same in the other, as far as can be known.
-
-        `by_identity` says that the block is known to be from an engine of the reader's identity. A
-        model id that a group merely took from its first engine then does not matter.
-        """
-        ours, theirs = self._formats_to_compare(other, by_identity)
-        same_domain = self.sharing_domain == other.sharing_domain
-        return same_domain and ours == theirs and self.block_bytes == other.block_bytes
-
-    def serves_same_model(self, other: Group) -> bool:
-        """Whether a router may choose between the two groups for some request."""
-        return self.is_compatible_with(other, not self.identities.isdisjoint(other.identities))
-
-    def can_pull_from(self, sender: Group, by_identity: bool = False) -> bool:
-        """Whether a pull from `sender` is expected to work, so that a cache may promise it."""
-        return (
-            sender.ready
-            and sender.has_data_ports
-            and self.is_compatible_with(sender, by_identity)
-            and not self.reachability.why_unreachable(sender.reachability)
-            and sender.reachability not in self.reachability.failed_senders
-        )
-
-    def check_can_pull_from(self, sender: Group, by_identity: bool = False) -> None:
-        """Raise unless a pull from `sender` may be tried. A pull that failed before may be retried.
-
-        The two formats must be equal, whereas the ranks of one group need only not contradict each
-        other. Otherwise two models could exchange blocks through a group that states less.
-        """
-        sender.check_ready()
-        if self.can_pull_from(sender, by_identity):
-            return
-        if self.sharing_domain != sender.sharing_domain:
-            raise self._domain_mismatch(f"group {sender.name}", sender.sharing_domain)
-        cannot_pull = f"group {self.name} cannot pull from {sender.name}"
-        try:
-            check_same_format(*self._formats_to_compare(sender, by_identity))
-            for field in ("ranks", "block_bytes"):
-                if getattr(self, field) != getattr(sender, field):
-                    raise mismatch(field, getattr(self, field), getattr(sender, field))
-        except FormatMismatch as error:
-            raise clone_error(error, f"{cannot_pull}: {error}") from None
-        for worker in sender.workers.values():
-            if not worker.data_port.address:
-                raise Unsupported(
-                    f"{worker} has no data port to pull from; start it with --peer-listen"
-                )
-        if why := self.reachability.why_unreachable(sender.reachability):
-            raise Unsupported(f"{cannot_pull}: {why}")
-
     def check_same_model(self, worker: WorkerSession) -> None:
         """Raise FormatMismatch if a joining worker serves another model than this group."""
         if worker.ranks != self.ranks:
             raise mismatch("ranks", self.ranks, worker.ranks)
         merge_formats(self.format, worker.format)
         if worker.sharing_domain != self.sharing_domain:
-            raise self._domain_mismatch(f"its rank {worker.rank}", worker.sharing_domain)
+            raise self.domain_mismatch(f"its rank {worker.rank}", worker.sharing_domain)
 
     def check_new_pools(self, format: Format, specs: Iterable[PoolSpec]) -> None:
         """Raise if one rank's new pools, or their format, contradict the other ranks."""
@@ -180,13 +125,17 @@ class Group:
         workers = self.workers.values()
         if workers:
             self.format = reduce(merge_formats, (worker.format for worker in workers))
-            self._format_without_model_id = without_model_id(self.format)
+            self.format_of_model = replace(self.format, model_id="", split="")
             self.model_id_is_from_engine = all("model_id" in w.from_engines for w in workers)
         complete = len(workers) == self.ranks
         draining = self.setting_aside or any(worker.leaving for worker in workers)
         self.ready = complete and not draining
         if complete:
-            self.block_bytes = [self.workers[rank].block_bytes for rank in sorted(self.workers)]
+            by_rank = [self.workers[rank] for rank in range(self.ranks)]
+            self.block_bytes = [worker.block_bytes for worker in by_rank]
+            blocks = (RankBlock(w.block_bytes, w.shards, w.stripe_ranks) for w in by_rank)
+            self.split = split_of(tuple(blocks))
+            self.supports_slices = all(worker.supports_long_pulls for worker in workers)
         self.has_data_ports = all(worker.data_port.address for worker in workers)
         self.reachability = Reachability({worker.rank: worker.location for worker in workers})
         self.attachment_ids = {
@@ -197,6 +146,7 @@ class Group:
             specs = self._specs_of(name)
             if specs and len(specs) == len(workers):
                 pool.capacity = min(spec.capacity for spec in specs)
+                pool.is_striped = self.split.is_striped and pool.kind != POOL_KIND_DEVICE
                 identities = {spec.identity for spec in specs}
                 pool.identity = identities.pop() if len(identities) == 1 else ""
                 self.usable_pools[name] = pool
@@ -221,12 +171,8 @@ class Group:
             sharing_domain=self.sharing_domain,
         )
 
-    def _formats_to_compare(self, other: Group, by_identity: bool) -> tuple[Format, Format]:
-        if by_identity and self.model_id_is_from_engine and other.model_id_is_from_engine:
-            return self._format_without_model_id, other._format_without_model_id
-        return self.format, other.format
-
-    def _domain_mismatch(self, whose: str, domain: str) -> FormatMismatch:
+    def domain_mismatch(self, whose: str, domain: str) -> FormatMismatch:
+        """Return the error for a worker or a group, `whose`, that has another sharing domain."""
         ours, theirs = (repr(name) if name else "none" for name in (self.sharing_domain, domain))
         return FormatMismatch(
             f"group {self.name} has the sharing domain {ours}, and {whose} has {theirs}. If they"

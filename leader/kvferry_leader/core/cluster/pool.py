@@ -34,6 +34,7 @@ class Pool:
         self.kind_name = kind_name(spec.kind)
         self.attached = bool(spec.memory_id)
         self.identity = ""  # That of the engine that attached it, if all ranks state the same.
+        self.is_striped = False  # Some ranks hold only a stripe of each block. See stripes.py.
         self.capacity = 0  # Requests may name only the blocks that every rank has.
         self.largest_capacity = 0  # The arrays are as long as the largest rank's part.
         self.stamps: Stamps = labels.stamps if labels else np.zeros(0, STAMP)

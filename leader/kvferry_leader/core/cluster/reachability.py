@@ -1,9 +1,9 @@
 """Decides whether one group's workers can reach another group's data ports.
 
-Each rank pulls from the same rank of the sender, so only those pairs matter. Some problems follow
-from the addresses, such as a loopback port on another machine, and such a transfer is refused.
-Others show only when a pull fails. For a while after that, the cache takes no remote hits from
-that sender.
+Between groups that are alike, each rank pulls from the same rank of the sender, so only those pairs
+matter. Otherwise any rank may pull from any. Some problems follow from the addresses, such as a
+loopback port on another machine, and such a transfer is refused. Others show only when a pull
+fails. For a while after that, the cache takes no remote hits from that sender.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ class Reachability:
 
     def __init__(self, locations: Mapping[int, Location]) -> None:
         self._locations = locations
-        self._reasons: WeakKeyDictionary[Reachability, str] = WeakKeyDictionary()
+        self._reasons: WeakKeyDictionary[Reachability, dict[bool, str]] = WeakKeyDictionary()
         self.data_addresses = {location.data_address for location in locations.values()}
         # These are the senders that a worker of this group has lately failed to connect to, each
         # with the time until which it is avoided.
@@ -90,15 +90,18 @@ class Reachability:
             for sender in [sender for sender, until in self.failed_senders.items() if until <= now]:
                 del self.failed_senders[sender]
 
-    def why_unreachable(self, sender: Reachability) -> str:
-        """Return why some rank of this group cannot reach that rank of `sender`, or ""."""
-        if (known := self._reasons.get(sender)) is None:
-            known = self._reasons[sender] = self._compare_ranks(sender)
-        return known
+    def why_unreachable(self, sender: Reachability, same_rank_only: bool) -> str:
+        """Return why some rank of this group cannot reach a rank of `sender`, or ""."""
+        known = self._reasons.setdefault(sender, {})
+        if same_rank_only not in known:
+            known[same_rank_only] = self._compare_ranks(sender, same_rank_only)
+        return known[same_rank_only]
 
-    def _compare_ranks(self, sender: Reachability) -> str:
-        for rank, location in sorted(self._locations.items()):
-            theirs = sender._locations.get(rank)
-            if theirs and (why := theirs.why_unreachable_from(location.machine)):
+    def _compare_ranks(self, sender: Reachability, same_rank_only: bool) -> str:
+        machines = {location.machine for location in self._locations.values()}
+        for rank, theirs in sorted(sender._locations.items()):
+            if same_rank_only:
+                machines = {self._locations[rank].machine} if rank in self._locations else set()
+            if why := max(map(theirs.why_unreachable_from, machines), default=""):
                 return f"the sender's rank {rank} is on another machine, and {why}"
         return ""

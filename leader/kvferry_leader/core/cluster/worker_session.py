@@ -9,6 +9,7 @@ from kvferry.errors import InvalidRequest
 from kvferry.protocol.streams import HeartbeatTimer
 from kvferry.types.block_metadata import BLOCK_METADATA, BlockMetadataArray
 from kvferry.types.format import Format, check_format_text, decode_format
+from kvferry.types.shards import Shard, check_replicas, decode_shards
 from kvferry.v1 import types_pb2
 from kvferry.v1.transfer_pb2 import WorkerState
 from kvferry.v1.worker_pb2 import Copy, Hello, Holdings, LabelPage, LocalBlocks, PoolSpec
@@ -44,6 +45,7 @@ class WorkerSession:
         self.sharing_domain = domain and check_name(domain, "sharing domain")
         self.group_metadata = hello.memo  # An earlier leader gave it this to keep.
         self.data_port, self.supports_long_pulls = hello.data_port, hello.long_pulls
+        self.local_port = hello.local_port
         self.location = Location()  # The gRPC service fills this in before the worker joins.
         # The service also fills in what the worker's settings leave to its engines: "model_id",
         # "format", both or "none". It stays empty for a worker that is too old to say.
@@ -56,6 +58,8 @@ class WorkerSession:
         self.copy_seconds = 0.0
         self.format = Format()
         self.block_bytes = 0
+        self.shards: tuple[Shard, ...] = ()
+        self.stripe_ranks: tuple[int, ...] = ()
         self.pools: dict[str, PoolSpec] = {}
         # These two are collected before the worker joins, and are emptied by joining.
         self.labels: dict[str, Labels] = {}  # by pool
@@ -72,7 +76,7 @@ class WorkerSession:
             peer_transport=hello.peer_transport,
         )
         limits.WORKER_DESCRIPTION_BYTES.check(
-            self._description.ByteSize() + self.data_port.ByteSize()
+            self._description.ByteSize() + self.data_port.ByteSize() + self.local_port.ByteSize()
         )
         self.check_new_pools(hello.holdings)
         self.add_pools(hello.holdings)
@@ -83,6 +87,10 @@ class WorkerSession:
     def check_new_pools(self, added: Holdings) -> None:
         """Raise unless the worker may add these pools. `Holdings` is a format and some pools."""
         limits.POOLS_PER_WORKER.check(len(self.pools) + len(added.pools))
+        decode_shards(added.shards, added.block_bytes)
+        stripe_ranks = check_replicas(added.stripe_ranks, self.rank, self.ranks)
+        if list(stripe_ranks) != list(added.stripe_ranks) or len(stripe_ranks) > added.block_bytes:
+            raise InvalidRequest("stripe_ranks must ascend, and leave each rank a byte or more")
         names = set(self.pools)
         for spec in added.pools:
             limits.BLOCKS_PER_POOL.check(spec.capacity)
@@ -97,6 +105,8 @@ class WorkerSession:
     def add_pools(self, added: Holdings) -> None:
         self.format = decode_format(added.format)
         self.block_bytes, self._page_locked = added.block_bytes, added.page_locked
+        self.shards = decode_shards(added.shards, added.block_bytes)
+        self.stripe_ranks = tuple(added.stripe_ranks)
         self.pools.update({spec.name: spec for spec in added.pools})
 
     def add_labels(self, page: LabelPage) -> None:
@@ -145,6 +155,7 @@ class WorkerSession:
             copy_seconds=self.copy_seconds,
             silent_seconds=self.heartbeat.silent_s,
             accepts_identity=bool(self.from_engines),
+            stripe_width=len(self.stripe_ranks) or 1,
         )
         state.MergeFrom(self._description)
         return state

@@ -31,6 +31,7 @@ from kvferry.validation.ids import STAMP, Index, highest
 from kvferry.validation.requests import check_counts, check_id
 from kvferry_leader.core.cluster.cluster import Cluster
 from kvferry_leader.core.cluster.group import Group
+from kvferry_leader.core.cluster.sharing import check_can_pull
 from kvferry_leader.core.transfers.admission import (
     check_attached,
     check_writable,
@@ -269,7 +270,7 @@ def _check_take_fits(held: Copy, taker: Copy, indexes: Index | None) -> PoolBloc
     if held.group is taker.group:
         check_writable(target, offered)
     else:
-        taker.group.check_can_pull_from(held.group, by_identity)
+        check_can_pull(taker.group, held.group, by_identity)
     return offered
 
 

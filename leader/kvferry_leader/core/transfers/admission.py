@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kvferry.errors import PoolDetached, SizeMismatch
+from kvferry.errors import PoolDetached, SizeMismatch, Unsupported
 from kvferry.protocol.encoding import read_ids
 from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import HandoffRequest
@@ -24,6 +24,8 @@ from kvferry.validation.requests import (
 )
 from kvferry_leader.core.cluster.cluster import Cluster
 from kvferry_leader.core.cluster.group import Group
+from kvferry_leader.core.cluster.pool import Pool
+from kvferry_leader.core.cluster.sharing import check_can_pull
 from kvferry_leader.core.transfers.copy import Copy, PoolBlocks
 from kvferry_leader.core.transfers.merging import CannotMerge, check_size_and_pools, shared_options
 from kvferry_leader.core.transfers.operation import Operation, Options
@@ -54,12 +56,14 @@ def admit(
         reads = None if source is None else find_blocks(source, sender)
         writes = None if target is None else find_blocks(target, group)
         if sender is not group:
-            group.check_can_pull_from(sender)
+            check_can_pull(group, sender)
         if writes:
             check_writable(writes, reads)
+        if source is None or target is None:
+            _check_holds_whole_blocks(group.find_pool(to_blocks.pool), group)
         # This comes first because two linked copies form a reference cycle, which would leak.
         ids = (len(reads.ids) if reads else 0) + (len(writes.ids) if writes else 0)
-        check_room(1 if sender is group else 2, ids)
+        check_room(1 if sender is group and not group.split.is_striped else 2, ids)
         operation.copies = (make_copy(group, reads, writes, sender),)
     if isinstance(request, WriteRequest) and request.sizes:
         _check_sizes(request.sizes, payload_sizes(operation, len(to_blocks.ids)))
@@ -82,6 +86,8 @@ def admit_merged(
         raise CannotMerge("the transfers are between groups")
     pools = group.find_pool(first.source.pool), group.find_pool(first.target.pool)
     check_size_and_pools(group, len(requests), *pools)
+    if pools[0].is_striped and not pools[1].is_striped:
+        raise CannotMerge("the ranks must pull each other's stripes")
     check_attached(first.attachments, group)
 
     source_ids: list[int] = []
@@ -151,6 +157,14 @@ def make_copy(
 def payload_sizes(operation: Operation, blocks: int) -> list[int]:
     """Return the bytes that each rank moves in a write or a read. An empty one has no ranks."""
     return [blocks * size for copy in operation.copies for size in copy.group.block_bytes]
+
+
+def _check_holds_whole_blocks(pool: Pool, group: Group) -> None:
+    if pool.is_striped:
+        raise Unsupported(
+            f"the ranks of group {group.name} hold only stripes in pool {pool.name}, so it cannot"
+            " be read or written directly. Transfer the blocks to or from a device pool"
+        )
 
 
 def _check_sizes(sizes: Sequence[int], needed: list[int]) -> None:

@@ -7,7 +7,7 @@ caller gets its error at ENDED, but may reuse the blocks only at SETTLED.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -17,9 +17,11 @@ import numpy as np
 from kvferry.errors import KvferryError
 from kvferry.types.state import route_name
 from kvferry.v1 import types_pb2
+from kvferry.v1.worker_pb2 import Slice
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.pool import Pool
+from kvferry_leader.core.cluster.sharing import plan_slices
 from kvferry_leader.core.cluster.worker_session import WorkerSession
 from kvferry_leader.core.transfers.dependencies import Claim
 
@@ -95,7 +97,8 @@ class Copy:
 
     A transfer between two groups is a pair of copies, each the other's `counterpart`. The
     receiver's has the target, and is the one that the caller waits for. The sender's has the
-    source, and only lets the receiver pull. The two start together, and are stopped together.
+    source, and only lets the receiver pull. The two start together, and are stopped together. A
+    copy that makes whole blocks of stripes is such a pair too, within one group.
     """
 
     group: Group
@@ -104,6 +107,7 @@ class Copy:
     route: str = ""  # This labels the copy in the metrics. With no route it is not counted.
     context: object = None  # Whoever made the copy gets this back when the copy is released.
     counterpart: Copy | None = None  # The two are unlinked when either of them ends.
+    slices: Sequence[Slice] = ()  # This says what each rank pulls, unless it is whole blocks.
     merged: MergedCalls | None = None  # This is set if several calls share the copy.
 
     # These come from the copy's operation.
@@ -172,14 +176,15 @@ class Copy:
         return self.stamp + int(np.cumsum(self.merged.sizes).searchsorted(row, "right"))
 
     def set_source(self, source: PoolBlocks | None, sender: Group) -> None:
-        """Set the source and the route. A source in another group gets a counterpart copy there."""
-        target_kind = self.target.pool.kind_name if self.target else None
-        if sender is self.group:
-            self.source = source
-            self.route = route_name(source.pool.kind_name if source else None, target_kind)
-        else:
+        """Set the source and the route. A source that must be pulled gets a counterpart copy."""
+        target, is_remote = self.target, sender is not self.group
+        source_kind = source.pool.kind_name if source and not is_remote else None
+        self.route = route_name(source_kind, target.pool.kind_name if target else None, is_remote)
+        if source and target and (is_remote or source.pool.is_striped > target.pool.is_striped):
+            self.slices = plan_slices(self.group, target.pool, sender, source.pool)
             self.counterpart = Copy(sender, source, None, counterpart=self)
-            self.route = route_name(None, target_kind, between_groups=True)
+        else:
+            self.source = source
 
     def mark_dispatched(self, workers: dict[int, WorkerSession]) -> None:
         """Record that these workers, by rank, may touch the blocks until they report."""

@@ -79,13 +79,17 @@ class Dispatcher:
         receiver = copy if copy.target else counterpart
         ticket.stamp = receiver.stamp
         ticket.code = blake2b(ticket.stamp.to_bytes(8), key=self._secret, digest_size=16).digest()
+        ticket.slices.extend(receiver.slices)
         if counterpart.source:  # The receiver is also told where to pull from.
             sender = counterpart.group
-            self.warn_if_weights_may_differ(copy.group, sender)
+            workers = [sender.workers[rank] for rank in range(sender.ranks)]
+            if sender is copy.group:
+                ticket.senders.extend(worker.local_port for worker in workers)
+            else:
+                self.warn_if_weights_may_differ(copy.group, sender)
+                ticket.senders.extend(worker.data_port for worker in workers)
             ticket.source_kind = counterpart.source.pool.kind
-            ticket.senders.extend(sender.workers[rank].data_port for rank in range(sender.ranks))
-            workers = *sender.workers.values(), *copy.group.workers.values()
-            ticket.long_pulls = all(worker.supports_long_pulls for worker in workers)
+            ticket.long_pulls = sender.supports_slices and copy.group.supports_slices
 
     def _send_to_busy_workers(self, copy: Copy, command: Order) -> None:
         if workers := copy.connected_busy_workers():

@@ -13,9 +13,11 @@ from xxhash import xxh3_64_digest
 
 from kvferry.errors import KvferryError, Unsupported
 from kvferry.types.format import Format, mismatch
+from kvferry.types.shards import check_replicas, stripe_of
 
 HEADER_BYTES = 8192
-VERSION = 1
+# Version 2 adds `stripe_ranks`. A pool of whole blocks is still written as version 1.
+VERSION = 2
 MAGIC = b"kvferry\n"
 # No later version may move the magic bytes, the version number or the checksum at the end.
 _PREFIX = struct.Struct("<8sI")
@@ -40,11 +42,25 @@ class Header:
     configured: list[_FormatField]
     # The leader's group metadata, in hexadecimal.
     memo: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""
+    # If this is not empty, a slot holds only this rank's stripe of a block of `block_bytes`.
+    stripe_ranks: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_replicas(self.stripe_ranks, self.rank, self.ranks)
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of what a slot holds."""
+        return len(stripe_of(self.block_bytes, self.stripe_ranks, self.rank))
 
     def encode(self) -> bytes:
         """Return the header as exactly HEADER_BYTES bytes."""
-        text = json.dumps(asdict(self), ensure_ascii=False).encode()
-        body = (_PREFIX.pack(MAGIC, VERSION) + text).ljust(HEADER_BYTES - _CHECKSUM_BYTES)
+        values, version = asdict(self), VERSION
+        if not self.stripe_ranks:
+            del values["stripe_ranks"]
+            version = 1
+        text = json.dumps(values, ensure_ascii=False).encode()
+        body = (_PREFIX.pack(MAGIC, version) + text).ljust(HEADER_BYTES - _CHECKSUM_BYTES)
         return body + xxh3_64_digest(body)
 
     @classmethod
@@ -69,7 +85,7 @@ class Header:
                     "its header has a field from a later version of kvferry"
                 ) from None
             return None
-        except KvferryError:  # `Format` has refused one of its fields.
+        except KvferryError:  # The format or the stripe is not valid.
             return None
 
     def check_compatible(self, wanted: "Header") -> None:

@@ -103,7 +103,7 @@ class SetAsidePools:
         """Drop blocks, from the oldest pool on, until all the files take at most `size` bytes."""
         while self.pools and self.size > size:
             pool = self.pools[0]
-            geometry = Geometry(pool.header.block_bytes)
+            geometry = Geometry(pool.header.stored_bytes)
             room = pool.size - (self.size - size) - 2 * HEADER_BYTES - geometry.data_bytes(0)
             blocks = room // geometry.bytes_per_block
             if blocks <= 0:

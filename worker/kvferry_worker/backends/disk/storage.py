@@ -34,8 +34,10 @@ class DiskStorage(Storage):
     def reserve(self) -> None:
         self.volume.resize(self.volume.usable_bytes, 0)
 
-    def set_format(self, format: Format, block_bytes: int) -> None:
-        self.volume.update_header(format=format, block_bytes=block_bytes)
+    def set_format(
+        self, format: Format, block_bytes: int, stripe_ranks: tuple[int, ...] = ()
+    ) -> None:
+        self.volume.update_header(format=format, block_bytes=block_bytes, stripe_ranks=stripe_ranks)
 
     def set_aside(self, name: str) -> None:
         if self.pool and self.pool.used:
@@ -71,6 +73,8 @@ class DiskStorage(Storage):
         self.pool = None
         self.format = volume.header.format
         self.block_bytes = volume.header.block_bytes
+        self.stripe_ranks = volume.header.stripe_ranks
+        self.has_recorded_format = volume.header is not self._configured
         self.group_metadata = bytes.fromhex(volume.header.memo)
         self._watchdog = DiskWatchdog(volume)
 

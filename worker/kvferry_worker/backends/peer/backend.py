@@ -1,10 +1,14 @@
 """Plans this worker's side of a copy between groups: as the receiver or as the sender."""
 
+import socket
+
 from kvferry.daemon.lifecycle import first_of
+from kvferry.daemon.network import listen
 from kvferry.daemon.settings import StartupError
 from kvferry.types.addresses import HostPort
-from kvferry.v1.worker_pb2 import DataPort, Hello
+from kvferry.v1.worker_pb2 import Hello
 from kvferry_worker.backends.interface import Backend, CopySpec, Plan
+from kvferry_worker.backends.peer import local_port
 from kvferry_worker.backends.peer.advertising import advertised_address
 from kvferry_worker.backends.peer.context import PeerContext
 from kvferry_worker.backends.peer.nixl import NixlAgent
@@ -16,7 +20,7 @@ from kvferry_worker.settings import WorkerSettings
 
 
 class PeerBackend(Backend):
-    """Owns the receiver, which every worker has, and the sender, which needs --peer-listen."""
+    """Owns the receiver and the sender, with its data port and its local port if it has those."""
 
     def __init__(self, settings: WorkerSettings, copier: Copier) -> None:
         super().__init__(settings, copier)
@@ -31,33 +35,34 @@ class PeerBackend(Backend):
             nixl=NixlAgent(copier) if use_nixl else None,
         )
         self._receiver = Receiver(self._context, max(settings.copy_threads, 2))
-        self._sender: Sender | None = None
-        self._data_port: DataPort | None = None
+        self._sender = Sender(self._context)
+        self._listeners: list[tuple[socket.socket, ServerCertificate | None]] = []
+        self._ports = Hello()
         if settings.peer_listen:
             certificate = ServerCertificate(tls) if tls else None
-            self._sender = Sender(settings.peer_listen, certificate, self._context)
-            self._data_port = DataPort(
-                address=str(advertised_address(self._sender.address, settings.peer_advertise)),
-                certificate_digest=certificate.digest if certificate else b"",
-            )
+            listener, address = listen(HostPort.parse(settings.peer_listen))
+            self._listeners.append((listener, certificate))
+            data_port = self._ports.data_port
+            data_port.address = str(advertised_address(address, settings.peer_advertise))
+            data_port.certificate_digest = certificate.digest if certificate else b""
+        if settings.ranks > 1:
+            listener, self._ports.local_port.address = local_port.listen()
+            self._listeners.append((listener, None))
 
     def accepts(self, copy: CopySpec) -> bool:
         return copy.ticket is not None
 
     def plan(self, copy: CopySpec) -> Plan:
-        if copy.target:
-            return self._receiver.plan(copy)
-        assert self._sender is not None  # The leader sends only from groups with a data port.
-        return self._sender.plan(copy)
+        return (self._receiver if copy.target else self._sender).plan(copy)
 
     def describe(self, hello: Hello) -> None:
         hello.peer_transport = self._settings.peer_transport
         hello.long_pulls = True
-        if self._data_port:
-            hello.data_port.CopyFrom(self._data_port)
+        hello.MergeFrom(self._ports)
 
     def set_heartbeat_timeout(self, seconds: float) -> None:
         self._context.timeout_s = seconds
 
     async def run(self) -> None:
-        await first_of(*(side.run() for side in (self._receiver, self._sender) if side))
+        ports = (self._sender.serve(*each) for each in self._listeners)
+        await first_of(self._receiver.run(), *ports)

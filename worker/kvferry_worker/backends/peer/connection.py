@@ -1,4 +1,4 @@
-"""A blocking TCP or TLS connection between two workers."""
+"""A blocking connection between two workers, over TCP, TLS or a Unix socket."""
 
 import socket
 import ssl
@@ -13,6 +13,8 @@ Buffer = bytes | bytearray | memoryview
 _MAX_VIEWS_PER_CALL = 1024  # This is Linux's IOV_MAX.
 # A TLS socket's timeout covers a whole call, so each call sends a bounded amount.
 _MAX_BYTES_PER_TLS_CALL = 256 << 10
+# Unlike TCP's, a Unix socket's buffer does not grow by itself. The kernel may grant less.
+_UNIX_SEND_BUFFER_BYTES = 1 << 20
 
 
 class PeerConnection:
@@ -22,7 +24,10 @@ class PeerConnection:
     """
 
     def __init__(self, sock: socket.socket) -> None:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sock.family == socket.AF_UNIX:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_SEND_BUFFER_BYTES)
+        else:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = sock
         self._timeout_s = 0.0
 

@@ -7,7 +7,7 @@ from collections import deque
 
 from kvferry.types.addresses import HostPort
 from kvferry.v1.worker_pb2 import DataPort
-from kvferry_worker.backends.peer import tls
+from kvferry_worker.backends.peer import local_port, tls
 from kvferry_worker.backends.peer.connection import PeerConnection
 from kvferry_worker.backends.peer.context import PeerContext, throttled_log
 from kvferry_worker.backends.peer.staged_connection import StagedConnection
@@ -27,11 +27,8 @@ class OutgoingConnection(StagedConnection):
 
     def __init__(self, port: DataPort, context: PeerContext) -> None:
         """Connect, or raise OSError. The TLS handshake is left to the first use."""
-        address = HostPort.parse(port.address)
-        if address.on_every_interface:  # In a ticket, a wildcard stands for the leader's machine.
-            address = address._replace(host=context.leader_host)
         try:
-            sock = socket.create_connection(address, _CONNECT_TIMEOUT_S)
+            sock = _connect(port.address, context.leader_host)
         except OSError as error:
             if error.errno in _OUT_OF_DESCRIPTORS:  # This is no fault of the sender's address.
                 throttled_log.warning("cannot connect to a peer: %s", error.strerror)
@@ -69,3 +66,12 @@ class PullQueue:
         """Close every idle connection."""
         while outgoing := self.take_idle():
             outgoing.close()
+
+
+def _connect(address: str, leader_host: str) -> socket.socket:
+    if local_port.is_local(address):
+        return local_port.connect(address, _CONNECT_TIMEOUT_S)
+    port = HostPort.parse(address)
+    if port.on_every_interface:  # In a ticket, a wildcard stands for the leader's machine.
+        port = port._replace(host=leader_host)
+    return socket.create_connection(port, _CONNECT_TIMEOUT_S)

@@ -1,54 +1,27 @@
 """The receiving end of a copy between groups: it pulls the blocks, a few chunks at a time.
 
 Each sender gets threads of its own, and separate ones for copies that involve its disk or this
-worker's. So a sender or a disk that hangs delays no other copy.
+worker's. So a sender or a disk that hangs delays no other copy. A copy whose slices come from
+several ranks of a group runs on the threads of the first.
 """
 
 import asyncio
-import contextlib
-import errno
-import socket
-import threading
+import itertools
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from xxhash import xxh3_64
-
-from kvferry.errors import (
-    ChecksumMismatch,
-    KvferryError,
-    LimitExceeded,
-    UnknownTransfer,
-    WorkerLost,
-    clone_error,
-    decode_error,
-)
-from kvferry.protocol.retry import Retry
-from kvferry.types.format import mismatch
-from kvferry.v1.peer_pb2 import Pull, Reply, Shelf
+from kvferry.errors import InvalidLayout, KvferryError
 from kvferry.v1.types_pb2 import POOL_KIND_DISK
-from kvferry.v1.worker_pb2 import DataPort
 from kvferry_worker.backends.interface import ChunkedPlan, CopySpec, plan_whole_blocks
-from kvferry_worker.backends.peer import staging, tls
-from kvferry_worker.backends.peer.connection import PeerConnection, TlsPeerConnection
+from kvferry_worker.backends.peer import staging
 from kvferry_worker.backends.peer.context import IDLE_TIMEOUT_S, PeerContext
-from kvferry_worker.backends.peer.framing import encode_frame
-from kvferry_worker.backends.peer.outgoing import ConnectError, OutgoingConnection, PullQueue
-from kvferry_worker.backends.peer.staging import StagingBuffer
+from kvferry_worker.backends.peer.outgoing import PullQueue
+from kvferry_worker.backends.peer.puller import Puller
+from kvferry_worker.backends.peer.slices import IncomingSlice, incoming_slices
 from kvferry_worker.memory.pools import PoolBlocks
+from kvferry_worker.memory.slices import size_of
+from kvferry_worker.memory.storage import StoragePool
 
-# From an address that has never worked, these errors mean that the address is wrong.
-_WRONG_ADDRESS = {
-    errno.ECONNREFUSED,
-    errno.ENETUNREACH,
-    errno.EADDRNOTAVAIL,
-    errno.EAFNOSUPPORT,
-    socket.EAI_NONAME,
-    socket.EAI_NODATA,
-}
-# They are retried briefly all the same. If the sender has only just died, the leader says so first.
-_WRONG_ADDRESS_RETRY_S = 0.25
 _MIN_PULLS_PER_THREAD = 4
 
 
@@ -57,6 +30,7 @@ class _QueueKey(NamedTuple):
 
     address: str
     certificate_digest: bytes
+    slice_bytes: int  # A connection's staging buffer is made for one size.
     target_may_hang: bool
     source_may_hang: bool
 
@@ -70,27 +44,25 @@ class Receiver:
         self._queues: dict[_QueueKey, PullQueue] = {}
 
     def plan(self, copy: CopySpec) -> ChunkedPlan:
-        """Return the plan that pulls the copy's blocks from the sender of this worker's rank."""
+        """Return the plan that pulls the copy's blocks from the ranks that have their bytes."""
         assert copy.ticket is not None
         assert copy.target is not None
-        port = copy.ticket.senders[self._context.rank]
-        from_disk = copy.ticket.source_kind == POOL_KIND_DISK
-        key = _QueueKey(port.address, port.certificate_digest, copy.uses_storage, from_disk)
-        if key not in self._queues:
-            self._queues[key] = PullQueue(self._threads_per_queue)
-        queue = self._queues[key]
+        slices = incoming_slices(copy.ticket, self._context.rank, copy.target.pool)
+        sizes = [size_of(each.ranges) for each in slices]
+        if sum(sizes) != copy.target.pool.block_bytes:
+            raise InvalidLayout(f"slices of {sizes} bytes do not make up a block")
+        queues = [self._queue_for(copy, each) for each in slices]
+        assembler = _Assembler(copy, slices, queues, self._context)
 
-        def leave_queue() -> None:
-            queue.running_copies -= 1
+        def leave_queues() -> None:
+            for queue in queues:
+                queue.running_copies -= 1
 
-        puller = _Puller(copy, port, queue, self._context)
-        # A pull of several chunks is only for copies that go from memory to memory on the socket.
-        may_hang = key.source_may_hang or key.target_may_hang
-        long_pulls = copy.ticket.long_pulls and not may_hang and not self._context.nixl
-        blocks_per_pull = self._blocks_per_pull(copy.target, long_pulls)
-        plan = plan_whole_blocks(copy, puller.pull, blocks_per_pull, queue.scheduler)
-        plan.stop, plan.close = puller.stop, leave_queue
-        queue.running_copies += 1
+        blocks_per_pull = self._blocks_per_pull(copy, max(sizes))
+        plan = plan_whole_blocks(copy, assembler.pull, blocks_per_pull, queues[0].scheduler)
+        plan.stop, plan.close = assembler.stop, leave_queues
+        for queue in queues:
+            queue.running_copies += 1
         return plan
 
     async def run(self) -> None:
@@ -104,184 +76,67 @@ class Receiver:
                 if all(outgoing.last_used_at < cutoff for outgoing in queue.idle):
                     self._queues.pop(key).close_idle()
 
-    def _blocks_per_pull(self, target: PoolBlocks, long_pulls: bool) -> int:
+    def _queue_for(self, copy: CopySpec, incoming: IncomingSlice) -> PullQueue:
+        assert copy.ticket is not None
+        port, slice_bytes = copy.ticket.senders[incoming.sender], size_of(incoming.ranges)
+        may_hang = copy.uses_storage, copy.ticket.source_kind == POOL_KIND_DISK
+        key = _QueueKey(port.address, port.certificate_digest, slice_bytes, *may_hang)
+        if key not in self._queues:
+            self._queues[key] = PullQueue(self._threads_per_queue)
+        return self._queues[key]
+
+    def _blocks_per_pull(self, copy: CopySpec, slice_bytes: int) -> int:
         """Return the size of a copy's pulls, which leaves several of them for each thread."""
-        per_chunk = staging.blocks_per_chunk(target.pool.block_bytes)
-        chunks = len(target.ids) // (per_chunk * self._threads_per_queue * _MIN_PULLS_PER_THREAD)
-        return per_chunk * min(max(chunks, 1), staging.MAX_CHUNKS_PER_PULL if long_pulls else 1)
-
-
-class _Puller:
-    """Pulls the chunks of one copy, on several threads at once.
-
-    It tracks the connections that are in use, so that `stop` can interrupt them.
-    """
-
-    def __init__(
-        self, copy: CopySpec, port: DataPort, queue: PullQueue, context: PeerContext
-    ) -> None:
         assert copy.ticket is not None
         assert copy.target is not None
-        self._target = copy.target
-        self._stamp = copy.stamp
-        self._ticket = copy.ticket.code
-        self._port = port
-        self._queue = queue
-        self._context = context
-        self._lock = threading.Lock()
-        self._connections_in_use: set[PeerConnection] = set()
-        self._stopped = threading.Event()
+        # A pull of several chunks is only for copies that go from memory to memory on the socket.
+        may_hang = copy.uses_storage or copy.ticket.source_kind == POOL_KIND_DISK
+        long_pulls = copy.ticket.long_pulls and not may_hang and not self._context.nixl
+        per_chunk = staging.blocks_per_chunk(slice_bytes)
+        pulls = self._threads_per_queue * _MIN_PULLS_PER_THREAD
+        chunks = max(len(copy.target.ids) // (per_chunk * pulls), 1)
+        return per_chunk * min(chunks, staging.MAX_CHUNKS_PER_PULL if long_pulls else 1)
 
-    def stop(self, error: KvferryError) -> None:
-        """Make the pulls in progress, and any later ones, fail with `error`."""
-        with self._lock:
-            self._stop_reason = clone_error(error)
-            self._stopped.set()
-            for connection in self._connections_in_use:
-                connection.interrupt()
+
+class _Assembler:
+    """Fills one copy's target blocks with the slices of all their senders. It is thread-safe."""
+
+    def __init__(
+        self,
+        copy: CopySpec,
+        slices: list[IncomingSlice],
+        queues: list[PullQueue],
+        context: PeerContext,
+    ) -> None:
+        assert copy.target is not None
+        self._target, self._stamp, self._copier = copy.target, copy.stamp, context.copier
+        self._pullers = [
+            (Puller(copy, each.sender, queue, context), each.ranges)
+            for each, queue in zip(slices, queues, strict=True)
+        ]
+        self._has_slices = bool(copy.ticket and copy.ticket.slices)
+        # Each call begins with another sender, so that the senders work at the same time.
+        self._turns = itertools.count(context.rank)
 
     def pull(self, first: int, count: int) -> None:
-        """Pull the blocks at these positions of the copy's list into the target.
-
-        This retries after a network failure, and while the sender is busy or lacks the ticket.
-        """
-        retry = Retry(wait=self._stopped.wait)
-        while True:
-            reused = self._queue.take_idle()
-            try:
-                outgoing = reused or OutgoingConnection(self._port, self._context)
-                with self._using(outgoing):
-                    self._receive_blocks(outgoing, first, self._target.part(first, count))
-                return
-            except (OSError, UnknownTransfer, LimitExceeded) as error:
-                failure, retry_for_s = self._classify(error)
-            self._raise_if_stopped()
-            if reused:
-                # An old connection's failure says nothing about the sender, so try a new one at
-                # once. The other idle connections are at least as old.
-                self._queue.close_idle()
-            elif retry.elapsed_s >= retry_for_s:
-                raise clone_error(failure)  # Raising a local would make a cycle with this frame.
-            else:
-                retry.pause()
-                self._raise_if_stopped()
-
-    def _classify(self, error: Exception) -> tuple[WorkerLost, float]:
-        """Return what to report if `error` persists, and for how many seconds to keep trying."""
-        address, retry_for_s = self._port.address, self._context.timeout_s
-        cause = getattr(error, "strerror", None) or error
-        message = f"cannot pull from its sender at {address}: {cause}"
-        if not isinstance(error, ConnectError):
-            return WorkerLost(message), retry_for_s
-        if error.errno in _WRONG_ADDRESS and not self._queue.has_connected:
-            retry_for_s = _WRONG_ADDRESS_RETRY_S
-        cure = "Check that the sender's --peer-listen or --peer-advertise can be reached from here"
-        # The leader reads `unreachable`, and stops promising remote hits from that sender.
-        return WorkerLost(f"{message}. {cure}", unreachable=address), retry_for_s
-
-    @contextlib.contextmanager
-    def _using(self, outgoing: OutgoingConnection) -> Iterator[None]:
-        """Use a connection for one pull, and then return it to the queue or close it.
-
-        It is reused only after a complete exchange, so no reply can be mistaken for a later one.
-        """
-        connection, reusable = outgoing.connection, False
-        self._queue.has_connected = True
-        try:
-            with self._lock:
-                self._raise_if_stopped()
-                self._connections_in_use.add(connection)
-            connection.set_timeout(self._context.timeout_s)
-            if isinstance(connection, TlsPeerConnection) and not outgoing.last_used_at:
-                tls.check_sender(connection, self._port.certificate_digest)
-            yield
-            reusable = True
-        finally:
-            with self._lock:
-                self._connections_in_use.discard(connection)
-                reusable &= not self._stopped.is_set()  # `stop` may have interrupted it.
-            if reusable:
-                outgoing.last_used_at = time.monotonic()
-                self._queue.idle.append(outgoing)
-            else:
-                outgoing.close()
-
-    def _receive_blocks(self, outgoing: OutgoingConnection, first: int, blocks: PoolBlocks) -> None:
-        """Send one pull, receive its chunks into `blocks`, and verify them."""
-        connection, block_bytes = outgoing.connection, blocks.pool.block_bytes
-        if self._context.nixl:
-            # Getting the buffer now decides whether this connection can ask for NIXL.
-            outgoing.staging_buffer(block_bytes, for_nixl=True)
-        request = Pull(
-            ticket=self._ticket,
-            rank=self._context.rank,
-            first=first,
-            count=len(blocks.ids),
-            by_nixl=bool(outgoing.nixl),
-        )
-        connection.send(encode_frame(request))
-        chunks, digest = staging.split_into_chunks(blocks), xxh3_64()
-        for chunk in chunks:
-            buffer = self._receive_chunk(outgoing, chunk, digest)
-            if chunk is chunks[-1]:  # So a pull of one staged chunk writes nothing unverified.
-                self._verify_checksum(connection, digest.intdigest())
-            if buffer:
-                buffer.copy_to(chunk, self._stamp)
-
-    def _receive_chunk(
-        self, outgoing: OutgoingConnection, chunk: PoolBlocks, digest: xxh3_64
-    ) -> StagingBuffer | None:
-        """Receive one chunk, and add its bytes to `digest`.
-
-        Return the staging buffer that holds it, or None if it went straight into the pool.
-        """
-        connection, block_bytes = outgoing.connection, chunk.pool.block_bytes
-        reply = self._read_reply(connection)
-        if reply.length != chunk.total_bytes:
-            raise mismatch("block_bytes", block_bytes, reply.length // len(chunk.ids))
-        by_nixl = reply.HasField("shelf")  # The protocol calls the sender's staging buffer a shelf.
-        if not by_nixl and staging.can_receive_in_place(chunk):
-            with staging.views_in_place(chunk) as views:
-                connection.receive_into(*views)
-                for view in views:
-                    digest.update(view)
-            return None
-        buffer = outgoing.staging_buffer(block_bytes)
-        if by_nixl:
-            self._read_by_nixl(outgoing, reply.shelf, buffer, chunk.total_bytes)
+        """Pull the blocks at these positions of the copy's list into the target."""
+        target = self._target.part(first, count)
+        if not self._has_slices:
+            self._pullers[0][0].pull(first, target)
+        elif isinstance(target.pool, StoragePool):
+            scratch = self._copier.scratch_blocks(target.pool.block_bytes)
+            for start in range(0, count, len(scratch.ids)):
+                ids = target.ids[start : start + len(scratch.ids)]
+                self._pull_slices(first + start, scratch.part(0, len(ids)))
+                target.pool.write_blocks(scratch.part(0, len(ids)), ids, self._stamp)
         else:
-            connection.receive_into(buffer.view_for(chunk))
-        digest.update(buffer.view_for(chunk))
-        return buffer
+            self._pull_slices(first, target)
 
-    def _read_by_nixl(
-        self, outgoing: OutgoingConnection, remote: Shelf, buffer: StagingBuffer, length: int
-    ) -> None:
-        nixl, timeout_s = outgoing.nixl, self._context.timeout_s
-        assert nixl is not None
-        if not outgoing.nixl_sender:
-            outgoing.nixl_sender = nixl.add_sender(remote.metadata)
-        deadline = time.monotonic() + timeout_s
+    def stop(self, error: KvferryError) -> None:
+        for puller, _ in self._pullers:
+            puller.stop(error)
 
-        def check_abandoned() -> None:
-            self._raise_if_stopped()
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"NIXL's read did not end within {timeout_s:g} s")
-
-        nixl.read(outgoing.nixl_sender, remote, buffer, length, check_abandoned)
-
-    def _verify_checksum(self, connection: PeerConnection, checksum: int) -> None:
-        """Read the last reply, which is sent only if the ticket is still valid."""
-        if checksum != self._read_reply(connection).checksum:
-            raise ChecksumMismatch(f"bytes from {self._port.address} were damaged on the network")
-
-    def _read_reply(self, connection: PeerConnection) -> Reply:
-        reply = connection.read_message(Reply)
-        if reply.HasField("error"):
-            error = decode_error(reply.error)
-            raise clone_error(error, f"the sender at {self._port.address} says: {error}")
-        return reply
-
-    def _raise_if_stopped(self) -> None:
-        if self._stopped.is_set():
-            raise clone_error(self._stop_reason)
+    def _pull_slices(self, first: int, target: PoolBlocks) -> None:
+        turn = next(self._turns) % len(self._pullers)
+        for puller, ranges in self._pullers[turn:] + self._pullers[:turn]:
+            puller.pull(first, self._copier.slice(target, ranges))

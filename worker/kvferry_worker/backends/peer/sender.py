@@ -8,14 +8,15 @@ because once the ticket has ended the blocks may be overwritten.
 import asyncio
 import contextlib
 import logging
+import socket
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from xxhash import xxh3_64
 
 from kvferry.daemon.connections import AcceptedConnection, ConnectionServer
-from kvferry.daemon.network import listen
 from kvferry.errors import (
     IoError,
     KvferryError,
@@ -24,7 +25,6 @@ from kvferry.errors import (
     clone_error,
     encode_error,
 )
-from kvferry.types.addresses import HostPort
 from kvferry.v1.peer_pb2 import Pull, Reply
 from kvferry.validation import limits
 from kvferry_worker.backends.interface import CopySpec, OnDone, RunCopy, StreamedPlan
@@ -32,6 +32,7 @@ from kvferry_worker.backends.peer import staging
 from kvferry_worker.backends.peer.connection import PeerConnection, TlsPeerConnection
 from kvferry_worker.backends.peer.context import IDLE_TIMEOUT_S, PeerContext
 from kvferry_worker.backends.peer.framing import encode_chunk_frame, encode_frame
+from kvferry_worker.backends.peer.slices import outgoing_slices
 from kvferry_worker.backends.peer.staged_connection import StagedConnection
 from kvferry_worker.backends.peer.tls import ServerCertificate
 from kvferry_worker.memory.pools import PoolBlocks
@@ -43,24 +44,19 @@ _WAIT_FOR_TICKET_S = 0.5
 
 
 class Sender:
-    """Owns the data port and the live tickets. Each connection is served by its own thread."""
+    """Owns the live tickets, and answers pulls. Each connection is served by its own thread."""
 
-    def __init__(
-        self, address: str, certificate: ServerCertificate | None, context: PeerContext
-    ) -> None:
-        """Bind the port. Connections are accepted once `run` is called."""
-        self._listener, self.address = listen(HostPort.parse(address))
-        self._certificate = certificate
+    def __init__(self, context: PeerContext) -> None:
         self._context = context
         self._tickets = _TicketTable()
         self._storage_readers = threading.Semaphore(limits.PEER_CONNECTIONS.maximum // 2)
 
     def plan(self, copy: CopySpec) -> StreamedPlan:
         """Return the plan that serves the copy's blocks until the leader stops it."""
-        return _ServedCopy(copy, self._tickets)
+        return _ServedCopy(copy, self._tickets, self._context)
 
-    async def run(self) -> None:
-        """Accept connections until cancelled."""
+    async def serve(self, listener: socket.socket, certificate: ServerCertificate | None) -> None:
+        """Accept connections on a port until cancelled. With a certificate, they use TLS."""
         limit = limits.PEER_CONNECTIONS
         all_busy = LimitExceeded(
             f"all {limit.maximum} connections of its data port are busy",
@@ -68,15 +64,18 @@ class Sender:
             maximum=limit.maximum,
         )
         refusal = encode_frame(Reply(error=encode_error(all_busy)))
-        server = ConnectionServer(self._listener, "data port", limit.maximum, self._serve, refusal)
+        serve = partial(self._serve_connection, certificate)
+        server = ConnectionServer(listener, "data port", limit.maximum, serve, refusal)
         with contextlib.closing(server):
             await asyncio.Future()
 
-    def _serve(self, accepted: AcceptedConnection) -> None:
+    def _serve_connection(
+        self, certificate: ServerCertificate | None, accepted: AcceptedConnection
+    ) -> None:
         """Answer one connection's pulls, until it fails, idles too long or is refused one."""
-        if self._certificate:
-            accepted.connection = self._certificate.wrap(accepted.connection)
-        connection_class = TlsPeerConnection if self._certificate else PeerConnection
+        if certificate:
+            accepted.connection = certificate.wrap(accepted.connection)
+        connection_class = TlsPeerConnection if certificate else PeerConnection
         connection = connection_class(accepted.connection)
         incoming = _IncomingConnection(connection, self._context)
         try:
@@ -179,15 +178,15 @@ class _ServedCopy:
 
     The sender cannot tell when the receiver has everything, so the leader stops every such copy. It
     is done once it has been stopped and no thread is reading its blocks. It succeeds if the
-    bytes sent add up to at least its size.
+    bytes sent add up to at least the size of its slices.
     """
 
-    def __init__(self, copy: CopySpec, tickets: _TicketTable) -> None:
+    def __init__(self, copy: CopySpec, tickets: _TicketTable, context: PeerContext) -> None:
         assert copy.ticket is not None
         assert copy.source is not None
         self.reads_storage = copy.uses_storage
         self._ticket = copy.ticket.code
-        self._source = copy.source
+        self._by_receiver = outgoing_slices(copy.ticket, context.rank, copy.source, context.copier)
         self._deadline = copy.deadline
         self._tickets = tickets
         self._loop = asyncio.get_running_loop()
@@ -216,12 +215,15 @@ class _ServedCopy:
 
         Raise UnknownTransfer if the ticket has ended, both on entering and on leaving.
         """
+        source = self._by_receiver.get(pull.receiver if pull.HasField("receiver") else None)
+        if source is None:
+            raise IoError("the ticket has no slice for that receiver")
         # With NIXL, the one staging buffer must keep its chunk until the next pull.
         max_chunks = 1 if pull.by_nixl else staging.MAX_CHUNKS_PER_PULL
-        max_count = max_chunks * staging.blocks_per_chunk(self._source.pool.block_bytes)
-        if not 0 < pull.count <= min(max_count, len(self._source.ids) - pull.first):
+        max_count = max_chunks * staging.blocks_per_chunk(source.pool.block_bytes)
+        if not 0 < pull.count <= min(max_count, len(source.ids) - pull.first):
             raise IoError("the ticket does not name those blocks, or not so many at once")
-        blocks = self._source.part(pull.first, pull.count)
+        blocks = source.part(pull.first, pull.count)
         with self._lock:
             self._check_live()
             self._readers.add(connection)
@@ -253,7 +255,7 @@ class _ServedCopy:
 
     def _finish_if_stopped(self) -> None:
         if self._stop_reason and not self._readers:
-            total_bytes = self._source.total_bytes
+            total_bytes = sum(blocks.total_bytes for blocks in self._by_receiver.values())
             error = self._stop_reason if self._sent_bytes < total_bytes else None
             # A pull that the receiver retried has been counted twice.
             self._loop.call_soon_threadsafe(self._finish, error, min(self._sent_bytes, total_bytes))

@@ -7,6 +7,7 @@ receiver reads large segments straight into its pool, and scatters small ones fr
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from kvferry_worker.backends.peer.slices import StorageSlice
 from kvferry_worker.copy.copier import Copier
 from kvferry_worker.memory import host
 from kvferry_worker.memory.pools import MemoryPool, PoolBlocks
@@ -65,7 +66,7 @@ class StagingBuffer:
     def copy_from(self, source: PoolBlocks) -> memoryview:
         """Gather the blocks into the buffer, and return a view of them there."""
         staged = self._blocks.part(0, len(source.ids))
-        if isinstance(source.pool, StoragePool):
+        if isinstance(source.pool, StoragePool | StorageSlice):
             source.pool.read_blocks(source.ids, staged)
         else:
             self._copier.through_cpu_cache.copy(source.span, staged.span, 0, source.total_bytes)

@@ -54,7 +54,7 @@ def deepseek_v32(config: Config, ranks: int, block_tokens: int, dtype: str) -> M
     token_bytes = [latent_bytes] * layers + [_index_bytes(index_size)] * indexers
     pages = [Page(FULL_ATTENTION, block_tokens, block_tokens * each) for each in token_bytes]
     shape = f"{layers} layers, a latent of {size}; {indexers} indexes of {index_size}"
-    return ModelCache(layers, 1, size, shape, dtype, *group_by_layer(pages))
+    return ModelCache(layers, 1, size, shape, dtype, *group_by_layer(pages), replicas=ranks)
 
 
 def _count_indexers(config: Config, layers: int) -> int:
@@ -93,7 +93,9 @@ def deepseek_v4(config: Config, ranks: int, block_tokens: int, dtype: str) -> Mo
         f" {ratios.count(_HEAVY_RATIO)} compressed by {_HEAVY_RATIO}"
     )
     groups = group_by_block(pages(block_tokens))
-    return ModelCache(len(ratios), 1, size, shape, dtype, groups, 1, alignment_bytes)
+    return ModelCache(
+        len(ratios), 1, size, shape, dtype, groups, 1, alignment_bytes, replicas=ranks
+    )
 
 
 def _v4_pages(
