@@ -31,7 +31,8 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest $(QUICK)
 
-# The tests that take long, or run Docker, Prometheus or grpcurl. One whose program is missing is skipped.
+# The tests that take long, or run Docker, MinIO, Prometheus or grpcurl. One whose program is
+# missing is skipped.
 test-peers: $(VENV)/installed
 	$(BIN)/pytest -m 'needs or slow' --ignore tests/vllm --ignore tests/release
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -51,6 +52,12 @@ def wait_until(condition, timeout_s=30):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def free_port():
+    """For a program that cannot listen on port 0 and say which port it got."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
 
 
 def kvferry(*arguments, **options):

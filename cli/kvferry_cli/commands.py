@@ -9,12 +9,15 @@ COMMANDS = {
     "up": "kvferry_cli.up:run",
     "status": "kvferry_cli.status:run",
     "transfer": "kvferry_cli.transfer:run",
+    "group drain": "kvferry_cli.drain:run",
     "layout": "kvferry_cli.layout:run",
     "replay": "kvferry_cli.replay:run",
     "demo": "kvferry_cli.demo:run",
     "load": "kvferry_cli.load:run",
     "bench": "kvferry_cli.bench:run",
 }
+# A command of two words is a subcommand. This has the help text of each first word.
+PARENT_COMMANDS = {"group": "Act on one group of workers."}
 
 
 def find_command(name: str) -> Callable[..., None]:

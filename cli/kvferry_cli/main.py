@@ -20,7 +20,7 @@ from kvferry.daemon.logs import printable, queue_stderr
 from kvferry.daemon.settings import StartupError
 from kvferry.errors import KvferryError
 from kvferry_bench.errors import CheckFailed
-from kvferry_cli.commands import COMMANDS, find_command
+from kvferry_cli.commands import COMMANDS, PARENT_COMMANDS, find_command
 from kvferry_cli.options import add_command
 from kvferry_engine.local_cluster import BAD_SETTING, DaemonExited
 
@@ -46,10 +46,7 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    # Import only the command that was named. The top-level help needs all of them.
-    names = arguments[:1] if arguments[0] in COMMANDS else list(COMMANDS)
-    for name in names:
-        add_command(app, name, find_command(name))
+    _add_commands(app, arguments[0])
     try:
         sys.exit(
             app(
@@ -74,6 +71,18 @@ def main() -> None:
         if not hasattr(error, "format_message"):
             raise
         _fail(error.format_message(), BAD_SETTING)
+
+
+def _add_commands(app: typer.Typer, first_word: str) -> None:
+    """Add only the commands that start with this word. If none does, the help needs them all."""
+    named = [name for name in COMMANDS if name.split()[0] == first_word]
+    apps = {"": app}
+    for name in named or COMMANDS:
+        parent = name.rpartition(" ")[0]
+        if parent not in apps:
+            apps[parent] = typer.Typer(help=PARENT_COMMANDS[parent])
+            app.add_typer(apps[parent], name=parent)
+        add_command(apps[parent], name, find_command(name))
 
 
 def _fail(message: str, status: int) -> None:

@@ -27,7 +27,7 @@ _CONFIG_FIELD = FieldInfo(
 
 
 def add_command(app: typer.Typer, name: str, run: Callable[..., None]) -> None:
-    """Add `run` to `app` as the command `name`.
+    """Add `run` to `app` as the command `name`, or as its last word if `name` has two.
 
     The first parameter of `run` is `settings`, and any others are positional arguments. Its
     docstring becomes the command's help.
@@ -46,7 +46,7 @@ def add_command(app: typer.Typer, name: str, run: Callable[..., None]) -> None:
     parameters = [*arguments, *options, _option("config", _CONFIG_FIELD)]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    app.command(name, help=inspect.getdoc(run))(command)
+    app.command(name.split()[-1], help=inspect.getdoc(run))(command)
 
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
@@ -73,6 +73,8 @@ def _metavar(name: str, field: FieldInfo) -> str:
         return "SIZE"
     if name.endswith(("leader", "listen", "metrics", "advertise", "kv_events")):
         return "HOST:PORT"
+    if name == "object_store":
+        return "URL"
     types = {field.annotation, *get_args(field.annotation)}
     if Path in types:
         return "PATH"

@@ -92,21 +92,22 @@ def load_settings(
         origin = PREFIX + name.upper()
     else:
         origin = f"{file_settings.keys_as_written[name.upper()]} in {config_file}"
-    shown = "that" if name in SECRETS else repr(values[name])
+    # A URL that has an @ may hold a password.
+    shown = "that" if name in SECRETS or "@" in str(values[name]) else repr(values[name])
     raise StartupError(f"{origin} cannot be {shown:.80}: {problem}")
 
 
 class _ConfigFileSource(TomlConfigSettingsSource):
     """One command's values in a TOML file that all commands may share.
 
-    A key in the table named after the command overrides a top-level key. Keys may be written in
-    any case, with hyphens or underscores.
+    A key in the table named after the command overrides a top-level key. A subcommand's table is
+    named after its last word. Keys may be written in any case, with hyphens or underscores.
     """
 
     def __init__(self, settings_cls: type[BaseSettings], path: Path | None, command: str) -> None:
         self.keys_as_written: dict[str, str] = {}
         self._names = set(settings_cls.model_fields)
-        self._command = command
+        self._command = command.split()[-1]
         super().__init__(settings_cls, path)
 
     def _read_files(self, files: Any, deep_merge: bool = False) -> dict[str, Any]:
@@ -136,4 +137,4 @@ class _ConfigFileSource(TomlConfigSettingsSource):
 
 def _is_command_or_setting(name: str) -> bool:
     """Return whether `name` is a command, or a setting of any command."""
-    return name in COMMANDS or any(name in settings_of(find_command(c))[1] for c in COMMANDS)
+    return any(name == c.split()[-1] or name in settings_of(find_command(c))[1] for c in COMMANDS)

@@ -8,7 +8,15 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from kvferry import CacheState, ClusterState, GroupState, RouteTotals, WorkerState
+from kvferry import (
+    CacheState,
+    ClusterState,
+    DrainState,
+    GroupState,
+    ObjectStoreState,
+    RouteTotals,
+    WorkerState,
+)
 from kvferry.daemon.logs import printable
 from kvferry.daemon.settings import format_size
 
@@ -80,6 +88,12 @@ def _render_group(group: GroupState, previous: GroupState | None) -> Iterator[Re
     yield _pool_table(group) if group.pools else no_pools
     if group.cache:
         yield Text(f"  cache: {_format_cache(group.cache, previous.cache if previous else None)}")
+        if group.cache.hit_blocks:
+            yield Text(f"  hits so far: {_format_sources(group.cache)}")
+        if group.cache.object_store:
+            yield _render_object_store(group.cache.object_store)
+    if group.drain:
+        yield Text(printable(f"  {format_drain(group.drain)}"), "yellow")
     if group.offers or group.handoffs:
         ended = (f", {count:,} {outcome}" for outcome, count in sorted(group.handoffs.items()))
         yield Text(f"  handoffs: {group.offers:,} on offer{''.join(ended)}")
@@ -103,7 +117,7 @@ def _worker_table(group: GroupState, previous: GroupState | None) -> Table:
             continue
         cells = (
             f"{worker.pid} on {worker.hostname}",
-            format_size(worker.block_bytes) if worker.block_bytes else "no format yet",
+            _format_block(worker),
             worker.copy_path,
             worker.disk_mode or "-",
             f"{worker.peer_transport} {worker.peer_address}" if worker.peer_address else "-",
@@ -126,6 +140,43 @@ def _format_cache(cache: CacheState, previous: CacheState | None) -> str:
         f" {evicted:,} evicted, {cache.declined_blocks:,} not stored (no room),"
         f" {cache.leases:,} leases"
     )
+
+
+def _format_sources(cache: CacheState) -> str:
+    return ", ".join(
+        f"{of.hit_blocks:,} {name.replace('_', ' ')} ({format_size(of.loaded_bytes)} loaded)"
+        for name, of in cache.sources.items()
+        if of.hit_blocks or of.loaded_bytes
+    )
+
+
+def _render_object_store(store: ObjectStoreState) -> Text:
+    if store.problem:
+        return Text(printable(f"  object store {store.url}: {store.problem}"), "red")
+    return Text(
+        printable(
+            f"  object store {store.url}: {store.blocks:,} blocks of this model,"
+            f" {format_size(store.stored_bytes)} in all, {store.backlog:,} blocks to upload"
+        )
+    )
+
+
+def format_drain(drain: DrainState) -> str:
+    """Return a drain's progress, or its outcome, as one line."""
+    counts = (
+        f"{drain.total_blocks:,} blocks: {drain.moved_blocks:,} moved,"
+        f" {drain.skipped_blocks:,} needed no copy, {drain.left_blocks:,} left"
+    )
+    if drain.running:
+        return f"draining {counts}"
+    return f"drained {counts}" + (f", because {drain.problem}" if drain.problem else "")
+
+
+def _format_block(worker: WorkerState) -> str:
+    if not worker.block_bytes:
+        return "no format yet"
+    stripes = f" in {worker.stripe_width} stripes" if worker.stripe_width > 1 else ""
+    return format_size(worker.block_bytes) + stripes
 
 
 def _format_mean_copy_time(worker: WorkerState, previous: WorkerState | None) -> str:

@@ -9,7 +9,7 @@ groups:
           summary: The leader cannot be scraped; no transfer runs without it.
 
       - alert: KvferryRankMissing
-        expr: kvferry_group_ranks - kvferry_group_ranks_present > 0
+        expr: kvferry_group_ranks - kvferry_group_ranks_present > 0 unless kvferry_group_drained == 1
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -88,6 +88,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The cache of group {{ $labels.group }} is declining stores, because too many of its blocks are pinned.
+
+      - alert: KvferryObjectStoreFailing
+        expr: avg_over_time(kvferry_object_store_healthy[5m]) < 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Group {{ $labels.group }} cannot use its object store. `kvferry status` says why.
 
       - alert: KvferryHandoffsLost
         expr: >-

@@ -23,7 +23,12 @@ from kvferry.validation import limits
 from kvferry_leader.core.leader import Leader
 from kvferry_leader.driver import TICK_S, Driver
 from kvferry_leader.monitoring.discovery import targets_page
-from kvferry_leader.monitoring.metrics import CacheMetrics, EventMetrics, GroupMetrics
+from kvferry_leader.monitoring.metrics import (
+    CacheMetrics,
+    EventMetrics,
+    GroupMetrics,
+    ObjectStoreMetrics,
+)
 from kvferry_leader.rpc.access import Authenticator
 from kvferry_leader.rpc.handlers import add_service
 from kvferry_leader.rpc.pacing import Pacer
@@ -90,7 +95,8 @@ async def _serve(settings: LeaderSettings, stopping: asyncio.Event) -> None:
 
     address = _listen(server, HostPort.parse(settings.listen), authenticator.credentials)
     event_metrics = EventMetrics()
-    collectors = metrics, GroupMetrics(core), CacheMetrics(core), event_metrics, authenticator
+    core_metrics = GroupMetrics(core), CacheMetrics(core), ObjectStoreMetrics(core)
+    collectors = metrics, *core_metrics, event_metrics, authenticator
     pages = standard_pages(collectors, lambda: not core.draining)
     pages["/workers"] = lambda: targets_page(core.cluster.groups.values())
     with (

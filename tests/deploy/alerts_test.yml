@@ -19,6 +19,10 @@ tests:
     input_series:
       - {series: 'kvferry_group_ranks{group="a"}', values: 4x5}
       - {series: 'kvferry_group_ranks_present{group="a"}', values: 4 4 4 3 3 3}
+      - {series: 'kvferry_group_drained{group="a"}', values: 0x5}
+      - {series: 'kvferry_group_ranks{group="drained"}', values: 4x5}
+      - {series: 'kvferry_group_ranks_present{group="drained"}', values: 4 4 0 0 0 0}
+      - {series: 'kvferry_group_drained{group="drained"}', values: 0 1 1 1 1 1}
     alert_rule_test:
       - {eval_time: 2m, alertname: KvferryRankMissing}
       - eval_time: 5m
@@ -154,3 +158,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, group: a}
             exp_annotations: {summary: Over 5% of the handoffs offered by group a expire or are dropped.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'kvferry_object_store_healthy{group="a"}', values: 1x5 0x15}
+      - {series: 'kvferry_object_store_healthy{group="b"}', values: 1x5 0 1x14}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: KvferryObjectStoreFailing}
+      - eval_time: 20m
+        alertname: KvferryObjectStoreFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, group: a}
+            exp_annotations: {summary: Group a cannot use its object store. `kvferry status` says why.}

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 
 import pytest
@@ -11,7 +10,7 @@ import yaml
 
 import kvferry
 from kvferry import Client
-from tests.support import ROOT, Group, http_get, wait_until
+from tests.support import ROOT, Group, free_port, http_get, wait_until
 
 DEPLOY = ROOT / "deploy"
 DAEMONS = ["leader", "default-0", "default-1", "second-0", "second-1"]
@@ -38,12 +37,6 @@ class Project:
     def __exit__(self, *_):
         print(self("logs", "--tail=20"))
         self("--profile=*", "down", "--volumes", "--timeout=1")
-
-
-def free_port():
-    """Return a free port. With port 0, Docker would give a service a new one at each restart."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
 
 
 def test_ports_are_published_on_loopback_and_long_lived_services_restart_and_have_health_checks():

@@ -28,7 +28,7 @@ RELEASED = Path(__file__).with_name("surface.txt")
 _BY_MACHINE = {"copy_path", "copy_threads"}
 _PROTOCOLS = ["__await__", "__aenter__", "__aexit__", "__enter__", "__exit__", "__len__"]
 # Users get these from kvferry, and make none.
-_ANSWERS = re.compile(r"\w+State|\w+Result|RouteTotals|Freed|Taken|Loaded|Stored")
+_ANSWERS = re.compile(r"\w+State|\w+Result|\w+Totals|Freed|Taken|Loaded|Stored")
 
 
 def python_facts():

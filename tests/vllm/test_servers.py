@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import socket
 import urllib.request
 from pathlib import Path
 
@@ -16,19 +15,13 @@ from kvferry_bench.vllm_engine import connector_config
 from kvferry_engine.local_cluster import LocalCluster
 from kvferry_vllm import build_prompt
 from tests.events.subscriber import Subscriber, endpoints, publishing
-from tests.support import PORT, ROOT, Group, documented_cluster, http_get, wait_until
+from tests.support import PORT, ROOT, Group, documented_cluster, free_port, http_get, wait_until
 from tests.vllm.remote_engine import MARKS, SMOL, B, Engine, prompt, running
 
 pytestmark = [*MARKS, pytest.mark.matrix]
 ON_A_CPU = f"""--dtype float32 --enforce-eager --max-model-len 512 --kv-cache-memory-bytes 256M
     --block-size {B} --enable-prompt-tokens-details --no-enable-prefix-caching
     --gpu-memory-utilization 0.1"""
-
-
-def free_port():
-    """Return a port for a program that cannot report one that it has chosen itself."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The worker's settings, in three classes so that other commands can reuse the first two."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,8 @@ from kvferry_worker.copy.copier import PATHS
 from kvferry_worker.model.dtypes import parse_dtype
 from kvferry_worker.model.shape import DEFAULT_BLOCK_TOKENS, BlockShape, read_model
 
+_OBJECT_STORE_URL = re.compile(r"s3://[\w.-]+(/[\w.=-]+)*", re.ASCII)
+
 
 def _validate_dtype(name: str) -> str:
     return "auto" if name.lower() == "auto" else parse_dtype(name)
@@ -37,6 +40,16 @@ def _validate_copy_path(name: str) -> str:
     if name not in PATHS:
         raise ValueError(f"the copy paths available here are {', '.join(PATHS)}")
     return name
+
+
+def _validate_object_store(url: str) -> str:
+    url = url.strip().rstrip("/")
+    if not _OBJECT_STORE_URL.fullmatch(url) or {".", ".."} & set(url.split("/")):
+        raise ValueError(
+            "expected s3://BUCKET or s3://BUCKET/PREFIX, with letters, digits and -_.= in the"
+            " names. The endpoint and the keys come from the AWS_* variables"
+        )
+    return url
 
 
 def _validate_mode(mode: str) -> str:
@@ -120,6 +133,28 @@ class GroupSettings(DaemonSettings, ConnectionSettings, ModelSettings):
         None, description="The folder for disk pools. Workers may share one."
     )
     disk_reset: bool = Field(False, description="Erase this worker's disk pool at start-up.")
+    object_store: Annotated[str, AfterValidator(_validate_object_store)] | None = Field(
+        None,
+        max_length=256,
+        description="An object store behind host memory and disk, as s3://BUCKET/PREFIX.",
+    )
+    object_store_size: Size = Field(
+        "1TiB",
+        gt=0,
+        validate_default=True,
+        description="Delete the oldest objects when the object store holds more than this.",
+    )
+    object_store_timeout: float = Field(
+        10,
+        gt=0,
+        le=limits.TIMEOUT_S.maximum,
+        description="Seconds after which a load from the object store fails.",
+    )
+    object_store_cloud_credentials: bool = Field(
+        False,
+        description="If the environment has no keys for the object store, ask the cloud's metadata"
+        " or token service for them.",
+    )
     stripe_width: int | None = Field(
         None,
         ge=1,

@@ -195,6 +195,7 @@ class AsyncClient:
     take = _delegate(Client.take)
     decline = _delegate(Client.decline)
     locate = _delegate(Client.locate)
+    drain = _delegate(Client.drain)
     attach = _as_async_attach(Client.attach)
     state = _as_coroutine(Client.state)
     wait_ready = _as_coroutine(Client.wait_ready)

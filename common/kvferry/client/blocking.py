@@ -33,7 +33,14 @@ from kvferry.types.prompt import Prompt, join_keys
 from kvferry.types.shards import Shard, check_replicas, encode_shards
 from kvferry.types.state import ClusterState, GroupState, decode_state
 from kvferry.v1.attach_pb2 import AttachRequest
-from kvferry.v1.cache_pb2 import EVICTION_POLICY_UNSPECIFIED, CacheRequest, CacheSpec, Locate, Open
+from kvferry.v1.cache_pb2 import (
+    EVICTION_POLICY_UNSPECIFIED,
+    CacheRequest,
+    CacheSpec,
+    Drain,
+    Locate,
+    Open,
+)
 from kvferry.v1.handoff_pb2 import Decline, HandoffRequest
 from kvferry.v1.transfer_pb2 import ReadRequest, WriteRequest
 from kvferry.validation import limits
@@ -442,6 +449,27 @@ class Client:
         return self._core.send_request(
             request, lambda result: dict(result.cache.tokens_by_group), timeout
         )
+
+    def drain(
+        self,
+        group: str = DEFAULT_GROUP,
+        *,
+        time_limit: float = limits.DEFAULT_DRAIN_S,
+        timeout: float = DEFAULT_TIMEOUT_S,
+    ) -> TransferFuture[None]:
+        """Start to copy a group's most valuable blocks to its object store or to other groups.
+
+        The future ends as soon as the drain has started, and `GroupState.drain` shows its progress.
+        If the group is being drained already, this changes only the time limit.
+
+        Args:
+            group: The group that is about to be stopped. It goes on serving until then.
+            time_limit: The seconds after which the remaining blocks are given up.
+            timeout: The deadline for starting, in seconds from now.
+        """
+        drain = Drain(time_limit_s=check_timeout(time_limit))
+        request = CacheRequest(group=check_name(group, "group"), drain=drain)
+        return self._core.send_request(request, lambda _: None, timeout)
 
     def state(self, *, timeout: float = DEFAULT_HEARTBEAT_TIMEOUT_S) -> ClusterState:
         """Return the leader's epoch and its groups, with their workers and pools.

@@ -3,12 +3,19 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from numbers import Integral
 
 from kvferry.errors import InvalidLayout, InvalidRequest
 from kvferry.types.format import check_format_text
 from kvferry.v1 import types_pb2
 from kvferry.validation import limits
-from kvferry.validation.arguments import MAX_UINT32, check_int, check_type, set_frozen_fields
+from kvferry.validation.arguments import (
+    MAX_UINT32,
+    check_each,
+    check_int,
+    check_type,
+    set_frozen_fields,
+)
 
 # A block is cut at multiples of the largest of these that leaves each stripe 16 of them. A disk
 # can read and write multiples of the first in place, and the second keeps each value whole.
@@ -107,7 +114,7 @@ def decode_shards(messages: Sequence[types_pb2.Shard], block_bytes: int) -> tupl
 
 def check_replicas(replicas: Iterable[int], rank: int, ranks: int) -> tuple[int, ...]:
     """Return the ranks that have the same bytes as `rank`, in order, or none if it is alone."""
-    check_type(replicas, Iterable, "replicas must be a list of ranks")
+    replicas = check_each(replicas, Integral, "replicas must be a list of ranks")
     numbers = sorted({check_int(each, "a replica's rank", maximum=ranks - 1) for each in replicas})
     if numbers and rank not in numbers:
         raise InvalidRequest(f"the replicas of rank {rank} must include it, and are {numbers}")

@@ -4,14 +4,17 @@ The classes mirror the messages of the same names in proto/kvferry/v1, which doc
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import get_annotations
 from typing import TypeVar
 
 from kvferry.types.format import Format, decode_format
-from kvferry.v1 import transfer_pb2, types_pb2
+from kvferry.v1 import cache_pb2, transfer_pb2, types_pb2
 
 T = TypeVar("T")
+
+# These are the ends of a route that are not among a worker's own pools.
+CALLER, PEER, OBJECT_STORE = "caller", "peer", "object_store"
 
 
 def kind_name(kind: types_pb2.PoolKind.ValueType) -> str:
@@ -20,15 +23,9 @@ def kind_name(kind: types_pb2.PoolKind.ValueType) -> str:
 
 
 @functools.cache
-def route_name(
-    source_kind: str | None, target_kind: str | None, between_groups: bool = False
-) -> str:
-    """Return a route's name for metrics and logs, such as "device_to_host".
-
-    A kind of None means the caller, or a peer if the transfer is `between_groups`.
-    """
-    other = "peer" if between_groups else "caller"
-    return f"{source_kind or other}_to_{target_kind or other}"
+def route_name(source_kind: str, target_kind: str) -> str:
+    """Return a route's name for metrics and logs, such as "device_to_host"."""
+    return f"{source_kind}_to_{target_kind}"
 
 
 @dataclass(frozen=True)
@@ -79,12 +76,55 @@ class TierState:
 
 
 @dataclass(frozen=True)
+class SourceTotals:
+    """The hits that one source has given a cache, and the bytes that were loaded from it."""
+
+    hit_blocks: int
+    loaded_bytes: int
+
+
+@dataclass(frozen=True)
+class ObjectStoreState:
+    """A group's object store. `problem` says why it is out of use, and is empty if all is well.
+
+    `blocks` counts those of the group's model and format, and `stored_bytes` covers all models.
+    `backlog` counts the group's blocks that wait to be uploaded.
+    """
+
+    url: str
+    problem: str
+    blocks: int
+    stored_bytes: int
+    backlog: int
+
+
+@dataclass(frozen=True)
+class DrainState:
+    """The progress of a drain. If it has ended with blocks left, `problem` says why.
+
+    `skipped_blocks` needed no copy, because they were elsewhere already or had been evicted.
+    """
+
+    running: bool
+    total_blocks: int
+    moved_blocks: int
+    skipped_blocks: int
+    problem: str
+
+    @property
+    def left_blocks(self) -> int:
+        """The number of blocks that only the drained group has so far."""
+        return self.total_blocks - self.moved_blocks - self.skipped_blocks
+
+
+@dataclass(frozen=True)
 class CacheState:
     """A group's prefix cache.
 
     `restoring` counts the blocks whose labels the leader has yet to read, and `backlog` those that
     wait to be offloaded or onboarded. Lookups requested `asked_blocks` and found `hit_blocks`, of
-    which `borrowed_blocks` were remote hits. Stores found no room for `declined_blocks`.
+    which `borrowed_blocks` were remote hits. Stores found no room for `declined_blocks`. `sources`
+    divides the hits among "host", "disk", "peer" and "object_store".
     """
 
     tiers: dict[str, TierState]
@@ -97,6 +137,8 @@ class CacheState:
     skipped_blocks: int
     declined_blocks: int
     borrowed_blocks: int
+    sources: dict[str, SourceTotals] = field(default_factory=dict)
+    object_store: ObjectStoreState | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +162,7 @@ class GroupState:
     handoffs: dict[str, int]
     cache: CacheState | None
     sharing_domain: str = ""
+    drain: DrainState | None = None
 
 
 @dataclass(frozen=True)
@@ -153,7 +196,6 @@ def decode_state(state: transfer_pb2.GetStateResponse) -> ClusterState:
 
 
 def _decode_group(group: transfer_pb2.GroupState) -> GroupState:
-    tiers = {tier.pool: _decode(TierState, tier) for tier in group.cache.tiers}
     return _decode(
         GroupState,
         group,
@@ -161,7 +203,19 @@ def _decode_group(group: transfer_pb2.GroupState) -> GroupState:
         workers={worker.rank: _decode(WorkerState, worker) for worker in group.workers},
         pools={p.name: _decode(PoolState, p, kind=kind_name(p.kind)) for p in group.pools},
         handoffs=dict(group.handoffs),
-        cache=_decode(CacheState, group.cache, tiers=tiers) if group.HasField("cache") else None,
+        cache=_decode_cache(group.cache) if group.HasField("cache") else None,
+        drain=_decode(DrainState, group.drain) if group.HasField("drain") else None,
+    )
+
+
+def _decode_cache(cache: cache_pb2.CacheState) -> CacheState:
+    has_object_store = cache.HasField("object_store")
+    return _decode(
+        CacheState,
+        cache,
+        tiers={tier.pool: _decode(TierState, tier) for tier in cache.tiers},
+        sources={source.name: _decode(SourceTotals, source) for source in cache.sources},
+        object_store=_decode(ObjectStoreState, cache.object_store) if has_object_store else None,
     )
 
 

@@ -106,6 +106,7 @@ class CacheRequest(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     RESET_FIELD_NUMBER: _builtins.int
     LOCATE_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """The group's name. Empty means "default"."""
     timeout_s: _builtins.float
@@ -152,6 +153,10 @@ class CacheRequest(_message.Message):
     def locate(self) -> Global___Locate:
         """Ask which groups have a prompt."""
 
+    @_builtins.property
+    def drain(self) -> Global___Drain:
+        """Copy the most valuable blocks to where they outlast the group."""
+
     def __init__(
         self,
         *,
@@ -168,12 +173,13 @@ class CacheRequest(_message.Message):
         release: Global___Release | None = ...,
         reset: Global___Reset | None = ...,
         locate: Global___Locate | None = ...,
+        drain: Global___Drain | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "release", b"release", "reset", b"reset", "spec", b"spec", "store", b"store"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "drain", b"drain", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "release", b"release", "reset", b"reset", "spec", b"spec", "store", b"store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call", b"call", "group", b"group", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "priority", b"priority", "release", b"release", "request_id", b"request_id", "reset", b"reset", "spec", b"spec", "store", b"store", "timeout_s", b"timeout_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call", b"call", "drain", b"drain", "group", b"group", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "priority", b"priority", "release", b"release", "request_id", b"request_id", "reset", b"reset", "spec", b"spec", "store", b"store", "timeout_s", b"timeout_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["open", "lookup", "load", "store", "release", "reset", "locate"]  # noqa: Y015
+    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["open", "lookup", "load", "store", "release", "reset", "locate", "drain"]  # noqa: Y015
     _WhichOneofArgType_call: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_call) -> _WhichOneofReturnType_call | None: ...
 
@@ -318,7 +324,8 @@ class Lookup(_message.Message):
     """Finds a prompt's hit, and pins its blocks under a lease.
 
     If the group's workers have data ports, blocks that it lacks may be found in the compatible
-    caches of other groups that have data ports too. That is a remote hit.
+    caches of other groups that have data ports too. That is a remote hit. If they have an object
+    store, blocks that no group has may be found there.
 
     A hit on a partial block takes two lookups, since its key depends on how many tokens it has. The
     first lookup's result has hints. The caller computes its own prompt's key for each hint, and
@@ -405,6 +412,31 @@ class Locate(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Locate: _TypeAlias = Locate  # noqa: Y015
+
+@_typing.final
+class Drain(_message.Message):
+    """Starts to copy the group's blocks to its object store, or else to other groups' caches, beginning
+    with the most valuable. The call ends at once, and GroupState.drain shows the progress. The group
+    goes on serving. If it is being drained already, this changes only the time limit.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_LIMIT_S_FIELD_NUMBER: _builtins.int
+    time_limit_s: _builtins.float
+    """The seconds after which the drain gives up the remaining blocks. Zero means 60."""
+    def __init__(
+        self,
+        *,
+        time_limit_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["time_limit_s", b"time_limit_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Drain: _TypeAlias = Drain  # noqa: Y015
 
 @_typing.final
 class Tail(_message.Message):
@@ -789,13 +821,15 @@ class CacheState(_message.Message):
     SKIPPED_BLOCKS_FIELD_NUMBER: _builtins.int
     DECLINED_BLOCKS_FIELD_NUMBER: _builtins.int
     BORROWED_BLOCKS_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
+    OBJECT_STORE_FIELD_NUMBER: _builtins.int
     leases: _builtins.int
     """The number of leases that have not ended."""
     restoring: _builtins.int
     """After a restart: the number of blocks whose labels the leader has yet to read into its index."""
     backlog: _builtins.int
     """The number of blocks that are queued for offloading or onboarding between tiers, or being
-    copied.
+    copied into a tier in the background.
     """
     asked_blocks: _builtins.int
     """The total number of positions that lookups asked for."""
@@ -813,6 +847,14 @@ class CacheState(_message.Message):
     def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierState]:
         """The tiers, fastest first."""
 
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___SourceTotals]:
+        """The totals of each place that blocks come from."""
+
+    @_builtins.property
+    def object_store(self) -> Global___ObjectStoreState:
+        """The group's object store. Absent if no worker has one."""
+
     def __init__(
         self,
         *,
@@ -826,14 +868,122 @@ class CacheState(_message.Message):
         skipped_blocks: _builtins.int = ...,
         declined_blocks: _builtins.int = ...,
         borrowed_blocks: _builtins.int = ...,
+        sources: _abc.Iterable[Global___SourceTotals] | None = ...,
+        object_store: Global___ObjectStoreState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["object_store", b"object_store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_blocks", b"asked_blocks", "backlog", b"backlog", "borrowed_blocks", b"borrowed_blocks", "declined_blocks", b"declined_blocks", "hit_blocks", b"hit_blocks", "leases", b"leases", "restoring", b"restoring", "skipped_blocks", b"skipped_blocks", "stored_blocks", b"stored_blocks", "tiers", b"tiers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_blocks", b"asked_blocks", "backlog", b"backlog", "borrowed_blocks", b"borrowed_blocks", "declined_blocks", b"declined_blocks", "hit_blocks", b"hit_blocks", "leases", b"leases", "object_store", b"object_store", "restoring", b"restoring", "skipped_blocks", b"skipped_blocks", "sources", b"sources", "stored_blocks", b"stored_blocks", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CacheState: _TypeAlias = CacheState  # noqa: Y015
+
+@_typing.final
+class SourceTotals(_message.Message):
+    """What one source has contributed to a cache's hits."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    HIT_BLOCKS_FIELD_NUMBER: _builtins.int
+    LOADED_BYTES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The source: "host", "disk", "peer" (another group's cache) or "object_store"."""
+    hit_blocks: _builtins.int
+    """Its part of CacheState.hit_blocks. A position counts for the slowest source that it needs."""
+    loaded_bytes: _builtins.int
+    """The bytes that loads have copied from it to engines, over all ranks."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        hit_blocks: _builtins.int = ...,
+        loaded_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hit_blocks", b"hit_blocks", "loaded_bytes", b"loaded_bytes", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SourceTotals: _TypeAlias = SourceTotals  # noqa: Y015
+
+@_typing.final
+class ObjectStoreState(_message.Message):
+    """The state of an object store, as one group uses it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    URL_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    STORED_BYTES_FIELD_NUMBER: _builtins.int
+    BACKLOG_FIELD_NUMBER: _builtins.int
+    url: _builtins.str
+    """Its URL, such as "s3://bucket/prefix"."""
+    problem: _builtins.str
+    """Why the group gets no hits from it, or cannot write to it, just now. Empty if all is well."""
+    blocks: _builtins.int
+    """The number of blocks in it that have this group's model and format."""
+    stored_bytes: _builtins.int
+    """The size of all its objects, of any model."""
+    backlog: _builtins.int
+    """The number of this group's blocks that are queued for uploading, or being uploaded."""
+    def __init__(
+        self,
+        *,
+        url: _builtins.str = ...,
+        problem: _builtins.str = ...,
+        blocks: _builtins.int = ...,
+        stored_bytes: _builtins.int = ...,
+        backlog: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "blocks", b"blocks", "problem", b"problem", "stored_bytes", b"stored_bytes", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ObjectStoreState: _TypeAlias = ObjectStoreState  # noqa: Y015
+
+@_typing.final
+class DrainState(_message.Message):
+    """The progress of a drain. It covers the full blocks that the cache had when the drain began."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNNING_FIELD_NUMBER: _builtins.int
+    TOTAL_BLOCKS_FIELD_NUMBER: _builtins.int
+    MOVED_BLOCKS_FIELD_NUMBER: _builtins.int
+    SKIPPED_BLOCKS_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    running: _builtins.bool
+    """Blocks are still being copied."""
+    total_blocks: _builtins.int
+    """The number of blocks that the drain covers."""
+    moved_blocks: _builtins.int
+    """The number of those that it has copied."""
+    skipped_blocks: _builtins.int
+    """The number that needed no copy, because they were elsewhere already or had been evicted."""
+    problem: _builtins.str
+    """Why the drain ended with blocks left. Empty while it runs, and if none were left."""
+    def __init__(
+        self,
+        *,
+        running: _builtins.bool = ...,
+        total_blocks: _builtins.int = ...,
+        moved_blocks: _builtins.int = ...,
+        skipped_blocks: _builtins.int = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["moved_blocks", b"moved_blocks", "problem", b"problem", "running", b"running", "skipped_blocks", b"skipped_blocks", "total_blocks", b"total_blocks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainState: _TypeAlias = DrainState  # noqa: Y015
 
 @_typing.final
 class TierState(_message.Message):

@@ -767,6 +767,7 @@ class GroupState(_message.Message):
     OFFERS_FIELD_NUMBER: _builtins.int
     HANDOFFS_FIELD_NUMBER: _builtins.int
     SHARING_DOMAIN_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The group's name."""
     ready: _builtins.bool
@@ -805,6 +806,12 @@ class GroupState(_message.Message):
         or "dropped" for any other failure.
         """
 
+    @_builtins.property
+    def drain(self) -> _cache_pb2.DrainState:
+        """The group's drain. It is present until the group is complete again after a worker has joined,
+        or until 15 minutes after the drain has ended if the group still has a worker then.
+        """
+
     def __init__(
         self,
         *,
@@ -821,10 +828,11 @@ class GroupState(_message.Message):
         offers: _builtins.int = ...,
         handoffs: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         sharing_domain: _builtins.str = ...,
+        drain: _cache_pb2.DrainState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "format", b"format"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "drain", b"drain", "format", b"format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "format", b"format", "handoffs", b"handoffs", "name", b"name", "offers", b"offers", "pools", b"pools", "ranks", b"ranks", "ready", b"ready", "running", b"running", "sharing_domain", b"sharing_domain", "unsettled", b"unsettled", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "drain", b"drain", "format", b"format", "handoffs", b"handoffs", "name", b"name", "offers", b"offers", "pools", b"pools", "ranks", b"ranks", "ready", b"ready", "running", b"running", "sharing_domain", b"sharing_domain", "unsettled", b"unsettled", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

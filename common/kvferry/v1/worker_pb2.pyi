@@ -16,6 +16,8 @@ port for it. types.proto defines the basic terms, and this file adds these:
   attached pool   An engine's memory, mapped by a worker; see attach.proto. It has no labels.
   stripe          One of the equal parts into which a block is cut, where several ranks of one
                   machine have the same bytes. Each keeps one stripe in its host and disk pools.
+  batch           The blocks of one upload to an object store. It is one object for each rank.
+  namespace       The folder of an object store that holds the batches of one model and format.
 
 Arrays are sent as little-endian bytes, with 4 bytes for each block id and 8 for each stamp.
 """
@@ -102,6 +104,7 @@ class Notice(_message.Message):
     DISK_STALLED_FIELD_NUMBER: _builtins.int
     REQUEST_FORMAT_FIELD_NUMBER: _builtins.int
     REQUEST_STRIPES_FIELD_NUMBER: _builtins.int
+    LISTING_FIELD_NUMBER: _builtins.int
     drop_pool: _builtins.str
     """The name of a pool that its engine has detached."""
     disk_stalled: _builtins.bool
@@ -154,6 +157,10 @@ class Notice(_message.Message):
         Verdict.
         """
 
+    @_builtins.property
+    def listing(self) -> Global___Listing:
+        """What has changed in the namespace that the worker was told to watch."""
+
     def __init__(
         self,
         *,
@@ -168,12 +175,13 @@ class Notice(_message.Message):
         disk_stalled: _builtins.bool = ...,
         request_format: Global___FormatRequest | None = ...,
         request_stripes: Global___StripeRequest | None = ...,
+        listing: Global___Listing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "request_format", b"request_format", "request_stripes", b"request_stripes", "stuck", b"stuck"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "listing", b"listing", "report", b"report", "request_format", b"request_format", "request_stripes", b"request_stripes", "stuck", b"stuck"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "report", b"report", "request_format", b"request_format", "request_stripes", b"request_stripes", "stuck", b"stuck"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_pools", b"add_pools", "disk_stalled", b"disk_stalled", "drop_pool", b"drop_pool", "hello", b"hello", "join", b"join", "kind", b"kind", "labels", b"labels", "leave", b"leave", "listing", b"listing", "report", b"report", "request_format", b"request_format", "request_stripes", b"request_stripes", "stuck", b"stuck"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "labels", "join", "report", "add_pools", "drop_pool", "leave", "stuck", "disk_stalled", "request_format", "request_stripes"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "labels", "join", "report", "add_pools", "drop_pool", "leave", "stuck", "disk_stalled", "request_format", "request_stripes", "listing"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -192,6 +200,7 @@ class Order(_message.Message):
     FORGET_FIELD_NUMBER: _builtins.int
     VERDICT_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
+    WATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def welcome(self) -> _types_pb2.Welcome:
         """The leader has accepted the worker's handshake."""
@@ -220,6 +229,10 @@ class Order(_message.Message):
     def keep(self) -> Global___Keep:
         """Store the group metadata."""
 
+    @_builtins.property
+    def watch(self) -> Global___Watch:
+        """Watch a namespace of the object store. Only a worker that has an object store gets this."""
+
     def __init__(
         self,
         *,
@@ -230,12 +243,13 @@ class Order(_message.Message):
         forget: Global___LocalBlocks | None = ...,
         verdict: Global___Verdict | None = ...,
         keep: Global___Keep | None = ...,
+        watch: Global___Watch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy", "forget", b"forget", "hurry", b"hurry", "keep", b"keep", "kind", b"kind", "stop", b"stop", "verdict", b"verdict", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy", "forget", b"forget", "hurry", b"hurry", "keep", b"keep", "kind", b"kind", "stop", b"stop", "verdict", b"verdict", "watch", b"watch", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy", "forget", b"forget", "hurry", b"hurry", "keep", b"keep", "kind", b"kind", "stop", b"stop", "verdict", b"verdict", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy", "forget", b"forget", "hurry", b"hurry", "keep", b"keep", "kind", b"kind", "stop", b"stop", "verdict", b"verdict", "watch", b"watch", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["welcome", "copy", "stop", "hurry", "forget", "verdict", "keep"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["welcome", "copy", "stop", "hurry", "forget", "verdict", "keep", "watch"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -264,6 +278,7 @@ class Hello(_message.Message):
     SHARING_DOMAIN_FIELD_NUMBER: _builtins.int
     LONG_PULLS_FIELD_NUMBER: _builtins.int
     LOCAL_PORT_FIELD_NUMBER: _builtins.int
+    OBJECT_STORE_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """The name of the worker's group."""
     rank: _builtins.int
@@ -294,6 +309,8 @@ class Hello(_message.Message):
     """As in GroupState."""
     long_pulls: _builtins.bool
     """The worker can make and answer a Pull of several chunks. Workers of version 0.1 cannot."""
+    object_store: _builtins.str
+    """The URL of the worker's object store, such as "s3://bucket/prefix". Empty if it has none."""
     @_builtins.property
     def holdings(self) -> Global___Holdings:
         """The worker's pools and format."""
@@ -328,10 +345,11 @@ class Hello(_message.Message):
         sharing_domain: _builtins.str = ...,
         long_pulls: _builtins.bool = ...,
         local_port: Global___DataPort | None = ...,
+        object_store: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data_port", b"data_port", "holdings", b"holdings", "local_port", b"local_port"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_path", b"copy_path", "data_port", b"data_port", "disk_mode", b"disk_mode", "group", b"group", "holdings", b"holdings", "hostname", b"hostname", "incarnation", b"incarnation", "local_port", b"local_port", "long_pulls", b"long_pulls", "memo", b"memo", "metrics_address", b"metrics_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "ranks", b"ranks", "sharing_domain", b"sharing_domain", "socket_path", b"socket_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_path", b"copy_path", "data_port", b"data_port", "disk_mode", b"disk_mode", "group", b"group", "holdings", b"holdings", "hostname", b"hostname", "incarnation", b"incarnation", "local_port", b"local_port", "long_pulls", b"long_pulls", "memo", b"memo", "metrics_address", b"metrics_address", "object_store", b"object_store", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "ranks", b"ranks", "sharing_domain", b"sharing_domain", "socket_path", b"socket_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -642,6 +660,8 @@ class Copy(_message.Message):
     TIMEOUT_S_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
+    UPLOAD_FIELD_NUMBER: _builtins.int
+    DOWNLOAD_FIELD_NUMBER: _builtins.int
     stamp: _builtins.int
     """Identifies the copy. It also becomes the stamp in the targets' labels."""
     source_stamps: _builtins.bytes
@@ -670,6 +690,14 @@ class Copy(_message.Message):
         receiving group gets one with only a target. To put stripes together, one group gets both.
         """
 
+    @_builtins.property
+    def upload(self) -> Global___Upload:
+        """Set, with only a source, to write the blocks to the object store."""
+
+    @_builtins.property
+    def download(self) -> Global___Download:
+        """Set, with only a target, to read the blocks from the object store."""
+
     def __init__(
         self,
         *,
@@ -681,14 +709,220 @@ class Copy(_message.Message):
         timeout_s: _builtins.float = ...,
         notes: _builtins.bytes = ...,
         ticket: Global___Ticket | None = ...,
+        upload: Global___Upload | None = ...,
+        download: Global___Download | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "target", b"target", "ticket", b"ticket"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["download", b"download", "source", b"source", "target", b"target", "ticket", b"ticket", "upload", b"upload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["notes", b"notes", "priority", b"priority", "source", b"source", "source_stamps", b"source_stamps", "stamp", b"stamp", "target", b"target", "ticket", b"ticket", "timeout_s", b"timeout_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["download", b"download", "notes", b"notes", "priority", b"priority", "source", b"source", "source_stamps", b"source_stamps", "stamp", b"stamp", "target", b"target", "ticket", b"ticket", "timeout_s", b"timeout_s", "upload", b"upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Copy: _TypeAlias = Copy  # noqa: Y015
+
+@_typing.final
+class Batch(_message.Message):
+    """Describes a batch in an object store. docs/object-store.md has the format of its objects."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MODEL_DIGEST_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The batch's name, which starts with the time of its upload and is never used again."""
+    model_digest: _builtins.int
+    """A hash of the model id of the group that uploaded it."""
+    notes: _builtins.bytes
+    """The block metadata of each of its blocks, in 48 bytes."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        model_digest: _builtins.int = ...,
+        notes: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_digest", b"model_digest", "name", b"name", "notes", b"notes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Batch: _TypeAlias = Batch  # noqa: Y015
+
+@_typing.final
+class Upload(_message.Message):
+    """Names the batch that a Copy's source blocks become."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The namespace to write to."""
+    @_builtins.property
+    def batch(self) -> Global___Batch:
+        """The new batch."""
+
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        batch: Global___Batch | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "namespace", b"namespace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Upload: _TypeAlias = Upload  # noqa: Y015
+
+@_typing.final
+class Download(_message.Message):
+    """Says where a Copy's target blocks are in the object store. If an object is missing or damaged,
+    the Report's error has the batch's name under the metadata key "batch".
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The namespace to read from."""
+    @_builtins.property
+    def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchBlocks]:
+        """Together these list one block for each target, in the order of the targets."""
+
+    @_builtins.property
+    def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]:
+        """Which ranks' objects each rank reads, and where their stripes go in a target block. Empty if
+        each rank reads whole blocks from its own object.
+        """
+
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        batches: _abc.Iterable[Global___BatchBlocks] | None = ...,
+        slices: _abc.Iterable[Global___Slice] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "namespace", b"namespace", "slices", b"slices"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Download: _TypeAlias = Download  # noqa: Y015
+
+@_typing.final
+class BatchBlocks(_message.Message):
+    """A list of blocks in one batch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BATCH_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    batch: _builtins.str
+    """The batch's name."""
+    ids: _builtins.bytes
+    """Each block's index in the batch, encoded as block ids are."""
+    def __init__(
+        self,
+        *,
+        batch: _builtins.str = ...,
+        ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "ids", b"ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchBlocks: _TypeAlias = BatchBlocks  # noqa: Y015
+
+@_typing.final
+class Watch(_message.Message):
+    """Tells a worker to list a namespace regularly, to report it in Listings, and to keep the object
+    store within its size. It replaces any earlier Watch, and lasts until the stream ends.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The namespace. If it is empty, the worker stops watching."""
+    ranks: _builtins.int
+    """The number of objects in a whole batch."""
+    block_bytes: _builtins.int
+    """The size of a block in rank 0's objects."""
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        ranks: _builtins.int = ...,
+        block_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "namespace", b"namespace", "ranks", b"ranks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Watch: _TypeAlias = Watch  # noqa: Y015
+
+@_typing.final
+class Listing(_message.Message):
+    """Reports what a worker has found in the namespace that it watches, since its last Listing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    COMPLETE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    STORED_BYTES_FIELD_NUMBER: _builtins.int
+    CLOCK_MS_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The namespace."""
+    complete: _builtins.bool
+    """Every batch that the worker has seen since the Watch has now been reported."""
+    error: _builtins.str
+    """Why the object store could not be read. Empty if it could."""
+    stored_bytes: _builtins.int
+    """The size of the objects of all namespaces, as far as the worker knows."""
+    clock_ms: _builtins.int
+    """The worker's clock, in milliseconds since 1970. The leader names new batches by it."""
+    @_builtins.property
+    def added(self) -> _containers.RepeatedCompositeFieldContainer[Global___Batch]:
+        """New batches that have an object for every rank, oldest first."""
+
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of batches that are gone."""
+
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        added: _abc.Iterable[Global___Batch] | None = ...,
+        removed: _abc.Iterable[_builtins.str] | None = ...,
+        complete: _builtins.bool = ...,
+        error: _builtins.str = ...,
+        stored_bytes: _builtins.int = ...,
+        clock_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "clock_ms", b"clock_ms", "complete", b"complete", "error", b"error", "namespace", b"namespace", "removed", b"removed", "stored_bytes", b"stored_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Listing: _TypeAlias = Listing  # noqa: Y015
 
 @_typing.final
 class Ticket(_message.Message):

@@ -16,6 +16,8 @@ port for it. types.proto defines the basic terms, and this file adds these:
   attached pool   An engine's memory, mapped by a worker; see attach.proto. It has no labels.
   stripe          One of the equal parts into which a block is cut, where several ranks of one
                   machine have the same bytes. Each keeps one stripe in its host and disk pools.
+  batch           The blocks of one upload to an object store. It is one object for each rank.
+  namespace       The folder of an object store that holds the batches of one model and format.
 
 Arrays are sent as little-endian bytes, with 4 bytes for each block id and 8 for each stamp.
 """

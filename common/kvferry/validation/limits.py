@@ -122,6 +122,16 @@ LEASED_BLOCKS = Limit("leased_blocks", 16_000_000)
 # with no error.
 BLOCKS_SEARCHED_PER_CALL = 1 << 20
 
+# The object store
+
+# Blocks in one upload, or in any other copy that the cache makes in the background.
+BLOCKS_PER_BATCH = 4096
+# Blocks and batches of one model and format that a leader indexes. It forgets the oldest.
+OBJECT_STORE_BLOCKS = 1 << 22
+OBJECT_STORE_BATCHES = 1 << 18
+# An upload that takes longer than this is given up.
+UPLOAD_TIMEOUT_S = 60.0
+
 # KV events
 
 # Token ids in one store or lookup.
@@ -147,6 +157,8 @@ MAX_RETENTION = 100
 DEFAULT_RETENTION = 35
 # How long a lookup's lease pins its blocks, unless the caller gives a duration.
 DEFAULT_LEASE_S = 30.0
+# How long a drain may take, unless the caller gives a time limit.
+DEFAULT_DRAIN_S = 60.0
 # A transfer's priority runs from -MAX_PRIORITY to MAX_PRIORITY.
 MAX_PRIORITY = 100
 # A transfer's timeout, unless the caller gives one.

@@ -48,7 +48,7 @@ class Leader:
         self.effects: list[Effect] = []
         self.cluster = Cluster()
         self.transfers = TransferManager(epoch, secret, self.effects, heartbeat_timeout_s)
-        self.caches = CacheManager(self.transfers)
+        self.caches = CacheManager(self.transfers, self.effects)
         self.handoffs = HandoffManager(self.transfers, self.cluster, heartbeat_timeout_s)
         self._membership = Membership(
             self.cluster, self.transfers, self.caches, self.handoffs, self.welcome, self.effects
@@ -250,6 +250,8 @@ class Leader:
             case True, "disk_stalled":
                 worker.disk_stalled = notice.disk_stalled
                 self.caches.update_stalled_tiers(self.cluster.group_of(worker))
+            case True, "listing":
+                self.caches.namespaces.on_listing(worker, notice.listing, now)
             case False, "labels":
                 worker.add_labels(notice.labels)
             case False, "stuck":

@@ -30,6 +30,15 @@ _TIER_METRICS: _Table = [
     ("pinned_blocks", GaugeMetricFamily, "pinned", "Blocks pinned by leases and transfers."),
     ("evicted_blocks", CounterMetricFamily, "evicted_blocks", "Blocks that were evicted."),
 ]
+_SOURCE_METRICS: _Table = [
+    ("source_hit_blocks", CounterMetricFamily, "hit_blocks", "Hits, by their slowest source."),
+    ("source_loaded_bytes", CounterMetricFamily, "loaded_bytes", "Bytes loaded into engines."),
+]
+_OBJECT_STORE_METRICS: _Table = [
+    ("blocks", GaugeMetricFamily, "blocks", "Blocks of the group's model and format."),
+    ("stored_bytes", GaugeMetricFamily, "stored_bytes", "The size of the objects of all models."),
+    ("backlog_blocks", GaugeMetricFamily, "backlog", "Blocks to be uploaded."),
+]
 _EVENT_METRICS: _Table = [
     ("batches", CounterMetricFamily, "batches", "Batches of KV events that were published."),
     ("missed_batches", CounterMetricFamily, "missed_batches", "Batches that were asked for again."),
@@ -66,6 +75,7 @@ class GroupMetrics(Collector):
 
         ranks = gauge("group_ranks", "Ranks that the group needs.")
         present = gauge("group_ranks_present", "Ranks that have joined.")
+        drained = gauge("group_drained", "1 if the group has been drained, and may leave.")
         queue = gauge("transfers_in_flight", "Transfers waiting, running or unsettled.", "state")
         capacity = gauge("pool_capacity_blocks", "Blocks that every rank has.", "pool")
         used = gauge("pool_used_blocks", "Blocks that hold something, or are about to.", "pool")
@@ -79,13 +89,14 @@ class GroupMetrics(Collector):
                 handoffs.add_metric([group.name, outcome], group.handoffs[outcome])
             ranks.add_metric([group.name], group.ranks)
             present.add_metric([group.name], len(group.workers))
+            drained.add_metric([group.name], group.HasField("drain"))
             for state in ("waiting", "running", "unsettled"):
                 queue.add_metric([group.name, state], getattr(group, state))
             for pool in group.pools:
                 if not pool.attached:  # An attached pool's name comes from an engine.
                     capacity.add_metric([group.name, pool.name], pool.capacity)
                     used.add_metric([group.name, pool.name], pool.used)
-        yield from (ranks, present, queue, capacity, used, offers, handoffs)
+        yield from (ranks, present, drained, queue, capacity, used, offers, handoffs)
 
 
 class CacheMetrics(Collector):
@@ -106,6 +117,33 @@ class CacheMetrics(Collector):
             for group, cache in caches.items():
                 for tier in cache.tiers:
                     family.add_metric([group, tier.pool], getattr(tier, field))
+            yield family
+        for name, kind, field, text in _SOURCE_METRICS:
+            family = kind(f"kvferry_cache_{name}", text, labels=["group", "source"])
+            for group, cache in caches.items():
+                for source in cache.sources:
+                    family.add_metric([group, source.name], getattr(source, field))
+            yield family
+
+
+class ObjectStoreMetrics(Collector):
+    """The metrics of each group's object store. A group that has none has no samples."""
+
+    def __init__(self, core: Leader) -> None:
+        self._core = core
+
+    def collect(self) -> Iterator[Metric]:
+        groups = self._core.describe().groups
+        stores = {g.name: g.cache.object_store for g in groups if g.cache.HasField("object_store")}
+        text = "1 unless the object store is out of use, for a reason that `kvferry status` shows."
+        healthy = GaugeMetricFamily("kvferry_object_store_healthy", text, labels=["group"])
+        for group, store in stores.items():
+            healthy.add_metric([group], not store.problem)
+        yield healthy
+        for name, kind, field, text in _OBJECT_STORE_METRICS:
+            family = kind(f"kvferry_object_store_{name}", text, labels=["group"])
+            for group, store in stores.items():
+                family.add_metric([group], getattr(store, field))
             yield family
 
 

@@ -6,7 +6,7 @@ There are two kinds of plan:
 - A `ChunkedPlan` says how large a chunk is, how to run one, and on which threads. The worker then
   takes care of priorities, the deadline and stopping. Most backends return this kind.
 - A `StreamedPlan` is for a copy whose pace is set by another process, so that there is nothing to
-  schedule. The worker only starts it and stops it.
+  schedule. The worker only starts it and stops it. `TaskPlan` makes one of a coroutine.
 
 A backend only moves bytes. The worker has checked the command and cleared the targets' labels
 beforehand, and it labels the targets and reports to the leader afterwards. A backend whose pool
@@ -24,11 +24,12 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from prometheus_client.core import Metric
 
-from kvferry.errors import KvferryError
+from kvferry.errors import IoError, KvferryError
 from kvferry.types.format import Format
-from kvferry.types.state import route_name
-from kvferry.v1.worker_pb2 import Hello, Ticket
+from kvferry.types.state import CALLER, OBJECT_STORE, PEER, route_name
+from kvferry.v1.worker_pb2 import Download, Hello, Notice, Order, Ticket, Upload
 from kvferry_worker.copy.copier import Copier
+from kvferry_worker.errors import as_kvferry_error
 from kvferry_worker.memory.pools import Pool, PoolBlocks
 from kvferry_worker.memory.storage import Storage, StoragePool
 from kvferry_worker.settings import WorkerSettings
@@ -50,7 +51,7 @@ class CopySpec:
     """This rank's part of a copy, checked against the worker's pools.
 
     `source` or `target` is None if that side is outside this worker. That side is then a worker of
-    another group, reached with `ticket`, or a client, reached through `leader`.
+    another group, reached with `ticket`; a client, reached through `leader`; or `objects`.
     """
 
     stamp: int  # This names the copy, and becomes the stamp of its targets.
@@ -61,14 +62,15 @@ class CopySpec:
     deadline: float  # This is on the clock of `time.monotonic`.
     ticket: Ticket | None = None
     leader: LeaderChannel | None = None
+    objects: Upload | Download | None = None
 
     @property
     def route(self) -> str:
         """The copy's name in metrics, such as `host_to_disk`."""
+        outside = PEER if self.ticket else OBJECT_STORE if self.objects else CALLER
         return route_name(
-            self.source.pool.kind_name if self.source else None,
-            self.target.pool.kind_name if self.target else None,
-            self.ticket is not None,
+            self.source.pool.kind_name if self.source else outside,
+            self.target.pool.kind_name if self.target else outside,
         )
 
     @property
@@ -116,6 +118,40 @@ class StreamedPlan(Protocol):
         """Ask the copy to end with `error`. It calls `on_done` once it has stopped."""
 
 
+class TaskPlan(ABC):
+    """A streamed plan that runs as a task on the event loop. Stopping it cancels that task."""
+
+    def __init__(self) -> None:
+        self.moved_bytes = 0
+        self._stop_reason: KvferryError | None = None
+        self._task: asyncio.Task[None] | None = None  # This is set only while the copy runs.
+
+    @abstractmethod
+    async def run(self, run_copy: RunCopy) -> None:
+        """Move the bytes, and count them in `moved_bytes`. An exception fails the copy."""
+
+    def start(self, on_done: OnDone, run_copy: RunCopy) -> None:
+        self._on_done = on_done
+        self._task = asyncio.create_task(self.run(run_copy))
+        self._task.add_done_callback(self._on_task_done)
+
+    def stop(self, error: KvferryError) -> None:
+        if self._task and self._stop_reason is None:
+            self._stop_reason = error
+            self._task.cancel()
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        # The task holds its exception, whose traceback holds this object and the copy's buffers.
+        # Keeping the task would therefore close a reference cycle.
+        self._task = None
+        error: KvferryError | None = None
+        if task.cancelled():
+            error = self._stop_reason or IoError("the copy's connection was closed")
+        elif failure := task.exception():
+            error = as_kvferry_error(failure)
+        self._on_done(error, self.moved_bytes)
+
+
 Plan = ChunkedPlan | StreamedPlan
 
 
@@ -153,6 +189,14 @@ class Backend(ABC):
 
     def set_heartbeat_timeout(self, seconds: float) -> None:
         """Adopt the leader's heartbeat timeout, each time that the worker joins a leader."""
+        return
+
+    def on_command(self, command: Order, send: Callable[[Notice], None]) -> None:
+        """Carry out a command that the worker itself does not know, if it is for this backend."""
+        return
+
+    def on_leader_lost(self) -> None:
+        """Stop what `on_command` has started, since the stream to the leader has ended."""
         return
 
     def collect_metrics(self) -> Iterable[Metric]:

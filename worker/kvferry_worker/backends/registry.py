@@ -3,6 +3,7 @@
 from kvferry_worker.backends.disk.backend import DiskBackend
 from kvferry_worker.backends.interface import Backend
 from kvferry_worker.backends.local.backend import LocalBackend
+from kvferry_worker.backends.object_store.backend import ObjectStoreBackend
 from kvferry_worker.backends.peer.backend import PeerBackend
 from kvferry_worker.backends.relay.backend import RelayBackend
 from kvferry_worker.copy.copier import Copier
@@ -15,6 +16,7 @@ BACKENDS: tuple[type[Backend], ...] = (
     DiskBackend,
     PeerBackend,
     RelayBackend,
+    ObjectStoreBackend,
 )
 
 

@@ -154,7 +154,7 @@ class LeaderConnection:
             if self.joined:
                 self.joined = False
                 retry.reset()
-            await self._executor.stop_all(LeaderLost("the worker lost its leader"))
+            await self._executor.on_leader_lost()
             wanted, self._to_bring_back = self._to_bring_back, None
             if name := error.metadata.get(SET_ASIDE_AS):
                 log.warning("giving up the format, and setting any disk blocks aside: %s", error)
@@ -261,6 +261,8 @@ class LeaderConnection:
                 self._on_verdict(command.verdict)
             case "welcome":
                 self._on_welcome(command.welcome)
+            case _:
+                self._executor.pass_to_backends(command, self._send)
 
     def _on_welcome(self, welcome: Welcome) -> None:
         self._heartbeats.timeout_s = welcome.silence_limit_s

@@ -16,8 +16,8 @@ from functools import partial
 from typing import NamedTuple
 
 from kvferry.daemon.transfer_metrics import TransferMetrics
-from kvferry.errors import Cancelled, KvferryError, encode_error
-from kvferry.v1.worker_pb2 import Copy, Notice
+from kvferry.errors import Cancelled, KvferryError, LeaderLost, encode_error
+from kvferry.v1.worker_pb2 import Copy, Notice, Order
 from kvferry_worker.backends.interface import Backend, CopySpec, LeaderChannel
 from kvferry_worker.copy.copier import Copier
 from kvferry_worker.errors import as_kvferry_error
@@ -95,6 +95,17 @@ class CopyExecutor:
         """Pass the leader's heartbeat timeout on to the backends."""
         for backend in self._backends:
             backend.set_heartbeat_timeout(seconds)
+
+    def pass_to_backends(self, command: Order, send: Callable[[Notice], None]) -> None:
+        """Offer a command that is not about a copy to every backend."""
+        for backend in self._backends:
+            backend.on_command(command, send)
+
+    async def on_leader_lost(self) -> None:
+        """Stop all that the leader has asked for, as `stop_all` does."""
+        for backend in self._backends:
+            backend.on_leader_lost()
+        await self.stop_all(LeaderLost("the worker lost its leader"))
 
     async def stop_all(self, error: KvferryError, pool: Pool | None = None) -> None:
         """Stop every copy, or only those that touch `pool`, and wait for them to end.

@@ -37,6 +37,10 @@ def check_copy(command: Copy, pools: Mapping[str, Pool], leader: LeaderChannel) 
     copy = CopySpec(command.stamp, source, target, either.total_bytes, command.priority, deadline)
     if command.HasField("ticket"):
         copy.ticket = command.ticket
+    elif command.HasField("upload"):
+        copy.objects = command.upload
+    elif command.HasField("download"):
+        copy.objects = command.download
     elif source is None or target is None:
         copy.leader = leader
     return copy

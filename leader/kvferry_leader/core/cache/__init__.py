@@ -10,8 +10,13 @@ the cache: they copy blocks and keep their labels, from which a new leader rebui
     requests.py        checks the fields of a request
     load.py, store.py  the copies of one load or store, and what happens when they end
     leases.py          keeps a hit's blocks from being evicted until they are loaded
+    sources.py         the interface of the places that a hit's blocks can come from
     remote.py          remote hits, whose blocks come from other groups' caches
     directory.py       which of those caches has each key
+    objects/           the object store, as the last tier
+    importer.py        keeps blocks from other sources in the group's own cache
+    drain.py           copies a group's best blocks elsewhere before it leaves; drains.py runs it
+    block_queue.py     a queue of blocks by key, for uploads and drains
     offload.py         which blocks are copied to a slower tier, and in what order
     tier_copier.py     background copies between tiers: offloading and onboarding
     restore.py         rebuilds the index from the workers' labels

@@ -5,11 +5,15 @@ restart. Workers treat them as opaque bytes. The records are written to disk, so
 field names are a released format, which docs/disk.md describes. The protocol calls them "notes".
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.typing import NDArray
 
 from kvferry.types.block_metadata import BLOCK_METADATA
 from kvferry.validation import limits
+from kvferry.validation.ids import Index
+from kvferry_leader.core.cache.eviction.slots import Slots
 from kvferry_leader.core.cache.index.hit_rules import HitRules
 
 Metadata = NDArray[np.void]  # An array of records whose dtype is `FIELDS`.
@@ -44,6 +48,20 @@ def store_times(metadata: Metadata) -> NDArray[np.uint64]:
     A group whose cache has been reset uses these to refuse remote hits on older blocks.
     """
     return metadata["parent"]
+
+
+def stored_since(metadata: Metadata, first_stamps: Mapping[int, int]) -> NDArray[np.bool_]:
+    """Return whether each full block was stored in one of these epochs, from its first stamp on."""
+    epochs, stamps = store_times(metadata).T
+    is_later = np.zeros(len(metadata), bool)
+    for epoch, first_stamp in first_stamps.items():
+        is_later |= (epochs == np.uint64(epoch)) & (stamps >= np.uint64(first_stamp))
+    return is_later
+
+
+def set_retention(metadata: Metadata, owner: Slots, slots: Index) -> None:
+    """Give each record the retention that its slot has now."""
+    metadata["retention"], metadata["duration_s"] = owner.retention[slots], owner.duration_s[slots]
 
 
 def encode(metadata: Metadata) -> bytes:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -12,15 +13,24 @@ from kvferry.v1.types_pb2 import POOL_KIND_HOST
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cache.config import CacheConfig
 from kvferry_leader.core.cache.eviction.policy import Policy
+from kvferry_leader.core.cache.importer import Importer
 from kvferry_leader.core.cache.index.hit_rules import HitRules
 from kvferry_leader.core.cache.index.key_table import Keys
-from kvferry_leader.core.cache.index.tree import SlotGrid, Tree
+from kvferry_leader.core.cache.index.tree import Hit, SlotGrid, Tree
 from kvferry_leader.core.cache.leases import Lease, Leases
 from kvferry_leader.core.cache.load import Load
+from kvferry_leader.core.cache.objects.tier import ObjectTier
+from kvferry_leader.core.cache.objects.watching import Namespaces
 from kvferry_leader.core.cache.offload import Offloader
-from kvferry_leader.core.cache.remote import CacheSource, HitPart, SharedCaches, extend_hit
+from kvferry_leader.core.cache.remote import SharedCaches, extend_hit
 from kvferry_leader.core.cache.requests import LookupRequest, StoreRequest, read_block_tables
 from kvferry_leader.core.cache.restore import Restorer
+from kvferry_leader.core.cache.sources import (
+    SOURCE_NAMES,
+    CacheSource,
+    HitPart,
+    count_hit_by_source,
+)
 from kvferry_leader.core.cache.store import Store
 from kvferry_leader.core.cache.tier_copier import TierCopier
 from kvferry_leader.core.cache.tiers import Tier
@@ -32,6 +42,16 @@ from kvferry_leader.core.transfers.manager import TransferManager
 from kvferry_leader.core.transfers.operation import Operation, Options
 
 _MIN_HITS_TO_ONBOARD = 2
+
+
+@dataclass
+class Totals:
+    """A cache's counters, which outlast its resets."""
+
+    blocks: Counter[str] = field(default_factory=Counter)  # by the field of `CacheState`
+    evicted_blocks: Counter[str] = field(default_factory=Counter)  # by pool
+    hit_blocks: Counter[str] = field(default_factory=Counter)  # by source
+    loaded_bytes: Counter[str] = field(default_factory=Counter)  # by source
 
 
 class Cache:
@@ -50,9 +70,11 @@ class Cache:
         tiers: list[Tier],
         config: CacheConfig,
         policy: Policy,
-        counters: Counter[str],
+        totals: Totals,
         transfers: TransferManager,
         shared: SharedCaches,
+        namespaces: Namespaces,
+        now: float,
     ) -> None:
         """If the group has data ports, the cache joins `shared` until it is closed."""
         self.tiers, self.layer_groups = tiers, config.spec.layer_groups
@@ -65,7 +87,7 @@ class Cache:
         self.leases = Leases(tree.slots)
         copies_from_before = transfers.scheduler.copies_of(group)
         self.restorer = Restorer(tree, tiers, copies_from_before, config.generation)
-        self._group, self._counters, self._transfers = group, counters, transfers
+        self._group, self._totals, self._transfers = group, totals, transfers
         self._generation, self._shared = config.generation, shared
         self._open_stores: dict[Copy, None] = {}
         self._flushing = False
@@ -80,6 +102,8 @@ class Cache:
         for onboarder in self._onboarders:
             onboarder.min_hits = _MIN_HITS_TO_ONBOARD
         self._tier_copiers = [*self._onboarders, *self._offloaders]
+        self.importer = Importer(source, config.generation, self._offloaders, transfers)
+        self.object_tier = ObjectTier(source, namespaces, transfers, now)
         tree.slots.on_freed, tree.on_emptied = self._empty_blocks, self._dequeue
         self.configure(policy, config.spec.spare_disk)
         self.update_stalled_tiers()
@@ -87,17 +111,10 @@ class Cache:
     # Requests. Each returns an operation for the leader to start.
 
     def lookup(self, request: LookupRequest, options: Options, now: float) -> Operation:
-        """Find the longest hit in this and other groups' caches, and lease its blocks."""
+        """Find the longest hit in this cache and all other sources, and lease its blocks."""
         tree, keys = self.tree, request.keys
         local_hit = tree.match(keys, request.root, request.partial_blocks)
-        found = (
-            []
-            if request.refresh_only
-            else self._shared.search(
-                self.source, keys[local_hit.blocks :], request.keys_have_identity
-            )
-        )
-        hit, remote_parts = extend_hit(self.source, local_hit, keys, found)
+        hit, remote_parts, borrowed_blocks = self._extend_hit(local_hit, request, now)
         gets_lease = len(hit.grid) and not request.refresh_only
         if gets_lease:
             self.leases.check_room(hit, remote_parts)
@@ -105,9 +122,11 @@ class Cache:
         # A lookup with partial blocks repeats an earlier one, and must not be counted twice.
         is_counted = not (request.refresh_only or request.partial_blocks)
         if is_counted:
-            self._counters["asked_blocks"] += len(keys)
-            self._counters["hit_blocks"] += hit.blocks
-            self._counters["borrowed_blocks"] += hit.blocks - local_hit.blocks
+            self._totals.blocks["asked_blocks"] += len(keys)
+            self._totals.blocks["hit_blocks"] += hit.blocks
+            self._totals.blocks["borrowed_blocks"] += borrowed_blocks
+            if hit.blocks:
+                self._totals.hit_blocks.update(count_hit_by_source(self.tiers, hit, remote_parts))
         self._touch_remote_parts(remote_parts, keys, now)
         policy = tree.slots.policy
         levels = policy.on_lookup(keys) if is_counted else policy.levels(keys)
@@ -125,6 +144,7 @@ class Cache:
         if len(slots):  # A hit may make a block worth offloading that was passed over before.
             self._enqueue_offloads(keys, hit.grid)
             self._start_offloads(now)
+            self.object_tier.on_hit(slots, now)
         return Operation((), options, result)
 
     def load(self, request: pb.Load, options: Options, now: float) -> Operation:
@@ -134,14 +154,19 @@ class Cache:
         targets = read_block_tables(request.tables, self.tree.rules, first, end)
         if len(targets.ids):
             check_writable(PoolBlocks(pool, targets.ids))
-        load = Load(self.source, lease, targets, first, by_identity=bool(pool.identity))
+        self.object_tier.follow_format(now)
+        loaded_bytes, by_identity = self._totals.loaded_bytes, bool(pool.identity)
+        load = Load(self.source, lease, targets, first, loaded_bytes, by_identity=by_identity)
         self._transfers.check_room(load.max_copies, 2 * len(targets.ids))
 
         lease.used_at = now
         operation = load.make_operation(pool, options)
         for onboarder in self._onboarders:
-            onboarder.enqueue(load.local_slots)
+            onboarder.enqueue(load.locations[self.source])
             onboarder.advance(now)
+        for source, locations in load.locations.items():
+            if source is not self.source:
+                self.importer.on_loaded(source, locations[locations != 0], now)
         return operation
 
     def store(
@@ -155,8 +180,8 @@ class Cache:
 
         store = Store(self.tree, request, now, self._on_store_ended)
         allocation = store.allocation
-        self._counters["skipped_blocks"] += allocation.skipped
-        self._counters["declined_blocks"] += allocation.declined
+        self._totals.blocks["skipped_blocks"] += allocation.skipped
+        self._totals.blocks["declined_blocks"] += allocation.declined
         copies: tuple[Copy, ...] = ()
         if len(allocation.slots):
             time = self._transfers.epoch, self._transfers.new_stamp()
@@ -206,17 +231,25 @@ class Cache:
         self.tree.slots.expire_retention(now)
         for copier in self._tier_copiers:
             copier.advance(now)
+        self.object_tier.tick(now)
+
+    def is_ready_to_open(self, now: float) -> bool:
+        """Whether lookups find all that they will: the index is restored, and the store listed."""
+        return self.restorer.done and not self.object_tier.is_awaited(now)
 
     def stop_background_copies(self) -> None:
         """Start no more background copies, because the group has lost a worker."""
         for copier in self._tier_copiers:
             copier.stopped = True
+        self.importer.stopped = True
+        self.object_tier.stop()
 
     def flush(self, now: float) -> None:
         """Offload all that only the first tier has, because the workers are shutting down."""
         if self._flushing:
             return
-        self._flushing = True
+        self._flushing = self.importer.stopped = True
+        self.object_tier.flush(now)
         for onboarder in self._onboarders:
             onboarder.stopped = True
         for offloader in self._running_offloaders():
@@ -226,7 +259,9 @@ class Cache:
     @property
     def is_offloading(self) -> bool:
         """Whether blocks are being offloaded, or will be once the index has been restored."""
-        return any(len(each) or not self.restorer.done for each in self._running_offloaders())
+        return self.object_tier.is_uploading or any(
+            len(each) or not self.restorer.done for each in self._running_offloaders()
+        )
 
     def count_not_offloaded(self) -> int:
         """Count the blocks that have yet to be offloaded."""
@@ -240,35 +275,62 @@ class Cache:
         self.restorer.close()
         self.leases.release_all()  # They may pin slots in other groups' caches.
         for tier, evicted in zip(self.tiers, self.tree.slots.evicted, strict=True):
-            self._counters[f"evicted_from_{tier.pool.name}"] += evicted
+            self._totals.evicted_blocks[tier.pool.name] += evicted
         self.stop_background_copies()
         for copy in self._open_stores:
             self._transfers.scheduler.stop(copy, Cancelled("the cache was reset"))
 
     def describe(self, state: pb.CacheState) -> None:
-        slots = self.tree.slots
+        slots, totals = self.tree.slots, self._totals
         state.leases, state.restoring = len(self.leases), self.restorer.slots_left
-        state.backlog = sum(map(len, self._tier_copiers))
+        state.backlog = sum(map(len, self._tier_copiers)) + self.importer.blocks_in_flight
         for tier, free, evicted in zip(self.tiers, slots.free, slots.evicted, strict=True):
             state.tiers.add(
                 pool=tier.pool.name,
                 capacity=tier.capacity,
                 used=tier.capacity - len(free),
                 pinned=int(np.count_nonzero(slots.pins[tier.first_slot :][: tier.capacity])),
-                evicted_blocks=self._counters[f"evicted_from_{tier.pool.name}"] + evicted,
+                evicted_blocks=totals.evicted_blocks[tier.pool.name] + evicted,
             )
+        for name, count in totals.blocks.items():
+            setattr(state, name, count)
+        for name in SOURCE_NAMES:
+            hit_blocks, loaded_bytes = totals.hit_blocks[name], totals.loaded_bytes[name]
+            state.sources.add(name=name, hit_blocks=hit_blocks, loaded_bytes=loaded_bytes)
+        self.object_tier.describe(state)
+
+    def _extend_hit(
+        self, local_hit: Hit, request: LookupRequest, now: float
+    ) -> tuple[Hit, list[HitPart], int]:
+        """Extend a hit with other groups' blocks, and then with the object store's.
+
+        Returns the hit, the other sources' parts of it, and how many blocks the groups added.
+        """
+        if request.refresh_only:
+            return local_hit, [], 0
+        keys, by_identity = request.keys, request.keys_have_identity
+        rest = keys[local_hit.blocks :]
+        in_groups = self._shared.search(self.source, rest, by_identity)
+        hit, parts = extend_hit(self.source, local_hit, keys, in_groups)
+        borrowed_blocks = hit.blocks - local_hit.blocks
+        if hit.blocks < len(keys) and (in_store := self.object_tier.search(rest, by_identity, now)):
+            hit, parts = extend_hit(self.source, local_hit, keys, in_groups + in_store)
+        return hit, parts, borrowed_blocks
 
     def _touch_remote_parts(self, parts: Sequence[HitPart], keys: Keys, now: float) -> None:
         """Mark other groups' blocks as used, so that those groups do not evict them first."""
         for remote, grid in parts:
-            self._transfers.dispatcher.warn_if_weights_may_differ(self._group, remote.group)
-            remote.tree.touch(grid, remote.tree.slots.policy.levels(keys[: len(grid)]), 0, (), now)
+            if isinstance(remote, CacheSource):
+                self._transfers.dispatcher.warn_if_weights_may_differ(self._group, remote.group)
+                levels = remote.tree.slots.policy.levels(keys[: len(grid)])
+                remote.tree.touch(grid, levels, 0, (), now)
 
-    def _on_store_ended(self, operation: Operation, new_blocks: int, now: float) -> None:
+    def _on_store_ended(self, operation: Operation, slots: Index, now: float) -> None:
         for copy in operation.copies:
             del self._open_stores[copy]
         if operation.error is None:
-            self._counters["stored_blocks"] += new_blocks
+            self._totals.blocks["stored_blocks"] += len(slots)
+            self.object_tier.on_stored(slots, now)
             self._start_offloads(now)
 
     def _enqueue_offloads(

@@ -7,8 +7,8 @@ from kvferry.errors import LeaseEnded
 from kvferry.validation import limits
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cache.eviction.slots import Slots
-from kvferry_leader.core.cache.index.tree import Hit, slots_in
-from kvferry_leader.core.cache.remote import HitPart
+from kvferry_leader.core.cache.index.tree import Hit
+from kvferry_leader.core.cache.sources import HitPart
 
 _MAX_EXPIRED_PER_CALL = 512
 
@@ -44,7 +44,7 @@ class Leases:
         self._leased_blocks += _size(lease.hit, lease.remote_parts)
         self._slots.pin(lease.slots)
         for source, grid in lease.remote_parts:
-            source.tree.slots.pin(slots_in(grid))
+            source.pin(grid)
 
     def find(self, lease_id: int) -> Lease:
         if lease_id not in self._leases:
@@ -57,7 +57,7 @@ class Leases:
             self._leased_blocks -= _size(lease.hit, lease.remote_parts)
             self._slots.unpin(lease.slots)
             for source, grid in lease.remote_parts:
-                source.tree.slots.unpin(slots_in(grid))
+                source.unpin(grid)
 
     def expire(self, now: float) -> None:
         """Release the leases that have expired. If they are many, later calls release the rest."""

@@ -1,6 +1,5 @@
 """Opens, resets and restores each group's cache, and passes requests on to it."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +10,8 @@ from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1.transfer_pb2 import GroupState
 from kvferry.validation import limits
 from kvferry.validation.ids import Index
-from kvferry_leader.core.cache.cache import Cache
+from kvferry.validation.requests import check_timeout
+from kvferry_leader.core.cache.cache import Cache, Totals
 from kvferry_leader.core.cache.config import (
     CacheConfig,
     check_same_spec,
@@ -19,30 +19,32 @@ from kvferry_leader.core.cache.config import (
     latest_config,
     reported_configs,
 )
+from kvferry_leader.core.cache.drains import Drains
 from kvferry_leader.core.cache.events.feed import EventFeed
 from kvferry_leader.core.cache.events.requests import read_tokens
 from kvferry_leader.core.cache.eviction.policy import Policy
 from kvferry_leader.core.cache.eviction.registry import new_policy
 from kvferry_leader.core.cache.index.hit_rules import HitRules
-from kvferry_leader.core.cache.remote import CacheSource, SharedCaches, locate
+from kvferry_leader.core.cache.objects.watching import Namespaces
+from kvferry_leader.core.cache.remote import SharedCaches, locate
 from kvferry_leader.core.cache.requests import (
     read_keys,
     read_lookup,
     read_merged_stores,
     read_store,
 )
+from kvferry_leader.core.cache.sources import CacheSource
 from kvferry_leader.core.cache.tiers import find_tiers, reserved_blocks, tier_pools
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.pool import Pool
 from kvferry_leader.core.cluster.sharing import serve_same_model
+from kvferry_leader.core.effects import Effect
 from kvferry_leader.core.transfers.admission import check_attached, read_options
 from kvferry_leader.core.transfers.copy import GroupMetadataWrite, PoolBlocks
 from kvferry_leader.core.transfers.manager import TransferManager
 from kvferry_leader.core.transfers.merging import CannotMerge, check_size_and_pools, shared_options
 from kvferry_leader.core.transfers.operation import Operation, Options
 
-# These are the fields of `CacheState` that count blocks.
-_COUNTERS = [f"{n}_blocks" for n in ("asked", "hit", "borrowed", "stored", "skipped", "declined")]
 _CACHES_RESTORED_PER_TICK = 4
 # After a reset, a remote block is a hit only if it was stored under one of this many last leaders.
 _MAX_EPOCHS_SINCE_RESET = 32
@@ -56,7 +58,7 @@ class GroupCacheState:
     cache: Cache | None = None  # This is None while the group has no pool for a cache.
     policy: Policy | None = None  # A learned policy keeps what it has learned.
     reset_by_this_leader: bool = False
-    counters: Counter[str] = field(default_factory=Counter)
+    totals: Totals = field(default_factory=Totals)
     # These opens and resets are held until the cache has been restored.
     waiting_for_restore: list[Operation] = field(default_factory=list)
 
@@ -68,9 +70,11 @@ class CacheManager:
     `open` after a leader has restarted and found no config on the workers.
     """
 
-    def __init__(self, transfers: TransferManager) -> None:
+    def __init__(self, transfers: TransferManager, effects: list[Effect]) -> None:
         self.states: dict[str, GroupCacheState] = {}  # by the group's name
         self.shared = SharedCaches()
+        self.namespaces = Namespaces(effects)
+        self._drains = Drains(self.shared)
         self.feeds: dict[str, EventFeed] = {}  # by the group's name
         self._has_feeds = False
         self._transfers = transfers
@@ -96,6 +100,10 @@ class CacheManager:
             return Operation((), options, locate(keys, self._compatible_caches(group), self.shared))
 
         group.check_ready()
+        if call == "drain":
+            time_limit_s = check_timeout(request.drain.time_limit_s or limits.DEFAULT_DRAIN_S)
+            self._drains.start(group, self._cache_of(group), self._caches, time_limit_s, now)
+            return Operation((), options, pb.CacheResult())
         check_attached(request.attachments, group)
         spec = self._resolve_spec(request, group)
         reset = call == "reset" or request.open.reset
@@ -128,7 +136,7 @@ class CacheManager:
                 raise LeaseEnded("the lease was lost in a restart; look the prompt up again")
             case _:  # It is an open or a reset.
                 cache = cache or self._open_empty(group, spec, now, reset=reset)
-                return self._finish_open(group, cache, spec, options)
+                return self._finish_open(group, cache, spec, options, now)
 
     def admit_merged(
         self, requests: Sequence[pb.CacheRequest], group: Group, now: float
@@ -158,6 +166,7 @@ class CacheManager:
         """Rebuild a group's cache from its labels, after its workers or pools have changed."""
         if not group.ready:
             return
+        self._drains.forget(group)
         state = self.states.get(group.name)
         configs = ([state.config] if state else []) + reported_configs(group)
         if state and state.reset_by_this_leader:
@@ -198,6 +207,7 @@ class CacheManager:
         return cache.count_not_offloaded() if cache else 0
 
     def remove(self, group: Group) -> None:
+        self._drains.forget(group)
         state = self.states.pop(group.name, None)
         if state and state.cache:
             state.cache.close()
@@ -212,29 +222,35 @@ class CacheManager:
             cache.restore_page(now)
         for state in self.states.values():
             self._tick_cache(state, now)
+        stores = ((cache.object_tier.source, cache.source.group) for cache in self._caches())
+        self.namespaces.tick(((store.namespace, group) for store, group in stores if store), now)
+        self._drains.tick(now)
 
     @property
     def has_deferred_work(self) -> bool:
-        return self.shared.directory.is_purging or bool(self._restoring_caches())
+        is_purging = self.shared.directory.is_purging or self.namespaces.has_deferred_work
+        return is_purging or bool(self._restoring_caches())
 
     def describe(self, group: Group, group_state: GroupState) -> None:
         state = self.states.get(group.name)
         if state and state.cache:
             state.cache.describe(group_state.cache)
-            for name in _COUNTERS:
-                setattr(group_state.cache, name, state.counters[name])
             group_state.ready &= state.cache.restorer.done
+        self._drains.describe(group, group_state)
 
     def _cache_of(self, group: Group) -> Cache | None:
         state = self.states.get(group.name)
         return state.cache if state else None
 
+    def _caches(self) -> list[Cache]:
+        return [state.cache for state in self.states.values() if state.cache]
+
     def _restoring_caches(self) -> list[Cache]:
-        return [s.cache for s in self.states.values() if s.cache and s.cache.restorer.slots_left]
+        return [cache for cache in self._caches() if cache.restorer.slots_left]
 
     def _compatible_caches(self, group: Group) -> list[CacheSource]:
         """Return the caches of all ready groups that serve the same model, this one's included."""
-        sources = (state.cache.source for state in self.states.values() if state.cache)
+        sources = (cache.source for cache in self._caches())
         return [s for s in sources if s.group.ready and serve_same_model(s.group, group)]
 
     def _resolve_spec(self, request: pb.CacheRequest, group: Group) -> pb.CacheSpec:
@@ -267,7 +283,7 @@ class CacheManager:
         return state.cache
 
     def _finish_open(
-        self, group: Group, cache: Cache, spec: pb.CacheSpec, options: Options
+        self, group: Group, cache: Cache, spec: pb.CacheSpec, options: Options, now: float
     ) -> Operation:
         """Return an operation that ends once the cache is restored and its config is saved."""
         self._transfers.check_room(1, 0)
@@ -278,7 +294,7 @@ class CacheManager:
         state.config.spec.policy, state.config.spec.spare_disk = spec.policy, spec.spare_disk
         operation = _save_config(group, state.config, options)
         operation.result = pb.CacheResult(spec=state.config.spec)
-        if not cache.restorer.done:
+        if not cache.is_ready_to_open(now):
             operation.hold()
             state.waiting_for_restore.append(operation)
         return operation
@@ -300,9 +316,8 @@ class CacheManager:
         if tiers := find_tiers(group, config.spec):
             blocks = sum(tier.capacity for tier in tiers)
             policy = state.policy = state.policy or new_policy(config.spec.policy, blocks)
-            state.cache = Cache(
-                group, tiers, config, policy, state.counters, self._transfers, self.shared
-            )
+            shared = self._transfers, self.shared, self.namespaces
+            state.cache = Cache(group, tiers, config, policy, state.totals, *shared, now)
             state.cache.restore_page(now)
         if self._has_feeds:
             self.feeds.setdefault(group.name, EventFeed(group)).follow(state.cache)
@@ -323,7 +338,7 @@ class CacheManager:
     def _tick_cache(self, state: GroupCacheState, now: float) -> None:
         if state.cache:
             state.cache.tick(now)
-        if state.cache is None or state.cache.restorer.done:
+        if state.cache is None or state.cache.is_ready_to_open(now):
             for operation in state.waiting_for_restore:
                 self._transfers.proceed(operation)
             state.waiting_for_restore.clear()

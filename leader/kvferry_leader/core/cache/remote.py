@@ -5,72 +5,21 @@ metrics call such blocks "borrowed".
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.validation import limits
-from kvferry_leader.core.cache import block_metadata
 from kvferry_leader.core.cache.directory import KeyDirectory
 from kvferry_leader.core.cache.index.hit_rules import Presence
 from kvferry_leader.core.cache.index.key_table import Keys
-from kvferry_leader.core.cache.index.tree import Hit, SlotGrid, Tree, in_any_tier
-from kvferry_leader.core.cache.tiers import Tier
-from kvferry_leader.core.cluster.group import Group
-from kvferry_leader.core.cluster.sharing import can_pull
+from kvferry_leader.core.cache.index.tree import Hit, in_any_tier
+from kvferry_leader.core.cache.sources import CacheSource, HitPart
 
 _KEYS_IN_FIRST_PAGE = 256
 _KEYS_IN_FIRST_DIRECTORY_PAGE = 8  # Most searches end at their first key.
 _MAX_CACHES_ASKED = 64
-
-
-@dataclass(eq=False)
-class CacheSource:
-    """One group's cache as a place from which a lookup, of any group, can take blocks."""
-
-    group: Group
-    tiers: list[Tier]
-    tree: Tree
-    # This is empty unless the cache has been reset. Then it takes only those remote blocks that
-    # were stored later: for each leader's epoch, this has the first stamp that counts.
-    stored_since: dict[int, int]
-    bit: int = 0  # This stands for the cache in the directory of keys. Zero if it does not share.
-    closed: bool = False  # The cache has been reset or rebuilt, so its slots may hold anything.
-
-    def can_serve(self, receiver: "CacheSource", by_identity: bool) -> bool:
-        """Whether another group may be promised blocks from this cache.
-
-        `by_identity` says that the blocks' keys are salted with an engine's identity.
-        """
-        if self.closed or self.tree.rules.signature != receiver.tree.rules.signature:
-            return False
-        return can_pull(receiver.group, self.group, by_identity)
-
-    def find_for(self, receiver: "CacheSource", keys: Keys) -> SlotGrid:
-        """Return these full blocks' slots, except those stored before `receiver` was reset."""
-        grid = self.tree.find_full_blocks(keys)
-        if not (receiver.stored_since and grid.any()):
-            return grid
-        for tier in self.tiers:
-            slots = grid[:, :, tier.number]
-            found = slots != 0
-            metadata = tier.metadata(slots[found].astype(np.intp))
-            epochs, stamps = block_metadata.store_times(metadata).T
-            after_reset = np.zeros(len(stamps), bool)
-            for epoch, first_stamp in receiver.stored_since.items():
-                after_reset |= (epochs == np.uint64(epoch)) & (stamps >= np.uint64(first_stamp))
-            slots[found] *= after_reset
-        return grid
-
-
-class HitPart(NamedTuple):
-    """The slots that one cache contributes to a hit."""
-
-    source: CacheSource
-    grid: SlotGrid
 
 
 class SharedCaches:
@@ -97,7 +46,8 @@ class SharedCaches:
     def search(self, receiver: CacheSource, keys: Keys, by_identity: bool) -> list[HitPart]:
         """Return what other groups have of these blocks, up to a hole that no hit can go past.
 
-        The grids all have one length. Groups that have nothing are left out.
+        The groups that have most come first, so that a load pulls from few. Groups that have
+        nothing are left out.
         """
         if not receiver.bit:
             return []
@@ -117,13 +67,15 @@ class SharedCaches:
             parts.append(part)
             if receiver.tree.rules.longest_hit(present) == len(keys):
                 break
-        return parts
+        return sorted(parts, key=lambda part: -in_any_tier(part.grid).sum())
 
     def cached_elsewhere(self, receiver: CacheSource, keys: Keys) -> Presence:
-        """Tell which of these blocks some other group could serve to `receiver`."""
+        """Tell which of these blocks another group, not being drained, could serve `receiver`."""
         present = np.zeros((len(keys), receiver.tree.rules.layer_group_count), bool)
         if receiver.bit:
-            holders, by_identity = self.directory.holders(keys), bool(receiver.group.identities)
+            drained = sum(bit for bit, source in self._sources.items() if source.group.is_drained)
+            holders = [bits & ~drained for bits in self.directory.holders(keys)]
+            by_identity = bool(receiver.group.identities)
             list(self._ask_holders(receiver, keys, holders, present, by_identity))
         return present
 
@@ -189,32 +141,33 @@ def _next_bit_after(own_bit: int, bits: int) -> int:
 def extend_hit(
     local: CacheSource, hit: Hit, keys: Keys, candidates: Sequence[HitPart]
 ) -> tuple[Hit, list[HitPart]]:
-    """Return the longest hit that other groups make possible, and the parts that they contribute.
+    """Return the longest hit that other sources make possible, and the parts that they contribute.
 
-    This changes nothing. `candidates` is what they have of the blocks after the local hit. Whatever
-    a longer hit needs from before that point, the local hit needs too and so has.
+    This changes nothing. `candidates` is what they have of the blocks after the local hit, with the
+    preferred source first. Whatever a longer hit needs from before that point, the local hit needs
+    too and so has.
     """
     tree, start = local.tree, hit.blocks
     if not candidates:
         return hit, []
-    own = tree.find_full_blocks(keys[: start + len(candidates[0].grid)])
+    own = tree.find_full_blocks(keys[: start + max(len(part.grid) for part in candidates)])
     present = in_any_tier(own)
     for candidate in candidates:
-        present[start:] |= in_any_tier(candidate.grid)
+        present[start:][: len(candidate.grid)] |= in_any_tier(candidate.grid)
     blocks = tree.rules.longest_hit(present)
     if blocks <= start:
         return hit, []
 
-    # The caches that have most are asked first, so that a load pulls from few groups.
     needed = np.arange(blocks)[:, None] >= blocks - tree.rules.blocks_needed()
-    missing = (needed & ~in_any_tier(own[:blocks]))[start:]
+    missing = needed & ~in_any_tier(own[:blocks])
     parts = []
-    for source, grid in sorted(candidates, key=lambda part: -in_any_tier(part.grid).sum()):
-        taken = missing & in_any_tier(grid[: len(missing)])
-        if taken.any():
-            after_start = grid[: len(missing)] * taken[:, :, None]
-            parts.append(HitPart(source, np.pad(after_start, [(start, 0), (0, 0), (0, 0)])))
-            missing &= ~taken
+    for source, found in candidates:
+        grid = np.zeros((blocks, *found.shape[1:]), found.dtype)
+        grid[start:][: len(found)] = found[: blocks - start]
+        grid *= missing[:, :, None]
+        if grid.any():
+            parts.append(HitPart(source, grid))
+            missing &= ~in_any_tier(grid)
     hints = [(position, tokens) for position, tokens in hit.hints if position >= blocks]
     return Hit(blocks, 0, own[:blocks] * needed[:, :, None], hints), parts
 

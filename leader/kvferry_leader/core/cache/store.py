@@ -25,11 +25,11 @@ class Store(CacheTask):
         tree: Tree,
         request: StoreRequest,
         now: float,
-        on_ended: Callable[[Operation, int, float], None],
+        on_ended: Callable[[Operation, Index, float], None],
     ) -> None:
         """Allocate slots for the blocks that the cache lacks, evicting others if need be.
 
-        `on_ended` is called with the operation, its number of new blocks and the time.
+        `on_ended` is called with the operation, the new slots and the time.
         """
         self._tree, self._request, self._on_ended = tree, request, on_ended
         keys, wanted = request.keys, request.engine_ids >= 0
@@ -71,7 +71,7 @@ class Store(CacheTask):
         stored_all = operation.error is None and not self.allocation.declined
         if stored_all and replaced is not None and not np.array_equal(replaced, last_key):
             self._tree.drop_partial_block(replaced)
-        self._on_ended(operation, len(self.allocation.slots), now)
+        self._on_ended(operation, self.allocation.slots, now)
 
     def on_copy_released(self, copy: Copy, now: float) -> None:
         self._tree.slots.unpin(self.allocation.slots)
@@ -84,8 +84,7 @@ class Store(CacheTask):
         block_metadata.store_times(metadata)[:] = np.array(time, np.uint64)
         metadata["position"] = np.minimum(request.positions[rows], np.iinfo(np.uint16).max)
         metadata["group"] = self.allocation.layer_groups
-        metadata["retention"] = self._tree.slots.retention[slots]
-        metadata["duration_s"] = self._tree.slots.duration_s[slots]
+        block_metadata.set_retention(metadata, self._tree.slots, slots)
         if partial := request.partial_block:
             is_partial = rows == partial.position
             metadata["parent"][is_partial] = partial.key

@@ -1,9 +1,15 @@
 """How the cache learns what became of the copies that it has started."""
 
+from collections.abc import Callable
+
 from kvferry.validation.ids import Index
+from kvferry_leader.core.cache.block_metadata import Metadata
 from kvferry_leader.core.cache.index.tree import Tree
 from kvferry_leader.core.transfers.copy import Copy
 from kvferry_leader.core.transfers.operation import Operation
+
+# This is called when a background copy ends, with its blocks, whether it succeeded, and the time.
+OnEnded = Callable[[Metadata, bool, float], None]
 
 
 class CacheTask:

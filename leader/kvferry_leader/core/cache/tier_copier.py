@@ -5,27 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kvferry.errors import LimitExceeded
-from kvferry.validation import limits
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cache import block_metadata
 from kvferry_leader.core.cache.eviction.slot_queue import SlotQueue
 from kvferry_leader.core.cache.index.tree import Tree
 from kvferry_leader.core.cache.task import CacheTask, finish_write
-from kvferry_leader.core.cache.tiers import Tier
+from kvferry_leader.core.cache.tiers import Tier, blocks_per_batch
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.transfers.admission import make_copy
 from kvferry_leader.core.transfers.copy import Copy
 from kvferry_leader.core.transfers.manager import TransferManager
-from kvferry_leader.core.transfers.operation import Operation, Options
+from kvferry_leader.core.transfers.operation import BACKGROUND, Operation
 
-_OPTIONS = Options(priority=-limits.MAX_PRIORITY, timeout_s=limits.PRESUMED_DEAD_AFTER_S)
 _MAX_COPIES_IN_FLIGHT = 2
 _BATCHES_PER_CALL = 8  # A batch may turn out to hold nothing that is worth copying.
 _MAX_BATCH_BYTES = 64 << 20
-_MAX_BATCH_BLOCKS = 4096
-# A batch pins its slots. At a sixteenth of a tier at most, it never leaves a store without room.
-_MIN_BATCHES_PER_TIER = 16
 
 
 class Backlog:
@@ -76,10 +70,7 @@ class TierCopier:
         self.stopped = False
         self._tree, self._group, self._transfers = tree, group, transfers
         self._source, self._target = source, target
-        block_bytes = max(worker.block_bytes for worker in group.workers.values())
-        by_capacity = min(source.capacity, target.capacity) // _MIN_BATCHES_PER_TIER
-        by_bytes = _MAX_BATCH_BYTES // block_bytes
-        self._batch_blocks = max(min(by_capacity, by_bytes, _MAX_BATCH_BLOCKS), 1)
+        self._batch_blocks = blocks_per_batch(group, [source, target], _MAX_BATCH_BYTES)
         self._backlog = Backlog(tree.filled)
         self._blocks_in_flight = 0
         self._copies_in_flight = 0
@@ -102,9 +93,7 @@ class TierCopier:
             paused = self.stopped or self._tree.stalled_tiers
             if paused or not self._backlog or self._copies_in_flight >= _MAX_COPIES_IN_FLIGHT:
                 return
-            try:
-                self._transfers.check_room(1, 2 * self._batch_blocks)
-            except LimitExceeded:
+            if not self._transfers.has_room(1, 2 * self._batch_blocks):
                 return
             batch = self._backlog.front(self._batch_blocks)
             if not len(batch):
@@ -137,15 +126,14 @@ class TierCopier:
             return
         sources = sources[: len(targets)]
         slots.pin(sources)
-        metadata = self._source.metadata(sources)  # A lookup may have changed the retention since.
-        metadata["retention"] = slots.retention[sources]
-        metadata["duration_s"] = slots.duration_s[sources]
+        metadata = self._source.metadata(sources)
+        block_metadata.set_retention(metadata, slots, sources)  # A lookup may have changed it.
         target_blocks = self._target.blocks(targets, block_metadata.encode(metadata))
         copy = make_copy(self._group, self._source.blocks(sources), target_blocks)
         copy.context = batch = _Batch(self, self._tree, sources, targets)
         self._copies_in_flight += 1
         self._blocks_in_flight += len(targets)
-        self._transfers.start(Operation((copy,), _OPTIONS, context=batch), now)
+        self._transfers.start(Operation((copy,), BACKGROUND, context=batch), now)
 
 
 @dataclass(eq=False)

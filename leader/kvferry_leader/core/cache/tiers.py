@@ -5,17 +5,22 @@ callers have reserved 2, and that the disk pool has 100. Then slots 1 to 8 are h
 and slots 9 to 108 are disk blocks 0 to 99.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvferry.v1.cache_pb2 import CacheSpec
+from kvferry.validation import limits
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cache import block_metadata
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.pool import Pool
 from kvferry_leader.core.transfers.copy import PoolBlocks
+
+# A batch pins its slots. At a sixteenth of a tier at most, it never leaves a store without room.
+_MIN_BATCHES_PER_TIER = 16
 
 
 class TierKind(NamedTuple):
@@ -59,6 +64,18 @@ class Tier(NamedTuple):
     def metadata(self, slots: Index) -> block_metadata.Metadata:
         """Return a copy of these slots' block metadata."""
         return self.pool.metadata.rows.take(self.ids(slots)).view(block_metadata.FIELDS)
+
+
+def blocks_per_batch(group: Group, tiers: Iterable[Tier], max_bytes: int) -> int:
+    """Return how many blocks one background copy takes, if it pins slots in these tiers.
+
+    `max_bytes` bounds what each rank copies. A batch has one block at least.
+    """
+    blocks = limits.BLOCKS_PER_BATCH
+    for tier in tiers:
+        block_bytes = max(group.split.bytes_kept(tier.pool.is_striped))
+        blocks = min(blocks, tier.capacity // _MIN_BATCHES_PER_TIER, max_bytes // block_bytes)
+    return max(blocks, 1)
 
 
 def tier_pools(group: Group) -> dict[Pool, TierKind]:

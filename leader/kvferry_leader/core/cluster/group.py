@@ -46,6 +46,8 @@ class Group:
         self.setting_aside = ""
         # The operator has been warned that these groups may send this one another model's KV.
         self.senders_warned_about: set[str] = set()
+        # An operator is draining the group or has drained it, so it is expected to leave.
+        self.is_drained = False
 
         # `refresh` derives the rest from the workers. The first three outlast a worker's absence.
         self.format = Format()
@@ -55,6 +57,7 @@ class Group:
         self.model_id_is_from_engine = False  # No rank has, or may have, a --model-id.
         self.identities: set[str] = set()  # These are of the engines that have usable pools.
         self.has_data_ports = False
+        self.object_stores: set[str] = set()  # These are the URLs, with "" for a worker with none.
         self.format_of_model = Format()  # This is the format without `model_id` and `split`.
         self.supports_slices = False  # No worker is of version 0.1.
         self.reachability = Reachability({})
@@ -137,6 +140,7 @@ class Group:
             self.split = split_of(tuple(blocks))
             self.supports_slices = all(worker.supports_long_pulls for worker in workers)
         self.has_data_ports = all(worker.data_port.address for worker in workers)
+        self.object_stores = {worker.object_store for worker in workers}
         self.reachability = Reachability({worker.rank: worker.location for worker in workers})
         self.attachment_ids = {
             spec.attachment_id for worker in workers for spec in worker.pools.values()

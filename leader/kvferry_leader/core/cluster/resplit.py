@@ -44,6 +44,13 @@ class Split:
     has_shards: bool  # Every rank has stated its shards.
     is_striped: bool  # Some rank's host and disk pools hold stripes.
 
+    def bytes_kept(self, in_stripes: bool) -> list[int]:
+        """Return the size of a block on each rank, in a pool of stripes or of whole blocks."""
+        return [
+            len(stripe_of(block.block_bytes, block.stripe_ranks if in_stripes else (), rank))
+            for rank, block in enumerate(self.ranks)
+        ]
+
 
 @lru_cache(_MAX_CACHED)
 def split_of(ranks: tuple[RankBlock, ...]) -> Split:

@@ -45,7 +45,7 @@ class WorkerSession:
         self.sharing_domain = domain and check_name(domain, "sharing domain")
         self.group_metadata = hello.memo  # An earlier leader gave it this to keep.
         self.data_port, self.supports_long_pulls = hello.data_port, hello.long_pulls
-        self.local_port = hello.local_port
+        self.local_port, self.object_store = hello.local_port, hello.object_store
         self.location = Location()  # The gRPC service fills this in before the worker joins.
         # The service also fills in what the worker's settings leave to its engines: "model_id",
         # "format", both or "none". It stays empty for a worker that is too old to say.
@@ -75,6 +75,7 @@ class WorkerSession:
             peer_address=hello.data_port.address,
             peer_transport=hello.peer_transport,
         )
+        check_format_text(self.object_store, "an object store's URL")
         limits.WORKER_DESCRIPTION_BYTES.check(
             self._description.ByteSize() + self.data_port.ByteSize() + self.local_port.ByteSize()
         )

@@ -13,6 +13,7 @@ from kvferry.v1.cache_pb2 import CacheRequest
 from kvferry.v1.handoff_pb2 import HandoffRequest
 from kvferry.v1.transfer_pb2 import ReadRequest, TransferRequest, WriteRequest
 from kvferry.v1.types_pb2 import Blocks
+from kvferry.v1.worker_pb2 import Download, Upload
 from kvferry.validation import limits
 from kvferry.validation.requests import (
     check_counts,
@@ -141,7 +142,11 @@ def check_writable(target: PoolBlocks, source: PoolBlocks | None = None) -> None
 
 
 def make_copy(
-    group: Group, source: PoolBlocks | None, target: PoolBlocks | None, sender: Group | None = None
+    group: Group,
+    source: PoolBlocks | None,
+    target: PoolBlocks | None,
+    sender: Group | None = None,
+    objects: Upload | Download | None = None,
 ) -> Copy:
     """Return a copy for `group` to run. `sender` is the source's group, if that is another.
 
@@ -149,7 +154,7 @@ def make_copy(
     """
     if source:
         source.stamps = source.pool.check_readable(source.ids)
-    copy = Copy(group, None, target)
+    copy = Copy(group, None, target, objects=objects)
     copy.set_source(source, sender or group)
     return copy
 

@@ -15,9 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kvferry.errors import KvferryError
-from kvferry.types.state import route_name
+from kvferry.types.block_metadata import BLOCK_METADATA
+from kvferry.types.state import CALLER, OBJECT_STORE, PEER, route_name
 from kvferry.v1 import types_pb2
-from kvferry.v1.worker_pb2 import Slice
+from kvferry.v1.worker_pb2 import Download, Slice, Upload
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.pool import Pool
@@ -70,6 +71,13 @@ class PoolBlocks:
     memory_ids: dict[int, int] | None = None
     claim: Claim[Copy] = field(init=False)  # The scheduler sets this when it adds the copy.
 
+    def part(self, rows: Index) -> PoolBlocks:
+        """Return some of a target's blocks, with their metadata."""
+        if not self.metadata:
+            return PoolBlocks(self.pool, self.ids[rows])
+        metadata = np.frombuffer(self.metadata, BLOCK_METADATA)[rows]
+        return PoolBlocks(self.pool, self.ids[rows], metadata=metadata.tobytes())
+
 
 class RankResult(NamedTuple):
     """What one rank did. `reason` is zero if it succeeded."""
@@ -93,7 +101,8 @@ class Copy:
     """A copy of blocks that every rank of one group runs on its own part of them.
 
     `source` is None for a write, whose bytes come from the caller, and `target` is None for a read.
-    Each also becomes None when the copy releases its claim on those blocks.
+    The same holds for a download and an upload, which have `objects` in their place. Each also
+    becomes None when the copy releases its claim on those blocks.
 
     A transfer between two groups is a pair of copies, each the other's `counterpart`. The
     receiver's has the target, and is the one that the caller waits for. The sender's has the
@@ -108,6 +117,7 @@ class Copy:
     context: object = None  # Whoever made the copy gets this back when the copy is released.
     counterpart: Copy | None = None  # The two are unlinked when either of them ends.
     slices: Sequence[Slice] = ()  # This says what each rank pulls, unless it is whole blocks.
+    objects: Upload | Download | None = None  # This stands for a side in the object store.
     merged: MergedCalls | None = None  # This is set if several calls share the copy.
 
     # These come from the copy's operation.
@@ -178,8 +188,9 @@ class Copy:
     def set_source(self, source: PoolBlocks | None, sender: Group) -> None:
         """Set the source and the route. A source that must be pulled gets a counterpart copy."""
         target, is_remote = self.target, sender is not self.group
-        source_kind = source.pool.kind_name if source and not is_remote else None
-        self.route = route_name(source_kind, target.pool.kind_name if target else None, is_remote)
+        outside = PEER if is_remote else OBJECT_STORE if self.objects else CALLER
+        source_kind = source.pool.kind_name if source and not is_remote else outside
+        self.route = route_name(source_kind, target.pool.kind_name if target else outside)
         if source and target and (is_remote or source.pool.is_striped > target.pool.is_striped):
             self.slices = plan_slices(self.group, target.pool, sender, source.pool)
             self.counterpart = Copy(sender, source, None, counterpart=self)

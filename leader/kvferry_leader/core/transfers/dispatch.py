@@ -6,7 +6,7 @@ The protocol's names differ from the code's. A command is an `Order`. `Hurry` ra
 
 from hashlib import blake2b
 
-from kvferry.v1.worker_pb2 import Hurry, Keep, LocalBlocks, Order, Stop, Ticket
+from kvferry.v1.worker_pb2 import Hurry, Keep, LocalBlocks, Order, Stop, Ticket, Upload
 from kvferry.validation import limits
 from kvferry.validation.ids import ID, Index
 from kvferry_leader.core.cluster.group import Group
@@ -106,4 +106,8 @@ def _copy_command(copy: Copy, now: float) -> Order:
     if target := copy.target:
         fields.target.pool, fields.target.ids = target.pool.name, target.ids.astype(ID).tobytes()
         fields.notes = target.metadata
+    if isinstance(copy.objects, Upload):
+        fields.upload.CopyFrom(copy.objects)
+    elif copy.objects:
+        fields.download.CopyFrom(copy.objects)
     return command

@@ -75,6 +75,13 @@ class TransferManager:
         limits.TRANSFERS_IN_FLIGHT.check(self.scheduler.calls_in_flight + copies)
         limits.IDS_IN_FLIGHT.check(self.scheduler.ids_in_flight + ids)
 
+    def has_room(self, copies: int, ids: int) -> bool:
+        """Whether `check_room` would pass."""
+        return (
+            self.scheduler.calls_in_flight + copies <= limits.TRANSFERS_IN_FLIGHT.maximum
+            and self.scheduler.ids_in_flight + ids <= limits.IDS_IN_FLIGHT.maximum
+        )
+
     def start(self, operation: Operation, now: float, request: AnyRequest | None = None) -> None:
         """Accept an operation. `request` is the caller's, unless the leader starts it itself."""
         scheduler, copies = self.scheduler, operation.copies

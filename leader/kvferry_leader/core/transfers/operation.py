@@ -8,6 +8,7 @@ from kvferry.errors import KvferryError
 from kvferry.v1 import transfer_pb2
 from kvferry.v1.cache_pb2 import CacheResult
 from kvferry.v1.handoff_pb2 import HandoffResult
+from kvferry.validation import limits
 from kvferry.validation.ids import transfer_id
 from kvferry_leader.core.transfers.copy import HELD, RUNNING, Copy, RankResult
 
@@ -17,6 +18,10 @@ class Options(NamedTuple):
 
     priority: int
     timeout_s: float
+
+
+# The cache's own copies yield to every caller's, and take as long as they must.
+BACKGROUND = Options(priority=-limits.MAX_PRIORITY, timeout_s=limits.PRESUMED_DEAD_AFTER_S)
 
 
 @dataclass(eq=False, slots=True)

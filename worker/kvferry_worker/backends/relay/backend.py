@@ -11,14 +11,13 @@ from dataclasses import replace
 
 import grpc
 
-from kvferry.errors import IoError, KvferryError, SizeMismatch
+from kvferry.errors import SizeMismatch
 from kvferry.protocol.chunks import SEND_CHUNK_BYTES, decode_chunk, encode_chunk
 from kvferry.protocol.status import from_status
 from kvferry.v1.types_pb2 import Chunk
 from kvferry.v1.worker_pb2 import DeliverRequest, FetchRequest
-from kvferry_worker.backends.interface import Backend, CopySpec, OnDone, RunCopy, StreamedPlan
+from kvferry_worker.backends.interface import Backend, CopySpec, RunCopy, StreamedPlan, TaskPlan
 from kvferry_worker.copy.copier import Copier
-from kvferry_worker.errors import as_kvferry_error
 from kvferry_worker.memory.host import allocate
 from kvferry_worker.memory.region import Span
 
@@ -38,41 +37,18 @@ class RelayBackend(Backend):
         return _RelayedCopy(copy, self._settings.rank, self._copier)
 
 
-class _RelayedCopy:
-    """One read or write. It owns the task that streams the bytes, at the client's pace."""
+class _RelayedCopy(TaskPlan):
+    """One read or write, whose bytes are streamed at the client's pace."""
 
     def __init__(self, copy: CopySpec, rank: int, copier: Copier) -> None:
+        super().__init__()
         assert copy.leader is not None
         self._copy = copy
         self._leader = copy.leader
         self._rank = rank
         self._copier = copier
-        self._moved_bytes = 0
-        self._stop_reason: KvferryError | None = None
-        self._task: asyncio.Task[None] | None = None  # This is set only while the copy runs.
 
-    def start(self, on_done: OnDone, run_copy: RunCopy) -> None:
-        self._on_done = on_done
-        self._task = asyncio.create_task(self._run(run_copy))
-        self._task.add_done_callback(self._on_task_done)
-
-    def stop(self, error: KvferryError) -> None:
-        if self._task and self._stop_reason is None:
-            self._stop_reason = error
-            self._task.cancel()
-
-    def _on_task_done(self, task: asyncio.Task[None]) -> None:
-        # The task holds its exception, whose traceback holds this object and the stream's buffers.
-        # Keeping the task would therefore close a reference cycle.
-        self._task = None
-        error: KvferryError | None = None
-        if task.cancelled():
-            error = self._stop_reason or IoError("the stream to the leader was closed")
-        elif failure := task.exception():
-            error = as_kvferry_error(failure)
-        self._on_done(error, self._moved_bytes)
-
-    async def _run(self, run_copy: RunCopy) -> None:
+    async def run(self, run_copy: RunCopy) -> None:
         try:
             async with contextlib.aclosing(self._host_spans(run_copy)) as spans:
                 if self._copy.source:
@@ -125,14 +101,14 @@ class _RelayedCopy:
                         chunk = await call.read()
                         if not isinstance(chunk, Chunk):
                             raise SizeMismatch(
-                                f"the write ended after {self._moved_bytes} bytes, but its blocks"
+                                f"the write ended after {self.moved_bytes} bytes, but its blocks"
                                 f" hold {total_bytes}"
                             )
                         pending = memoryview(decode_chunk(chunk))
                     part, pending = pending[: length - position], pending[length - position :]
                     self._copier.scatter(part, span, position)
                     position += len(part)
-                    self._moved_bytes += len(part)
+                    self.moved_bytes += len(part)
             if pending or isinstance(await call.read(), Chunk):
                 raise SizeMismatch(f"the write has more than the {total_bytes} bytes of its blocks")
         finally:
@@ -150,7 +126,7 @@ class _RelayedCopy:
                         self._copier.gather(span, start, buffer)
                         chunk = encode_chunk(self._rank, bytes(buffer))
                         await call.write(DeliverRequest(stamp=self._copy.stamp, chunk=chunk))
-                        self._moved_bytes += len(buffer)
+                        self.moved_bytes += len(buffer)
                 await call.done_writing()
             await call
         finally:

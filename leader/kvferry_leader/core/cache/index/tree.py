@@ -91,12 +91,12 @@ class TreeObserver(Protocol):
         """Note that these distinct nodes are gone, and may next stand for other keys."""
 
 
-def slots_in(grid: SlotGrid) -> Index:
+def slots_in(grid: NDArray[np.integer]) -> Index:
     """Return a grid's slots as a flat array, in order of position."""
     return np.asarray(grid[grid != 0], np.intp)
 
 
-def in_any_tier(grid: SlotGrid) -> Presence:
+def in_any_tier(grid: NDArray[np.integer]) -> Presence:
     """Return, for each position and layer group, whether some tier has a slot for that block."""
     # There are so few tiers that this loop is faster than a numpy reduction.
     slots = grid[:, :, 0]
@@ -231,6 +231,12 @@ class Tree:
             (self._slot_node[slots] != 0) & (self.slots_in_tier(slots, tier) == 0)
         )
 
+    def lacks(self, metadata: NDArray[np.void]) -> NDArray[np.bool_]:
+        """Return whether each full block that these records name is in no tier, nor on its way."""
+        nodes = self.key_table.find(metadata["key"])
+        has_slot = self._grid[nodes, metadata["group"]].any(axis=1)
+        return np.asarray(~has_slot & (self._partial_tokens[nodes] == 0))
+
     def occupied(self, tier: int) -> Index:
         """Return the slots of a tier that hold a block, or are being filled with one."""
         first, end = self.slots.tier_starts[tier : tier + 2].tolist()
@@ -240,7 +246,7 @@ class Tree:
 
     def touch(
         self,
-        grid: SlotGrid,
+        grid: NDArray[np.integer],
         levels: Levels,
         first_position: int,
         retention: Sequence[Retention],
@@ -338,6 +344,20 @@ class Tree:
         self._link(slots, self._slot_node[sources], self._slot_layer_group[sources])
         for column in (self.hits, self.slots.level, self.slots.retention, self.slots.duration_s):
             column[slots] = column[sources]
+        self.slots.touch(slots, now)
+        return slots
+
+    def allocate_described(self, metadata: NDArray[np.void], tier: int, now: float) -> Index:
+        """Allocate pinned slots in `tier` for full blocks from elsewhere, given their records.
+
+        The blocks must be distinct and ones that `lacks` accepts. If there is no room for all, the
+        result is shorter, and matches the first records.
+        """
+        slots = self.slots.acquire(tier, len(metadata), self._unlink)
+        metadata = metadata[: len(slots)]
+        self._link(slots, self.key_table.find_or_add(metadata["key"]), metadata["group"])
+        self.slots.set_retention(slots, metadata["retention"], metadata["duration_s"])
+        self.slots.level[slots] = self.slots.policy.default_level
         self.slots.touch(slots, now)
         return slots
 

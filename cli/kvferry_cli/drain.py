@@ -1,0 +1,70 @@
+"""`kvferry group drain`: starts a group's drain, and shows its progress until it ends."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from pydantic import Field
+
+from kvferry import Client, DrainState, GroupNotReady, LeaderLost, UnknownGroup
+from kvferry.daemon.settings import GroupName
+from kvferry.validation import limits
+from kvferry.validation.requests import DEFAULT_GROUP
+from kvferry_cli.connection import ClientSettings
+from kvferry_cli.output import OutputSettings, print_json
+from kvferry_cli.status_view import format_drain
+
+_POLL_INTERVAL_S = 0.1
+_PROGRESS_INTERVAL_S = 1.0
+_CALL_TIMEOUT_S = 2.0
+
+
+class DrainSettings(OutputSettings, ClientSettings):
+    """The flags of `kvferry group drain`."""
+
+    group: GroupName = Field(DEFAULT_GROUP, description="The group to drain.")
+    time_limit: float = Field(
+        limits.DEFAULT_DRAIN_S,
+        gt=0,
+        le=limits.TIMEOUT_S.maximum,
+        description="Seconds after which the remaining blocks are given up.",
+    )
+
+
+def run(settings: DrainSettings) -> None:
+    """Copy a group's most valuable blocks to its object store or its peers, before it is stopped.
+
+    The group goes on serving, and no alert fires when its workers leave afterwards.
+    """
+    next_progress_at = 0.0
+    with settings.client() as client:
+        for state in _follow_drain(client, settings.group, settings.time_limit):
+            is_due = not state.running or time.monotonic() >= next_progress_at
+            if is_due and not settings.as_json:
+                print(f"group {settings.group}: {format_drain(state)}", flush=True)
+                next_progress_at = time.monotonic() + _PROGRESS_INTERVAL_S
+    if settings.as_json:
+        print_json(asdict(state) | {"left_blocks": state.left_blocks})
+
+
+def _follow_drain(client: Client, group: str, time_limit_s: float) -> Iterator[DrainState]:
+    """Start a drain, and yield its state until it has ended.
+
+    A leader that restarts forgets the drain, so it is then started again for the time that is left.
+    """
+    deadline = time.monotonic() + time_limit_s
+    client.drain(group, time_limit=time_limit_s, timeout=_CALL_TIMEOUT_S).result()
+    while True:
+        try:
+            groups = client.state(timeout=_CALL_TIMEOUT_S).groups
+            if state := groups[group].drain if group in groups else None:
+                yield state
+                if not state.running:
+                    return
+            else:
+                time_left_s = max(deadline - time.monotonic(), _POLL_INTERVAL_S)
+                client.drain(group, time_limit=time_left_s, timeout=_CALL_TIMEOUT_S).result()
+        except (LeaderLost, UnknownGroup, GroupNotReady):
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(_POLL_INTERVAL_S)

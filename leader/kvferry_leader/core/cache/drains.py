@@ -1,0 +1,65 @@
+"""Starts each group's drain, and remembers for a while that the group was drained."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from kvferry.v1.cache_pb2 import DrainState
+from kvferry.v1.transfer_pb2 import GroupState
+from kvferry_leader.core.cache.cache import Cache
+from kvferry_leader.core.cache.drain import Drain
+from kvferry_leader.core.cache.remote import SharedCaches
+from kvferry_leader.core.cluster.group import Group
+
+# A group that still has workers this long after its drain is taken to be staying after all.
+_EXPECTED_TO_LEAVE_S = 900.0
+
+
+@dataclass
+class _Entry:
+    state: DrainState
+    drain: Drain | None  # This is None once the drain has ended.
+    last_ran_at: float
+
+
+class Drains:
+    """Owns the drains. A group's `is_drained` is true exactly while it has an entry here."""
+
+    def __init__(self, shared: SharedCaches) -> None:
+        self._shared = shared
+        self._entries: dict[Group, _Entry] = {}
+
+    def start(
+        self,
+        group: Group,
+        cache: Cache | None,
+        all_caches: Callable[[], Iterable[Cache]],
+        time_limit_s: float,
+        now: float,
+    ) -> None:
+        """Start a drain, or set the time limit of one that is running."""
+        group.is_drained = True
+        entry = self._entries.get(group)
+        drain = entry.drain if entry and entry.state.running else None
+        if cache and not drain:
+            drain = Drain(cache, self._shared, all_caches)
+        self._entries[group] = _Entry(drain.state if drain else DrainState(), drain, now)
+        if drain:
+            drain.deadline = now + time_limit_s
+            drain.advance(now)
+
+    def forget(self, group: Group) -> None:
+        """Treat a group as staying. Its cache is being closed, which ends any drain of it."""
+        self._entries.pop(group, None)
+        group.is_drained = False
+
+    def tick(self, now: float) -> None:
+        for group, entry in list(self._entries.items()):
+            if entry.drain:
+                entry.drain.advance(now)
+                entry.drain, entry.last_ran_at = entry.drain if entry.state.running else None, now
+            elif group.workers and now >= entry.last_ran_at + _EXPECTED_TO_LEAVE_S:
+                self.forget(group)
+
+    def describe(self, group: Group, state: GroupState) -> None:
+        if entry := self._entries.get(group):
+            state.drain.CopyFrom(entry.state)

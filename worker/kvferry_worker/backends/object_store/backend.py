@@ -1,0 +1,71 @@
+"""Connects the worker to its object store, if it has one."""
+
+import asyncio
+from collections.abc import Callable
+
+from kvferry.daemon.settings import StartupError
+from kvferry.v1.worker_pb2 import Hello, Notice, Order, Upload
+from kvferry_worker.backends.interface import Backend, CopySpec, StreamedPlan
+from kvferry_worker.backends.object_store.transfers import Context, DownloadPlan, UploadPlan
+from kvferry_worker.backends.object_store.watcher import Watcher
+from kvferry_worker.copy.copier import Copier
+from kvferry_worker.settings import WorkerSettings
+
+# Downloads have this many requests under way. Those below the default priority have their own
+# few, so that an engine's load never queues behind them.
+_CONNECTIONS = 16
+_BACKGROUND_CONNECTIONS = 4
+
+
+class ObjectStoreBackend(Backend):
+    """Copies between any of the worker's pools and its object store, and owns the watcher."""
+
+    def __init__(self, settings: WorkerSettings, copier: Copier) -> None:
+        super().__init__(settings, copier)
+        url = settings.object_store
+        self._context = _connect(url, settings, copier) if url else None
+        self._connections = asyncio.Semaphore(_CONNECTIONS)
+        self._background_connections = asyncio.Semaphore(_BACKGROUND_CONNECTIONS)
+        self._watching: asyncio.Task[None] | None = None
+
+    def accepts(self, copy: CopySpec) -> bool:
+        return copy.objects is not None and self._context is not None
+
+    def plan(self, copy: CopySpec) -> StreamedPlan:
+        assert copy.objects is not None
+        assert self._context is not None
+        if isinstance(copy.objects, Upload):
+            return UploadPlan(copy, copy.objects, self._context)
+        connections = self._background_connections if copy.priority < 0 else self._connections
+        return DownloadPlan(copy, copy.objects, self._context, connections)
+
+    def describe(self, hello: Hello) -> None:
+        hello.object_store = self._settings.object_store or ""
+
+    def on_command(self, command: Order, send: Callable[[Notice], None]) -> None:
+        if command.HasField("watch") and self._context:
+            self._stop_watching()
+            if command.watch.namespace:
+                max_bytes = self._settings.object_store_size
+                watcher = Watcher(self._context.bucket, command.watch, max_bytes, send)
+                self._watching = asyncio.create_task(watcher.run())
+
+    def on_leader_lost(self) -> None:
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+            self._watching = None
+
+
+def _connect(url: str, settings: WorkerSettings, copier: Copier) -> Context:
+    try:
+        from kvferry_worker.backends.object_store.bucket import Bucket
+    except ImportError as error:
+        raise StartupError(
+            f"--object-store needs kvferry's extra `object-store`, which is not installed ({error})"
+        ) from None
+    timeout_s = settings.object_store_timeout
+    bucket = Bucket(url, timeout_s, settings.object_store_cloud_credentials)
+    return Context(bucket, copier, settings.rank, timeout_s)
