@@ -111,6 +111,19 @@ class ScriptedCache:
         self.call(release=pb.Release(lease=result.lease))
         return result.blocks
 
+    def reuse(self, keys):
+        """Look a prompt up and load its hit. Return the blocks hit."""
+        hit = self.call(lookup=pb.Lookup(keys=b"".join(keys))).result
+        if hit.blocks:
+            table = pb.BlockTable(positions=range(hit.blocks), ids=range(hit.blocks))
+            load = self.call(load=pb.Load(lease=hit.lease, pool="device", tables=[table]))
+            senders = [copy.counterpart for copy in load.copies if copy.counterpart]
+            for work in (load, *senders):
+                self.script.finish(work)
+            assert load.error is None
+            self.call(release=pb.Release(lease=hit.lease))
+        return hit.blocks
+
     def finish(self, route="host_to_disk", most=None):
         """Finish the running copies on a route, and those that follow, up to a count."""
         finished = 0

@@ -20,7 +20,7 @@ from tests.events.subscriber import (
     wait_until_saved,
 )
 from tests.network import in_loopback_network
-from tests.support import http_get, restart, wait_until
+from tests.support import free_port, http_get, restart, wait_until
 
 pytestmark = pytest.mark.needs("dynamo-indexer")
 HEX_SALT = "5f" * 32  # It looks like the digest of an image.
@@ -55,8 +55,7 @@ class Indexer:
 @contextlib.contextmanager
 def running_indexer():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "it would be exposed"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def is_up():
         assert process.poll() is None

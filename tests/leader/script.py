@@ -54,11 +54,13 @@ class Script:
     def join(self, rank=0, ranks=2, group="default", labels=(), incarnation=None, port="", **extra):
         """Connect a worker and have it join its group. `labels` are its host pool's stamps.
 
-        `extra` may give other `pools`, a format's fields, a sharing `domain`, `long_pulls`, the
-        `group_metadata`, and `pages` of labels for any pool.
+        `extra` may give other `pools`, a format's fields, a sharing `domain`, `long_pulls`, an
+        `object_store`, `from_engines`, the `group_metadata`, and `pages` of labels for any pool.
         """
         more = {"sharing_domain": extra.pop("domain")} if "domain" in extra else {}
         more["long_pulls"] = extra.pop("long_pulls", False)
+        more["object_store"] = extra.pop("object_store", "")
+        from_engines = extra.pop("from_engines", ())
         more["memo"], pages = extra.pop("group_metadata", b""), list(extra.pop("pages", ()))
         hello = Hello(
             group=group,
@@ -70,7 +72,7 @@ class Script:
             **more,
         )
         worker = self.core.on_connect(hello, self.now)
-        worker.location = Location(data_address=port)
+        worker.location, worker.from_engines = Location(data_address=port), from_engines
         if len(labels):
             pages.append(LabelPage(pool="host", stamps=np.array(labels, np.uint64).tobytes()))
         notices = [*(Notice(labels=page) for page in pages), Notice(join=Join())]

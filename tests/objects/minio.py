@@ -25,7 +25,6 @@ class Minio:
             "AWS_ENDPOINT_URL": f"http://{self._address}",
             "AWS_ACCESS_KEY_ID": self.access_key,
             "AWS_SECRET_ACCESS_KEY": self.secret,
-            "AWS_ALLOW_HTTP": "true",
         }
         self.start()
 
@@ -37,6 +36,8 @@ class Minio:
         environment |= {"MINIO_ROOT_USER": self.access_key, "MINIO_ROOT_PASSWORD": self.secret}
         environment |= {"HOME": str(self._folder), "PATH": os.environ["PATH"]}
         command = ["minio", "server", "--quiet", "--address", self._address, self._folder / "data"]
+        # It dies with the test run. A frozen process could get its whole session hung up on.
+        command = ["setpriv", "--pdeathsig", "KILL", *command]
         self.process = subprocess.Popen(
             command, env=environment, stdout=subprocess.DEVNULL, start_new_session=True
         )

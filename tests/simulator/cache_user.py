@@ -12,6 +12,7 @@ from tests.simulator.model_worker import BLOCKS, RESERVED_BLOCKS
 from tests.simulator.oracle import only_copy
 
 ACTIONS = {"store": 8, "store_batch": 3, "lookup": 10, "load": 10, "release": 4, "reset": 0.3}
+ACTIONS["drain"] = 0.5
 LEASE_S = 2
 
 
@@ -43,10 +44,20 @@ class CacheUser:
         self._sharers = other._sharers = [self, other]
 
     def stores_since_reset(self, key, layer, asker):
-        """Return a block's stores that came after this group's and the asking group's resets."""
-        resets = self._resets + asker._resets
-        since = max((reset.serial for reset in resets if reset.done), default=-1)
-        return [store for store in self._stores[key, layer] if store[0].serial > since]
+        """Return a block's stores that came after the asking group's resets.
+
+        They must have come after this group's resets too, unless the block has been exported since.
+        """
+        ours, theirs = (
+            max((reset.serial for reset in user._resets if reset.done), default=-1)
+            for user in (self, asker)
+        )
+        exported_at = self._world.oracle.exported_at.get((key, layer), -1)
+        return [
+            (store, place)
+            for store, place in self._stores[key, layer]
+            if store.serial > theirs and not exported_at <= store.serial <= ours
+        ]
 
     def act(self):
         getattr(self, self._rng.choices(list(ACTIONS), list(ACTIONS.values()))[0])()
@@ -145,6 +156,7 @@ class CacheUser:
             )
             self._world.seen["remote hit"] += copy.route.startswith("peer")
             may_be_lost = self._world.may_damage(self._group) or len(self._sharers) > 1
+            may_be_lost = may_be_lost or self._group in self._world.groups_with_store
             assert copy.route or may_be_lost, "a promised block was gone"
 
     def release(self):
@@ -155,6 +167,14 @@ class CacheUser:
         if operation := self._call(reset=pb.Reset()):
             record = self._accepted(operation, only_copy(operation), [], [], checked=False)
             self._resets.append(record)
+
+    def forget_resets(self):
+        """Only a group's own disks record its resets, once the leader has restarted."""
+        self._resets = []
+
+    def drain(self):
+        if operation := self._call(drain=pb.Drain(time_limit_s=self._rng.choice([0.5, 3]))):
+            self._accepted(operation, None, [], [], checked=False)
 
     def check_drained(self, recover):
         """Leases run out by themselves, nothing stays pinned, and every block can be used."""

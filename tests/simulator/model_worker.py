@@ -1,6 +1,7 @@
 """Workers, engines and the streams to them, as proto/kvferry/v1 describes them.
 
-A block's bytes are one value. Writing it takes two steps, between which it is TORN.
+A block's bytes are one value. Writing it takes two steps, between which it is TORN. A block that
+is put together from different writes is TORN too.
 """
 
 from collections import deque
@@ -13,6 +14,7 @@ from kvferry.errors import encode_error
 from kvferry.types.block_metadata import BLOCK_METADATA
 from kvferry.v1 import worker_pb2 as pb
 from tests.leader.script import holdings
+from tests.simulator.model_splits import assemble, senders_of
 
 TORN, DAMAGED = "torn", "damaged"
 BLOCKS, RESERVED_BLOCKS = 16, 8  # A pool has 16 blocks, and 8 are not the cache's.
@@ -30,9 +32,6 @@ class Pool:
         self.records = [0] * BLOCKS  # the labels that a disk would have after a kill
         self.metadata = [bytes(BLOCK_METADATA.itemsize)] * BLOCKS
         self.group_metadata = b""
-
-    def holdings(self):
-        return holdings({self.name: BLOCKS}, self.memory_id)
 
     def record(self, block, label):
         self.labels[block] = self.records[block] = label
@@ -63,6 +62,7 @@ class Copy:
     error: KvferryError | None = None
     stuck: bool = False
     tries: int = 0
+    values: list = field(default_factory=list)  # of the blocks that are done
 
     def __post_init__(self):
         self.source_ids, self.target_ids = (
@@ -76,10 +76,13 @@ class Copy:
 class Worker:
     """A model of the worker daemon, which tells the oracle of every block that it touches."""
 
-    def __init__(self, group, rank, ranks, incarnation, disk, engine, oracle, peers):
-        self.group, self.rank, self.ranks, self.incarnation = group, rank, ranks, incarnation
-        self.engine, self.oracle = engine, oracle
-        self.peers = peers  # the workers that it can reach; None if it has no data port
+    def __init__(self, group, rank, incarnation, disk, engine, world):
+        self.group, self.rank, self.incarnation = group, rank, incarnation
+        self.ranks, self.part = world.ranks[group], world.splits[group][rank]
+        self.engine, self.oracle, self.peers = engine, world.oracle, world.workers
+        self.has_data_port = group in world.groups_with_ports
+        self.store = world.store if group in world.groups_with_store else None
+        self.watch = None  # the leader's command, and the batches reported since
         disk.labels = list(disk.records)
         self.pools = {"host": Pool("host"), "disk": disk}
         self.next_disk = disk  # what it will find when it is started again
@@ -99,7 +102,7 @@ class Worker:
     def disconnect(self):
         if self.stream:
             self.stream.closed = True
-        self.stream, self.joined, self.attaching = None, False, False
+        self.stream, self.joined, self.attaching, self.watch = None, False, False, None
         self._release_engine()
 
     def connect(self):
@@ -111,11 +114,13 @@ class Worker:
         hello = pb.Hello(
             group=self.group, rank=self.rank, ranks=self.ranks, incarnation=self.incarnation
         )
-        if self.peers is not None:
+        hello.local_port.address, hello.long_pulls = str(self.incarnation), True
+        if self.has_data_port:
             hello.data_port.address = str(self.incarnation)
+        if self.store:
+            hello.object_store, hello.sharing_domain = "s3://bucket", "one-model"
         hello.memo = self.pools["disk"].group_metadata
-        for pool in self.pools.values():
-            hello.holdings.MergeFrom(pool.holdings())
+        hello.holdings.CopyFrom(self._holdings(self.pools.values()))
         self._send(hello=hello)
         for pool in self.pools.values():
             if not pool.memory_id:
@@ -135,10 +140,14 @@ class Worker:
             self.disk_stalled = stalled
             self._send(disk_stalled=stalled)
 
+    def list_objects(self, now):
+        if self.watch:
+            self._send(listing=self.store.list(*self.watch, now))
+
     def attach(self):
         if self.joined and self.engine.attached_to is None:
             self.engine.attached_to, self.attaching = self, True
-            self._send(add_pools=self.engine.memory.holdings())
+            self._send(add_pools=self._holdings([self.engine.memory]))
 
     def detach(self):
         if memory := self.pools.pop("engine", None):
@@ -162,6 +171,8 @@ class Worker:
             case "keep":
                 self.pools["disk"].group_metadata = command.keep.memo
                 self._report(command.keep.stamp, None)
+            case "watch":
+                self.watch = (command.watch, set()) if command.watch.namespace else None
             case "forget":
                 for block in ids_of(command.forget.ids):
                     self.pools[command.forget.pool].labels[block] = 0
@@ -174,6 +185,13 @@ class Worker:
             self._begin_block(copy)
         if copy.value is None and (copy.error or copy.done == copy.count):
             self._finish(copy)
+
+    def _holdings(self, pools):
+        described = pb.Holdings()
+        for pool in pools:
+            described.MergeFrom(holdings({pool.name: BLOCKS}, pool.memory_id))
+        self.part.describe(described)
+        return described
 
     def _start(self, command):
         copy = Copy(
@@ -199,23 +217,56 @@ class Worker:
 
     def _pull(self, copy):
         ticket = copy.command.ticket
-        for sender in self.peers:
-            if str(sender.incarnation) == ticket.senders[self.rank].address and not sender.frozen:
-                for theirs in sender.copies.values():
-                    if theirs.command.ticket.code == ticket.code and not theirs.error:
-                        return sender._read(theirs, copy.done)
+        serving = {
+            sender.rank: (sender, theirs)
+            for sender in self.peers
+            for theirs in sender.copies.values()
+            if theirs.serves and theirs.command.ticket.code == ticket.code
+            if str(sender.incarnation) == ticket.senders[sender.rank].address
+            if not (sender.frozen or theirs.error)
+        }
+        ranks = senders_of(ticket.slices, self.rank)
+        if all(rank in serving for rank in ranks):
+            values = [sender._read(theirs, copy.done) for sender, theirs in map(serving.get, ranks)]
+            contents = {r: w.part.content(theirs.source.name) for r, (w, theirs) in serving.items()}
+            return None if None in values else self._join(copy, ticket.slices, contents, values)
         copy.tries += 1
         if copy.tries > 30:
             copy.error = WorkerLost("cannot pull")
         return None
 
+    def _download(self, copy):
+        download = copy.command.download
+        batch, index = [(b.batch, i) for b in download.batches for i in ids_of(b.ids)][copy.done]
+        ranks = senders_of(download.slices, self.rank)
+        try:
+            objects = {rank: self.store.get(download.namespace, batch, rank) for rank in ranks}
+        except KvferryError as error:
+            copy.error = error
+            return None
+        contents = {rank: stored.content for rank, stored in objects.items()}
+        values = [stored.values[index] for stored in objects.values()]
+        return self._join(copy, download.slices, contents, values)
+
+    def _join(self, copy, slices, contents, values):
+        """Return the value of a block made of other ranks' bytes, which must be the right ones."""
+        wanted = self.part.content(copy.target.name)
+        arrived = assemble(slices, self.rank, len(wanted), contents.get)
+        assert arrived == wanted, "a rank got other layers or heads than its own"
+        return values[0] if len(set(values)) == 1 else TORN
+
     def _begin_block(self, copy):
         if copy.command.HasField("ticket"):
             copy.value = self._pull(copy)
+        elif copy.command.HasField("download"):
+            copy.value = self._download(copy)
+        elif copy.source:
+            copy.value = self._read(copy, copy.done)
+            wanted = self.part.content(copy.target.name) if copy.target else ()
+            has = self.part.content(copy.source.name)
+            assert set(wanted) <= set(has), "a stripe was taken for a whole block"
         else:
-            copy.value = (
-                self._read(copy, copy.done) if copy.source else (copy.command.stamp, copy.done)
-            )
+            copy.value = copy.command.stamp, copy.done
         if copy.value is None:
             return
         if copy.target:
@@ -230,6 +281,7 @@ class Worker:
             self._write(copy, copy.value)
             copy.target.record(copy.target_ids[copy.done], copy.command.stamp)
         self.oracle.copied(self, copy)
+        copy.values.append(copy.value)
         copy.done, copy.value = copy.done + 1, None
 
     def _write(self, copy, value):
@@ -239,6 +291,12 @@ class Worker:
     def _finish(self, copy):
         del self.copies[copy.command.stamp]
         error, lost = copy.error if copy.done < copy.count else None, []
+        if copy.command.HasField("upload") and not error:
+            try:
+                content = self.part.content(copy.source.name)
+                self.store.put(copy.command.upload, self.rank, content, copy.values)
+            except KvferryError as failure:
+                error = failure
         for block in copy.target_ids:
             copy.target.labels[block] = 0 if error else copy.command.stamp
         if error and copy.source and not copy.source.memory_id:

@@ -6,6 +6,9 @@ It never looks at a stamp in a label or at the leader's tables.
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from kvferry_leader.core.cache import block_metadata
 from tests.simulator.model_worker import BLOCKS, TORN
 
 ANYTHING = None  # what attached memory holds after a failure
@@ -56,6 +59,9 @@ class Oracle:
         self._replaced_at = {}  # by process: the serial at which another last took its rank
         self._last_joined = {}  # by group and rank: the process that joined last
         self._writes = defaultdict(list)  # by block: each a record and an index into its targets
+        # By key and layer group: the serial at which the block last left its cache for another
+        # or for the object store. A reset of the cache that it came from does not reach it there.
+        self.exported_at = {}
         self._void_before = {}  # by block: what was written before this serial may be gone
 
     def accepted(self, operation, copy, epoch, sources, targets, histories=None, checked=True):
@@ -126,6 +132,9 @@ class Oracle:
         reads, writes = blocks(copy.source, copy.source_ids), blocks(copy.target, copy.target_ids)
         is_clean = len(writes) == len(copy.target_ids) and not reads & writes
         assert is_clean, "a copy's blocks conflict with each other"
+        exported = copy.command.upload.batch.notes or (b"" if copy.source else copy.command.notes)
+        for record in np.frombuffer(exported, block_metadata.FIELDS):
+            self.exported_at[record["key"].tobytes(), int(record["group"])] = len(self.records)
         for other in worker.copies.values():
             theirs = blocks(other.target, other.target_ids)
             clash = theirs & (reads | writes) or writes & blocks(other.source, other.source_ids)

@@ -1,12 +1,15 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from kvferry import Cancelled
-from kvferry_leader.core.cache import leases, manager, remote
+from kvferry_leader.core.cache import leases, manager, sources
 from kvferry_leader.core.cache.events import announcer, feed
 from kvferry_leader.core.cache.index import tree
-from kvferry_leader.core.cluster import pool, unconfirmed_labels, worker_session
+from kvferry_leader.core.cache.objects import uploader
+from kvferry_leader.core.cache.objects.index import StoredBatch
+from kvferry_leader.core.cluster import pool, resplit, unconfirmed_labels, worker_session
 from kvferry_leader.core.transfers import admission, dependencies, fencing, scheduler
 from tests.simulator.world import World
 
@@ -36,6 +39,7 @@ def test_the_promises_hold_whatever_happens(first):
         "tokens reloaded",
         "tokens supplied",
         *merging,
+        *("slices", "stripes joined", "upload", "download", "import", "drained"),
     } <= set(+seen)
 
 
@@ -113,8 +117,33 @@ def a_reset_keeps_its_generation(patch):
 
 def a_reset_still_hits_old_remote_blocks(patch):
     patch(
-        remote.CacheSource, "find_for", lambda self, reader, keys: self.tree.find_full_blocks(keys)
+        sources.CacheSource, "find_for", lambda self, reader, keys: self.tree.find_full_blocks(keys)
     )
+
+
+def a_reset_still_hits_old_objects(patch):
+    patch(sources.CacheSource, "accepts", lambda self, blocks: np.ones(len(blocks), bool))
+    patch(sources.CacheSource, "can_serve", lambda *_: False)
+
+
+def every_rank_pulls_from_the_same_rank(patch):
+    plan_slices = resplit.plan_slices
+
+    def plan_nothing(target, source, by_shards):
+        is_possible = len(target.split.ranks) <= len(source.split.ranks)
+        return () if is_possible else plan_slices(target, source, by_shards)
+
+    patch(resplit, "plan_slices", plan_nothing)
+
+
+def an_upload_lists_its_blocks_backwards(patch):
+    patch(
+        uploader,
+        "StoredBatch",
+        lambda name, model, blocks, **fields: StoredBatch(name, model, blocks[::-1], **fields),
+    )
+    patch(uploader, "blocks_per_batch", lambda *_: 2)
+    patch(uploader, "_MAX_WAIT_FOR_BATCH_S", 0.5)
 
 
 def a_take_claims_its_source_anew(patch):
@@ -172,6 +201,9 @@ def a_snapshot_is_empty(patch):
         (a_lease_pins_nothing, "wrong bytes|a promised block"),
         (a_reset_keeps_its_generation, "no store had finished"),
         (a_reset_still_hits_old_remote_blocks, "no store had finished"),
+        (a_reset_still_hits_old_objects, "no store had finished"),
+        (every_rank_pulls_from_the_same_rank, "other layers or heads"),
+        (an_upload_lists_its_blocks_backwards, "wrong bytes"),
         (a_take_claims_its_source_anew, "wrong bytes|has been lost"),
         (merged_transfers_ignore_conflicts_among_themselves, "conflict with each other"),
         (one_cancel_stops_a_whole_merged_copy, "nobody cancelled"),

@@ -10,6 +10,7 @@ from kvferry.v1.transfer_pb2 import ReadRequest, TransferRequest, WriteRequest
 from kvferry.v1.types_pb2 import Blocks
 from kvferry.validation import limits
 from kvferry_leader.core.cache.events import token_table
+from kvferry_leader.core.cache.objects import backoff
 from kvferry_leader.core.effects import Disconnect, NotifyEnded, NotifySettled, SendCommand
 from kvferry_leader.core.leader import Leader
 from kvferry_leader.core.transfers import scheduler
@@ -17,6 +18,8 @@ from kvferry_leader.core.transfers.copy import ENDED, SETTLED, Copy
 from kvferry_leader.core.transfers.merging import merge_key
 from tests.simulator.cache_user import CacheUser
 from tests.simulator.handoff_user import HandoffUser, named
+from tests.simulator.model_splits import random_split, split_model
+from tests.simulator.model_store import ObjectStore
 from tests.simulator.model_worker import BLOCKS, DAMAGED, RESERVED_BLOCKS, Engine, Pool, Worker
 from tests.simulator.oracle import Oracle, only_copy
 from tests.simulator.routers import Routers
@@ -37,6 +40,7 @@ EVERYDAY = {
     "cancel": 1,
     "connect": 6,
     "repair": 2,
+    "list_objects": 2,
 }
 FAULTS = {
     "kill_leader": 0.1,
@@ -51,6 +55,8 @@ FAULTS = {
     "detach": 0.3,
     "swap_disk": 0.05,
     "stall_disk": 0.2,
+    "lose_object": 0.5,
+    "break_store": 0.2,
 }
 
 
@@ -66,9 +72,14 @@ class World:
         self.now = 0.0
         self.oracle = Oracle()
         self.seen = Counter()
-        self.ranks = {FAULTY: rng.randint(1, 3), HEALTHY: 1}
+        heads = rng.randint(1, 2)
+        self.splits = {FAULTY: random_split(rng, heads), HEALTHY: split_model(heads, 1)}
         if seed % 2:
-            self.ranks[SECOND_FAULTY] = self.ranks[FAULTY]
+            self.splits[SECOND_FAULTY] = rng.choice([self.splits[FAULTY], random_split(rng, heads)])
+        self.ranks = {group: len(split) for group, split in self.splits.items()}
+        self.groups_with_ports = {FAULTY, SECOND_FAULTY} if seed % 2 else set()
+        self.groups_with_store = {FAULTY, SECOND_FAULTY} if seed % 3 == 0 else set()
+        self.store = ObjectStore()
         self.workers = []
         self.streams = {}  # by the leader's session for each
         self.workers_at_acceptance = {}  # by operation
@@ -82,7 +93,8 @@ class World:
             [0, 0.3, 1] if SECOND_FAULTY in self.ranks else [0, 1, 3]
         )  # or both would seldom be up
         self._weights = EVERYDAY | {name: rng.choice(rates) * n for name, n in FAULTS.items()}
-        self._weights["use_cache"] = rng.choice([0, 10, 20])
+        self._weights["use_cache"] = 60 if self.groups_with_store else rng.choice([0, 10, 20])
+        self._weights["replace_machine"] = 0.3 * bool(self.groups_with_store)
         self._weights["hand_off"] = rng.choice([0, 5, 10])
         self._cache_users = [CacheUser(self, group) for group in self.ranks]
         if SECOND_FAULTY in self.ranks:
@@ -107,6 +119,7 @@ class World:
             # With few steps for each event, the core defers work as it would under load.
             mock.patch.object(scheduler, "STEPS_PER_EVENT", self._steps_per_event),
             mock.patch.object(token_table, "_MAX_PAGE_BLOCKS", self.routers.page_blocks),
+            mock.patch.multiple(backoff, _FIRST_PAUSE_S=0.5, _LONGEST_PAUSE_S=2),
             mock.patch.object(Copy, "move_to", record_transition),
         ):
             return self._run(steps)
@@ -234,6 +247,10 @@ class World:
     def repair(self):
         self._repair(self.rng.choice(self.workers))
 
+    def list_objects(self):
+        for worker in self._awake():
+            worker.list_objects(self.now)
+
     # Faults
 
     def kill_leader(self):
@@ -292,6 +309,24 @@ class World:
     def stall_disk(self):
         self._victim().report_disk_stalled(True)
 
+    def replace_machine(self):
+        """All of a group's workers start again with empty disks, so that only objects are left."""
+        group = self._victim().group
+        workers = [worker for worker in self.workers if worker.group == group]
+        if len(workers) == self.ranks[group]:
+            for worker in workers:
+                worker.die()
+                worker.next_disk = Pool("disk")
+                self._repair(worker)
+            self._cache_users[list(self.ranks).index(group)].forget_resets()
+
+    def lose_object(self):
+        if self.store.objects:
+            del self.store.objects[self.rng.choice(list(self.store.objects))]
+
+    def break_store(self):
+        self.store.is_down = True
+
     # The rest
 
     def _start_leader(self):
@@ -301,9 +336,7 @@ class World:
         self.streams = {}
 
     def _start_worker(self, group, rank, disk, engine):
-        place = group, rank, self.ranks[group]
-        peers = self.workers if SECOND_FAULTY in self.ranks and group != HEALTHY else None
-        self.workers.append(Worker(*place, next(self._numbers), disk, engine, self.oracle, peers))
+        self.workers.append(Worker(group, rank, next(self._numbers), disk, engine, self))
 
     def _awake(self):
         return [worker for worker in self.workers if not (worker.frozen or worker.dead)]
@@ -312,7 +345,7 @@ class World:
         return self.rng.choice([worker for worker in self.workers if worker.group != HEALTHY])
 
     def _repair(self, worker):
-        worker.frozen = False
+        worker.frozen = self.store.is_down = False
         worker.report_disk_stalled(False)
         if worker.stream:
             worker.stream.cut = False
@@ -419,6 +452,13 @@ class World:
         reason = copy.error.reason if copy.error else "ok"
         assert (copy.group.name, reason) != (HEALTHY, "WORKER_LOST"), "another group noticed"
         self.seen["between groups"] += copy.route.startswith("peer") and not copy.error
+        if not copy.error:
+            is_background = copy.priority == -limits.MAX_PRIORITY
+            self.seen["slices"] += bool(copy.slices) and copy.route.startswith("peer")
+            self.seen["stripes joined"] += bool(copy.slices) and not copy.route.startswith("peer")
+            self.seen["upload"] += copy.route.endswith("object_store")
+            self.seen["download"] += copy.route.startswith("object_store")
+            self.seen["import"] += is_background and copy.route.startswith(("peer", "object"))
         self.oracle.ended(copy, copy.rank_results)
 
     def _on_operation_ended(self, operation):
@@ -431,6 +471,10 @@ class World:
 
     def _check_futures(self):
         groups = {group.name: group for group in self.core.describe().groups}
+        for drain in (group.drain for group in groups.values() if group.HasField("drain")):
+            left = drain.total_blocks - drain.moved_blocks - drain.skipped_blocks
+            assert left == 0 or (left > 0 and (drain.running or drain.problem)), "a drain miscounts"
+            self.seen["drained"] += bool(drain.moved_blocks and not left)
         for work, record in list(self.oracle.open.items()):
             if record.epoch == self.core.epoch:
                 late = self.now > record.deadline + HEARTBEAT_TIMEOUT_S + 2.5 * TICK_S
@@ -453,6 +497,7 @@ class World:
             for worker in list(self.workers):
                 self._repair(worker)
             self.connect()
+            self.list_objects()
             self.tick()
             while any(c.error or not c.serves for w in self._awake() for c in w.copies.values()):
                 self.work()
@@ -470,7 +515,8 @@ class World:
         groups = self.core.describe().groups
         connected = all(w.joined and not w.stream.closed for w in self.workers)
         whole = [g for g in groups if g.ready and len(g.pools) == len(POOLS) and not g.unsettled]
-        return connected and len(whole) == len(self.ranks)
+        is_busy = any(g.drain.running or g.cache.object_store.backlog for g in groups)
+        return connected and len(whole) == len(self.ranks) and not is_busy
 
     def _use_every_block(self):
         places = list(itertools.product(self.ranks, POOLS))
@@ -486,9 +532,10 @@ class World:
             for name, kept in (("host", [0] * BLOCKS), ("disk", partial)):
                 labels = zip(worker.pools[name].labels, kept, strict=True)
                 assert used[name] == sum(ours not in (0, k) for ours, k in labels), "labels leaked"
-        writes = [
-            self._submit(group, None, [], pool, range(RESERVED_BLOCKS)) for group, pool in places
-        ]
+        writes, ids = [], range(RESERVED_BLOCKS)
+        for group, pool in places:
+            is_striped = pool != "engine" and self.splits[group][0].stripe_ranks
+            writes.append(self._submit(group, "engine" if is_striped else None, ids, pool, ids))
         self._recover()
         assert all(write and write.error is None for write in writes), "blocks stayed out of use"
 

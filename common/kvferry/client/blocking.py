@@ -456,7 +456,7 @@ class Client:
         *,
         time_limit: float = limits.DEFAULT_DRAIN_S,
         timeout: float = DEFAULT_TIMEOUT_S,
-    ) -> TransferFuture[None]:
+    ) -> TransferFuture[TransferResult]:
         """Start to copy a group's most valuable blocks to its object store or to other groups.
 
         The future ends as soon as the drain has started, and `GroupState.drain` shows its progress.
@@ -469,7 +469,7 @@ class Client:
         """
         drain = Drain(time_limit_s=check_timeout(time_limit))
         request = CacheRequest(group=check_name(group, "group"), drain=drain)
-        return self._core.send_request(request, lambda _: None, timeout)
+        return self._core.send_request(request, decode_result, timeout)
 
     def state(self, *, timeout: float = DEFAULT_HEARTBEAT_TIMEOUT_S) -> ClusterState:
         """Return the leader's epoch and its groups, with their workers and pools.

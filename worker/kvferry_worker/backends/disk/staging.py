@@ -7,6 +7,9 @@ passed its checksum, and a hung disk never keeps an engine's memory mapped.
 
 import threading
 
+import numpy as np
+
+from kvferry_worker.backends.disk.file import ALIGNMENT
 from kvferry_worker.copy.copier import Copier
 from kvferry_worker.memory import host
 from kvferry_worker.memory.pools import MemoryPool, PoolBlocks
@@ -19,7 +22,11 @@ def views_in_place(blocks: PoolBlocks, slot_bytes: int) -> list[memoryview]:
     if not isinstance(pool, MemoryPool) or pool.attached or pool.gpu is not None:
         return []
     region, ids = blocks.span
-    if region.layout.segments[0].length != slot_bytes:
+    first, *others = region.layout.segments
+    if others or first.length != slot_bytes:
+        return []
+    address = np.frombuffer(region.buffers[first.buffer], np.uint8).ctypes.data + first.offset
+    if address % ALIGNMENT or first.stride % ALIGNMENT:
         return []
     return [region.segment_views(block)[0] for block in ids.tolist()]
 

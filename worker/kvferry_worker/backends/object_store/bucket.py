@@ -96,7 +96,8 @@ def _connect(url: str, timeout_s: float) -> S3Store:
     return S3Store(
         bucket,
         prefix=prefix or None,
-        client_options={"timeout": timeout, "connect_timeout": timeout},
+        # HTTP is used only if the operator names an endpoint that starts with http://.
+        client_options={"allow_http": True, "timeout": timeout, "connect_timeout": timeout},
         retry_config={"max_retries": _RETRIES, "retry_timeout": timeout / 2},
     )
 

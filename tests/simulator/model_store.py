@@ -1,0 +1,53 @@
+"""An object store that outlives leaders and workers, and a worker's watch of it."""
+
+from typing import NamedTuple
+
+from kvferry import ChecksumMismatch, IoError
+from kvferry.v1 import worker_pb2 as pb
+
+
+class StoredObject(NamedTuple):
+    batch: pb.Batch
+    content: list  # which bytes of the model each block holds
+    values: list
+
+
+class ObjectStore:
+    def __init__(self):
+        self.objects = {}  # by namespace, batch and rank
+        self.is_down = False
+
+    def put(self, upload, rank, content, values):
+        self._check_up()
+        name = upload.namespace, upload.batch.name, rank
+        assert name not in self.objects, "an object was overwritten"
+        self.objects[name] = StoredObject(upload.batch, content, values)
+
+    def get(self, namespace, batch, rank):
+        self._check_up()
+        if (namespace, batch, rank) not in self.objects:
+            raise ChecksumMismatch("the object is missing or damaged", batch=batch)
+        return self.objects[namespace, batch, rank]
+
+    def list(self, watch, seen, now):
+        """Return the next listing for a watcher that has reported `seen`, and update that."""
+        listing = pb.Listing(namespace=watch.namespace, clock_ms=int(1000 * now))
+        if self.is_down:
+            listing.error = "the store is down"
+            return listing
+        whole = {
+            batch: stored.batch
+            for (namespace, batch, _), stored in sorted(self.objects.items(), key=lambda o: o[0])
+            if namespace == watch.namespace
+            and all((namespace, batch, rank) in self.objects for rank in range(watch.ranks))
+        }
+        listing.added.extend(batch for name, batch in whole.items() if name not in seen)
+        listing.removed.extend(sorted(seen - whole.keys()))
+        listing.complete = True
+        seen.clear()
+        seen.update(whole)
+        return listing
+
+    def _check_up(self):
+        if self.is_down:
+            raise IoError("the store is down")
