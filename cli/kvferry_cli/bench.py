@@ -1,7 +1,7 @@
 """`kvferry bench`: runs the benchmarks, a chaos test or a soak test from kvferry_bench."""
 
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 from rich.console import Console
@@ -12,8 +12,11 @@ from kvferry_bench.suites.config import BenchConfig
 from kvferry_bench.suites.runner import run_suites
 from kvferry_cli import bench_view
 from kvferry_cli.output import OutputSettings, print_json
+from kvferry_cli.sources import ONLY_A_FLAG
 
-SuiteName = Literal["copying", "control", "disk", "peers", "recovery", "cache", "growth", "fleet"]
+SuiteName = Literal[
+    "copying", "control", "disk", "peers", "resplit", "recovery", "cache", "growth", "fleet"
+]
 
 
 class BenchSettings(OutputSettings):
@@ -27,6 +30,11 @@ class BenchSettings(OutputSettings):
     )
     vllm: str | None = Field(
         None, description="Measure vLLM serving this model, instead of the usual suites."
+    )
+    object_store: Annotated[str | None, ONLY_A_FLAG] = Field(
+        None,
+        description="Measure loads from this s3://BUCKET/PREFIX, instead of the usual suites. It"
+        " writes 3 GiB to a new folder there, and deletes that afterwards.",
     )
     quick: bool = Field(
         False, description="Use tiny sizes, to check that it runs. The figures mean nothing."
@@ -64,6 +72,7 @@ def _run_benchmarks(settings: BenchSettings) -> None:
         only=settings.only,
         gpu=settings.gpu,
         vllm_model=settings.vllm,
+        object_store=settings.object_store,
         quick=settings.quick,
         disk_dir=settings.disk_dir,
     )

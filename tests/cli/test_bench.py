@@ -20,6 +20,7 @@ def test_the_benchmark_gives_each_figure_with_its_baseline():
         "small transfers, pipelined",
         "a new leader ready, 10,000 blocks",
         "the same lookup",
+        "re-split from 2 to 1 ranks, shape A",
         "gRPC alone, on that path",
         "leader CPU for a one-block store",
         "a lookup that misses, 4 groups",

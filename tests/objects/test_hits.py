@@ -179,3 +179,10 @@ def test_objects_of_each_released_format_are_hits(fleet, folder, tmp_path):
     with stored.serving(tmp_path, version=2, object_store=fleet.url) as (_, group, cache):
         wait_until(lambda: group.state().cache.object_store.blocks)
         stored.check_objects(group, cache)
+
+
+def test_the_benchmark_measures_loads_and_leaves_no_objects(fleet):
+    result = kvferry("bench", "--object-store", fleet.url, "--quick", "--json")
+    (figure,) = json.loads(result.stdout)["figures"]
+    assert figure["ratio"] == figure["value"] / figure["baseline"] > 0
+    assert fleet.paths() == []

@@ -150,6 +150,13 @@ class GroupSettings(DaemonSettings, ConnectionSettings, ModelSettings):
         le=limits.TIMEOUT_S.maximum,
         description="Seconds after which a load from the object store fails.",
     )
+    object_store_connections: int = Field(
+        8,
+        ge=1,
+        le=1024,
+        description="The number of requests that each worker has under way for loads from the"
+        " object store. A distant store needs more.",
+    )
     object_store_cloud_credentials: bool = Field(
         False,
         description="If the environment has no keys for the object store, ask the cloud's metadata"

@@ -5,6 +5,7 @@ yields figures. It measures from the Python client, alternating with a baseline 
 `runner` lists the suites and runs them, and `copying` is a typical one to read first.
 
 - `copying`, `gpu`, `disk` and `peers` measure bandwidth, with the help of `timed_transfers`.
+- `resplit` measures it between different parallelisms, and `object_store` from an object store.
 - `control` measures the overhead of a transfer, and `growth` how that changes with scale.
 - `cache` measures lookups and stores, and `recovery` a restart of the leader.
 - `fleet` measures how many engines one leader can serve.

@@ -17,8 +17,10 @@ from kvferry_bench.suites import (
     fleet,
     gpu,
     growth,
+    object_store,
     peers,
     recovery,
+    resplit,
     vllm,
 )
 from kvferry_bench.suites.config import BenchConfig
@@ -31,6 +33,7 @@ _DEFAULT_SUITES: dict[str, Suite] = {
     "control": control.measure,
     "disk": disk.measure,
     "peers": peers.measure,
+    "resplit": resplit.measure,
     "recovery": recovery.measure,
     "cache": cache.measure,
     "growth": growth.measure,
@@ -62,6 +65,8 @@ def _select_suites(config: BenchConfig) -> dict[str, Suite]:
         return {"vLLM": vllm.measure}
     if config.gpu is not None:
         return {"the GPU": gpu.measure}
+    if config.object_store:
+        return {"the object store": object_store.measure}
     if config.only:
         return {config.only: _DEFAULT_SUITES[config.only]}
     return _DEFAULT_SUITES

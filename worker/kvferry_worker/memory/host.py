@@ -1,6 +1,7 @@
 """Allocates host memory for the worker's own pools, and checks first that enough is available."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ HUGE_PAGE_BYTES = 2 << 20
 # One thread faults in this much at a time.
 _TOUCH_BYTES = 256 << 20
 _MAX_TOUCH_THREADS = 16
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # These are from glibc's malloc.h.
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -36,6 +38,16 @@ def allocate(size: int) -> NDArray[np.uint8]:
     memory = whole[padding : padding + size]
     _touch(memory)
     return memory
+
+
+def keep_freed_buffers() -> None:
+    """Have malloc keep freed buffers of some megabytes for reuse, in the whole process.
+
+    By default it returns them to the kernel, and every page of the next one is faulted in again.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # Only glibc has it.
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def check_available(size: int, root: Path = Path("/")) -> None:

@@ -9,11 +9,11 @@ from kvferry_worker.backends.interface import Backend, CopySpec, StreamedPlan
 from kvferry_worker.backends.object_store.transfers import Context, DownloadPlan, UploadPlan
 from kvferry_worker.backends.object_store.watcher import Watcher
 from kvferry_worker.copy.copier import Copier
+from kvferry_worker.memory.host import keep_freed_buffers
 from kvferry_worker.settings import WorkerSettings
 
-# Downloads have this many requests under way. Those below the default priority have their own
-# few, so that an engine's load never queues behind them.
-_CONNECTIONS = 16
+# Downloads below the default priority have connections of their own, so that an engine's load
+# never queues behind them.
 _BACKGROUND_CONNECTIONS = 4
 
 
@@ -24,7 +24,7 @@ class ObjectStoreBackend(Backend):
         super().__init__(settings, copier)
         url = settings.object_store
         self._context = _connect(url, settings, copier) if url else None
-        self._connections = asyncio.Semaphore(_CONNECTIONS)
+        self._connections = asyncio.Semaphore(settings.object_store_connections)
         self._background_connections = asyncio.Semaphore(_BACKGROUND_CONNECTIONS)
         self._watching: asyncio.Task[None] | None = None
 
@@ -66,6 +66,7 @@ def _connect(url: str, settings: WorkerSettings, copier: Copier) -> Context:
         raise StartupError(
             f"--object-store needs kvferry's extra `object-store`, which is not installed ({error})"
         ) from None
+    keep_freed_buffers()  # obstore allocates a new buffer for each response.
     timeout_s = settings.object_store_timeout
     bucket = Bucket(url, timeout_s, settings.object_store_cloud_credentials)
     return Context(bucket, copier, settings.rank, timeout_s)
