@@ -5,7 +5,7 @@ import importlib
 import multiprocessing
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -22,6 +22,7 @@ LOCAL_ENVIRONMENT = {
 }
 
 _llm: Any = None  # The vllm.LLM, which exists only in the child process.
+_disabled_connector: Any = None
 
 
 def connector_config(
@@ -57,6 +58,15 @@ class VllmEngine:
     def generate(self, prompts: list[list[int]], new_tokens: int) -> BatchResult:
         """Generate `new_tokens` tokens for each prompt, greedily and in one batch."""
         return self._process.submit(_generate, prompts, new_tokens).result()
+
+    @contextlib.contextmanager
+    def without_connector(self) -> Iterator[None]:
+        """Make the engine run as if it had no connector, for as long as the `with` block lasts."""
+        self._process.submit(_set_connector_disabled, True).result()
+        try:
+            yield
+        finally:
+            self._process.submit(_set_connector_disabled, False).result()
 
     def __enter__(self) -> Self:
         return self
@@ -113,6 +123,14 @@ def _generate(prompts: list[list[int]], new_tokens: int) -> BatchResult:
         sum(output.num_cached_tokens for output in outputs),
         [token for output in outputs for token in output.outputs[0].token_ids],
     )
+
+
+def _set_connector_disabled(disabled: bool) -> None:
+    """Take the connector from the scheduler and the model runner, or give it back."""
+    global _disabled_connector
+    scheduler = _llm.llm_engine.engine_core.engine_core.scheduler
+    scheduler.connector, _disabled_connector = _disabled_connector, scheduler.connector
+    _llm.collective_rpc(lambda worker: worker.model_runner.kv_connector.set_disabled(disabled))
 
 
 def _stop() -> None:

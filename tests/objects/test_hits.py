@@ -186,3 +186,10 @@ def test_the_benchmark_measures_loads_and_leaves_no_objects(fleet):
     (figure,) = json.loads(result.stdout)["figures"]
     assert figure["ratio"] == figure["value"] / figure["baseline"] > 0
     assert fleet.paths() == []
+
+
+def test_variables_that_were_read_from_files_may_end_in_a_line_feed(fleet, minio, monkeypatch):
+    for name, value in (minio.environment | {"AWS_SESSION_TOKEN": ""}).items():
+        monkeypatch.setenv(name, f"{value}\n")
+    upload(fleet.engine())
+    assert len(fleet.paths()) == 2

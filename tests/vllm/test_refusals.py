@@ -1,13 +1,14 @@
 """Versions of vLLM and kinds of model that the connector cannot be sure to serve correctly."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from kvferry_bench.vllm_engine import connector_config
-from tests.vllm.families import LATENT, Family
+from tests.vllm.families import LATENT, LLAMA, Family
 from tests.vllm.remote_engine import MARKS, Engine, running, vllm_minor_version
 
 pytestmark = MARKS
@@ -17,7 +18,10 @@ DUMMY = {"load_format": "dummy"}
 def import_connector(version, setup=""):
     """Import the connector as if vLLM had this version. Return whether that worked, and the log."""
     code = f"import vllm; vllm.__version__ = {version!r}\n{setup}\n"
-    code += "from kvferry_vllm import KvferryConnector"
+    return run_in_vllm(code + "from kvferry_vllm import KvferryConnector")
+
+
+def run_in_vllm(code):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with running([Path(os.environ["VLLM_ENV"], "bin/python"), "-c", code], **pipes) as process:
         output = process.communicate()[0]
@@ -60,3 +64,20 @@ def test_a_model_whose_hits_would_be_wrong_is_refused(family, words, tmp_path):
         with Engine(connector_config(host_size="16MiB"), stderr=log, **options):
             pass
     assert words in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("known", "kind"), [("KNOWN_MANAGERS", "FullAttentionManager"), ("KNOWN_SPECS", "Spec")]
+)
+@pytest.mark.matrix
+def test_a_kind_of_layer_that_the_connector_does_not_know_is_refused_by_name(known, kind, tmp_path):
+    """The connector is made to forget a kind, since no model that runs here has a new one."""
+    options = Family(LLAMA, DUMMY).write(tmp_path)
+    started, output = run_in_vllm(
+        f"import vllm, kvferry_vllm.compatibility as checks; checks.{known}.clear()\n"
+        f"vllm.LLM({str(options['model'])!r}, load_format='dummy', skip_tokenizer_init=True,"
+        " enforce_eager=True, kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.1,"
+        f" kv_transfer_config={connector_config(host_size='16MiB')!r})"
+    )
+    assert not started
+    assert re.search(rf"a kind that kvferry does not know \(\w*{kind}\)", output)

@@ -72,6 +72,8 @@ def test_the_released_objects_are_intact():
         ("s3://bucket", {}, "needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"),
         ("s3://bucket", {"AWS_ACCESS_KEY_ID": "id"}, "--object-store-cloud-credentials"),
         ("s3://bucket", KEYS | {"AWS_ENDPOINT_URL": "http://id:hunter2@127.0.0.1"}, "password"),
+        ("s3://bucket", KEYS | {"AWS_ENDPOINT_URL": "127.0.0.1:1"}, "AWS_ENDPOINT_URL must be"),
+        ("s3://bucket", KEYS | {"AWS_SESSION_TOKEN": "hunter2\nb"}, "AWS_SESSION_TOKEN must be"),
     ],
 )
 def test_a_worker_refuses_to_start_with_a_bad_url_or_no_keys(url, environment, cause):

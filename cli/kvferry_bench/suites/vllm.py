@@ -29,7 +29,7 @@ def measure(config: BenchConfig) -> Iterator[Figure]:
         raise StartupError("--vllm needs vLLM: install kvferry in vLLM's Python environment")
     prompt_tokens, rounds = (256, 1) if config.quick else (2048, 7)
     with contextlib.ExitStack() as stack:
-        cluster = stack.enter_context(LocalCluster(log_level="warning"))
+        cluster = stack.enter_context(LocalCluster(log_level="warning", silence_limit=60))
         cluster.add_group(host_size=_CACHE_GIB << 30, log_level="warning")
         connectors = [None, connector_config(leader=cluster.address)]
         if lmcache.is_installed():
@@ -41,12 +41,7 @@ def measure(config: BenchConfig) -> Iterator[Figure]:
             for connector in connectors
         )
         yield from _measure_hits(uncached, cached, _new_prompt(prompt_tokens), rounds)
-        value, baseline = interleaved_medians(
-            2 * rounds,
-            partial(_tokens_per_second_without_hits, cached[0], prompt_tokens // 6),
-            partial(_tokens_per_second_without_hits, uncached, prompt_tokens // 6),
-        )
-        yield Figure("with no reuse", value, "tokens/s", "no connector", baseline, at_least=0.98)
+        yield _measure_misses(cached[0], cluster, prompt_tokens // 6, 6 * rounds + 1)
 
 
 def _measure_hits(
@@ -79,6 +74,25 @@ def _measure_hits(
         with_lmcache = partial(first_token_ms, cached[1])
         value, baseline = interleaved_medians(5 * rounds, with_kvferry, with_lmcache)
         yield Figure(name, value, "ms", "LMCache", baseline, at_most=1 / 1.5)
+
+
+def _measure_misses(
+    engine: VllmEngine, cluster: LocalCluster, prompt_tokens: int, rounds: int
+) -> Figure:
+    """Compare one engine with itself, since two differ by more than the connector costs."""
+    with_kvferry = partial(_tokens_per_second_without_hits, engine, prompt_tokens)
+
+    def without_kvferry() -> float:
+        with engine.without_connector(), contextlib.ExitStack() as frozen:
+            for daemon in cluster.daemons:
+                daemon.freeze()
+                frozen.callback(daemon.thaw)
+            return with_kvferry()
+
+    # The round with the median ratio counts, so that a drift in the machine's speed cancels out.
+    pairs = [(with_kvferry(), without_kvferry()) for _ in range(rounds)]
+    value, baseline = sorted(pairs, key=lambda pair: pair[0] / pair[1])[rounds // 2]
+    return Figure("with no reuse", value, "tokens/s", "no connector", baseline, at_least=0.98)
 
 
 def _tokens_per_second_without_hits(

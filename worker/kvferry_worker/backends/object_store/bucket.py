@@ -16,10 +16,20 @@ from kvferry.validation import limits
 from kvferry_worker.backends.object_store.object_format import ObjectName
 
 _KEY_VARIABLES = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
-_ENDPOINT_VARIABLES = "AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"
+# Each row has a pattern of variables' names, the form of their values, and that form in words.
+_FORMS = [
+    (
+        r"AWS_ENDPOINT(_URL(_S3)?)?",
+        r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./-]*)?",
+        "a URL such as https://HOST or http://HOST:9000, with no user name or password",
+    ),
+    (r"AWS_(DEFAULT_)?REGION", r"[\w-]+", "a name such as eu-west-1"),
+    (r"AWS_(ACCESS_KEY_ID|SESSION_TOKEN)", r"[!-~]+", "one word of visible ASCII characters"),
+]
 _NAMES_PER_PAGE = 1000  # S3 returns no more for one request.
 _RETRIES = 2
-_ERROR_CODE = re.compile(r"<Code>(\w+)</Code>")
+# This finds S3's error code, or else the cause of a failed connection, in an error's details.
+_CAUSE = re.compile(r"<Code>(\w+)</Code>|kind: (Connection\w+)|(dns error|InvalidCertificate)")
 
 
 class StoredObject(NamedTuple):
@@ -38,15 +48,13 @@ class Bucket:
 
     def __init__(self, url: str, timeout_s: float, cloud_credentials: bool) -> None:
         """Take the endpoint, region and keys from the AWS_* variables. This makes no request."""
+        _clean_variables()
         # Without keys, obstore would ask the cloud's metadata service for them.
         if not cloud_credentials and not all(map(os.environ.get, _KEY_VARIABLES)):
             raise StartupError(
                 f"--object-store needs {' and '.join(_KEY_VARIABLES)} in the environment. To get"
                 " credentials from the cloud instead, add --object-store-cloud-credentials"
             )
-        for name in _ENDPOINT_VARIABLES:
-            if "@" in os.environ.get(name, ""):  # obstore's errors quote the endpoint.
-                raise StartupError(f"{name} must not hold a user name or a password")
         self._url = url
         try:
             self._store = _connect(url, timeout_s)
@@ -83,11 +91,24 @@ class Bucket:
         """Turn obstore's errors into IoError."""
         try:
             yield
-        except (BaseError, OSError, ValueError) as error:
+        except Exception as error:  # noqa: BLE001 - even a panic of obstore costs only hits
             why = _describe(error)
             is_gone = isinstance(error, FileNotFoundError) or "InvalidRange" in why
             metadata = {"batch": name.batch} if name and is_gone else {}
             raise IoError(f"cannot {action} {self._url}: {why}", **metadata) from None
+
+
+def _clean_variables() -> None:
+    """Strip the AWS_* variables, and refuse values that would make obstore panic at each request.
+
+    A value that came from a file, as a Kubernetes secret does, often ends in a line feed.
+    """
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        if value := os.environ.pop(name).strip():
+            os.environ[name] = value
+            for names, form, in_words in _FORMS:
+                if re.fullmatch(names, name) and not re.fullmatch(form, value, re.ASCII | re.I):
+                    raise StartupError(f"{name} must be {in_words}")
 
 
 def _connect(url: str, timeout_s: float) -> S3Store:
@@ -106,5 +127,5 @@ def _describe(error: Exception) -> str:
     """Return an error's summary, without the server's response, which may quote the access key."""
     text = str(error)
     summary = re.split(r"[\n<]", text, maxsplit=1)[0].rstrip(": ")
-    code = _ERROR_CODE.search(text)
-    return f"{code[1]} ({summary})" if code else summary
+    cause = _CAUSE.search(text)
+    return f"{''.join(cause.groups(''))} ({summary})" if cause else summary
