@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from pydantic import Field
 
-from kvferry import Client, DrainState, GroupNotReady, LeaderLost, UnknownGroup
+from kvferry import Cancelled, Client, DrainState, GroupNotReady, LeaderLost, UnknownGroup
 from kvferry.daemon.settings import GroupName
 from kvferry.validation import limits
 from kvferry.validation.requests import DEFAULT_GROUP
@@ -29,6 +29,7 @@ class DrainSettings(OutputSettings, ClientSettings):
         le=limits.TIMEOUT_S.maximum,
         description="Seconds after which the remaining blocks are given up.",
     )
+    cancel: bool = Field(False, description="Stop the drain, because the group will stay.")
 
 
 def run(settings: DrainSettings) -> None:
@@ -36,13 +37,25 @@ def run(settings: DrainSettings) -> None:
 
     The group goes on serving, and no alert fires when its workers leave afterwards.
     """
-    next_progress_at = 0.0
     with settings.client() as client:
-        for state in _follow_drain(client, settings.group, settings.time_limit):
-            is_due = not state.running or time.monotonic() >= next_progress_at
-            if is_due and not settings.as_json:
-                print(f"group {settings.group}: {format_drain(state)}", flush=True)
-                next_progress_at = time.monotonic() + _PROGRESS_INTERVAL_S
+        (_cancel if settings.cancel else _drain)(client, settings)
+
+
+def _cancel(client: Client, settings: DrainSettings) -> None:
+    client.cancel_drain(settings.group, timeout=_CALL_TIMEOUT_S).result()
+    if settings.as_json:
+        print_json({"cancelled": True})
+    else:
+        print(f"group {settings.group}: not drained, and expected to stay")
+
+
+def _drain(client: Client, settings: DrainSettings) -> None:
+    next_progress_at = 0.0
+    for state in _follow_drain(client, settings.group, settings.time_limit):
+        is_due = not state.running or time.monotonic() >= next_progress_at
+        if is_due and not settings.as_json:
+            print(f"group {settings.group}: {format_drain(state)}", flush=True)
+            next_progress_at = time.monotonic() + _PROGRESS_INTERVAL_S
     if settings.as_json:
         print_json(asdict(state) | {"left_blocks": state.left_blocks})
 
@@ -53,17 +66,21 @@ def _follow_drain(client: Client, group: str, time_limit_s: float) -> Iterator[D
     A leader that restarts forgets the drain, so it is then started again for the time that is left.
     """
     deadline = time.monotonic() + time_limit_s
+    epoch = client.state(timeout=_CALL_TIMEOUT_S).epoch
     client.drain(group, time_limit=time_limit_s, timeout=_CALL_TIMEOUT_S).result()
     while True:
         try:
-            groups = client.state(timeout=_CALL_TIMEOUT_S).groups
-            if state := groups[group].drain if group in groups else None:
+            cluster = client.state(timeout=_CALL_TIMEOUT_S)
+            if state := cluster.groups[group].drain if group in cluster.groups else None:
                 yield state
                 if not state.running:
                     return
+            elif cluster.epoch == epoch:
+                raise Cancelled(f"the drain of group {group} was cancelled, or a worker rejoined")
             else:
                 time_left_s = max(deadline - time.monotonic(), _POLL_INTERVAL_S)
                 client.drain(group, time_limit=time_left_s, timeout=_CALL_TIMEOUT_S).result()
+                epoch = cluster.epoch
         except (LeaderLost, UnknownGroup, GroupNotReady):
             if time.monotonic() >= deadline:
                 raise

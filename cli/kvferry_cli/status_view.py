@@ -165,11 +165,13 @@ def format_drain(drain: DrainState) -> str:
     """Return a drain's progress, or its outcome, as one line."""
     counts = (
         f"{drain.total_blocks:,} blocks: {drain.moved_blocks:,} moved,"
-        f" {drain.skipped_blocks:,} needed no copy, {drain.left_blocks:,} left"
+        f" {drain.skipped_blocks:,} skipped, {drain.left_blocks:,} left"
     )
     if drain.running:
         return f"draining {counts}"
-    return f"drained {counts}" + (f", because {drain.problem}" if drain.problem else "")
+    if drain.problem:
+        return f"only partly drained {counts}, because {drain.problem}"
+    return f"drained {counts}"
 
 
 def _format_block(worker: WorkerState) -> str:

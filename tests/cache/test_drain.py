@@ -118,6 +118,19 @@ def test_a_full_group_gives_up_a_quarter_of_its_blocks_at_most():
     assert staying.lookup(ours) == 48
 
 
+def test_a_receiver_does_not_evict_the_blocks_that_the_drain_has_skipped():
+    leaving, staying = fleet()
+    for cache in (staying, leaving):
+        cache.store(shared := keys_of("shared", 8))
+    staying.store(keys_of("ours", 56))
+    leaving.store(theirs := keys_of("theirs", 8))
+    assert drain(leaving, [staying]) == pb.DrainState(
+        total_blocks=16, moved_blocks=8, skipped_blocks=8
+    )
+    leave(leaving)
+    assert (staying.lookup(shared), staying.lookup(theirs)) == (8, 8)
+
+
 def test_blocks_go_to_the_receivers_disk_and_come_from_either_tier():
     leaving, staying = fleet(host=16, disk=64)
     prompts = [keys_of(n, 8) for n in range(4)]
@@ -152,6 +165,41 @@ def test_a_failed_copy_goes_to_another_group():
     assert drain(leaving, [staying]).moved_blocks == 4
     leave(leaving)
     assert staying.lookup(prompt) == 4
+
+
+def test_a_receiver_whose_copies_keep_failing_is_named():
+    leaving, failing = fleet()
+    leaving.store(keys_of("prompt", 4))
+    leaving.call(drain=pb.Drain())
+    while drain_state(leaving).running:
+        finish_pull(leaving.script, failing.running("peer_to_host")[0], IoError("no space"))
+    assert drain_state(leaving).problem == "copies to these groups failed: b"
+
+
+def test_a_drained_group_takes_blocks_again_once_its_drain_is_cancelled():
+    one, other = fleet()
+    other.store(keys_of("prompt", 4))
+    drain(one, [other])
+    assert "drained too: a." in drain(other, [one]).problem
+    one.call(drain=pb.Drain(cancel=True))
+    assert drain(other, [one]).moved_blocks == 4
+
+
+def test_a_cancelled_drain_starts_no_more_copies():
+    leaving, staying = fleet()
+    leaving.store(keys_of("prompt", 40))
+    leaving.call(drain=pb.Drain())
+    leaving.call(drain=pb.Drain(cancel=True))
+    for copy in staying.running("peer_to_host"):
+        finish_pull(leaving.script, copy)
+    leaving.script.wait(1)
+    assert (staying.running("peer_to_host"), staying.state.tiers[0].used) == ([], 8)
+
+
+def test_a_drain_says_why_it_cannot_use_the_object_store():
+    (leaving,) = fleet("a", model_id="", object_store="s3://bucket")
+    leaving.store(keys_of("prompt", 4))
+    assert "--model-id" in drain(leaving, []).problem
 
 
 @pytest.mark.parametrize("other", [{"model_id": "other"}, {"domain": "blue"}])

@@ -105,6 +105,36 @@ def test_failed_uploads_are_retried_ever_less_often_and_do_not_stop_hits():
     assert (cache.state.object_store.problem, cache.state.object_store.blocks) == ("", 12)
 
 
+def test_loads_that_fail_in_part_pause_ever_longer():
+    cache, prompt = start(), keys_of("prompt", 8)
+    report(cache, added=uploaded_batches(), complete=True)
+    for pause_s in (5, 10):
+        lease = cache.call(lookup=pb.Lookup(keys=b"".join(prompt))).result.lease
+        table = pb.BlockTable(positions=range(8), ids=range(8))
+        cache.call(load=pb.Load(lease=lease, pool="device", tables=[table]))
+        good, bad = cache.running("object_store_to_device")
+        cache.script.finish(good)
+        cache.script.finish(bad, IoError("it is too slow"))
+        for copy in cache.running("object_store_to_host"):
+            cache.script.finish(copy, IoError("it is too slow"))
+        cache.script.wait(pause_s - 0.25)
+        assert cache.lookup(prompt) == 0
+        cache.script.wait(0.25)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_block_that_is_uploaded_twice_stays_a_hit_if_either_upload_fails(failing):
+    index, metadata = ObjectIndex(1), np.zeros(1, block_metadata.FIELDS)
+    metadata["key"] = 7
+    batches = [StoredBatch(name, 0, metadata, is_uploaded=False) for name in "ab"]
+    for batch in batches:
+        index.add(batch)
+    index.mark_uploaded(batches[1 - failing])
+    index.remove(batches[failing].name)
+    index.purge()
+    assert index.find(metadata["key"]).ravel().tolist() == batches[1 - failing].locations.tolist()
+
+
 def test_a_block_that_is_still_hit_is_uploaded_again_after_its_object_is_deleted():
     cache = start()
     report(cache, complete=True)

@@ -173,7 +173,8 @@ class CacheUser:
         self._resets = []
 
     def drain(self):
-        if operation := self._call(drain=pb.Drain(time_limit_s=self._rng.choice([0.5, 3]))):
+        drain = pb.Drain(time_limit_s=self._rng.choice([0.5, 3]), cancel=self._rng.random() < 0.2)
+        if operation := self._call(drain=drain):
             self._accepted(operation, None, [], [], checked=False)
 
     def check_drained(self, recover):

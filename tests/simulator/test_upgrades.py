@@ -9,7 +9,9 @@ from kvferry_leader.core.cluster import group
 from tests.simulator.upgrades import Fleet
 
 
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 60), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds", [range(8, 14), pytest.param([*range(8), *range(14, 60)], marks=pytest.mark.slow)]
+)
 def test_no_upgrade_mixes_blocks_or_needs_a_manual_step(seeds):
     seen = Counter()
     for seed in seeds:

@@ -196,6 +196,7 @@ class AsyncClient:
     decline = _delegate(Client.decline)
     locate = _delegate(Client.locate)
     drain = _delegate(Client.drain)
+    cancel_drain = _delegate(Client.cancel_drain)
     attach = _as_async_attach(Client.attach)
     state = _as_coroutine(Client.state)
     wait_ready = _as_coroutine(Client.wait_ready)

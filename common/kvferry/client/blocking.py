@@ -471,6 +471,13 @@ class Client:
         request = CacheRequest(group=check_name(group, "group"), drain=drain)
         return self._core.send_request(request, decode_result, timeout)
 
+    def cancel_drain(
+        self, group: str = DEFAULT_GROUP, *, timeout: float = DEFAULT_TIMEOUT_S
+    ) -> TransferFuture[TransferResult]:
+        """Stop a group's drain if it is running, and tell the leader that the group will stay."""
+        request = CacheRequest(group=check_name(group, "group"), drain=Drain(cancel=True))
+        return self._core.send_request(request, decode_result, timeout)
+
     def state(self, *, timeout: float = DEFAULT_HEARTBEAT_TIMEOUT_S) -> ClusterState:
         """Return the leader's epoch and its groups, with their workers and pools.
 

@@ -423,16 +423,20 @@ class Drain(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TIME_LIMIT_S_FIELD_NUMBER: _builtins.int
+    CANCEL_FIELD_NUMBER: _builtins.int
     time_limit_s: _builtins.float
     """The seconds after which the drain gives up the remaining blocks. Zero means 60."""
+    cancel: _builtins.bool
+    """Stops the group's drain instead, if one is running, and treats the group as staying."""
     def __init__(
         self,
         *,
         time_limit_s: _builtins.float = ...,
+        cancel: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["time_limit_s", b"time_limit_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "time_limit_s", b"time_limit_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

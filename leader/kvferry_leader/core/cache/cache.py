@@ -26,10 +26,10 @@ from kvferry_leader.core.cache.remote import SharedCaches, extend_hit
 from kvferry_leader.core.cache.requests import LookupRequest, StoreRequest, read_block_tables
 from kvferry_leader.core.cache.restore import Restorer
 from kvferry_leader.core.cache.sources import (
-    SOURCE_NAMES,
     CacheSource,
     HitPart,
     count_hit_by_source,
+    source_names,
 )
 from kvferry_leader.core.cache.store import Store
 from kvferry_leader.core.cache.tier_copier import TierCopier
@@ -294,7 +294,7 @@ class Cache:
             )
         for name, count in totals.blocks.items():
             setattr(state, name, count)
-        for name in SOURCE_NAMES:
+        for name in source_names():
             hit_blocks, loaded_bytes = totals.hit_blocks[name], totals.loaded_bytes[name]
             state.sources.add(name=name, hit_blocks=hit_blocks, loaded_bytes=loaded_bytes)
         self.object_tier.describe(state)

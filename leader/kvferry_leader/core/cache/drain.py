@@ -18,6 +18,7 @@ from kvferry_leader.core.cache.block_metadata import Metadata
 from kvferry_leader.core.cache.block_queue import BlockQueue
 from kvferry_leader.core.cache.cache import Cache
 from kvferry_leader.core.cache.remote import SharedCaches
+from kvferry_leader.core.cache.sources import CacheSource
 from kvferry_leader.core.cache.tiers import blocks_per_batch
 
 # A larger cache is ranked in parts, beginning with host memory, so as not to block the leader.
@@ -25,8 +26,8 @@ _MAX_BLOCKS_RANKED = 1 << 20
 _STEPS_PER_CALL = 8
 _MAX_BATCH_BYTES = 64 << 20
 _MAX_BATCHES_PER_RECEIVER = 2
-# A group whose cache is full gives up a quarter of it at most.
-_MIN_DRAINS_PER_TIER = 4
+# A group whose cache is full gives up this share of it at most.
+_MAX_SHARE_EVICTED = 0.25
 
 
 class Drain:
@@ -46,7 +47,9 @@ class Drain:
         self._wanted = BlockQueue()  # These come from the front of `_ranked`, and are nowhere else.
         self._blocks_in_flight = 0
         self._budgets: dict[Cache, int] = {}  # Each receiver takes this many more blocks.
-        self._imported: list[tuple[Cache, Index]] = []
+        self._failed_receivers: set[str] = set()
+        # These are the peers' slots that hold the drained blocks, roughly with the best first.
+        self._slots_in_peers: list[tuple[CacheSource, Index]] = []
 
     def advance(self, now: float) -> None:
         """Start the next copies, or end the drain."""
@@ -54,10 +57,11 @@ class Drain:
         if not self.state.running:
             return
         if cache.source.closed or not cache.source.group.ready:
-            self._end("the group lost a worker, or its cache was reset", now)
+            self.end("the group lost a worker, or its cache was reset", now)
         elif now >= self.deadline:
-            problem = cache.object_tier.problem
-            self._end("the time ran out" + (f". Object store: {problem}" if problem else ""), now)
+            uploader = cache.object_tier.uploader
+            waited = " while waiting for the object store" if uploader and uploader.backlog else ""
+            self.end(f"the time ran out{waited}", now)
         elif cache.restorer.done and not cache.tree.stalled_tiers:
             if uploader := cache.object_tier.uploader:
                 uploader.yields_to_drain = True
@@ -65,13 +69,28 @@ class Drain:
                 if not self._step(now):
                     return
 
+    def end(self, why_blocks_are_left: str, now: float) -> None:
+        """Start no more copies. The reason is reported only if blocks are left."""
+        state, object_tier = self.state, self._cache.object_tier
+        state.running = False
+        if self._unranked is None or state.moved_blocks + state.skipped_blocks < state.total_blocks:
+            state.problem = why_blocks_are_left
+            if object_tier.problem:
+                state.problem += f". The object store is out of use: {object_tier.problem}"
+        if object_tier.uploader:
+            object_tier.uploader.yields_to_drain = False
+        # The best blocks arrived first, so the peers would otherwise evict them first.
+        while self._slots_in_peers:
+            peer, slots = self._slots_in_peers.pop()
+            peer.tree.slots.touch(slots[peer.tree.nodes_of(slots) != 0], now)
+
     def _step(self, now: float) -> bool:
         """Do the next piece of work, and return whether there may be more to do right away."""
         if self._unranked is None:
             self._unranked = self._list_slots()
             self.state.total_blocks = len(self._unranked)
         elif self._ranked and len(self._wanted) < limits.BLOCKS_PER_BATCH:
-            self._skip_blocks_kept_elsewhere(self._ranked.take(limits.BLOCKS_PER_BATCH))
+            self._skip_blocks_kept_elsewhere(self._ranked.take(limits.BLOCKS_PER_BATCH), now)
         elif self._wanted:
             return self._copy_next_batch(now)
         elif len(self._unranked):
@@ -79,7 +98,7 @@ class Drain:
             self._unranked = self._unranked[_MAX_BLOCKS_RANKED:]
         else:
             if not self._blocks_in_flight:
-                self._end("a group that had been reset refused blocks from before then", now)
+                self.end("a group that had been reset refused blocks from before then", now)
             return False
         return True
 
@@ -101,12 +120,19 @@ class Drain:
         self.state.total_blocks -= int(np.count_nonzero(~is_full))
         self._ranked.append(blocks[is_full])
 
-    def _skip_blocks_kept_elsewhere(self, blocks: Metadata) -> None:
+    def _skip_blocks_kept_elsewhere(self, blocks: Metadata, now: float) -> None:
         local, store = self._cache.source, self._cache.object_tier.source
-        in_peers = self._shared.cached_elsewhere(local, blocks["key"])
-        is_kept = in_peers[np.arange(len(blocks)), blocks["group"]]
+        in_peers, parts = self._shared.search_staying(local, blocks["key"])
+        cells = np.arange(len(blocks)), blocks["group"]
+        is_kept = in_peers[cells]
+        for peer, grid in parts:
+            assert isinstance(peer, CacheSource)
+            # The peer must not evict these to make room for the blocks that it is about to get.
+            slots = grid[cells][grid[cells] != 0].astype(np.intp)
+            peer.tree.slots.touch(slots, now)
+            self._slots_in_peers.append((peer, slots))
         if store:
-            is_kept |= store.has(local, blocks, or_soon=False)
+            is_kept |= store.has(local, blocks, include_uploading=False)
         self.state.skipped_blocks += int(np.count_nonzero(is_kept))
         self._wanted.append(blocks[~is_kept])
 
@@ -121,7 +147,7 @@ class Drain:
             return bool(room)
         receivers = self._receivers()
         if not (receivers or uploader or self._blocks_in_flight):
-            self._end(self._why_no_receiver(), now)
+            self.end(self._why_no_receiver(), now)
         return any(self._import_into(receiver, now) for receiver in receivers)
 
     def _receivers(self) -> list[Cache]:
@@ -129,14 +155,18 @@ class Drain:
         receivers = {}
         for cache in self._all_caches():
             group, tier = cache.source.group, cache.tiers[-1]
-            stays = group.ready and not group.is_drained and cache.restorer.done
-            # Nothing shows that a block's key has an identity, so the model ids must be equal.
-            if stays and cache.source.bit and self._cache.source.can_serve(cache.source, False):
+            stays = group.ready and not group.is_expected_to_leave and cache.restorer.done
+            if stays and self._can_reach(cache.source):
                 free = len(cache.tree.slots.free[tier.number])
-                at_first = max(free, tier.capacity // _MIN_DRAINS_PER_TIER)
+                at_first = max(free, int(tier.capacity * _MAX_SHARE_EVICTED))
                 if budget := self._budgets.setdefault(cache, at_first):
                     receivers[cache] = free, budget
         return sorted(receivers, key=receivers.__getitem__, reverse=True)
+
+    def _can_reach(self, peer: CacheSource) -> bool:
+        # Nothing shows that a block's key has an identity, so the model ids must be equal.
+        local = self._cache.source
+        return peer is not local and bool(peer.bit) and local.can_serve(peer, by_identity=False)
 
     def _import_into(self, receiver: Cache, now: float) -> bool:
         """Have a cache pull the next batch. Return False if it cannot take one now."""
@@ -154,7 +184,7 @@ class Drain:
         self._wanted.put_back(blocks[is_wanted][len(new_slots) :])
         self._blocks_in_flight += len(new_slots)
         self._budgets[receiver] -= len(new_slots)
-        self._imported.append((receiver, new_slots))
+        self._slots_in_peers.append((receiver.source, new_slots))
         return len(new_slots) > 0 or not is_wanted.any()
 
     def _take(self, count: int) -> tuple[Metadata, Index]:
@@ -176,24 +206,21 @@ class Drain:
             self._wanted.put_back(blocks)
             if receiver:  # One that keeps failing is soon left alone.
                 self._budgets[receiver] //= 2
+                self._failed_receivers.add(receiver.source.group.name)
         self.advance(now)
 
     def _why_no_receiver(self) -> str:
+        if self._failed_receivers:
+            return f"copies to these groups failed: {', '.join(sorted(self._failed_receivers))}"
         if self._budgets:
             return "the other groups have no more room"
+        peers = (cache.source for cache in self._all_caches() if self._can_reach(cache.source))
+        if drained := sorted(peer.group.name for peer in peers if peer.group.is_expected_to_leave):
+            return (
+                f"the other groups are drained too: {', '.join(drained)}. If one of them will stay,"
+                " run `kvferry group drain --cancel` for it"
+            )
         return (
             "the blocks have nowhere to go. That needs an object store, or else another group of"
             " the same model id with an open cache, and --peer-listen on both"
         )
-
-    def _end(self, why_blocks_are_left: str, now: float) -> None:
-        state = self.state
-        state.running = False
-        is_complete = state.moved_blocks + state.skipped_blocks == state.total_blocks
-        state.problem = "" if is_complete and self._unranked is not None else why_blocks_are_left
-        if uploader := self._cache.object_tier.uploader:
-            uploader.yields_to_drain = False
-        # The best blocks arrived first, so the receivers would otherwise evict them first.
-        while self._imported:
-            receiver, slots = self._imported.pop()
-            receiver.tree.slots.touch(slots[receiver.tree.nodes_of(slots) != 0], now)

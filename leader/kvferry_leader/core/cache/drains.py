@@ -22,7 +22,7 @@ class _Entry:
 
 
 class Drains:
-    """Owns the drains. A group's `is_drained` is true exactly while it has an entry here."""
+    """Owns the drains. A group `is_expected_to_leave` exactly while it has an entry here."""
 
     def __init__(self, shared: SharedCaches) -> None:
         self._shared = shared
@@ -37,7 +37,7 @@ class Drains:
         now: float,
     ) -> None:
         """Start a drain, or set the time limit of one that is running."""
-        group.is_drained = True
+        group.is_expected_to_leave = True
         entry = self._entries.get(group)
         drain = entry.drain if entry and entry.state.running else None
         if cache and not drain:
@@ -47,10 +47,17 @@ class Drains:
             drain.deadline = now + time_limit_s
             drain.advance(now)
 
+    def cancel(self, group: Group, now: float) -> None:
+        """Stop a group's drain if it is running, and treat the group as staying."""
+        entry = self._entries.get(group)
+        if entry and entry.drain and entry.state.running:
+            entry.drain.end("it was cancelled", now)
+        self.forget(group)
+
     def forget(self, group: Group) -> None:
         """Treat a group as staying. Its cache is being closed, which ends any drain of it."""
         self._entries.pop(group, None)
-        group.is_drained = False
+        group.is_expected_to_leave = False
 
     def tick(self, now: float) -> None:
         for group, entry in list(self._entries.items()):

@@ -22,8 +22,8 @@ from kvferry_leader.core.cache.tiers import Tier
 from kvferry_leader.core.transfers.manager import TransferManager
 from kvferry_leader.core.transfers.operation import BACKGROUND, Operation
 
-# Imports pin at most a quarter of a tier, so that they never leave a store without room.
-_MIN_IMPORTS_PER_TIER = 4
+# Imports pin at most this share of a tier, so that they never leave a store without room.
+_MAX_SHARE_PINNED = 0.25
 _MAX_BLOCKS_REMEMBERED = 1 << 18
 
 
@@ -65,7 +65,7 @@ class Importer:
         """Return how many blocks may be imported into a tier right now."""
         if self.stopped or self._local.tree.stalled_tiers or not self._local.group.ready:
             return 0
-        return max(max(tier.capacity // _MIN_IMPORTS_PER_TIER, 1) - self.blocks_in_flight, 0)
+        return max(max(int(tier.capacity * _MAX_SHARE_PINNED), 1) - self.blocks_in_flight, 0)
 
     def start(
         self,
@@ -114,7 +114,7 @@ class _Import(CacheTask):
     on_ended: OnEnded | None
 
     def on_operation_ended(self, operation: Operation, now: float) -> None:
-        self.source.on_copy_ended(operation.copies[0], now)
+        self.source.on_copies_ended(operation.copies, now)
         self.importer.finish(self.slots, operation)
         if self.on_ended:
             self.on_ended(self.metadata, operation.error is None, now)

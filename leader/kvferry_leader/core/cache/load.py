@@ -85,8 +85,10 @@ class Load(CacheTask):
         blocks, partial_tokens = self._hit_blocks, self._partial_tokens
         arrived = np.zeros((blocks + 1, rules.layer_group_count), bool)  # The last row is partial.
         arrived[: self._first_position] = True
-        for copy, rows, source, source_name in self._copies:
-            source.on_copy_ended(copy, now)
+        for source in self.locations:
+            if copies := [each.copy for each in self._copies if each.source is source]:
+                source.on_copies_ended(copies, now)
+        for copy, rows, _, source_name in self._copies:
             arrived[targets.positions[rows], targets.layer_groups[rows]] = not copy.failed
             if not copy.failed:
                 self._loaded_bytes[source_name] += len(rows) * sum(copy.group.block_bytes)

@@ -88,10 +88,13 @@ class CacheManager:
         call, options = request.WhichOneof("call"), read_options(request)
         if call is None:
             raise InvalidRequest("the request names no call, such as open, lookup, load or store")
-        # These two calls need no worker, so they are answered even if the group is not ready.
+        # These calls need no worker, so they are answered even if the group is not ready.
         if call == "release":
             if cache := self._cache_of(group):
                 cache.leases.release(request.release.lease)
+            return Operation((), options, pb.CacheResult())
+        if request.drain.cancel:
+            self._drains.cancel(group, now)
             return Operation((), options, pb.CacheResult())
         if call == "locate":
             if not group.block_bytes:  # It has never been complete, so its format is not known.

@@ -69,15 +69,19 @@ class SharedCaches:
                 break
         return sorted(parts, key=lambda part: -in_any_tier(part.grid).sum())
 
-    def cached_elsewhere(self, receiver: CacheSource, keys: Keys) -> Presence:
-        """Tell which of these blocks another group, not being drained, could serve `receiver`."""
+    def search_staying(self, receiver: CacheSource, keys: Keys) -> tuple[Presence, list[HitPart]]:
+        """Return which of these blocks the groups that stay could serve `receiver`, and where."""
         present = np.zeros((len(keys), receiver.tree.rules.layer_group_count), bool)
-        if receiver.bit:
-            drained = sum(bit for bit, source in self._sources.items() if source.group.is_drained)
-            holders = [bits & ~drained for bits in self.directory.holders(keys)]
-            by_identity = bool(receiver.group.identities)
-            list(self._ask_holders(receiver, keys, holders, present, by_identity))
-        return present
+        if not receiver.bit:
+            return present, []
+        leaving = sum(s.bit for s in self._sources.values() if s.group.is_expected_to_leave)
+        holders = [bits & ~leaving for bits in self.directory.holders(keys)]
+        by_identity = bool(receiver.group.identities)
+        return present, list(self._ask_holders(receiver, keys, holders, present, by_identity))
+
+    def cached_elsewhere(self, receiver: CacheSource, keys: Keys) -> Presence:
+        """Tell which of these blocks a group that stays could serve `receiver`."""
+        return self.search_staying(receiver, keys)[0]
 
     def may_have_hit(self, sources: Iterable[CacheSource], keys: Keys) -> list[CacheSource]:
         """Leave out the caches that are known to lack a first block which they would need."""

@@ -20,14 +20,11 @@ from kvferry_leader.core.cache.eviction.slots import Slots
 from kvferry_leader.core.cache.index.key_table import Keys
 from kvferry_leader.core.cache.index.tree import Hit, SlotGrid, Tree, in_any_tier, slots_in
 from kvferry_leader.core.cache.task import CacheTask
-from kvferry_leader.core.cache.tiers import TIER_KINDS, Tier
+from kvferry_leader.core.cache.tiers import Tier, tier_names
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.sharing import can_pull
 from kvferry_leader.core.transfers.admission import make_copy
 from kvferry_leader.core.transfers.copy import Copy, PoolBlocks
-
-# Hits and loaded bytes are counted under these names. The fastest source comes first.
-SOURCE_NAMES = (*(kind.pool for kind in TIER_KINDS), PEER, OBJECT_STORE)
 
 # The locations of a run of blocks, indexed by [position, layer group, tier]. 0 means none.
 Locations = NDArray[np.integer]
@@ -41,7 +38,7 @@ class BlockSource(Protocol):
 
     @property
     def name(self) -> str:
-        """The one of `SOURCE_NAMES` under which another cache counts this source."""
+        """The one of `source_names` under which another cache counts this source."""
 
     def pin(self, grid: Locations) -> None:
         """Keep these blocks until `unpin`, as far as that is in this source's power."""
@@ -66,8 +63,8 @@ class BlockSource(Protocol):
     ) -> Iterator[SourceCopy]:
         """Yield copies that fill each target from its readable location. Those of 0 are skipped."""
 
-    def on_copy_ended(self, copy: Copy, now: float) -> None:
-        """Learn from the outcome of one of those copies."""
+    def on_copies_ended(self, copies: Sequence[Copy], now: float) -> None:
+        """Learn from the outcome of the copies that were made for one load or import."""
 
 
 class SourceCopy(NamedTuple):
@@ -169,7 +166,7 @@ class CacheSource:
                 self.pin_until_released(slots, copy.source_side)
                 yield SourceCopy(copy, rows, self, tier.pool.name if self is receiver else PEER)
 
-    def on_copy_ended(self, copy: Copy, now: float) -> None:
+    def on_copies_ended(self, copies: Sequence[Copy], now: float) -> None:
         """Do nothing, since workers report damaged blocks and failed peers by themselves."""
 
     def pin_until_released(self, slots: Index, copy: Copy) -> None:
@@ -189,19 +186,24 @@ class PinnedSlots(CacheTask):
         self.owner.unpin(self.slots)
 
 
+def source_names() -> list[str]:
+    """Return the names under which hits and loaded bytes are counted, with the fastest first."""
+    return [*tier_names(), PEER, OBJECT_STORE]
+
+
 def count_hit_by_source(
     tiers: Sequence[Tier], hit: Hit, parts: Sequence[HitPart]
 ) -> dict[str, int]:
-    """Count a hit's positions for each of `SOURCE_NAMES`, by the slowest source that each needs.
+    """Count a hit's positions for each of `source_names`, by the slowest source that each needs.
 
     A position that no layer group needs counts as the hit's last one does.
     """
-    grid = hit.grid[: hit.blocks]
+    grid, names = hit.grid[: hit.blocks], source_names()
     sources = np.full(grid.shape[:2], -1, np.int8)
     for tier in reversed(tiers):
-        sources[grid[:, :, tier.number] != 0] = SOURCE_NAMES.index(tier.pool.name)
+        sources[grid[:, :, tier.number] != 0] = names.index(tier.pool.name)
     for part in parts:
-        sources[in_any_tier(part.grid)] = SOURCE_NAMES.index(part.source.name)
+        sources[in_any_tier(part.grid)] = names.index(part.source.name)
     slowest = sources.max(axis=1)
     slowest[slowest < 0] = slowest[-1:].max(initial=0)
-    return dict(zip(SOURCE_NAMES, np.bincount(slowest).tolist(), strict=False))
+    return dict(zip(names, np.bincount(slowest).tolist(), strict=False))

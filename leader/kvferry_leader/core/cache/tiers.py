@@ -36,6 +36,10 @@ class TierKind(NamedTuple):
 TIER_KINDS = (TierKind("host", copies_per_load=1), TierKind("disk", copies_per_load=16))
 
 
+def tier_names() -> list[str]:
+    return [kind.pool for kind in TIER_KINDS]
+
+
 class Tier(NamedTuple):
     """The part of one pool that belongs to a cache."""
 

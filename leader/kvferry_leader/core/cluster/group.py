@@ -47,7 +47,7 @@ class Group:
         # The operator has been warned that these groups may send this one another model's KV.
         self.senders_warned_about: set[str] = set()
         # An operator is draining the group or has drained it, so it is expected to leave.
-        self.is_drained = False
+        self.is_expected_to_leave = False
 
         # `refresh` derives the rest from the workers. The first three outlast a worker's absence.
         self.format = Format()

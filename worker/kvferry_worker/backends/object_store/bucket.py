@@ -30,6 +30,12 @@ _NAMES_PER_PAGE = 1000  # S3 returns no more for one request.
 _RETRIES = 2
 # This finds S3's error code, or else the cause of a failed connection, in an error's details.
 _CAUSE = re.compile(r"<Code>(\w+)</Code>|kind: (Connection\w+)|(dns error|InvalidCertificate)")
+_CURES = {
+    "NoSuchBucket": "Create the bucket, or correct its name in --object-store",
+    "InvalidAccessKeyId": "Check AWS_ACCESS_KEY_ID",
+    "SignatureDoesNotMatch": "Check AWS_SECRET_ACCESS_KEY",
+    "AccessDenied": "The keys must be allowed to list, read, write and delete under the prefix",
+}
 
 
 class StoredObject(NamedTuple):
@@ -127,5 +133,7 @@ def _describe(error: Exception) -> str:
     """Return an error's summary, without the server's response, which may quote the access key."""
     text = str(error)
     summary = re.split(r"[\n<]", text, maxsplit=1)[0].rstrip(": ")
-    cause = _CAUSE.search(text)
-    return f"{''.join(cause.groups(''))} ({summary})" if cause else summary
+    if not (found := _CAUSE.search(text)):
+        return summary
+    cause = "".join(found.groups(""))
+    return f"{cause} ({summary})" + (f". {_CURES[cause]}" if cause in _CURES else "")

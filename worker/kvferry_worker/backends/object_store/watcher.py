@@ -61,6 +61,10 @@ class Watcher:
                     await self._list_namespace(after=f"{since_ms:013d}")
             except KvferryError as error:
                 self._report(Listing(error=str(error)))
+            except Exception as error:
+                # The leader must hear of it, or it would trust its index for ever.
+                log.exception("the listing of the object store failed")
+                self._report(Listing(error=f"the listing failed with {type(error).__name__}"))
             await asyncio.sleep(_POLL_INTERVAL_S)
 
     async def _list_everything(self) -> None:

@@ -36,7 +36,7 @@ class StoredBatch:
 
 
 class ObjectIndex:
-    """Owns the batches of one namespace. A block that is in several is found in the last added.
+    """Owns the batches of one namespace. A block that is in several is found in the last uploaded.
 
     It stays within its limits by forgetting the batches that were added first.
     """
@@ -77,19 +77,23 @@ class ObjectIndex:
     def add(self, batch: StoredBatch) -> None:
         """Add a batch, unless there is one of that name already."""
         self.purge()
-        count = len(batch.metadata)
-        if batch.name in self.batches or len(self._keys) + count > _TABLE_CAPACITY:
+        if batch.name in self.batches or not self._has_room_for(batch):
             return
         batch.number = self._last_number = self._last_number + 1
         self.batches[batch.name] = self._by_number[batch.number] = batch
-        self.block_count += count
-        rows = self._keys.find_or_add(batch.metadata["key"])
-        self._locations[rows, batch.metadata["group"]] = batch.locations
+        self.block_count += len(batch.metadata)
+        self._point_keys_at(batch)
         while (
             self.block_count > limits.OBJECT_STORE_BLOCKS
             or len(self.batches) > limits.OBJECT_STORE_BATCHES
         ):
             self.remove(next(iter(self.batches)))
+
+    def mark_uploaded(self, batch: StoredBatch) -> None:
+        """Make the blocks of a batch that was added before its upload ended into hits."""
+        batch.is_uploaded = True
+        if batch.number in self._by_number and self._has_room_for(batch):
+            self._point_keys_at(batch)
 
     def remove(self, name: str) -> None:
         """Forget a batch at once, and leave its keys for `purge`. An unknown name is ignored."""
@@ -107,3 +111,12 @@ class ObjectIndex:
             self._locations[rows[is_ours], layer_groups[is_ours]] = 0
             rows = distinct(rows[is_ours])
             self._keys.remove(rows[~self._locations[rows].any(axis=1)])
+
+    def _has_room_for(self, batch: StoredBatch) -> bool:
+        return len(self._keys) + len(batch.metadata) <= _TABLE_CAPACITY
+
+    def _point_keys_at(self, batch: StoredBatch) -> None:
+        """Record where a batch's blocks are. An upload may still fail, so it replaces nothing."""
+        cells = self._keys.find_or_add(batch.metadata["key"]), batch.metadata["group"]
+        known = self._locations[cells]
+        self._locations[cells] = np.where(batch.is_uploaded | (known == 0), batch.locations, known)

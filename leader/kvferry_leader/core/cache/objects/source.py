@@ -1,6 +1,6 @@
 """Finds a lookup's blocks in the object store's index, and makes the copies that download them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -50,12 +50,14 @@ class ObjectSource:
         grid *= self._usable(receiver, grid.ravel(), by_identity).reshape(grid.shape)
         return grid[:, :, None]
 
-    def has(self, receiver: CacheSource, blocks: Metadata, or_soon: bool) -> NDArray[np.bool_]:
-        """Return which of a cache's own blocks are in the store or, `or_soon`, on their way."""
+    def has(
+        self, receiver: CacheSource, blocks: Metadata, include_uploading: bool
+    ) -> NDArray[np.bool_]:
+        """Return which of a cache's own blocks are in the store."""
         locations = self.namespace.index.find(blocks["key"])[
             np.arange(len(blocks)), blocks["group"]
         ]
-        return self._usable(receiver, locations, bool(receiver.group.identities), or_soon)
+        return self._usable(receiver, locations, bool(receiver.group.identities), include_uploading)
 
     def pin(self, grid: Locations) -> None:
         return
@@ -95,23 +97,28 @@ class ObjectSource:
             copy = make_copy(receiver.group, None, targets.part(rows), objects=download)
             yield SourceCopy(copy, rows, self, self.name)
 
-    def on_copy_ended(self, copy: Copy, now: float) -> None:
+    def on_copies_ended(self, copies: Sequence[Copy], now: float) -> None:
         """Forget a batch that was found damaged. After any other failure of the store, pause."""
-        if copy.error is None:
+        if not any(copy.error for copy in copies):
             self.loads.on_success()
-        elif "batch" in copy.error.metadata:
-            self.namespace.index.remove(copy.error.metadata["batch"])
-        elif isinstance(copy.error, IoError | DeadlineExceeded) and copy.priority >= 0:
-            self.loads.on_failure(f"a load failed: {copy.error}", now)
+        for copy in copies:
+            if copy.error and "batch" in copy.error.metadata:
+                self.namespace.index.remove(copy.error.metadata["batch"])
+            elif isinstance(copy.error, IoError | DeadlineExceeded) and copy.priority >= 0:
+                self.loads.on_failure(f"a load failed: {copy.error}", now)
 
     def _usable(
-        self, receiver: CacheSource, locations: Index, by_identity: bool, or_soon: bool = False
+        self,
+        receiver: CacheSource,
+        locations: Index,
+        by_identity: bool,
+        include_uploading: bool = False,
     ) -> NDArray[np.bool_]:
         usable = np.zeros(len(locations), bool)
         batches = self.namespace.index.by_batch(locations)
         for batch, rows, indices in islice(batches, _MAX_BATCHES_PER_CALL):
             is_our_model = by_identity or batch.model_digest == self.model_digest
-            if is_our_model and (batch.is_uploaded or or_soon):
+            if is_our_model and (batch.is_uploaded or include_uploading):
                 usable[rows] = not receiver.stored_since or receiver.accepts(
                     batch.metadata[indices]
                 )

@@ -120,7 +120,7 @@ class Uploader:
         self._uploads_in_flight -= 1
         self._blocks_in_flight -= len(batch.metadata)
         if operation.error is None:
-            batch.is_uploaded = True
+            self._store.namespace.index.mark_uploaded(batch)
             self.backoff.on_success()
         else:
             self._store.namespace.index.remove(batch.name)
@@ -132,7 +132,7 @@ class Uploader:
         self.advance(now)
 
     def _missing(self, blocks: Metadata) -> Metadata:
-        return blocks[~self._store.has(self._local, blocks, or_soon=True)]
+        return blocks[~self._store.has(self._local, blocks, include_uploading=True)]
 
 
 @dataclass(eq=False)
