@@ -72,8 +72,8 @@ class AttachmentKeeper:
     """Owns one rank's attachment, and the thread that attaches it and fences its worker.
 
     `attachment_generation` rises only when no worker can touch the memory on behalf of an earlier
-    generation. The engine's thread may read it and call the methods at any time. Only `suspend` and
-    `resume` block, for a few seconds at most.
+    generation. The engine's threads may read it and call the methods at any time. `suspend` and
+    `resume` block for a few seconds at most, and the methods that take a timeout for that long.
     """
 
     def __init__(
@@ -111,6 +111,7 @@ class AttachmentKeeper:
         # The identity and the model id with which the memory was last attached.
         self._ids = "", ""
         self._is_waiting_for_format = False
+        self._attachment: Attachment | None = None
         # This is notified when a generation or one of the flags below it changes.
         self._changed = threading.Condition()
         self._closed = self._is_suspended = False
@@ -143,6 +144,18 @@ class AttachmentKeeper:
             with self._changed:
                 self._requested_generation = generation
                 self._changed.notify_all()
+
+    def wait_for_generation(self, generation: int, timeout_s: float | None) -> bool:
+        """Wait until a generation that was requested has been reached, and return whether it is."""
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: self.attachment_generation >= generation, timeout_s
+            )
+
+    def ping(self, timeout_s: float) -> bool:
+        """Return whether a worker has the memory, and answers within this time."""
+        attachment = self._attachment
+        return attachment is not None and attachment.ping(timeout_s)
 
     def suspend(self) -> None:
         """Detach the memory until `resume`, so that the engine can free it."""
@@ -185,6 +198,7 @@ class AttachmentKeeper:
     def _run(self) -> None:
         while attachment := self._attach():
             self._fence_on_request(attachment)
+            self._attachment = None
             # The memory may be attached again only after the worker has stopped or died.
             while not (self._closed or attachment.close(_ATTACH_TIMEOUT_S)):
                 pass
@@ -196,6 +210,7 @@ class AttachmentKeeper:
             with errors.log_and_suppress(log.logger, f"kvferry cannot attach rank {self._rank}"):
                 try:
                     if attachment := self._try_to_attach():
+                        self._attachment = attachment
                         self._unblock_engine()
                         return attachment
                 except KvferryError as error:
@@ -309,7 +324,9 @@ class AttachmentKeeper:
                 with fence_errors.log_and_suppress(log.logger, cannot_fence):
                     pool = self._pool_names.for_generation(generation)
                     if attachment.fence(_RETRY_DELAY_S, pool=pool):
-                        self.attachment_generation = generation
+                        with self._changed:
+                            self.attachment_generation = generation
+                            self._changed.notify_all()
                     has_waited = True
                 if not has_waited:
                     retry.pause()

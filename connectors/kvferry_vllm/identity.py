@@ -4,35 +4,26 @@ The identity goes into every key, so two engines share blocks only if their iden
 Any change to what is digested here makes all stored blocks miss.
 """
 
-import contextlib
 import json
-import secrets
 from pathlib import Path
 from typing import Any
 
 import vllm
-from huggingface_hub import hf_hub_download
 from xxhash import xxh3_128_hexdigest
 
-from kvferry import Unsupported
-from kvferry_engine.identity import weights
+from kvferry_engine.identity import model_files, weights
 from kvferry_engine.logs import log
 from kvferry_vllm.keys import with_lookahead
 from kvferry_vllm.non_default_settings import find_non_default_settings
 from kvferry_vllm.settings import Settings
 from kvferry_vllm.speculation import has_draft_kv
 
-# With these kinds of RoPE, the KV depends on the engine's maximum sequence length. The whole
-# config is searched for these words, so FP8's "activation_scheme": "dynamic" matches too. That only
-# causes misses, and a narrower search would change those models' stored keys.
-_LENGTH_DEPENDENT_ROPE = "longrope", "su", "dynamic"
-
 
 def compute_identity(vllm_config: Any, settings: Settings) -> str:
     """Return a digest of the weights, the model's config, vLLM's version and its settings."""
     model = vllm_config.model_config
-    hf_config_json = _config_as_json(model)
-    depends_on_length = any(f'"{kind}"' in hf_config_json for kind in _LENGTH_DEPENDENT_ROPE)
+    hf_config_json = model_files.config_as_json(model.hf_config)
+    depends_on_length = model_files.depends_on_length(hf_config_json)
     parts: tuple[object, ...] = (
         _identify_weights(vllm_config, model, settings.model_id),
         hf_config_json,
@@ -56,13 +47,6 @@ def compute_identity(vllm_config: Any, settings: Settings) -> str:
     return with_lookahead(digest, vllm_config.num_prefill_lookahead_tokens)
 
 
-def _config_as_json(model: Any) -> str:
-    hf_config = model.hf_config.to_dict()
-    for irrelevant in ("_name_or_path", "transformers_version"):
-        hf_config.pop(irrelevant, None)
-    return json.dumps(hf_config, sort_keys=True, default=str)
-
-
 def _identify_draft_model(vllm_config: Any, settings: Settings) -> str:
     """Describe the draft model, whose KV lies in the same blocks as the target model's."""
     draft = vllm_config.speculative_config.draft_model_config
@@ -71,7 +55,14 @@ def _identify_draft_model(vllm_config: Any, settings: Settings) -> str:
     draft_weights = (
         _identify_weights(vllm_config, draft, settings.model_id) if has_own_files else ""
     )
-    return repr((draft_weights, _config_as_json(draft), draft.quantization, draft.dtype))
+    return repr(
+        (
+            draft_weights,
+            model_files.config_as_json(draft.hf_config),
+            draft.quantization,
+            draft.dtype,
+        )
+    )
 
 
 def _identify_weights(vllm_config: Any, model: Any, model_id: str | None) -> str:
@@ -81,24 +72,11 @@ def _identify_weights(vllm_config: Any, model: Any, model_id: str | None) -> str
         return f"random from {model.seed}" + (f" for {model_id}" if model_id else "")
     if model_id:
         return model_id
-    path = _model_path(vllm_config, model)
-    digest = weights.digest_of(path)
-    if digest is None:
-        raise Unsupported(
-            f"kvferry finds no weight files for {model.model}. Name the weights with"
-            ' "model_id" in kv_connector_extra_config, and change it whenever they change'
-        )
     # vLLM's instance id is the time at which it made this config, before it loaded the weights.
     # Data parallelism on Ray appends "_dp" and the rank to it.
     engine_started_ns = int(vllm_config.instance_id.partition("_")[0])
-    if weights.written_since(path, engine_started_ns):
-        log.warning(
-            "the weights in %s changed while the engine was starting, so kvferry cannot tell which"
-            " it has loaded, and it shares no blocks. Restart the engine",
-            path,
-        )
-        return secrets.token_hex(16)
-    return digest
+    path = _model_path(vllm_config, model)
+    return model_files.identify_weights(model.model, path, engine_started_ns, Settings.source)
 
 
 def _digest_extra_files(vllm_config: Any) -> dict[str, str]:
@@ -123,15 +101,5 @@ def _digest_extra_files(vllm_config: Any) -> dict[str, str]:
 
 def _model_path(vllm_config: Any, model: Any) -> Path:
     """Return the model's local path, or its folder in Hugging Face's cache. It may not exist."""
-    path = Path(model.model_weights or model.model)
-    if not path.exists():
-        with contextlib.suppress(OSError, ValueError):
-            config_file = hf_hub_download(
-                model.model,
-                "config.json",
-                revision=model.revision,
-                cache_dir=vllm_config.load_config.download_dir,
-                local_files_only=True,
-            )
-            path = Path(config_file).parent
-    return path
+    name, download_dir = model.model_weights or model.model, vllm_config.load_config.download_dir
+    return model_files.find_folder(name, model.revision, download_dir)

@@ -10,13 +10,12 @@ import json
 import os
 import secrets
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from vllm import envs
 from vllm.config.utils import get_field, normalize_value
 
-from kvferry_engine.identity import weights
+from kvferry_engine.identity import model_files
 from kvferry_engine.logs import log
 from kvferry_vllm import known_variables
 from kvferry_vllm.known_fields import SECTIONS
@@ -95,14 +94,4 @@ def _describe(name: str, value: Any) -> str:
             type(value).__name__,
         )
         return secrets.token_hex(16)
-    return json.dumps([plain, [weights.digest_of(file) for file in _files_named_in(plain)]])
-
-
-def _files_named_in(plain: Any) -> Iterator[Path]:
-    """Yield the files that a setting's value names, because their contents affect KV too."""
-    if isinstance(plain, tuple):
-        for item in plain:
-            yield from _files_named_in(item)
-    # Path.is_file would raise for text that is too long to be a file's name.
-    elif isinstance(plain, str) and os.path.isfile(plain):  # noqa: PTH113
-        yield Path(plain)
+    return json.dumps([plain, model_files.digest_named_files(plain)])

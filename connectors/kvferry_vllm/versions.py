@@ -4,20 +4,17 @@ No other module of the connector asks which version it runs in. Importing this o
 version, so the package checks the version before it imports the rest.
 """
 
-import pkgutil
 from dataclasses import dataclass
 from typing import Any
 
 import vllm
 
-from kvferry import Unsupported
-from kvferry_engine.logs import log
+from kvferry_engine.versions import SupportedVersions, parse_version
 
 OLDEST, NEWEST_TESTED = (0, 33), (0, 36)
 
 _BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
-# A later version must still have all of these. The connector overrides or calls each, and vLLM
-# would ignore in silence an override of a hook that it has dropped.
+# The connector overrides or calls each of these.
 _INTERFACE = {
     _BASE: """
         KVConnectorHandshakeMetadata KVConnectorMetadata KVConnectorTransferResults
@@ -68,24 +65,7 @@ class KVCacheGroup:
 
 def check_version() -> None:
     """Raise Unsupported if the connector cannot work in this vLLM. Warn if it is untested."""
-    installed = _installed()
-    supported = "{}.{} to {}.{}".format(*OLDEST, *NEWEST_TESTED)
-    if installed < OLDEST:
-        raise Unsupported(
-            f"kvferry supports vLLM {supported}, and this is {vllm.__version__}. Upgrade vLLM"
-        )
-    if installed <= NEWEST_TESTED:
-        return
-    if missing := _missing_names():
-        raise Unsupported(
-            f"kvferry supports vLLM {supported}, and this is {vllm.__version__}, which has no"
-            f" {', '.join(missing)}. Upgrade kvferry, or use a supported vLLM"
-        )
-    log.warning(
-        "kvferry has been tested with vLLM %s, and this is %s. Its interface still fits",
-        supported,
-        vllm.__version__,
-    )
+    SupportedVersions("vLLM", OLDEST, NEWEST_TESTED, _INTERFACE).check(vllm.__version__)
 
 
 def read_groups(kv_cache_config: Any) -> list[KVCacheGroup]:
@@ -124,18 +104,7 @@ def may_request_layout() -> bool:
 
 
 def _installed() -> tuple[int, ...]:
-    return tuple(int(number) for number in vllm.__version__.split(".")[:2])
-
-
-def _missing_names() -> list[str]:
-    missing = []
-    for owner, names in _INTERFACE.items():
-        for name in names.split():
-            try:
-                pkgutil.resolve_name(f"{owner}.{name}" if ":" in owner else f"{owner}:{name}")
-            except (ImportError, AttributeError):
-                missing.append(name)
-    return missing
+    return parse_version(vllm.__version__)
 
 
 def _read_group(group: Any) -> KVCacheGroup:

@@ -1,5 +1,6 @@
 """An engine that uses a group's cache, among all else that happens in the world."""
 
+import itertools
 import struct
 from collections import defaultdict
 from unittest import mock
@@ -12,7 +13,7 @@ from tests.simulator.model_worker import BLOCKS, RESERVED_BLOCKS
 from tests.simulator.oracle import only_copy
 
 ACTIONS = {"store": 8, "store_batch": 3, "lookup": 10, "load": 10, "release": 4, "reset": 0.3}
-ACTIONS["drain"] = 0.5
+ACTIONS |= {"drain": 0.5, "contains": 2}
 LEASE_S = 2
 
 
@@ -116,15 +117,26 @@ class CacheUser:
         hit, given = operation.result, {}
         for layer in self._layers:
             for position in range(hit.needed_from[layer], hit.blocks):
-                key = keys[position]
-                stores = [s for u in self._sharers for s in u.stores_since_reset(key, layer, self)]
-                epoch = self._world.core.epoch
-                finished = any(s.copy and (s.ended or s.epoch != epoch) for s, _ in stores)
-                assert finished, "a block was a hit though no store had finished"
-                given[position, layer] = stores
+                given[position, layer] = self._check_stored(keys[position], layer)
         if hit.blocks:
             self._world.seen["hit"] += 1
             self._leases = [*self._leases[-3:], (hit.lease, given)]
+
+    def contains(self):
+        keys = self._prompt()[::-1]
+        if operation := self._call(contains=pb.Contains(keys=b"".join(keys))):
+            for key in itertools.compress(keys, operation.result.present):
+                self._world.seen["contained"] += 1
+                for layer in self._layers:
+                    self._check_stored(key, layer)
+
+    def _check_stored(self, key, layer):
+        """Return the stores that a block which was found can have come from."""
+        stores = [s for u in self._sharers for s in u.stores_since_reset(key, layer, self)]
+        epoch = self._world.core.epoch
+        finished = any(s.copy and (s.ended or s.epoch != epoch) for s, _ in stores)
+        assert finished, "a block was a hit though no store had finished"
+        return stores
 
     def load(self):
         if not self._leases:

@@ -39,7 +39,7 @@ def test_the_promises_hold_whatever_happens(first):
         "tokens reloaded",
         "tokens supplied",
         *merging,
-        *("slices", "stripes joined", "upload", "download", "import", "drained"),
+        *("slices", "stripes joined", "upload", "download", "import", "drained", "contained"),
     } <= set(+seen)
 
 

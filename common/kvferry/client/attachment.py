@@ -92,6 +92,7 @@ class Attachment:
         self._state_changed = threading.Condition()
         # The socket is set for as long as a worker may have the memory.
         self._socket: socket.socket | None = None
+        self._socket_path = ""
         self._attached = False
         # Whether this is a forked child, and a worker may still have the parent's memory.
         self._inherited = False
@@ -135,6 +136,21 @@ class Attachment:
         with self._state_changed:
             self._state_changed.wait_for(lambda: self._attached or self.closed, check_wait(timeout))
             return self._attached
+
+    def ping(self, timeout: float) -> bool:
+        """Return whether the worker that has the memory answers within `timeout` seconds.
+
+        A frozen worker cannot be fenced. So a caller that must have its blocks back within a time
+        limit asks this before each transfer.
+        """
+        timeout = check_wait(timeout)
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(timeout)
+            with socket_address(Path(self._socket_path)) as address:
+                connection.connect(address)
+            connection.shutdown(socket.SHUT_WR)
+            return connection.recv(1) == b"" and self._attached
+        return False
 
     def fence(self, timeout: float, *, pool: str | None = None) -> bool:
         """Make sure that no earlier transfer can touch the memory any more, without the leader.
@@ -267,7 +283,7 @@ class Attachment:
             if self.closed:
                 connection.close()
                 return
-            self._socket = connection
+            self._socket, self._socket_path = connection, path
             self._id = self._request.attachment_id = secrets.randbits(64)
             location = PoolLocation(self.group, self.pool, self.rank)
             self._history.record_held(self._id, location, path)

@@ -83,8 +83,8 @@ class Cache:
         cache.store(prompt, block_table)
 
     No method blocks. A malformed argument raises InvalidRequest at once, and other errors come
-    through the future. In `lookup`, `store` and `refresh`, a list of the engine's own block hashes,
-    one of 16 bytes or more for each full block, may stand for the prompt.
+    through the future. A list of the engine's own block hashes, one of 16 bytes or more for each
+    full block, may stand for the prompt.
 
     It is thread-safe, and stays usable across restarts of the leader and the workers.
 
@@ -157,6 +157,7 @@ class Cache:
         max_tokens: int | None = None,
         retention: Retentions = (),
         lease_timeout: float = DEFAULT_LEASE_S,
+        repeat: bool = False,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> TransferFuture[Lease]:
         """Find the longest cached prefix of a prompt, and pin its blocks under a lease.
@@ -168,6 +169,7 @@ class Cache:
             max_tokens: Look up only this many leading tokens.
             retention: Eviction priorities for the blocks that are hit; see `Retention`.
             lease_timeout: The lease expires after this many seconds without a load.
+            repeat: An earlier lookup has asked for these blocks, so count no hit and no miss.
             timeout: The call's deadline, in seconds from now.
 
         Returns:
@@ -177,13 +179,26 @@ class Cache:
         lookup = pb.Lookup(keys=self._joined_keys(prompt, 0, tokens // self.block_tokens))
         lookup.retention.extend(encode_retention(retention))
         lookup.lease_s = check_timeout(lease_timeout)
-        lookup.keys_have_identity = self._keys_have_identity
+        lookup.keys_have_identity, lookup.repeat = self._keys_have_identity, bool(repeat)
         if isinstance(prompt, Prompt):
             lookup.root = prompt.key(0)
         future: TransferFuture[Lease] = self._core.new_future()
         deadline = time.monotonic() + check_timeout(timeout)
         decode = partial(self._on_lookup_result, prompt, tokens, lookup, deadline, future)
         return self._send(pb.CacheRequest(lookup=lookup), decode, timeout, future=future)
+
+    def contains(
+        self, prompt: PromptOrKeys, *, timeout: float = DEFAULT_TIMEOUT_S
+    ) -> TransferFuture[list[bool]]:
+        """Tell for each full block whether it is cached, even if a block before it is not.
+
+        A block counts if every layer group has it, in any place that a lookup searches. The call
+        pins nothing, and counts as no use. The blocks must fit in `blocks_per_cache_call`.
+        """
+        keys = self._joined_keys(prompt, 0, self._token_count(prompt, None) // self.block_tokens)
+        contains = pb.Contains(keys=keys, keys_have_identity=self._keys_have_identity)
+        request = pb.CacheRequest(contains=contains)
+        return self._send(request, lambda result: list(map(bool, result.cache.present)), timeout)
 
     def store(
         self,

@@ -14,6 +14,9 @@ AttachRequest and reads one AttachResponse. Each message is framed as:
 The pool lasts until the engine shuts down its side of the socket, or dies. The worker then stops
 every copy that touches the memory, unmaps it, and only then closes its own side. So end-of-file
 proves to the engine that the worker has stopped or died, and can no longer write to the memory.
+
+A connection that the engine shuts down without a request is closed at once. That tells the
+engine that the worker is not frozen.
 """
 
 from collections import abc as _abc

@@ -107,6 +107,7 @@ class CacheRequest(_message.Message):
     RESET_FIELD_NUMBER: _builtins.int
     LOCATE_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
+    CONTAINS_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """The group's name. Empty means "default"."""
     timeout_s: _builtins.float
@@ -157,6 +158,10 @@ class CacheRequest(_message.Message):
     def drain(self) -> Global___Drain:
         """Copy the most valuable blocks to where they outlast the group."""
 
+    @_builtins.property
+    def contains(self) -> Global___Contains:
+        """Ask which of some blocks are cached."""
+
     def __init__(
         self,
         *,
@@ -174,12 +179,13 @@ class CacheRequest(_message.Message):
         reset: Global___Reset | None = ...,
         locate: Global___Locate | None = ...,
         drain: Global___Drain | None = ...,
+        contains: Global___Contains | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "drain", b"drain", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "release", b"release", "reset", b"reset", "spec", b"spec", "store", b"store"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "contains", b"contains", "drain", b"drain", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "release", b"release", "reset", b"reset", "spec", b"spec", "store", b"store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call", b"call", "drain", b"drain", "group", b"group", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "priority", b"priority", "release", b"release", "request_id", b"request_id", "reset", b"reset", "spec", b"spec", "store", b"store", "timeout_s", b"timeout_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call", b"call", "contains", b"contains", "drain", b"drain", "group", b"group", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "priority", b"priority", "release", b"release", "request_id", b"request_id", "reset", b"reset", "spec", b"spec", "store", b"store", "timeout_s", b"timeout_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["open", "lookup", "load", "store", "release", "reset", "locate", "drain"]  # noqa: Y015
+    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["open", "lookup", "load", "store", "release", "reset", "locate", "drain", "contains"]  # noqa: Y015
     _WhichOneofArgType_call: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_call) -> _WhichOneofReturnType_call | None: ...
 
@@ -342,6 +348,7 @@ class Lookup(_message.Message):
     REFRESH_ONLY_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     KEYS_HAVE_IDENTITY_FIELD_NUMBER: _builtins.int
+    REPEAT_FIELD_NUMBER: _builtins.int
     keys: _builtins.bytes
     """The keys of the prompt's full blocks from position 0, concatenated."""
     root: _builtins.bytes
@@ -356,6 +363,8 @@ class Lookup(_message.Message):
     """The keys are salted with the engine's identity, so the hit may come from groups that took
     another model id from their engines. Such blocks load only into a pool that has an identity.
     """
+    repeat: _builtins.bool
+    """An earlier lookup has asked for the same blocks, so count no hit and no miss."""
     @_builtins.property
     def tails(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tail]:
         """For a second lookup: the first lookup's hints, each with the prompt's own key at that length."""
@@ -379,14 +388,43 @@ class Lookup(_message.Message):
         refresh_only: _builtins.bool = ...,
         tokens: Global___BlockTokens | None = ...,
         keys_have_identity: _builtins.bool = ...,
+        repeat: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "keys_have_identity", b"keys_have_identity", "lease_s", b"lease_s", "refresh_only", b"refresh_only", "retention", b"retention", "root", b"root", "tails", b"tails", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "keys_have_identity", b"keys_have_identity", "lease_s", b"lease_s", "refresh_only", b"refresh_only", "repeat", b"repeat", "retention", b"retention", "root", b"root", "tails", b"tails", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Lookup: _TypeAlias = Lookup  # noqa: Y015
+
+@_typing.final
+class Contains(_message.Message):
+    """Asks which blocks a lookup could find, in any source, whether or not those before them are
+    there. It changes nothing, and pins nothing.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    KEYS_HAVE_IDENTITY_FIELD_NUMBER: _builtins.int
+    keys: _builtins.bytes
+    """The keys of full blocks, concatenated. They need not be of one prompt."""
+    keys_have_identity: _builtins.bool
+    """As in Lookup."""
+    def __init__(
+        self,
+        *,
+        keys: _builtins.bytes = ...,
+        keys_have_identity: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "keys_have_identity", b"keys_have_identity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Contains: _TypeAlias = Contains  # noqa: Y015
 
 @_typing.final
 class Locate(_message.Message):
@@ -750,6 +788,7 @@ class CacheResult(_message.Message):
     DECLINED_FIELD_NUMBER: _builtins.int
     TOKENS_BY_GROUP_FIELD_NUMBER: _builtins.int
     TOKENS_WANTED_FROM_FIELD_NUMBER: _builtins.int
+    PRESENT_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     """Lookup: the number of full blocks in the hit. Load: the number that the engine can now use."""
     tail_tokens: _builtins.int
@@ -766,6 +805,8 @@ class CacheResult(_message.Message):
     """Lookup: the position of the first block of the hit that a leader with --kv-events cannot
     publish for lack of its tokens. The caller may supply them in a lookup with refresh_only.
     """
+    present: _builtins.bytes
+    """Contains: a byte for each key. It is 1 if every layer group has that block, and otherwise 0."""
     @_builtins.property
     def spec(self) -> Global___CacheSpec:
         """Open and Reset: the cache's spec, with the defaults filled in."""
@@ -798,10 +839,11 @@ class CacheResult(_message.Message):
         declined: _builtins.int = ...,
         tokens_by_group: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         tokens_wanted_from: _builtins.int | None = ...,
+        present: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from", "spec", b"spec", "tokens_wanted_from", b"tokens_wanted_from"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from", "blocks", b"blocks", "declined", b"declined", "hints", b"hints", "lease", b"lease", "needed_from", b"needed_from", "skipped", b"skipped", "spec", b"spec", "stored", b"stored", "tail_tokens", b"tail_tokens", "tokens_by_group", b"tokens_by_group", "tokens_wanted_from", b"tokens_wanted_from"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from", "blocks", b"blocks", "declined", b"declined", "hints", b"hints", "lease", b"lease", "needed_from", b"needed_from", "present", b"present", "skipped", b"skipped", "spec", b"spec", "stored", b"stored", "tail_tokens", b"tail_tokens", "tokens_by_group", b"tokens_by_group", "tokens_wanted_from", b"tokens_wanted_from"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tokens_wanted_from: _TypeAlias = _typing.Literal["tokens_wanted_from"]  # noqa: Y015
     _WhichOneofArgType__tokens_wanted_from: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from"]  # noqa: Y015

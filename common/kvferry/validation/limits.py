@@ -78,7 +78,9 @@ WORKERS = Limit("workers", 2048)
 # Workers in one group.
 RANKS = Limit("ranks", 128)
 # A worker's pools, both its own and attached ones.
-POOLS_PER_WORKER = Limit("pools_per_worker", 32)
+POOLS_PER_WORKER = Limit("pools_per_worker", 128)
+# Pools on one leader. Each group counts with the worker that has most.
+POOLS = Limit("pools", 8192)
 # Each text field of a Format, in UTF-8.
 FORMAT_FIELD_BYTES = Limit("format_field_bytes", 256)
 # A worker's host name, socket path and addresses together.

@@ -35,12 +35,12 @@ def digest_of(path: Path, *extra_names: str, in_parallel: bool = True) -> str | 
         return xxh3_128(" ".join(map_files(_digest_of_file, files)).encode()).hexdigest()
 
 
-def written_since(path: Path, time_ns: int) -> bool:
-    """Return whether any weight file was written or replaced at or after `time_ns`.
+def written_since(path: Path, time_ns: int, *extra_names: str) -> bool:
+    """Return whether any file that `list_files` finds has changed at or after `time_ns`.
 
     Files in Hugging Face's cache do not count, since an engine downloads them while it starts.
     """
-    files = (file for file in list_files(path) if not _is_in_hub_cache(file))
+    files = (file for file in list_files(path, *extra_names) if not _is_in_hub_cache(file))
     return any(changed_at_ns(file) >= time_ns for file in files)
 
 

@@ -77,6 +77,7 @@ class Membership:
 
     def join(self, worker: WorkerSession, now: float) -> None:
         """Add a worker to its group, and keep only the blocks on which all ranks agree."""
+        self._check_pool_count(worker, added=0)
         group = self._find_or_add_group(worker)
         group.check_new_pools(worker.format, worker.pools.values())
         check_stripes(worker, worker.stripe_ranks, worker.block_bytes, worker.shards, group.workers)
@@ -116,6 +117,7 @@ class Membership:
         group, verdict = self._cluster.group_of(worker), Verdict()
         try:
             worker.check_new_pools(added)
+            self._check_pool_count(worker, len(added.pools))
             format = decode_format(added.format)
             group.check_new_pools(format, added.pools)
             shards = decode_shards(added.shards, added.block_bytes)
@@ -190,6 +192,16 @@ class Membership:
     def is_idle(self, group: Group) -> bool:
         """Whether the group's workers could shut down without losing accepted work."""
         return self._transfers.is_idle(group) and not self._caches.is_offloading(group)
+
+    def _check_pool_count(self, worker: WorkerSession, added: int) -> None:
+        """Raise if the cluster's state would have too many pools, once this worker has more."""
+        counts = {
+            name: max((len(each.pools) for each in group.workers.values()), default=0)
+            for name, group in self._cluster.groups.items()
+        }
+        name = worker.group_name
+        counts[name] = max(counts.get(name, 0), len(worker.pools) + added)
+        limits.POOLS.check(sum(counts.values()))
 
     def _find_or_add_group(self, worker: WorkerSession) -> Group:
         """Return the group that a worker names. Raise FormatMismatch if it may not join."""

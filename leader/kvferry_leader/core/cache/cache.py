@@ -16,7 +16,7 @@ from kvferry_leader.core.cache.eviction.policy import Policy
 from kvferry_leader.core.cache.importer import Importer
 from kvferry_leader.core.cache.index.hit_rules import HitRules
 from kvferry_leader.core.cache.index.key_table import Keys
-from kvferry_leader.core.cache.index.tree import Hit, SlotGrid, Tree
+from kvferry_leader.core.cache.index.tree import Hit, SlotGrid, Tree, in_any_tier
 from kvferry_leader.core.cache.leases import Lease, Leases
 from kvferry_leader.core.cache.load import Load
 from kvferry_leader.core.cache.objects.tier import ObjectTier
@@ -119,8 +119,7 @@ class Cache:
         if gets_lease:
             self.leases.check_room(hit, remote_parts)
 
-        # A lookup with partial blocks repeats an earlier one, and must not be counted twice.
-        is_counted = not (request.refresh_only or request.partial_blocks)
+        is_counted = not (request.refresh_only or request.is_repeat)
         if is_counted:
             self._totals.blocks["asked_blocks"] += len(keys)
             self._totals.blocks["hit_blocks"] += hit.blocks
@@ -146,6 +145,14 @@ class Cache:
             self._start_offloads(now)
             self.object_tier.on_hit(slots, now)
         return Operation((), options, result)
+
+    def contains(self, keys: Keys, by_identity: bool, options: Options, now: float) -> Operation:
+        """Tell which of these blocks this cache or any other source has."""
+        present = in_any_tier(self.tree.find_full_blocks(keys))
+        self._shared.add_present(self.source, keys, present, by_identity)
+        for part in self.object_tier.search(keys, by_identity, now):
+            present |= in_any_tier(part.grid)
+        return Operation((), options, pb.CacheResult(present=present.all(axis=1).tobytes()))
 
     def load(self, request: pb.Load, options: Options, now: float) -> Operation:
         """Copy a lease's blocks into an engine's pool."""

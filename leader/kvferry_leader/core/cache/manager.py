@@ -125,6 +125,10 @@ class CacheManager:
                     assert isinstance(operation.result, pb.CacheResult)
                     self.feeds[group.name].on_lookup(lookup.keys, tokens, operation.result)
                 return operation
+            case "contains":
+                keys = read_keys(request.contains.keys, rules.layer_group_count)
+                cache = cache or self._open_empty(group, spec, now)
+                return cache.contains(keys, request.contains.keys_have_identity, options, now)
             case "store":
                 store = read_store(request.store, rules, group, spec)
                 tokens = read_tokens([request.store], rules) if self._has_feeds else None

@@ -69,6 +69,14 @@ class SharedCaches:
                 break
         return sorted(parts, key=lambda part: -in_any_tier(part.grid).sum())
 
+    def add_present(
+        self, receiver: CacheSource, keys: Keys, present: Presence, by_identity: bool
+    ) -> None:
+        """Mark in `present` those of these blocks that another group could serve `receiver`."""
+        if receiver.bit:
+            holders = self.directory.holders(keys)
+            list(self._ask_holders(receiver, keys, holders, present, by_identity))
+
     def search_staying(self, receiver: CacheSource, keys: Keys) -> tuple[Presence, list[HitPart]]:
         """Return which of these blocks the groups that stay could serve `receiver`, and where."""
         present = np.zeros((len(keys), receiver.tree.rules.layer_group_count), bool)

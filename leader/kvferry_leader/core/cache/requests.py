@@ -39,6 +39,7 @@ class LookupRequest(NamedTuple):
     lease_s: float
     refresh_only: bool
     keys_have_identity: bool
+    is_repeat: bool
 
 
 class StoreRequest(NamedTuple):
@@ -66,7 +67,7 @@ def read_lookup(lookup: pb.Lookup, rules: HitRules) -> LookupRequest:
         for tail in lookup.tails
     ]
     root = _read_key(lookup.root)
-    flags = lookup.refresh_only, lookup.keys_have_identity
+    flags = lookup.refresh_only, lookup.keys_have_identity, lookup.repeat or bool(partial_blocks)
     return LookupRequest(keys, root, partial_blocks, retention, lease_s, *flags)
 
 

@@ -1,0 +1,252 @@
+"""Implements SGLang's interface of a storage backend."""
+
+import contextlib
+import time
+from collections.abc import Sequence, Set
+from typing import Any, NamedTuple, NoReturn
+
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    PoolHitPolicy,
+    PoolName,
+    PoolTransferResult,
+)
+from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPool
+
+from kvferry import Format, Unsupported
+from kvferry_engine.logs import log
+from kvferry_sglang import identity, startup
+from kvferry_sglang.blocks import as_blocks
+from kvferry_sglang.hits import lengths_with_whole_window
+from kvferry_sglang.host_pools import HostPool, has_bytes
+from kvferry_sglang.metrics import Samples
+from kvferry_sglang.pool_cache import PoolCache
+from kvferry_sglang.settings import Settings
+
+_KV = str(PoolName.KV)
+
+
+class _Attached(NamedTuple):
+    pool: HostPool
+    cache: PoolCache
+
+
+class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
+    """One rank's storage backend. It owns a `PoolCache` for each host pool, and private daemons.
+
+    SGLang's scheduler creates, clears and closes it. Three other threads call it, one each to look
+    up, to read and to write. After the start, it never waits for another rank.
+    """
+
+    # A draft model's KV may be split by head even if the main model's is not.
+    rank_keyed_mha_drafts = True
+
+    def __init__(self, storage_config: Any, _options: object = None) -> None:
+        """Check the settings. Nothing is started until the host pools have been registered."""
+        self._config = storage_config
+        given = storage_config.extra_config or {}
+        self._settings = Settings.read(given)
+        # SGLang reads this key next. It selects the calls that work in place in the host pool.
+        given.setdefault("interface_v1", 1)
+        _refuse_unsupported(storage_config, given)
+        self._samples = Samples(storage_config.enable_storage_metrics)
+        self._registered: dict[str, Any] = {}
+        self._attached: dict[str, _Attached] = {}
+        self._agreement: startup.Agreement | None = None
+        self._must_reset = self._has_new_weights = False
+        self._cleanup = contextlib.ExitStack()
+
+    # The start and the end
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        if isinstance(mem_pool_host, PageInterleaveHostPool):
+            raise Unsupported("kvferry does not support --enable-kv-cache-sharding")
+        self.register_mem_host_pool_v2(mem_pool_host, _KV)
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        name = str(host_pool_name)
+        if name not in self._registered:
+            self._registered[name] = host_pool
+            if self._agreement and has_bytes(host_pool):
+                self._attach(HostPool(name, host_pool), self._agreement)
+
+    def on_host_pools_registered(self) -> None:
+        """Meet the other ranks, start any private daemons, and attach the host pools."""
+        pools = [HostPool(*each) for each in self._registered.items() if has_bytes(each[1])]
+        try:
+            agreement = startup.agree(self._settings, self._config, pools, self._cleanup)
+            for pool in pools:
+                self._attach(pool, agreement)
+        except BaseException:
+            self.close()
+            raise
+        self._agreement = agreement
+        # SGLang has only tensor rank 0 write what all ranks have in common. Ranks on another
+        # machine have another worker, so one of them must write it too.
+        is_first = agreement.is_first_of_its_stage
+        self.requires_rank_local_backup = is_first and not self._config.is_storage_writer
+
+    def close(self) -> None:
+        """Detach the host pools, and stop any private daemons."""
+        self._attached = {}
+        self._cleanup.close()
+
+    # Lookups
+
+    def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
+        """Return how many leading pages of the main KV are cached."""
+        deadline = self._start_call()
+        if not (deadline and _KV in self._attached):
+            return 0
+        return self._attached[_KV].cache.count_leading(keys, deadline)
+
+    def batch_exists_v2(
+        self, keys: list[str], pool_transfers: Sequence[Any] | None = None, extra_info: Any = None
+    ) -> PoolTransferResult:
+        """Return the lengths of the prefixes that the main KV and these pools can all restore."""
+        transfers, deadline = pool_transfers or (), self._start_call()
+        if not deadline or not (transfers or _KV in self._attached):
+            return PoolTransferResult(0, {}, [])
+        if _KV in self._attached:
+            keys = keys[: self._attached[_KV].cache.count_leading(keys, deadline)]
+        restorable, longest = set(range(1, len(keys) + 1)), {_KV: len(keys)}
+        for transfer in transfers:
+            lengths = self._restorable_lengths(transfer, keys, deadline)
+            longest[transfer.name] = max(lengths, default=0)
+            restorable &= lengths
+        return PoolTransferResult(max(restorable, default=0), longest, sorted(restorable))
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    # Reads and writes
+
+    def batch_get_v1(
+        self, keys: list[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
+        """Read pages of the main KV into its host pool. Return whether each has arrived whole."""
+        return self._read(_KV, keys, host_indices, self._start_call())
+
+    def batch_get_v2(
+        self, transfers: Sequence[Any], extra_info: Any = None
+    ) -> dict[str, list[bool]]:
+        """Read pages into other host pools."""
+        deadline, results = self._start_call(), _no_results(transfers)
+        for each in transfers:
+            results[each.name] += self._read(
+                each.name, each.keys or [], each.host_indices, deadline
+            )
+        return results
+
+    def batch_set_v1(
+        self, keys: list[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
+        """Write pages of the main KV from its host pool. Return whether each is cached now."""
+        results = self._write(_KV, keys, host_indices, self._start_call())
+        if any(results) and extra_info and extra_info.prefix_keys:
+            for attached in self._attached.values():
+                attached.cache.refresh([*extra_info.prefix_keys, *keys])
+        return results
+
+    def batch_set_v2(
+        self, transfers: Sequence[Any], extra_info: Any = None
+    ) -> dict[str, list[bool]]:
+        """Write pages from other host pools."""
+        deadline, results = self._start_call(), _no_results(transfers)
+        for each in transfers:
+            results[each.name] += self._write(
+                each.name, each.keys or [], each.host_indices, deadline
+            )
+        return results
+
+    def _refuse_copy(self, *_: object, **__: object) -> NoReturn:
+        raise Unsupported("kvferry copies pages only in place, through the v1 and v2 calls")
+
+    # SGLang requires these, but does not call them.
+    get = set = batch_get = batch_set = _refuse_copy
+
+    # The rest of the interface
+
+    def clear(self) -> None:
+        """Reset the group's cache. If kvferry is down, that is done before its next use."""
+        self._must_reset = True
+        if not self._start_call():
+            log.warning("kvferry's cache is not reset yet, and will not be used until it is")
+
+    def get_stats(self) -> Any:
+        return self._samples.take()
+
+    # Private methods
+
+    def _attach(self, pool: HostPool, agreement: startup.Agreement) -> None:
+        config, main = self._config, self._registered[_KV]
+        blocks = as_blocks(pool.spans, pool.page_count, agreement.block_bytes)
+        format = Format(
+            model_id=agreement.identity,
+            block_tokens=main.page_size,
+            order=f"SGLang pages in blocks of {agreement.block_bytes} bytes",
+        )
+        heads = "all heads" if pool.is_replicated(config) else (config.tp_rank, config.tp_size)
+        salt = repr((agreement.identity, pool.layout, heads, config.pp_rank, config.pp_size))
+        client = self._settings.connect(agreement.private_leader)
+        self._cleanup.enter_context(client)
+        blocks_per_page = len(blocks[0]) // pool.page_count
+        cache = PoolCache(client, self._settings.group, blocks, blocks_per_page, format, salt)
+        self._cleanup.callback(cache.close)
+        # The other threads may be iterating over the old dictionary.
+        self._attached = self._attached | {pool.name: _Attached(pool, cache)}
+
+    def _start_call(self) -> float | None:
+        """Return a new call's deadline, or None if the cache must not be used."""
+        deadline = time.monotonic() + self._settings.timeout
+        if not self._has_new_weights and identity.weights_were_updated():
+            self._has_new_weights = True
+            log.warning("SGLang has new weights, so it does without kvferry until it is restarted")
+        if self._must_reset and self._attached:
+            self._must_reset = not next(iter(self._attached.values())).cache.reset(deadline)
+        can_be_used = self._attached and not (self._has_new_weights or self._must_reset)
+        return deadline if can_be_used else None
+
+    def _restorable_lengths(self, transfer: Any, keys: list[str], deadline: float) -> Set[int]:
+        cache = self._attached[transfer.name].cache
+        if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
+            return {*range(1, cache.count_leading(keys, deadline) + 1)}
+        if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
+            window_pages = len(transfer.keys or ()) or 1
+            return lengths_with_whole_window(cache.find_each(keys, deadline), window_pages)
+        raise Unsupported(f"kvferry does not know the {transfer.hit_policy} of {transfer.name}")
+
+    def _read(self, name: str, keys: list[str], slots: Any, deadline: float | None) -> list[bool]:
+        if not (deadline and keys and has_bytes(self._registered[name])):
+            return [bool(deadline)] * len(keys)
+        (pool, cache), started = self._attached[name], time.monotonic()
+        count = cache.read(keys, pool.page_numbers(slots, len(keys)), deadline)
+        self._samples.on_read(count, count * pool.page_bytes, time.monotonic() - started)
+        return [index < count for index in range(len(keys))]
+
+    def _write(self, name: str, keys: list[str], slots: Any, deadline: float | None) -> list[bool]:
+        if not (deadline and keys and has_bytes(self._registered[name])):
+            return [bool(deadline)] * len(keys)
+        (pool, cache), started = self._attached[name], time.monotonic()
+        count = cache.write(keys, pool.page_numbers(slots, len(keys)), deadline)
+        self._samples.on_written(count, count * pool.page_bytes, time.monotonic() - started)
+        return [index < count for index in range(len(keys))]
+
+
+def _no_results(transfers: Sequence[Any]) -> dict[str, list[bool]]:
+    """Return an empty list for each pool. One pool may have several transfers."""
+    return {transfer.name: [] for transfer in transfers}
+
+
+def _refuse_unsupported(config: Any, given: dict[str, Any]) -> None:
+    """Raise Unsupported, naming each setting that the backend cannot serve correctly."""
+    in_use = {
+        '"interface_v1": 0': not given["interface_v1"],
+        "context parallelism (--attn-cp-size)": config.attn_cp_size > 1,
+        "decode context parallelism (--dcp-size)": config.dcp_size > 1,
+        '"tp_lcm_size"': config.tp_lcm_size,
+        "--hicache-storage-key-scheme unified": config.unified_suffixes
+        or config.unified_pool_plans,
+    }
+    if refused := [name for name, is_used in in_use.items() if is_used]:
+        raise Unsupported(f"kvferry does not support {', '.join(refused)}. Start SGLang without it")
