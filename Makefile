@@ -22,6 +22,7 @@ GPU_PYTHON_VERSION ?= 3.12
 GPU_DRIVER ?= real
 
 .PHONY: demo test test-peers test-packaging test-cuda test-vllm test-vllm-all
+.PHONY: test-sglang test-sglang-all
 .PHONY: test-oldest test-newest bench lint format proto release clean
 .PHONY: gpu gpu-wheels gpu-install gpu-bench $(GPU_TEST_STEPS)
 
@@ -34,7 +35,7 @@ test: $(VENV)/installed
 # The tests that take long, or run Docker, MinIO, Prometheus or grpcurl. One whose program is
 # missing is skipped.
 test-peers: $(VENV)/installed
-	$(BIN)/pytest -m 'needs or slow' --ignore tests/vllm --ignore tests/release
+	$(BIN)/pytest -m 'needs or slow' --ignore tests/vllm --ignore tests/sglang --ignore tests/release
 
 # Builds the distributions and installs them, so it needs a package index.
 test-packaging: $(VENV)/lint-installed $(VENV)/cuda-installed
@@ -48,6 +49,11 @@ test-vllm: $(VENV)/installed
 test-vllm-all: $(VENV)/installed
 	$(if $(VLLM_ENVS),,$(error name one environment for each version of vLLM in VLLM_ENVS))
 	for each in $(VLLM_ENVS); do VLLM_ENV=$$each $(BIN)/pytest tests/vllm $(VLLM_JOBS) || exit; done
+
+# These run in SGLANG_ENV, an environment with SGLang and with this checkout's test extra.
+test-sglang test-sglang-all:
+	$(if $(SGLANG_ENV),,$(error name an environment that has SGLang in SGLANG_ENV))
+	$(SGLANG_ENV)/bin/python -m pytest tests/sglang $(if $(filter %-all,$@),,-m 'not matrix')
 
 # The suites of pools and transfers again, in CUDA memory: here with a stand-in for the driver.
 test-cuda: $(VENV)/cuda-installed

@@ -31,6 +31,9 @@ class BenchSettings(OutputSettings):
     vllm: str | None = Field(
         None, description="Measure vLLM serving this model, instead of the usual suites."
     )
+    sglang: str | None = Field(
+        None, description="Measure SGLang serving this model, instead of the usual suites."
+    )
     object_store: Annotated[str | None, ONLY_A_FLAG] = Field(
         None,
         description="Measure loads from this s3://BUCKET/PREFIX, instead of the usual suites. It"
@@ -72,6 +75,7 @@ def _run_benchmarks(settings: BenchSettings) -> None:
         only=settings.only,
         gpu=settings.gpu,
         vllm_model=settings.vllm,
+        sglang_model=settings.sglang,
         object_store=settings.object_store,
         quick=settings.quick,
         disk_dir=settings.disk_dir,

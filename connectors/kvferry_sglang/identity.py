@@ -51,7 +51,8 @@ def compute_identity(settings: Settings, storage_model_name: str) -> str:
             raise Unsupported(f'outside an engine, kvferry needs "model_id" in {settings.source}')
         return _digest([settings.model_id, storage_model_name, sglang.__version__])
     model = runtime_context.process_model_config()
-    config = model_files.config_as_json(model.hf_config)
+    # SGLang writes its --context-length into the config.
+    config = model_files.config_as_json(model.hf_config, "context_len")
     served_name = runtime_context.get_serving().served_model_name or ""
     parts = [
         _identify_weights(settings),

@@ -23,7 +23,8 @@ _PROCESSES = """
 """
 # Keys are made of token ids, so nothing before the tokens or after the logits matters.
 _SERVING = """
-    *_parser *api_key *chat_template* *tokenizer* allow_auto_truncate batch_notify_size
+    reasoning_parser tool_call_parser
+    *api_key *chat_template* *tokenizer* allow_auto_truncate batch_notify_size
     completion_template constrained_json_* enable_cache_report enable_custom_logit_processor
     enable_fp32_lm_head enable_http* enable_response_store enable_return_* enable_ssl_refresh
     enable_strict_thinking enable_watermark fastapi_root_path file_storage_path grammar_backend
@@ -59,7 +60,8 @@ IGNORED = _PROCESSES + _SERVING + _MONITORING + _SCHEDULING + _CACHES + _KERNELS
 # These are without the prefix SGLANG_. Kubernetes sets *_PORT* and *SERVICE_* for each Service.
 IGNORED_VARIABLES = """
     *_API_KEY *CACHE_DIR *_PORT *_PORT_* *SERVICE_HOST *_TIMEOUT BLOCK_NONZERO_RANK_CHILDREN
-    CPU_OMP_THREADS_BIND DISAGGREGATION_* DISTRIBUTED_INIT_METHOD_OVERRIDE HICACHE_* HOST_IP
+    CPU_OMP_THREADS_BIND DISAGGREGATION_* DISTRIBUTED_INIT_METHOD_OVERRIDE
+    ENABLE_DETERMINISTIC_INFERENCE ENABLE_TORCH_COMPILE HICACHE_* HOST_IP
     HUGEPAGE_* IS_FIRST_RANK_ON_NODE JIT_* LOG_* LOGGING_* NUMA_* OTLP_* PORT PORT_* PROFILE_*
-    RUN_ID SET_CPU_AFFINITY TIMEOUT_* TORCH_PROFILER_DIR TRACE_*
+    RUN_ID SET_CPU_AFFINITY TIMEOUT_* TORCH_PROFILER_DIR TRACE_* USE_CPU_ENGINE
 """

@@ -21,6 +21,7 @@ from kvferry_bench.suites import (
     peers,
     recovery,
     resplit,
+    sglang,
     vllm,
 )
 from kvferry_bench.suites.config import BenchConfig
@@ -63,6 +64,8 @@ def run_suites(config: BenchConfig, on_suite_start: Callable[[str], object]) -> 
 def _select_suites(config: BenchConfig) -> dict[str, Suite]:
     if config.vllm_model:
         return {"vLLM": vllm.measure}
+    if config.sglang_model:
+        return {"SGLang": sglang.measure}
     if config.gpu is not None:
         return {"the GPU": gpu.measure}
     if config.object_store:

@@ -54,10 +54,10 @@ def identify_weights(model: str, path: Path, engine_started_ns: int, settings_so
     return digest
 
 
-def config_as_json(hf_config: Any) -> str:
-    """Return a config of the library transformers, without what names its origin."""
+def config_as_json(hf_config: Any, *left_out: str) -> str:
+    """Return a config of the library transformers, without its origin and these fields."""
     values = hf_config.to_dict()
-    for irrelevant in ("_name_or_path", "transformers_version"):
+    for irrelevant in ("_name_or_path", "transformers_version", *left_out):
         values.pop(irrelevant, None)
     return json.dumps(values, sort_keys=True, default=str)
 
