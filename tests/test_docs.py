@@ -8,7 +8,8 @@ import pytest
 
 from kvferry import KvferryError
 from kvferry.validation import limits
-from kvferry_vllm.settings import Settings
+from kvferry_sglang.settings import Settings as SglangSettings
+from kvferry_vllm.settings import Settings as VllmSettings
 from tests.support import ROOT, documented_cluster
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
@@ -63,9 +64,10 @@ def test_the_source_files_that_a_page_names_exist(page):
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
-def test_every_setting_of_the_connector_is_stated():
-    table = (ROOT / "docs/vllm.md").read_text().partition("## Settings")[2]
-    assert [name for name in Settings.model_fields if f"`{name}`" not in table] == []
+@pytest.mark.parametrize(("page", "settings"), [("vllm", VllmSettings), ("sglang", SglangSettings)])
+def test_every_setting_of_a_connector_is_stated(page, settings):
+    table = (ROOT / f"docs/{page}.md").read_text().partition("## Settings")[2]
+    assert [name for name in settings.model_fields if f"`{name}`" not in table] == []
 
 
 def test_the_readme_links_to_every_page():

@@ -1,7 +1,9 @@
 """What every connector needs: reconnecting, fencing, private daemons and model identity.
 
 Nothing here knows any engine, or imports torch. `kvferry_vllm` is the worked example, and
-docs/architecture.md lists the files outside the package that a new connector touches.
+docs/architecture.md lists the files outside the package that a new connector touches. The steps
+below are for an engine whose ranks use the same block ids at the same time. `kvferry_sglang` shows
+how to serve ranks that each call by themselves.
 
 How to write a connector for a new engine
 -----------------------------------------

@@ -83,6 +83,15 @@ def test_a_batch_is_a_hit_once_every_rank_has_uploaded_it_and_nobody_uploads_it_
     assert other.state.object_store.backlog == 0
 
 
+def test_single_blocks_are_found_in_other_groups_and_in_the_store():
+    ours = start(name="a", port="a")
+    other = start(ours.script, "b", port="b")
+    report(ours, added=uploaded_batches(), complete=True)
+    other.store(theirs := keys_of("theirs", 2))
+    keys = [bytes(16), theirs[1], bytes(16), keys_of("prompt", 8)[5]]
+    assert list(ours.call(contains=pb.Contains(keys=b"".join(keys))).result.present) == [0, 1, 0, 1]
+
+
 def test_uploads_that_hang_pin_a_quarter_of_host_memory_at_most():
     cache = start()
     report(cache, complete=True)

@@ -20,6 +20,19 @@ def test_capacity_is_the_least_over_the_ranks():
     assert [(p.name, p.capacity) for p in script.core.describe().groups[0].pools] == [("host", 5)]
 
 
+def test_the_pools_of_all_groups_together_are_bounded():
+    script, most = Script(), limits.POOLS_PER_WORKER.maximum
+    for number in range(limits.POOLS.maximum // most):
+        pools = {f"pool-{n}": 1 for n in range(most - (number == 0))}
+        script.join(0, group=f"group-{number}", pools=pools)
+    script.join(0, pools={"host": 1})
+    script.join(1, pools={"host": 1})
+    attach(script, 0, memory_id=1)
+    assert script.commands("verdict")[-1].error.metadata["limit"] == "pools"
+    with pytest.raises(kvferry.LimitExceeded, match="pools"):
+        script.join(0, group="one-more")
+
+
 def test_a_new_leader_trusts_only_blocks_that_all_ranks_agree_on():
     script = Script()
     script.join(0, labels=[7, 7, 0, 9])

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 import kvferry
+import kvferry_sglang
 import kvferry_vllm
 from kvferry.protocol.frames import send_frame
 from kvferry.v1.peer_pb2 import Pull
 from kvferry_cli.commands import COMMANDS, find_command
 from kvferry_cli.options import PREFIX, SECRETS, flag, settings_of
 from kvferry_leader.core.cache import block_metadata
+from kvferry_sglang.settings import Settings as SglangSettings
 from kvferry_vllm.handoff import Handoff
 from kvferry_vllm.settings import Settings
 from kvferry_worker.backends.disk.header import Header
@@ -101,6 +103,9 @@ def connector_facts():
         yield from _parameters(f"kvferry_vllm.{function.__name__}", function)
     for key, field in Settings.model_fields.items():
         yield f"connector {key}={field.default}"
+    yield from (f"SGLang's backend exports {name}" for name in kvferry_sglang.__all__)
+    for key, field in SglangSettings.model_fields.items():
+        yield f"SGLang's backend has {key}={field.default}"
     sample = Handoff(secret="0" * 32, tokens=1, firsts=[0], digest="", was_reset=False)
     yield f"connector hands off {sample.to_params()} as {sample.id}"
 

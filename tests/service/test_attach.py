@@ -236,6 +236,16 @@ def test_an_engine_can_fence_its_worker_without_the_leader(fragile, engine_array
     assert attachment.wait_attached(30)
 
 
+def test_only_a_running_worker_that_has_the_memory_answers_a_ping(new_group, engine_array):
+    group = new_group()
+    with group.client.attach("engine", engine_array((1, BLOCK_BYTES)), group=group.name) as pool:
+        assert pool.ping(30)
+        with frozen(group.workers[0]):
+            assert not pool.ping(0.1)
+        group.workers[0].kill()
+        assert not pool.ping(30)
+
+
 def test_a_fence_can_rename_the_pool_and_settles_what_a_dead_worker_left(new_group, engine_array):
     group = new_group()
     attachment = group.client.attach("old", engine_array((1, BLOCK_BYTES)), group=group.name)

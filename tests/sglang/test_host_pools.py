@@ -87,14 +87,25 @@ def compressed(layout="page_first", page_bytes=37440):
     return DeepSeekV4PagedHostPool("c4", on_device, page_bytes, PAGES, 64, layout, **SHARED)
 
 
+def split_page(pool, page):
+    """Return a page's tensors in a kv_split layout, for which SGLang has no code of its own."""
+    axis = int(pool.layout.startswith("layer"))
+    return [buffer.select(axis, page) for buffer in (pool.k_buffer, pool.v_buffer)]
+
+
 def page_bytes(pool, page):
     """Return a page as SGLang's own code reads it."""
+    if pool.layout.endswith("kv_split"):
+        return [part.view(torch.uint8).numpy().tobytes() for part in split_page(pool, page)]
     return pool.get_data_page(page * pool.page_size).view(torch.uint8).numpy().tobytes()
 
 
 def fill(pool, pages=range(PAGES)):
     """Give these pages random bytes through SGLang's own code, and return those."""
     for page in pages:
+        if pool.layout.endswith("kv_split"):
+            list(map(torch.Tensor.normal_, split_page(pool, page)))
+            continue
         data = pool.get_dummy_flat_data_page()
         data.view(torch.uint8).random_(0, 64)
         pool.set_from_flat_data_page(page * pool.page_size, data)
