@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -73,6 +74,7 @@ class SglangServer:
         """`flags` are spelled with underscores."""
         has_gpu = importlib.import_module("torch").cuda.is_available()
         self._flags = {"model_path": model} | _FLAGS | ({} if has_gpu else _CPU_FLAGS) | dict(flags)
+        self._admin_key = self._flags["admin_api_key"] = secrets.token_hex(16)
         self._environment = os.environ | _LOCAL_ENVIRONMENT | dict(environment or {})
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -121,7 +123,7 @@ class SglangServer:
         self.post(f"/flush_cache?timeout={_REQUEST_TIMEOUT_S}", {})
 
     def post(self, path: str, body: object) -> bytes:
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self._admin_key}"}
         url = f"http://{self.metrics}{path}"
         request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         with self._opener.open(request, timeout=_REQUEST_TIMEOUT_S) as response:

@@ -4,8 +4,8 @@ Most engines have one host pool, and then a page is a block. Otherwise each larg
 equal parts, and a part that is shorter than a block is padded. For DeepSeek V3.2, for example:
 
     host pool      bytes in a page    blocks for a page    padding in a block
-    sparse index           515,328                    1                     0
-    latent KV            4,497,408                    9                15,616
+    sparse index           515,328                    1                46,848
+    latent KV            4,497,408                    8                     0
 
 Part j of page i is block `i * blocks_per_page + j`, and has the j-th slice of each of the page's
 spans. All of this decides the bytes of stored blocks, so any change makes them miss.

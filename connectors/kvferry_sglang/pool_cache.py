@@ -107,21 +107,23 @@ class PoolCache:
         """Fill these pages from the cache. Return how many are whole, from the first on."""
 
         def load(cache: Cache, batch: slice) -> int:
-            lookup = cache.lookup(self._block_keys(keys[batch]), repeat=True)
+            generation = self._connection.attachment_generation
+            block_keys, left_s = self._block_keys(keys[batch]), _seconds_until(deadline)
+            lookup = cache.lookup(block_keys, lease_timeout=left_s, repeat=True)
+            table = self._block_ids(pages[batch])
+            self._check_worker(deadline)
             with _answer(lookup, deadline) as lease:
                 # The rest of a page that is only partly cached is of no use.
                 end = lease.blocks - lease.blocks % self._blocks_per_page
                 if not end:
                     return 0
-                table = self._block_ids(pages[batch])
-                try:
-                    loaded = self._copy(
-                        lambda left_s: lease.load(table, end_block=end, timeout=left_s), deadline
-                    )
-                except KvferryError as error:
-                    self._connection.on_error(error)
-                    return min(error.good_tokens // cache.block_tokens, end)
-                return loaded.good_tokens // cache.block_tokens
+                loading = lease.load(table, end_block=end, timeout=_seconds_until(deadline))
+            try:
+                good_tokens = self._wait_for_copy(loading, generation, deadline).good_tokens
+            except KvferryError as error:
+                self._connection.on_error(error)
+                good_tokens = error.good_tokens
+            return min(good_tokens // cache.block_tokens, end)
 
         return self._count_pages(len(keys), load)
 
@@ -129,10 +131,11 @@ class PoolCache:
         """Copy these pages into the cache. Return how many it has now, from the first on."""
 
         def store(cache: Cache, batch: slice) -> int:
+            generation = self._connection.attachment_generation
             block_keys, table = self._block_keys(keys[batch]), self._block_ids(pages[batch])
-            stored = self._copy(
-                lambda left_s: cache.store(block_keys, table, timeout=left_s), deadline
-            )
+            self._check_worker(deadline)
+            storing = cache.store(block_keys, table, timeout=_seconds_until(deadline))
+            stored = self._wait_for_copy(storing, generation, deadline)
             return 0 if stored.declined else len(block_keys)
 
         return self._count_pages(len(keys), store)
@@ -164,16 +167,16 @@ class PoolCache:
                     done += call(self._cache(), batch) // self._blocks_per_page
         return done
 
-    def _copy(self, submit: Callable[[float], TransferFuture[T]], deadline: float) -> T:
-        """Run a load or a store, and return or raise only when the worker has stopped copying.
-
-        `submit` gets the copy's timeout in seconds.
-        """
-        generation = self._connection.attachment_generation
-        # A frozen worker could not be fenced, so it must not be given the copy in the first place.
+    def _check_worker(self, deadline: float) -> None:
+        """Raise if the worker is frozen. It could not be fenced, so it must not be given a copy."""
         if not self._attachment.ping(min(_seconds_until(deadline), _ANSWER_TIMEOUT_S)):
             raise TimeoutError("the worker does not answer")
-        future = submit(_seconds_until(deadline))
+
+    def _wait_for_copy(self, future: TransferFuture[T], generation: int, deadline: float) -> T:
+        """Wait for a load or a store, and return or raise only when the worker has stopped copying.
+
+        `generation` is the attachment generation when the copy's `Cache` was taken, or a later one.
+        """
         try:
             return _wait_for(future, _seconds_until(deadline) + _STOP_TIMEOUT_S)
         except (KvferryError, TimeoutError) as error:

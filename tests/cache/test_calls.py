@@ -65,13 +65,15 @@ def test_layer_groups_load_only_what_they_need(engine):
 
 
 def test_single_blocks_are_found_behind_a_hole_and_neither_that_nor_a_repeat_is_counted(engine):
-    prompt = engine.cache.prompt(range(12))
+    engine = engine()
+    prompt = prompt_of(engine, 12)
     engine.store(prompt)
-    keys = [bytes(16), *prompt.keys[:0:-1]]
+    keys, before = [bytes(16), *prompt.keys[:0:-1]], engine.group.state().cache
     assert engine.cache.contains(keys).result() == [False, True, True]
     with engine.cache.lookup(prompt, repeat=True).result() as lease:
         assert lease.blocks == 3
-    assert (engine.group.state().cache.asked_blocks, engine.group.state().cache.hit_blocks) == (0, 0)
+    after = engine.group.state().cache
+    assert (after.asked_blocks, after.hit_blocks) == (before.asked_blocks, before.hit_blocks)
 
 
 def test_any_part_of_a_lease_may_be_loaded(engine):

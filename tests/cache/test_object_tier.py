@@ -88,7 +88,7 @@ def test_single_blocks_are_found_in_other_groups_and_in_the_store():
     other = start(ours.script, "b", port="b")
     report(ours, added=uploaded_batches(), complete=True)
     other.store(theirs := keys_of("theirs", 2))
-    keys = [bytes(16), theirs[1], bytes(16), keys_of("prompt", 8)[5]]
+    keys = [bytes(16), theirs[1], b"x" * 16, keys_of("prompt", 8)[5]]
     assert list(ours.call(contains=pb.Contains(keys=b"".join(keys))).result.present) == [0, 1, 0, 1]
 
 

@@ -22,8 +22,8 @@ def size_of(lengths):
     [
         ([LATENT], np.inf, 4_497_408),
         ([[100, 100]], np.inf, 200),
-        ([LATENT, INDEX], np.inf, 515_328),
-        ([QWEN_KV, QWEN_STATE], np.inf, 402_432),
+        ([LATENT, INDEX], np.inf, 562_176),
+        ([QWEN_KV, QWEN_STATE], np.inf, 804_864),
         ([[3 << 18] * 2, [2 << 18] * 2], np.inf, 1 << 19),
         ([[4 << 20] * 2], 1 << 20, 1 << 20),
         ([[100, 100]], 10, 200),
@@ -39,7 +39,9 @@ def test_the_blocks_of_a_page_cover_exactly_its_bytes(pools):
     block_bytes = choose_block_bytes(list(map(size_of, pools)))
     for lengths in pools:
         memory = [np.zeros((3, length), np.uint8) for length in lengths]
-        arrays = as_blocks([Span(m.ctypes.data, len(m[0]), len(m[0])) for m in memory], 3, block_bytes)
+        arrays = as_blocks(
+            [Span(m.ctypes.data, len(m[0]), len(m[0])) for m in memory], 3, block_bytes
+        )
         assert sum(array.shape[1] for array in arrays) == block_bytes
         for array in arrays:
             np.split(array, 3)[1][:] += 1

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 import pytest
 
-from kvferry import Client, Format, shared_array
-from kvferry_engine.attachment import AttachmentKeeper
+from kvferry import Cache, Client, Format, Lease, shared_array
 from kvferry_engine.local_cluster import LocalCluster
 from kvferry_sglang import pool_cache
 from kvferry_sglang.pool_cache import PoolCache
@@ -41,17 +40,19 @@ def service():
         yield cluster, Group(client, cluster.add_group(host_size="1m"))
 
 
-def after_next_ping(monkeypatch, action):
-    """Run `action` once, between the worker's answer and the start of a copy."""
-    ping = AttachmentKeeper.ping
+def before_next_copy(monkeypatch, action):
+    """Run `action` just before the next load or store is sent, after all checks have passed."""
 
-    def ping_and_act(self, timeout_s):
-        monkeypatch.setattr(AttachmentKeeper, "ping", ping)
-        assert ping(self, timeout_s)
-        action()
-        return True
+    def act_first(submit):
+        def patched(*arguments, **options):
+            monkeypatch.undo()
+            action()
+            return submit(*arguments, **options)
 
-    monkeypatch.setattr(AttachmentKeeper, "ping", ping_and_act)
+        return patched
+
+    monkeypatch.setattr(Lease, "load", act_first(Lease.load))
+    monkeypatch.setattr(Cache, "store", act_first(Cache.store))
 
 
 def test_a_page_counts_only_if_all_its_blocks_are_cached(cluster, new_group, monkeypatch):
@@ -75,12 +76,15 @@ def test_a_frozen_daemon_gives_a_miss_and_no_late_write(service, victim, monkeyp
     daemon = group.workers[0] if victim == "worker" else cluster.leader
     with open_pool(cluster.address, group.name) as (cache, memory, content):
         if victim == "leader at the copy":
-            after_next_ping(monkeypatch, daemon.freeze)
+            before_next_copy(monkeypatch, daemon.freeze)
         else:
             daemon.freeze()
         assert cache.read(KEYS, ALL, within(0.3)) == 0
         # These would never end, were they to wait for the daemon.
-        assert (cache.count_leading(KEYS, within(3600)), cache.write(KEYS, ALL, within(3600))) == (0, 0)
+        assert (cache.count_leading(KEYS, within(3600)), cache.write(KEYS, ALL, within(3600))) == (
+            0,
+            0,
+        )
         daemon.thaw()
         wait_until(lambda: cache.count_leading(KEYS, within()))
         group.wait_for(waiting=0, running=0, unsettled=0)
@@ -93,8 +97,11 @@ def test_a_frozen_daemon_gives_a_miss_and_no_late_write(service, victim, monkeyp
 def test_a_read_waits_for_a_worker_that_freezes_with_the_copy_in_hand(service, end, monkeypatch):
     cluster, group = service
     (worker,) = group.workers
-    with open_pool(cluster.address, group.name) as (cache, memory, _), ThreadPoolExecutor() as threads:
-        after_next_ping(monkeypatch, worker.freeze)
+    with (
+        open_pool(cluster.address, group.name) as (cache, memory, _),
+        ThreadPoolExecutor() as threads,
+    ):
+        before_next_copy(monkeypatch, worker.freeze)
         read = threads.submit(cache.read, KEYS, ALL, within(0.1))
         wait_until(lambda: not cache.count_leading(KEYS, within()))
         assert not wait([read], 0.3).done
@@ -109,7 +116,7 @@ def test_a_write_that_was_given_up_never_stores_the_pages_next_bytes(service, mo
     cluster, group = service
     with open_pool(cluster.address, group.name) as (cache, memory, _):
         with contextlib.ExitStack() as stack:
-            after_next_ping(monkeypatch, lambda: stack.enter_context(frozen(cluster.leader)))
+            before_next_copy(monkeypatch, lambda: stack.enter_context(frozen(cluster.leader)))
             assert cache.write(["late"], ALL[:1], within(0.1)) == 0
             memory[:] = 7
         wait_until(lambda: cache.count_leading(KEYS, within()))

@@ -68,7 +68,11 @@ def serve(model, settings, damage_marker=None, **flags):
         control = {"module_path": "tests.sglang.damaging_storage", "class_name": "DamagingStorage"}
         settings = settings | control
     storage = {} if settings is None else storage_flags(**settings)
-    flags = storage | {"max_total_tokens": 2048, "sleep_on_idle": True} | flags
+    flags = (
+        storage
+        | {"max_total_tokens": 2048, "max_running_requests": 4, "sleep_on_idle": True}
+        | flags
+    )
     return SglangServer(model, flags, _ENVIRONMENT | {"DAMAGE_MARKER": str(damage_marker)})
 
 
@@ -79,7 +83,7 @@ class Output:
         server.flush_cache()
         answer = server.generate(prompt, 4, return_logprob=True, **fields)
         self.tokens, facts = answer["output_ids"], answer["meta_info"]
-        self.hit, self.waited_s = facts["cached_tokens"], facts.get("storage_prefetch_wait", 0)
+        self.hit = facts["cached_tokens"]
         self.logprobs = [logprob for logprob, *_ in facts["output_token_logprobs"]]
 
     def distance(self, other):
@@ -89,8 +93,17 @@ class Output:
         return max(abs(a - b) for a, b in zip(self.logprobs, other.logprobs, strict=True))
 
 
-def wait_for_hit(server, prompt, **fields):
+def overwrite_memory(server):
+    """Serve another prompt, since a flush leaves bytes behind that would hide a bad read."""
+    Output(server, new_prompt())
+
+
+def wait_for_hit(server, prompt):
     """Repeat a request until it is a whole hit, as it is once kvferry is back."""
-    return wait_until(
-        lambda: (output := Output(server, prompt, **fields)).hit == HIT and output, timeout_s=60
-    )
+
+    def hit():
+        overwrite_memory(server)
+        output = Output(server, prompt)
+        return output.hit == HIT and output
+
+    return wait_until(hit, timeout_s=60)

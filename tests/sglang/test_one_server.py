@@ -11,7 +11,15 @@ from kvferry import Client
 from kvferry.daemon.settings import StartupError
 from kvferry_bench.sglang_server import SglangServer
 from kvferry_engine.local_cluster import LocalCluster
-from tests.sglang.engines import HIT, Output, new_prompt, serve, wait_for_hit, write_model
+from tests.sglang.engines import (
+    HIT,
+    Output,
+    new_prompt,
+    overwrite_memory,
+    serve,
+    wait_for_hit,
+    write_model,
+)
 from tests.support import ROOT, Group, frozen, kvferry, restart, wait_until
 
 pytestmark = [pytest.mark.matrix, pytest.mark.timeout(600)]
@@ -39,16 +47,19 @@ def server(model, service):
 def stored(server):
     """Return a new prompt that kvferry has, and its cold output."""
     cold = Output(server, prompt := new_prompt())
-    wait_for_hit(server, prompt)
+    assert wait_for_hit(server, prompt).distance(cold) < ROUNDING
+    overwrite_memory(server)
+    server.flush_cache()
     return prompt, cold
 
 
 @pytest.mark.parametrize("victim", ["leader", "worker"])
-def test_a_frozen_daemon_costs_a_bounded_wait_and_then_none(server, service, victim):
+def test_a_frozen_daemon_costs_only_hits(server, service, victim):
     prompt, cold = stored(server)
     with frozen(service[0].leader if victim == "leader" else service[1].workers[0]):
         outputs = [Output(server, prompt) for _ in range(3)]
     assert [(each.hit, each.distance(cold)) for each in outputs] == [(0, 0)] * 3
+    assert "serving without kvferry for now" in server.log
     assert wait_for_hit(server, prompt).distance(cold) < ROUNDING
 
 
@@ -113,8 +124,7 @@ def test_the_manuals_command_gives_a_hit_with_private_daemons_on_two_ranks(model
     # These are what a CPU needs.
     flags |= {"hicache_io_backend": "direct", "hicache_ratio": 2, "max_total_tokens": 2048}
     with SglangServer(model, flags | {"tp_size": 2}) as server:
-        prompt, cold = stored(server)
-        assert Output(server, prompt).distance(cold) < ROUNDING
+        stored(server)
         assert server.log.count("private workers get") == 1
 
 

@@ -409,7 +409,7 @@ class Contains(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     KEYS_HAVE_IDENTITY_FIELD_NUMBER: _builtins.int
     keys: _builtins.bytes
-    """The keys of full blocks, concatenated. They need not be of one prompt."""
+    """The distinct keys of full blocks, concatenated. They need not be of one prompt."""
     keys_have_identity: _builtins.bool
     """As in Lookup."""
     def __init__(
