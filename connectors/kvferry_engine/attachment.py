@@ -124,9 +124,11 @@ class AttachmentKeeper:
         except TimeoutError:
             log.warning(
                 "kvferry could not attach rank %d within %d s (is the leader up, have the workers"
-                " joined, and are they changing their format?); serving without it until it can",
+                " of group %s joined, and are they changing their format?); serving without it"
+                " until it can",
                 rank,
                 _STARTUP_TIMEOUT_S,
+                group,
             )
         except KvferryError as error:
             self.close()

@@ -36,15 +36,15 @@ class Span(NamedTuple):
 
 
 class PageSize(NamedTuple):
-    """The size of a pool's pages. They can be cut into any number of parts that divides `parts`."""
+    """The size of a pool's pages. Any number of parts that divides `max_parts` is possible."""
 
     bytes: int
-    parts: int
+    max_parts: int
 
     def part_sizes(self) -> list[int]:
         """Return the sizes of the equal parts that a page can be cut into."""
-        small = [n for n in range(1, math.isqrt(self.parts) + 1) if self.parts % n == 0]
-        return [self.bytes // count for n in small for count in (n, self.parts // n)]
+        small = [n for n in range(1, math.isqrt(self.max_parts) + 1) if self.max_parts % n == 0]
+        return [self.bytes // count for n in small for count in (n, self.max_parts // n)]
 
     def largest_part(self, block_bytes: int) -> int:
         """Return the size of the largest part that fits in a block, or 0 if none does."""
@@ -64,7 +64,7 @@ def choose_block_bytes(pages: Collection[PageSize], at_most: float = math.inf) -
     `at_most` is ignored if the pages cannot be cut so small.
     """
     smallest = min(_MIN_BLOCK_BYTES, *(page.bytes for page in pages))
-    smallest = max(smallest, *(page.bytes // page.parts for page in pages))
+    smallest = max(smallest, *(page.bytes // page.max_parts for page in pages))
     sizes = sorted({size for page in pages for size in page.part_sizes() if size >= smallest})
 
     def padding(block_bytes: int) -> float:

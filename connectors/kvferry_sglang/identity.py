@@ -75,6 +75,11 @@ def compute_identity(settings: Settings, storage_model_name: str) -> str:
     return _digest([parts, must_match])
 
 
+def join_identities(by_machine: list[str]) -> str:
+    """Return the identity of a whole engine, whose machines may have different files."""
+    return by_machine[0] if len(set(by_machine)) == 1 else _digest(by_machine)
+
+
 def weights_were_updated() -> bool:
     """Return whether SGLang says that it has replaced the weights that it started with."""
     changes = runtime_context.get_context().overrides_log()
@@ -89,10 +94,17 @@ def _identify_weights(settings: Settings) -> str:
         return f"random from {runtime_context.get_device().random_seed} for {settings.model_id}"
     if settings.model_id:
         return settings.model_id
-    if flags.load_format not in _LOADED_FROM_FOLDER:
+    from_elsewhere = {
+        f"--load-format {flags.load_format}": flags.load_format not in _LOADED_FROM_FOLDER,
+        "--weight-cache-mode": flags.weight_cache_mode != "off",
+        "--checkpoint-engine-wait-weights-before-ready": (
+            flags.checkpoint_engine_wait_weights_before_ready
+        ),
+    }
+    if causes := [flag for flag, is_set in from_elsewhere.items() if is_set]:
         raise Unsupported(
-            f"kvferry cannot see the weights that --load-format {flags.load_format} loads. Name"
-            f' them with "model_id" in {settings.source}, and change it whenever they change'
+            f"kvferry cannot see the weights that an engine with {causes[0]} loads. Name them"
+            f' with "model_id" in {settings.source}, and change it whenever they change'
         )
     return _digest_weights(flags.model_path, flags.revision)
 
@@ -109,7 +121,8 @@ def _other_files(settings: Settings) -> Iterator[tuple[str, object]]:
     if draft and draft != model.model_path:
         revision = speculation.speculative_draft_model_revision
         config = weights.digest_of(_find_folder(draft, revision) / "config.json")
-        yield "draft model", [settings.model_id or _digest_weights(draft, revision), config]
+        named = (draft, revision) if settings.model_id else _digest_weights(draft, revision)
+        yield "draft model", [named, config]
     # These adapters' ids are made of a name and a path, so the keys would outlive their weights.
     # Which keys are an adapter's cannot be seen here, so its files go into all of them.
     for adapter in runtime_context.get_lora().lora_paths or ():

@@ -18,6 +18,7 @@ from kvferry import (
     GroupNotReady,
     KvferryError,
     TransferFuture,
+    TransferResult,
 )
 from kvferry.validation import limits
 from kvferry_engine.attachment import AttachmentKeeper, PoolNames
@@ -76,15 +77,15 @@ class PoolCache:
             )
             cleanup.pop_all()
 
-    def count_leading(self, keys: Sequence[str], deadline: float) -> int:
+    def count_hit_pages(self, keys: Sequence[str], deadline: float) -> int:
         """Return how many of these pages are cached, from the first on."""
 
         def look_up(cache: Cache, batch: slice) -> int:
             lookup = cache.lookup(self._block_keys(keys[batch]), lease_timeout=_ANSWER_TIMEOUT_S)
-            with _answer(lookup, deadline) as lease:
+            with _wait_briefly(lookup, deadline) as lease:
                 return lease.blocks
 
-        return self._count_pages(len(keys), look_up)
+        return self._run_in_batches(len(keys), look_up)
 
     def find_each(self, keys: Sequence[str], deadline: float) -> NDArray[np.bool_]:
         """Return which of these pages are cached, whether or not those before them are."""
@@ -92,7 +93,7 @@ class PoolCache:
 
         def keep_cached(rows: Sequence[int], first_part: int) -> list[int]:
             block_keys = self._block_keys([keys[row] for row in rows], first_part)
-            present = np.array(_answer(self._cache().contains(block_keys), deadline))
+            present = np.array(_wait_briefly(self._cache().contains(block_keys), deadline))
             return list(np.compress(present.reshape(len(rows), -1).all(axis=1), rows))
 
         with self._suppress_failure():
@@ -112,7 +113,7 @@ class PoolCache:
             lookup = cache.lookup(block_keys, lease_timeout=left_s, repeat=True)
             table = self._block_ids(pages[batch])
             self._check_worker(deadline)
-            with _answer(lookup, deadline) as lease:
+            with _wait_briefly(lookup, deadline) as lease:
                 # The rest of a page that is only partly cached is of no use.
                 end = lease.blocks - lease.blocks % self._blocks_per_page
                 if not end:
@@ -125,7 +126,7 @@ class PoolCache:
                 good_tokens = error.good_tokens
             return min(good_tokens // cache.block_tokens, end)
 
-        return self._count_pages(len(keys), load)
+        return self._run_in_batches(len(keys), load)
 
     def write(self, keys: Sequence[str], pages: PageNumbers, deadline: float) -> int:
         """Copy these pages into the cache. Return how many it has now, from the first on."""
@@ -138,27 +139,25 @@ class PoolCache:
             stored = self._wait_for_copy(storing, generation, deadline)
             return 0 if stored.declined else len(block_keys)
 
-        return self._count_pages(len(keys), store)
+        return self._run_in_batches(len(keys), store)
 
     def refresh(self, keys: Sequence[str]) -> None:
         """Mark a prompt's pages as just used, so that its first page is evicted last."""
         with self._suppress_failure():
             self._cache().refresh(self._block_keys(keys[: self._pages_per_call]))
 
-    def reset(self, deadline: float) -> bool:
-        """Empty the group's cache, and return whether that has worked."""
+    def start_reset(self) -> TransferFuture[TransferResult] | None:
+        """Start to empty the group's cache, or return None if kvferry is down."""
         with self._suppress_failure():
-            timeout_s = _seconds_until(deadline)
-            _wait_for(self._cache().reset(timeout=timeout_s), timeout_s)
-            return True
-        return False
+            return self._cache().reset()
+        return None
 
     def close(self) -> None:
         """Detach the pool, and close the client."""
         self._attachment.close()
         self._connection.close()
 
-    def _count_pages(self, count: int, call: Callable[[Cache, slice], int]) -> int:
+    def _run_in_batches(self, count: int, call: Callable[[Cache, slice], int]) -> int:
         """Add up the pages of the blocks that `call` returns for each batch, until one is short."""
         done = 0
         with self._suppress_failure():
@@ -223,7 +222,7 @@ class PoolCache:
         return [page * parts + part for page in pages.tolist() for part in range(parts)]
 
 
-def _answer(future: TransferFuture[T], deadline: float) -> T:
+def _wait_briefly(future: TransferFuture[T], deadline: float) -> T:
     """Wait for the result of a call that copies nothing."""
     return _wait_for(future, min(_seconds_until(deadline), _ANSWER_TIMEOUT_S))
 

@@ -6,23 +6,19 @@ This is the only time at which a rank waits for others. SGLang's own start of a 
 import contextlib
 import math
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from sglang.srt import runtime_context
-from sglang.srt.distributed.parallel_state import get_world_group
 
-from kvferry import KvferryError, Unsupported
 from kvferry_engine.private_daemons import start_private_leader, start_private_worker
 from kvferry_engine.settings import PrivateLeader
+from kvferry_sglang import ranks
 from kvferry_sglang.blocks import PageSize, choose_block_bytes, page_size
 from kvferry_sglang.host_pools import HostPool
-from kvferry_sglang.identity import compute_identity, is_in_engine
+from kvferry_sglang.identity import compute_identity, is_in_engine, join_identities
 from kvferry_sglang.settings import Settings
-
-T = TypeVar("T")
 
 # A draft model's pool is registered only later, and its pages may be as small as one layer's.
 # Blocks of this share of a page keep the padding of those within bounds.
@@ -48,43 +44,57 @@ class _Rank:
     stage: tuple[int, int]
     page_sizes: list[PageSize]
     pool_bytes: int
-    identity: str  # Only rank 0 computes it.
+
+
+@dataclass(frozen=True)
+class _Machine:
+    """What the first rank on a machine has found and started there."""
+
+    identity: str
+    private_leader: PrivateLeader | None
 
 
 def agree(
     settings: Settings, config: Any, pools: Sequence[HostPool], cleanup: contextlib.ExitStack
 ) -> Agreement:
     """Meet the other ranks. The first on each machine starts any private daemons, for `cleanup`."""
-    own = int(get_world_group().rank_in_group) if _has_other_ranks() else 0
-    ranks = _gather(lambda: _describe_rank(settings, config, pools, is_first=own == 0))
-    neighbours = [index for index, rank in enumerate(ranks) if rank.machine == ranks[own].machine]
-    private_leader = None
-    if not settings.leader:
-        pool_bytes = sum(ranks[index].pool_bytes for index in neighbours)
-        leaders = _gather(
-            lambda: _start_daemons(settings, pool_bytes, cleanup) if own == neighbours[0] else None
-        )
-        private_leader = leaders[neighbours[0]]
-    pages = {size for rank in ranks for size in rank.page_sizes}
-    has_draft = is_in_engine() and runtime_context.get_spec().speculative_algorithm
-    share = _MAX_SHARE_OF_PAGE_WITH_DRAFT if has_draft else math.inf
-    block_bytes = choose_block_bytes(pages, at_most=share * ranks[0].page_sizes[0].bytes)
-    same_stage = [index for index in neighbours if ranks[index].stage == ranks[own].stage]
-    return Agreement(ranks[0].identity, block_bytes, private_leader, own == same_stage[0])
+    own, everyone = ranks.own_rank(), ranks.gather(_describe_rank(config, pools))
+    neighbours = [n for n, rank in enumerate(everyone) if rank.machine == everyone[own].machine]
+
+    def start_machine() -> _Machine | None:
+        if own != neighbours[0]:
+            return None
+        identity = compute_identity(settings, config.model_name or "")
+        pool_bytes = sum(everyone[rank].pool_bytes for rank in neighbours)
+        leader = None if settings.leader else _start_daemons(settings, pool_bytes, cleanup)
+        return _Machine(identity, leader)
+
+    gathered = ranks.gather(ranks.run_together(start_machine))
+    machines = {rank: machine for rank, machine in enumerate(gathered) if machine}
+    same_stage = [rank for rank in neighbours if everyone[rank].stage == everyone[own].stage]
+    return Agreement(
+        join_identities([machine.identity for machine in machines.values()]),
+        _choose_block_bytes(everyone),
+        machines[neighbours[0]].private_leader,
+        is_first_of_its_stage=own == same_stage[0],
+    )
 
 
-def _describe_rank(
-    settings: Settings, config: Any, pools: Sequence[HostPool], is_first: bool
-) -> _Rank:
-    sizes = [page_size(pool.spans) for pool in pools]
+def _describe_rank(config: Any, pools: Sequence[HostPool]) -> _Rank:
     written = (pool for pool in pools if config.tp_rank == 0 or not pool.is_replicated(config))
     return _Rank(
         (socket.gethostname(), runtime_context.get_parallel().node_rank if is_in_engine() else 0),
         (config.pp_rank, config.dp_rank),
-        sizes,
+        [page_size(pool.spans) for pool in pools],
         sum(pool.page_count * pool.page_bytes for pool in written),
-        compute_identity(settings, config.model_name or "") if is_first else "",
     )
+
+
+def _choose_block_bytes(everyone: Sequence[_Rank]) -> int:
+    pages = {size for rank in everyone for size in rank.page_sizes}
+    has_draft = is_in_engine() and runtime_context.get_spec().speculative_algorithm
+    share = _MAX_SHARE_OF_PAGE_WITH_DRAFT if has_draft else math.inf
+    return choose_block_bytes(pages, at_most=share * everyone[0].page_sizes[0].bytes)
 
 
 def _start_daemons(
@@ -108,27 +118,3 @@ def _start_daemons(
     )
     cleanup.callback(worker.close)
     return leader
-
-
-def _has_other_ranks() -> bool:
-    return (
-        is_in_engine() and torch.distributed.is_initialized() and get_world_group().world_size > 1
-    )
-
-
-def _gather(compute: Callable[[], T]) -> list[T]:
-    """Return what `compute` gives in each rank. If it raises in any, it raises in all."""
-    if not _has_other_ranks():
-        return [compute()]
-    outcome: tuple[T | None, str]
-    try:
-        outcome = compute(), ""
-    except (KvferryError, OSError) as error:
-        outcome = None, str(error)
-    world = get_world_group()
-    outcomes: list[Any] = [None] * world.world_size
-    torch.distributed.all_gather_object(outcomes, outcome, group=world.cpu_group)
-    for rank, (_, problem) in enumerate(outcomes):
-        if problem:
-            raise Unsupported(f"in rank {rank}: {problem}")
-    return [value for value, _ in outcomes]

@@ -15,12 +15,13 @@ from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPoo
 
 from kvferry import Format, Unsupported
 from kvferry_engine.logs import log
-from kvferry_sglang import identity, startup
+from kvferry_sglang import identity, ranks, startup
 from kvferry_sglang.blocks import as_blocks
 from kvferry_sglang.hits import lengths_with_whole_window
 from kvferry_sglang.host_pools import HostPool, has_bytes
 from kvferry_sglang.metrics import Samples
 from kvferry_sglang.pool_cache import PoolCache
+from kvferry_sglang.resets import Resets
 from kvferry_sglang.settings import Settings
 
 _KV = str(PoolName.KV)
@@ -53,7 +54,8 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         self._registered: dict[str, Any] = {}
         self._attached: dict[str, _Attached] = {}
         self._agreement: startup.Agreement | None = None
-        self._must_reset = self._has_new_weights = False
+        self._resets: Resets | None = None
+        self._has_new_weights = False
         self._cleanup = contextlib.ExitStack()
 
     # The start and the end
@@ -68,18 +70,19 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         if name not in self._registered:
             self._registered[name] = host_pool
             if self._agreement and has_bytes(host_pool):
-                self._attach(HostPool(name, host_pool), self._agreement)
+                self._attach([HostPool(name, host_pool)], self._agreement)
 
     def on_host_pools_registered(self) -> None:
         """Meet the other ranks, start any private daemons, and attach the host pools."""
-        pools = [HostPool(*each) for each in self._registered.items() if has_bytes(each[1])]
+        registered = [each for each in self._registered.items() if has_bytes(each[1])]
         try:
+            pools = ranks.run_together(lambda: [HostPool(*each) for each in registered])
             agreement = startup.agree(self._settings, self._config, pools, self._cleanup)
-            for pool in pools:
-                self._attach(pool, agreement)
+            ranks.run_together(lambda: self._attach(pools, agreement))
         except BaseException:
             self.close()
             raise
+        self._resets = Resets(self._attached[pools[0].name].cache)
         self._agreement = agreement
         # SGLang has only tensor rank 0 write what all ranks have in common. Ranks on another
         # machine have another worker, so one of them must write it too.
@@ -88,27 +91,27 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
 
     def close(self) -> None:
         """Detach the host pools, and stop any private daemons."""
-        self._attached = {}
+        self._attached, self._resets = {}, None
         self._cleanup.close()
 
     # Lookups
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         """Return how many leading pages of the main KV are cached."""
-        deadline = self._start_call()
+        deadline = self._deadline_if_usable()
         if not (deadline and _KV in self._attached):
             return 0
-        return self._attached[_KV].cache.count_leading(keys, deadline)
+        return self._attached[_KV].cache.count_hit_pages(keys, deadline)
 
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: Sequence[Any] | None = None, extra_info: Any = None
     ) -> PoolTransferResult:
         """Return the lengths of the prefixes that the main KV and these pools can all restore."""
-        transfers, deadline = pool_transfers or (), self._start_call()
+        transfers, deadline = pool_transfers or (), self._deadline_if_usable()
         if not deadline or not (transfers or _KV in self._attached):
             return PoolTransferResult(0, {}, [])
         if _KV in self._attached:
-            keys = keys[: self._attached[_KV].cache.count_leading(keys, deadline)]
+            keys = keys[: self._attached[_KV].cache.count_hit_pages(keys, deadline)]
         restorable, longest = set(range(1, len(keys) + 1)), {_KV: len(keys)}
         for transfer in transfers:
             lengths = self._restorable_lengths(transfer, keys, deadline)
@@ -125,13 +128,13 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         self, keys: list[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
         """Read pages of the main KV into its host pool. Return whether each has arrived whole."""
-        return self._read(_KV, keys, host_indices, self._start_call())
+        return self._read(_KV, keys, host_indices, self._deadline_if_usable())
 
     def batch_get_v2(
         self, transfers: Sequence[Any], extra_info: Any = None
     ) -> dict[str, list[bool]]:
         """Read pages into other host pools."""
-        deadline, results = self._start_call(), _no_results(transfers)
+        deadline, results = self._deadline_if_usable(), _empty_list_by_pool(transfers)
         for each in transfers:
             results[each.name] += self._read(
                 each.name, each.keys or [], each.host_indices, deadline
@@ -142,7 +145,7 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         self, keys: list[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
         """Write pages of the main KV from its host pool. Return whether each is cached now."""
-        results = self._write(_KV, keys, host_indices, self._start_call())
+        results = self._write(_KV, keys, host_indices, self._deadline_if_usable())
         if any(results) and extra_info and extra_info.prefix_keys:
             for attached in self._attached.values():
                 attached.cache.refresh([*extra_info.prefix_keys, *keys])
@@ -152,7 +155,7 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         self, transfers: Sequence[Any], extra_info: Any = None
     ) -> dict[str, list[bool]]:
         """Write pages from other host pools."""
-        deadline, results = self._start_call(), _no_results(transfers)
+        deadline, results = self._deadline_if_usable(), _empty_list_by_pool(transfers)
         for each in transfers:
             results[each.name] += self._write(
                 each.name, each.keys or [], each.host_indices, deadline
@@ -169,48 +172,47 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
 
     def clear(self) -> None:
         """Reset the group's cache. If kvferry is down, that is done before its next use."""
-        self._must_reset = True
-        if not self._start_call():
-            log.warning("kvferry's cache is not reset yet, and will not be used until it is")
+        if self._resets and not self._resets.request():
+            log.warning(
+                "kvferry's cache is not reset yet. This engine does without it, and keeps trying"
+                " for as long as it runs"
+            )
 
     def get_stats(self) -> Any:
         return self._samples.take()
 
     # Private methods
 
-    def _attach(self, pool: HostPool, agreement: startup.Agreement) -> None:
-        config, main = self._config, self._registered[_KV]
-        blocks = as_blocks(pool.spans, pool.page_count, agreement.block_bytes)
+    def _attach(self, pools: Sequence[HostPool], agreement: startup.Agreement) -> None:
+        config, block_bytes = self._config, agreement.block_bytes
         format = Format(
             model_id=agreement.identity,
-            block_tokens=main.page_size,
-            order=f"SGLang pages in blocks of {agreement.block_bytes} bytes",
+            block_tokens=self._registered[_KV].page_size,
+            order=f"SGLang pages in blocks of {block_bytes} bytes",
         )
-        heads = "all heads" if pool.is_replicated(config) else (config.tp_rank, config.tp_size)
-        salt = repr((agreement.identity, pool.layout, heads, config.pp_rank, config.pp_size))
-        client = self._settings.connect(agreement.private_leader)
-        self._cleanup.enter_context(client)
-        blocks_per_page = len(blocks[0]) // pool.page_count
-        cache = PoolCache(client, self._settings.group, blocks, blocks_per_page, format, salt)
-        self._cleanup.callback(cache.close)
-        # The other threads may be iterating over the old dictionary.
-        self._attached = self._attached | {pool.name: _Attached(pool, cache)}
+        for pool in pools:
+            blocks = as_blocks(pool.spans, pool.page_count, block_bytes)
+            heads = "all heads" if pool.is_replicated(config) else (config.tp_rank, config.tp_size)
+            salt = repr((agreement.identity, pool.layout, heads, config.pp_rank, config.pp_size))
+            client = self._cleanup.enter_context(self._settings.connect(agreement.private_leader))
+            blocks_per_page = len(blocks[0]) // pool.page_count
+            cache = PoolCache(client, self._settings.group, blocks, blocks_per_page, format, salt)
+            self._cleanup.callback(cache.close)
+            # The other threads may be iterating over the old dictionary.
+            self._attached = self._attached | {pool.name: _Attached(pool, cache)}
 
-    def _start_call(self) -> float | None:
-        """Return a new call's deadline, or None if the cache must not be used."""
-        deadline = time.monotonic() + self._settings.timeout
+    def _deadline_if_usable(self) -> float | None:
+        """Return a new call's deadline, or None if the weights are new or a reset is pending."""
         if not self._has_new_weights and identity.weights_were_updated():
             self._has_new_weights = True
             log.warning("SGLang has new weights, so it does without kvferry until it is restarted")
-        if self._must_reset and self._attached:
-            self._must_reset = not next(iter(self._attached.values())).cache.reset(deadline)
-        can_be_used = self._attached and not (self._has_new_weights or self._must_reset)
-        return deadline if can_be_used else None
+        is_usable = self._resets and self._resets.poll() and not self._has_new_weights
+        return time.monotonic() + self._settings.timeout if is_usable else None
 
     def _restorable_lengths(self, transfer: Any, keys: list[str], deadline: float) -> Set[int]:
         cache = self._attached[transfer.name].cache
         if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
-            return {*range(1, cache.count_leading(keys, deadline) + 1)}
+            return {*range(1, cache.count_hit_pages(keys, deadline) + 1)}
         if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
             window_pages = len(transfer.keys or ()) or 1
             return lengths_with_whole_window(cache.find_each(keys, deadline), window_pages)
@@ -233,7 +235,7 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         return [index < count for index in range(len(keys))]
 
 
-def _no_results(transfers: Sequence[Any]) -> dict[str, list[bool]]:
+def _empty_list_by_pool(transfers: Sequence[Any]) -> dict[str, list[bool]]:
     """Return an empty list for each pool. One pool may have several transfers."""
     return {transfer.name: [] for transfer in transfers}
 

@@ -59,12 +59,12 @@ def test_a_page_counts_only_if_all_its_blocks_are_cached(cluster, new_group, mon
     monkeypatch.setattr(pool_cache, "_BLOCKS_PER_CALL", 2 * PARTS)
     group = new_group(host_size=PAGES * PARTS * BLOCK_BYTES)
     with open_pool(cluster.address, group.name) as (cache, memory, content):
-        assert cache.count_leading(KEYS, within()) == PAGES
+        assert cache.count_hit_pages(KEYS, within()) == PAGES
         # One block of the least recently used pages is evicted, the last one of page 1.
         (pool,) = (name for name, each in group.state().pools.items() if each.attached)
         group.open_cache(pool=pool, block_tokens=64).store([bytes(16)], [0]).result()
         assert cache.find_each(KEYS, within()).tolist() == [True, False] + [True] * 6
-        assert (cache.count_leading(KEYS, within()), cache.read(KEYS, ALL, within())) == (1, 1)
+        assert (cache.count_hit_pages(KEYS, within()), cache.read(KEYS, ALL, within())) == (1, 1)
         assert (memory[0] == content[0]).all()
         assert (memory[1:] == UNTOUCHED).all()
         assert group.state().cache.hit_blocks == PAGES * PARTS + 5
@@ -81,12 +81,15 @@ def test_a_frozen_daemon_gives_a_miss_and_no_late_write(service, victim, monkeyp
             daemon.freeze()
         assert cache.read(KEYS, ALL, within(0.3)) == 0
         # These would never end, were they to wait for the daemon.
-        assert (cache.count_leading(KEYS, within(3600)), cache.write(KEYS, ALL, within(3600))) == (
+        assert (
+            cache.count_hit_pages(KEYS, within(3600)),
+            cache.write(KEYS, ALL, within(3600)),
+        ) == (
             0,
             0,
         )
         daemon.thaw()
-        wait_until(lambda: cache.count_leading(KEYS, within()))
+        wait_until(lambda: cache.count_hit_pages(KEYS, within()))
         group.wait_for(waiting=0, running=0, unsettled=0)
         assert (memory == UNTOUCHED).all()
         assert cache.read(KEYS, ALL, within()) == PAGES
@@ -103,7 +106,7 @@ def test_a_read_waits_for_a_worker_that_freezes_with_the_copy_in_hand(service, e
     ):
         before_next_copy(monkeypatch, worker.freeze)
         read = threads.submit(cache.read, KEYS, ALL, within(0.1))
-        wait_until(lambda: not cache.count_leading(KEYS, within()))
+        wait_until(lambda: not cache.count_hit_pages(KEYS, within()))
         assert not wait([read], 0.3).done
         worker.thaw() if end == "thawed" else restart(worker)
         assert read.result() == 0
@@ -119,6 +122,6 @@ def test_a_write_that_was_given_up_never_stores_the_pages_next_bytes(service, mo
             before_next_copy(monkeypatch, lambda: stack.enter_context(frozen(cluster.leader)))
             assert cache.write(["late"], ALL[:1], within(0.1)) == 0
             memory[:] = 7
-        wait_until(lambda: cache.count_leading(KEYS, within()))
+        wait_until(lambda: cache.count_hit_pages(KEYS, within()))
         group.wait_for(waiting=0, running=0, unsettled=0)
-        assert cache.count_leading(["late"], within()) == 0
+        assert cache.count_hit_pages(["late"], within()) == 0

@@ -119,10 +119,19 @@ def test_files_that_change_while_the_engine_starts_give_an_identity_of_its_own(i
 
 def test_weights_that_cannot_be_seen_need_a_name(identify, model, tmp_path):
     shutil.copy(model / "config.json", tmp_path)
-    for flags in ({"model_path": str(tmp_path)}, {"load_format": "npcache"}):
+    for flags in (
+        {"model_path": str(tmp_path)},
+        {"load_format": "npcache"},
+        {"weight_cache_mode": "client"},
+    ):
         with pytest.raises(Unsupported, match="model_id"):
             identify(**flags)
         assert identify("named", **flags) == identify("named", **flags)
+
+
+def test_one_machine_with_other_files_changes_the_engines_identity():
+    assert identity.join_identities(["a", "a"]) == "a"
+    assert len({identity.join_identities(list(each)) for each in ("a", "b", "ab", "ba")}) == 4
 
 
 def test_each_pattern_matches_a_flag_and_none_hides_one_of_the_model():
