@@ -56,6 +56,7 @@ CALLS = {
     "cache.store": (PROMPT, TABLE),
     "cache.refresh": (PROMPT,),
     "cache.sequence": (PROMPT,),
+    "cache.contains": ([bytes(16)],),
     "cache.reset": (),
     "lease.load": (TABLE,),
     "sequence.step": (8, TABLE),

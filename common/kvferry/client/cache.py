@@ -29,7 +29,7 @@ from kvferry.types.prompt import Media, Prompt, encode_block_tokens, join_keys
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1 import transfer_pb2
 from kvferry.validation import limits
-from kvferry.validation.arguments import check_int, is_sliceable
+from kvferry.validation.arguments import check_int, check_type, is_sliceable
 from kvferry.validation.limits import DEFAULT_LEASE_S, DEFAULT_TIMEOUT_S
 from kvferry.validation.requests import check_timeout
 
@@ -179,7 +179,8 @@ class Cache:
         lookup = pb.Lookup(keys=self._joined_keys(prompt, 0, tokens // self.block_tokens))
         lookup.retention.extend(encode_retention(retention))
         lookup.lease_s = check_timeout(lease_timeout)
-        lookup.keys_have_identity, lookup.repeat = self._keys_have_identity, bool(repeat)
+        lookup.keys_have_identity = self._keys_have_identity
+        lookup.repeat = check_type(repeat, bool, "repeat must be True or False")
         if isinstance(prompt, Prompt):
             lookup.root = prompt.key(0)
         future: TransferFuture[Lease] = self._core.new_future()
