@@ -62,10 +62,10 @@ def new_prompt(length=HIT + 3):
     return random.Random(next(_seeds)).choices(range(10, 500), k=length)
 
 
-def serve(model, settings, damage_marker=None, **flags):
+def serve(model, settings, fault_file=None, **flags):
     """Return a server with these settings of kvferry, or with no hierarchical cache for None."""
-    if damage_marker:
-        control = {"module_path": "tests.sglang.damaging_storage", "class_name": "DamagingStorage"}
+    if fault_file:
+        control = {"module_path": "tests.sglang.faulty_storage", "class_name": "FaultyStorage"}
         settings = settings | control
     storage = {} if settings is None else storage_flags(**settings)
     flags = (
@@ -73,7 +73,7 @@ def serve(model, settings, damage_marker=None, **flags):
         | {"max_total_tokens": 2048, "max_running_requests": 4, "sleep_on_idle": True}
         | flags
     )
-    return SglangServer(model, flags, _ENVIRONMENT | {"DAMAGE_MARKER": str(damage_marker)})
+    return SglangServer(model, flags, _ENVIRONMENT | {"FAULT_FILE": str(fault_file)})
 
 
 class Output:

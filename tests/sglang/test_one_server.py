@@ -20,6 +20,7 @@ from tests.sglang.engines import (
     wait_for_hit,
     write_model,
 )
+from tests.sglang.faulty_storage import GOOD_PAGES
 from tests.support import ROOT, Group, frozen, kvferry, restart, wait_until
 
 pytestmark = [pytest.mark.matrix, pytest.mark.timeout(600)]
@@ -94,6 +95,17 @@ def test_clearing_sglangs_storage_resets_the_cache(server, service):
     server.post("/hicache/storage-backend/clear", {})
     assert service[1].state().cache.tiers["host"].used == 0
     assert [Output(server, prompt).hit for _ in range(2)] == [0, HIT]
+
+
+@pytest.mark.parametrize("ranks", ["tp_size", "pp_size"])
+def test_ranks_that_have_hits_of_different_lengths_agree_on_the_shortest(model, tmp_path, ranks):
+    with serve(model, {"host_size": "256m"}, file := tmp_path / "fault", **{ranks: 2}) as server:
+        for fault in ("short write", "short read"):
+            file.write_text(fault)
+            cold = Output(server, prompt := new_prompt())
+            overwrite_memory(server)
+            output = Output(server, prompt)
+            assert (output.hit, output.distance(cold) < ROUNDING) == (GOOD_PAGES * 64, True)
 
 
 def test_two_models_of_one_shape_share_no_page_even_at_one_path(tmp_path):

@@ -50,28 +50,28 @@ def hit_blocks(group, source):
 
 
 def test_a_real_model_hits_after_its_engine_restarts(tmp_path):
-    model, prompt, marker = download(SMOL), new_prompt(), tmp_path / "damage"
+    model, prompt, fault = download(SMOL), new_prompt(), tmp_path / "fault"
     with two_groups(tmp_path) as (cluster, group, _):
         settings = {"leader": cluster.address, "group": "a"}
         with serve(model, settings) as server:
             cold = Output(server, prompt)
             server.flush_cache()
             assert metric(server, "sglang:backuped_tokens_total") == HIT
-        with serve(model, settings, marker) as server:
+        with serve(model, settings, fault) as server:
             hit = Output(server, prompt)
             assert (cold.hit, hit.hit, hit.distance(cold) < ROUNDING) == (0, HIT, True)
             wait_until(lambda: metric(server, "sglang:prefetch_pgs_sum") == HIT // 64)
             assert metric(server, "sglang:prefetch_bandwidth_sum") > 0
             host = group.state().cache.sources["host"]
             assert (host.hit_blocks, host.loaded_bytes) == (HIT // 64, HIT * 30 * 2 * 3 * 64 * 4)
-            marker.touch()
+            fault.write_text("damage")
             assert Output(server, prompt).distance(cold) > 100 * ROUNDING
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", MODELS)
 def test_hits_from_each_source_equal_a_run_without_kvferry(name, tmp_path):
-    (config, flags), prompt, marker = MODELS[name], new_prompt(), tmp_path / "damage"
+    (config, flags), prompt, fault = MODELS[name], new_prompt(), tmp_path / "fault"
     model = write_model(tmp_path / "model", config) if config else download(SMOL)
     with serve(model, None, **flags) as server:
         plain = Output(server, prompt)
@@ -96,10 +96,10 @@ def test_hits_from_each_source_equal_a_run_without_kvferry(name, tmp_path):
             wait_until(lambda: Output(server, probe).hit == HIT, timeout_s=60)
             outputs["disk"] = Output(server, prompt)
             assert hit_blocks(first, "disk")
-        with serve(model, settings | {"group": "b"}, marker, **flags) as server:
+        with serve(model, settings | {"group": "b"}, fault, **flags) as server:
             outputs["peer"] = Output(server, prompt)
             assert hit_blocks(other, "peer")
-            marker.touch()
+            fault.write_text("damage")
             damaged = Output(server, prompt)
     distances = {source: output.distance(plain) for source, output in outputs.items()}
     print(name, "cold", cold.distance(plain), distances, "damaged", damaged.distance(plain))
