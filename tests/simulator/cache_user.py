@@ -120,7 +120,7 @@ class CacheUser:
                 given[position, layer] = self._check_stored(keys[position], layer)
         if hit.blocks:
             self._world.seen["hit"] += 1
-            self._leases = [*self._leases[-3:], (hit.lease, given)]
+            self._leases = [*self._leases[-3:], (hit.lease, given, keys)]
 
     def contains(self):
         keys = self._prompt()[::-1]
@@ -141,7 +141,8 @@ class CacheUser:
     def load(self):
         if not self._leases:
             return
-        (lease, given), pool = self._rng.choice(self._leases), self._rng.choice(["host", "engine"])
+        lease, given, keys = self._rng.choice(self._leases)
+        pool = self._rng.choice(["host", "engine"])
         cells = sorted(
             self._rng.sample(list(given), self._rng.randint(1, min(len(given), RESERVED_BLOCKS)))
         )
@@ -160,7 +161,10 @@ class CacheUser:
             load = self._call(load=pb.Load(lease=lease, pool=pool, tables=tables))
         if load:
             self._accepted(load, None, [], [], checked=False)
+        asked = {block: (keys[position], layer) for (position, layer), block in ids.items()}
         for copy, blocks in copies:
+            if copy.route.startswith("object_store"):
+                self._world.store.check_download(copy.objects, [asked[block] for block in blocks])
             sources = [(self._group, "cache", None)] * len(blocks)
             targets = [(self._group, pool, block) for block in blocks]
             self._accepted(

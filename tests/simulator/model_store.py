@@ -2,8 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from kvferry import ChecksumMismatch, IoError
 from kvferry.v1 import worker_pb2 as pb
+from kvferry_leader.core.cache import block_metadata
+from tests.simulator.model_worker import ids_of
 
 
 class StoredObject(NamedTuple):
@@ -28,6 +32,18 @@ class ObjectStore:
         if (namespace, batch, rank) not in self.objects:
             raise ChecksumMismatch("the object is missing or damaged", batch=batch)
         return self.objects[namespace, batch, rank]
+
+    def check_download(self, download, asked):
+        """Check that a download names the blocks of these keys and layer groups, in this order.
+
+        The values would not show it, since a few keys are stored with many values.
+        """
+        named = [(each.batch, index) for each in download.batches for index in ids_of(each.ids)]
+        for (batch, index), expected in zip(named, asked, strict=True):
+            if stored := self.objects.get((download.namespace, batch, 0)):
+                block = np.frombuffer(stored.batch.notes, block_metadata.FIELDS)[index]
+                found = block["key"].tobytes(), block["group"]
+                assert found == expected, "a download names another block"
 
     def list(self, watch, seen, now):
         """Return the next listing for a watcher that has reported `seen`, and update that."""

@@ -123,7 +123,7 @@ def a_reset_still_hits_old_remote_blocks(patch):
 
 def a_reset_still_hits_old_objects(patch):
     patch(sources.CacheSource, "accepts", lambda self, blocks: np.ones(len(blocks), bool))
-    patch(sources.CacheSource, "can_serve", lambda *_: False)
+    patch(sources.CacheSource, "can_serve", lambda *_, **__: False)
 
 
 def every_rank_pulls_from_the_same_rank(patch):
@@ -203,7 +203,7 @@ def a_snapshot_is_empty(patch):
         (a_reset_still_hits_old_remote_blocks, "no store had finished"),
         (a_reset_still_hits_old_objects, "no store had finished"),
         (every_rank_pulls_from_the_same_rank, "other layers or heads"),
-        (an_upload_lists_its_blocks_backwards, "wrong bytes"),
+        (an_upload_lists_its_blocks_backwards, "names another block"),
         (a_take_claims_its_source_anew, "wrong bytes|has been lost"),
         (merged_transfers_ignore_conflicts_among_themselves, "conflict with each other"),
         (one_cancel_stops_a_whole_merged_copy, "nobody cancelled"),

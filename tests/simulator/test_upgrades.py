@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from kvferry_leader.core import format_changes
-from kvferry_leader.core.cluster import group
+from kvferry_leader.core.cluster import group, sharing
 from tests.simulator.upgrades import Fleet
 
 
@@ -22,8 +22,8 @@ def test_no_upgrade_mixes_blocks_or_needs_a_manual_step(seeds):
 
 
 def every_reader_counts_as_salted(patch):
-    compare = group.Group._formats_to_compare
-    patch(group.Group, "_formats_to_compare", lambda self, other, _: compare(self, other, True))
+    agree = sharing._model_ids_agree
+    patch(sharing, "_model_ids_agree", lambda one, other, _: agree(one, other, True))
 
 
 def an_operators_model_id_counts_as_an_engines(patch):
