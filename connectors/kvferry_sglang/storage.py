@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple, NoReturn
 
 from sglang.srt.mem_cache.hicache_storage import (
@@ -20,7 +20,7 @@ from kvferry_sglang.blocks import as_blocks
 from kvferry_sglang.hits import lengths_with_whole_window
 from kvferry_sglang.host_pools import HostPool, has_bytes
 from kvferry_sglang.metrics import Samples
-from kvferry_sglang.pool_cache import PoolCache
+from kvferry_sglang.pool_cache import PageNumbers, PoolCache
 from kvferry_sglang.resets import Resets
 from kvferry_sglang.settings import Settings
 
@@ -30,6 +30,13 @@ _KV = str(PoolName.KV)
 class _Attached(NamedTuple):
     pool: HostPool
     cache: PoolCache
+
+
+class _Direction(NamedTuple):
+    """Reading or writing: the method of `PoolCache` that does it, and where its samples go."""
+
+    copy: Callable[[PoolCache, Sequence[str], PageNumbers, float], int]
+    record: Callable[[int, int, float], None]
 
 
 class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
@@ -51,6 +58,8 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         given.setdefault("interface_v1", 1)
         _refuse_unsupported(storage_config, given)
         self._samples = Samples(storage_config.enable_storage_metrics)
+        self._reading = _Direction(PoolCache.read, self._samples.on_read)
+        self._writing = _Direction(PoolCache.write, self._samples.on_written)
         self._registered: dict[str, Any] = {}
         self._attached: dict[str, _Attached] = {}
         self._agreement: startup.Agreement | None = None
@@ -128,24 +137,19 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         self, keys: list[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
         """Read pages of the main KV into its host pool. Return whether each has arrived whole."""
-        return self._read(_KV, keys, host_indices, self._deadline_if_usable())
+        return self._copy(self._reading, _KV, keys, host_indices, self._deadline_if_usable())
 
     def batch_get_v2(
         self, transfers: Sequence[Any], extra_info: Any = None
     ) -> dict[str, list[bool]]:
         """Read pages into other host pools."""
-        deadline, results = self._deadline_if_usable(), _empty_list_by_pool(transfers)
-        for each in transfers:
-            results[each.name] += self._read(
-                each.name, each.keys or [], each.host_indices, deadline
-            )
-        return results
+        return self._copy_each(self._reading, transfers)
 
     def batch_set_v1(
         self, keys: list[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
         """Write pages of the main KV from its host pool. Return whether each is cached now."""
-        results = self._write(_KV, keys, host_indices, self._deadline_if_usable())
+        results = self._copy(self._writing, _KV, keys, host_indices, self._deadline_if_usable())
         if any(results) and extra_info and extra_info.prefix_keys:
             for attached in self._attached.values():
                 attached.cache.refresh([*extra_info.prefix_keys, *keys])
@@ -155,12 +159,7 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         self, transfers: Sequence[Any], extra_info: Any = None
     ) -> dict[str, list[bool]]:
         """Write pages from other host pools."""
-        deadline, results = self._deadline_if_usable(), _empty_list_by_pool(transfers)
-        for each in transfers:
-            results[each.name] += self._write(
-                each.name, each.keys or [], each.host_indices, deadline
-            )
-        return results
+        return self._copy_each(self._writing, transfers)
 
     def _refuse_copy(self, *_: object, **__: object) -> NoReturn:
         raise Unsupported("kvferry copies pages only in place, through the v1 and v2 calls")
@@ -218,26 +217,25 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
             return lengths_with_whole_window(cache.find_each(keys, deadline), window_pages)
         raise Unsupported(f"kvferry does not know the {transfer.hit_policy} of {transfer.name}")
 
-    def _read(self, name: str, keys: list[str], slots: Any, deadline: float | None) -> list[bool]:
+    def _copy_each(self, direction: _Direction, transfers: Sequence[Any]) -> dict[str, list[bool]]:
+        """Run transfers under one deadline. One pool may have several, whose results are joined."""
+        deadline = self._deadline_if_usable()
+        results: dict[str, list[bool]] = {}
+        for each in transfers:
+            copied = self._copy(direction, each.name, each.keys or [], each.host_indices, deadline)
+            results.setdefault(each.name, []).extend(copied)
+        return results
+
+    def _copy(
+        self, direction: _Direction, name: str, keys: list[str], slots: Any, deadline: float | None
+    ) -> list[bool]:
+        """Read or write pages of one host pool, and return whether each was copied whole."""
         if not (deadline and keys and has_bytes(self._registered[name])):
             return [bool(deadline)] * len(keys)
         (pool, cache), started = self._attached[name], time.monotonic()
-        count = cache.read(keys, pool.page_numbers(slots, len(keys)), deadline)
-        self._samples.on_read(count, count * pool.page_bytes, time.monotonic() - started)
+        count = direction.copy(cache, keys, pool.page_numbers(slots, len(keys)), deadline)
+        direction.record(count, count * pool.page_bytes, time.monotonic() - started)
         return [index < count for index in range(len(keys))]
-
-    def _write(self, name: str, keys: list[str], slots: Any, deadline: float | None) -> list[bool]:
-        if not (deadline and keys and has_bytes(self._registered[name])):
-            return [bool(deadline)] * len(keys)
-        (pool, cache), started = self._attached[name], time.monotonic()
-        count = cache.write(keys, pool.page_numbers(slots, len(keys)), deadline)
-        self._samples.on_written(count, count * pool.page_bytes, time.monotonic() - started)
-        return [index < count for index in range(len(keys))]
-
-
-def _empty_list_by_pool(transfers: Sequence[Any]) -> dict[str, list[bool]]:
-    """Return an empty list for each pool. One pool may have several transfers."""
-    return {transfer.name: [] for transfer in transfers}
 
 
 def _refuse_unsupported(config: Any, given: dict[str, Any]) -> None:
