@@ -32,7 +32,11 @@ def start_engine(tmp_path, monkeypatch):
         wait_until(lambda: clock.touch() or clock.stat().st_ctime_ns > started_ns)
         return identities
 
-    return start
+    yield start
+    # A thread that outlived its test would run into the next test's injected faults.
+    for thread in threading.enumerate():
+        if thread.name == "kvferry-adapter":
+            thread.join()
 
 
 def identity_of(identities, adapter):
