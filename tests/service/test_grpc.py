@@ -106,13 +106,16 @@ def test_an_abandoned_call_cancels_its_transfer_unless_it_can_be_retried(group, 
 def test_a_session_answers_every_call_and_ends_after_the_last(group, stub):
     group.fill("device", [0])
     calls = [pb.Call(tag=tag, transfer=request()) for tag in range(1000)]
-    calls += [pb.Call(tag=1000, transfer=request(target=("host", []))), pb.Call(tag=1001)]
+    calls += [pb.Call(tag=1000, transfer=request(target=("host", [])))]
+    barriers = set(range(1001, 1011))
+    calls += [pb.Call(tag=tag) for tag in sorted(barriers)]
     welcome, *responses = stub.Session(iter([pb.SessionRequest(calls=calls)]))
     answers = [answer for response in responses for answer in response.answers]
     assert welcome.welcome.epoch == group.client.state().epoch
-    assert sorted(answer.tag for answer in answers) == list(range(1002))
+    assert sorted(answer.tag for answer in answers) == list(range(1011))
     assert [answer.tag for answer in answers if answer.HasField("error")] == [1000]
-    assert any({1000, 1001} <= {answer.tag for answer in r.answers} for r in responses)
+    # Answers that are ready together share a message, though a time slice may end among them.
+    assert any(len(barriers & {answer.tag for answer in r.answers}) > 1 for r in responses)
 
 
 def test_a_write_fits_in_one_message_with_no_checksums(group, stub):
