@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from kvferry.daemon.transfer_metrics import TransferMetrics
 from kvferry.errors import KvferryError
 from kvferry.protocol.encoding import encode_item
-from kvferry.protocol.streams import HEARTBEATS_PER_TIMEOUT, Outbox
+from kvferry.protocol.streams import HEARTBEATS_PER_TIMEOUT, Outbox, idle_tick_s
 from kvferry_leader.core.cluster.worker_session import WorkerSession
 from kvferry_leader.core.effects import Disconnect, LogWarning, RecordTransfer, SendCommand
 from kvferry_leader.core.leader import Leader
@@ -21,7 +21,7 @@ from kvferry_leader.core.transfers.operation import Operation
 log = logging.getLogger("kvferry.leader")
 
 TICK_S = 0.025
-_BUSY_TICK_S = 0.002  # Ticks come this often while the core has deferred work.
+_DEFERRED_WORK_TICK_S = 0.002
 Watcher = Callable[[], None]
 
 
@@ -55,6 +55,7 @@ class Driver:
         self.worker_streams: dict[WorkerSession, WorkerStream] = {}
         self._heartbeat_outboxes: set[Outbox] = set()
         self._watchers: dict[int, dict[Watcher, None]] = {}  # by the operation's stamp
+        self._became_busy = asyncio.Event()
 
     def event(self) -> "_Event":
         """Return a context for calls into the core. It gives the time, and performs their effects.
@@ -104,7 +105,7 @@ class Driver:
         """Tick the core and send heartbeats, until cancelled."""
         next_heartbeat_at = 0.0
         while True:
-            await asyncio.sleep(_BUSY_TICK_S if self.core.has_deferred_work else TICK_S)
+            await self._wait_for_next_tick()
             with self.event() as now:
                 self.core.tick(now)
             if now >= next_heartbeat_at:
@@ -129,6 +130,21 @@ class Driver:
                 for watcher in self._watchers.pop(effect.stamp, ()):
                     watcher()
         self.core.effects.clear()
+        if self.core.is_busy:
+            self._became_busy.set()
+
+    async def _wait_for_next_tick(self) -> None:
+        """Sleep briefly while the core has work, and longer while it only watches heartbeats."""
+        core = self.core
+        if core.has_deferred_work:
+            await asyncio.sleep(_DEFERRED_WORK_TICK_S)
+        elif core.is_busy:
+            await asyncio.sleep(TICK_S)
+        else:
+            self._became_busy.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(idle_tick_s(core.heartbeat_timeout_s)):
+                    await self._became_busy.wait()
 
 
 @dataclass(slots=True)

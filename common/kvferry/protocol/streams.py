@@ -12,6 +12,15 @@ from collections.abc import Awaitable, Callable
 from kvferry.protocol.encoding import take_batch
 
 HEARTBEATS_PER_TIMEOUT = 5
+_MAX_IDLE_TICK_S = 0.25
+
+
+def idle_tick_s(heartbeat_timeout_s: float) -> float:
+    """Return how long a daemon may sleep if it has only heartbeats to send and to check.
+
+    Each wake-up takes a core from an engine on the same machine, so they are kept rare.
+    """
+    return min(heartbeat_timeout_s / (4 * HEARTBEATS_PER_TIMEOUT), _MAX_IDLE_TICK_S)
 
 
 class Outbox:

@@ -211,6 +211,11 @@ class Leader:
         return not self._groups_to_flush and all(map(self._membership.is_idle, groups))
 
     @property
+    def is_busy(self) -> bool:
+        """Whether a copy's deadline, a drain or a shutdown needs frequent ticks."""
+        return bool(self.transfers.scheduler.copies) or self.caches.is_draining or self.draining
+
+    @property
     def has_deferred_work(self) -> bool:
         """Whether long work is under way, of which each tick does a part."""
         return (

@@ -18,7 +18,8 @@ from kvferry.protocol.frames import socket_address
 
 log = logging.getLogger("kvferry.worker")
 
-_CHECK_INTERVAL_S = 0.25
+_CHECK_INTERVAL_S = 1.0
+_RETRY_DELAY_S = 0.25
 
 
 class SocketFile:
@@ -72,7 +73,7 @@ class SocketFile:
                     descriptors.report_shortage()
                 else:
                     log.warning("cannot accept an engine: %s", error)
-                await asyncio.sleep(_CHECK_INTERVAL_S)
+                await asyncio.sleep(_RETRY_DELAY_S)
 
     async def _wait_until_removed(self) -> None:
         # The file system may be slow, so `lstat` does not run on the event loop.
@@ -90,7 +91,7 @@ class SocketFile:
                 if cause != last_cause:
                     log.warning("not ready: cannot make the attach socket %s: %s", self.path, cause)
                 last_cause = cause
-                await asyncio.sleep(_CHECK_INTERVAL_S)
+                await asyncio.sleep(_RETRY_DELAY_S)
             else:
                 log.info("the attach socket is back", extra={"path": self.path})
                 return

@@ -35,7 +35,7 @@ from kvferry.errors import (
 from kvferry.protocol.channels import Endpoint
 from kvferry.protocol.encoding import encode_item
 from kvferry.protocol.retry import RepeatedErrors, Retry
-from kvferry.protocol.streams import HEARTBEATS_PER_TIMEOUT, HeartbeatTimer, Outbox
+from kvferry.protocol.streams import HEARTBEATS_PER_TIMEOUT, HeartbeatTimer, Outbox, idle_tick_s
 from kvferry.protocol.upgrades import SET_ASIDE_AS
 from kvferry.v1.types_pb2 import Welcome
 from kvferry.v1.worker_pb2 import (
@@ -65,7 +65,7 @@ log = logging.getLogger("kvferry.worker")
 
 _Stream: TypeAlias = "grpc.aio.StreamStreamCall[Any, LinkResponse]"
 _STREAM_METHOD = "/kvferry.v1.WorkerService/Link"
-_TICK_S = 0.05
+_TICK_WHILE_JOINING_S = 0.05  # The heartbeat timeout is not known until the welcome.
 
 
 class LeaderConnection:
@@ -300,7 +300,8 @@ class LeaderConnection:
             if now - last_heartbeat_at >= self._heartbeats.timeout_s / HEARTBEATS_PER_TIMEOUT:
                 self._outbox.send_heartbeat()
                 last_heartbeat_at = now
-            await asyncio.sleep(_TICK_S)
+            tick_s = idle_tick_s(self._heartbeats.timeout_s)
+            await asyncio.sleep(tick_s if self.joined else _TICK_WHILE_JOINING_S)
         raise LeaderLost(f"the leader was silent for {self._heartbeats.timeout_s:g} s")
 
     def _report_disk_stall(self) -> None:

@@ -28,6 +28,10 @@ class Drains:
         self._shared = shared
         self._entries: dict[Group, _Entry] = {}
 
+    @property
+    def is_running(self) -> bool:
+        return any(entry.drain for entry in self._entries.values())
+
     def start(
         self,
         group: Group,

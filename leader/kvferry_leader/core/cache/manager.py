@@ -234,6 +234,10 @@ class CacheManager:
         self._drains.tick(now)
 
     @property
+    def is_draining(self) -> bool:
+        return self._drains.is_running
+
+    @property
     def has_deferred_work(self) -> bool:
         is_purging = self.shared.directory.is_purging or self.namespaces.has_deferred_work
         return is_purging or bool(self._restoring_caches())
