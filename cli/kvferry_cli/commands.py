@@ -9,7 +9,11 @@ COMMANDS = {
     "up": "kvferry_cli.up:run",
     "status": "kvferry_cli.status:run",
     "transfer": "kvferry_cli.transfer:run",
+    "cache explain": "kvferry_cli.explain:run",
+    "cache reset": "kvferry_cli.removal:run_reset",
+    "cache erase": "kvferry_cli.removal:run_erase",
     "group drain": "kvferry_cli.drain:run",
+    "group forget": "kvferry_cli.forget:run",
     "layout": "kvferry_cli.layout:run",
     "replay": "kvferry_cli.replay:run",
     "demo": "kvferry_cli.demo:run",
@@ -17,7 +21,10 @@ COMMANDS = {
     "bench": "kvferry_cli.bench:run",
 }
 # A command of two words is a subcommand. This has the help text of each first word.
-PARENT_COMMANDS = {"group": "Act on one group of workers."}
+PARENT_COMMANDS = {
+    "cache": "Explain a miss, or remove cached blocks.",
+    "group": "Act on one group of workers.",
+}
 
 
 def find_command(name: str) -> Callable[..., None]:

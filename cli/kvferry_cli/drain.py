@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 
 from pydantic import Field
 
@@ -29,6 +30,9 @@ class DrainSettings(OutputSettings, ClientSettings):
         le=limits.TIMEOUT_S.maximum,
         description="Seconds after which the remaining blocks are given up.",
     )
+    wait: bool = Field(
+        False, description="If the blocks have nowhere to go, wait for a group that can take them."
+    )
     cancel: bool = Field(False, description="Stop the drain, because the group will stay.")
 
 
@@ -51,7 +55,7 @@ def _cancel(client: Client, settings: DrainSettings) -> None:
 
 def _drain(client: Client, settings: DrainSettings) -> None:
     next_progress_at = 0.0
-    for state in _follow_drain(client, settings.group, settings.time_limit):
+    for state in _follow_drain(client, settings):
         is_due = not state.running or time.monotonic() >= next_progress_at
         if is_due and not settings.as_json:
             print(f"group {settings.group}: {format_drain(state)}", flush=True)
@@ -60,14 +64,15 @@ def _drain(client: Client, settings: DrainSettings) -> None:
         print_json(asdict(state) | {"left_blocks": state.left_blocks})
 
 
-def _follow_drain(client: Client, group: str, time_limit_s: float) -> Iterator[DrainState]:
+def _follow_drain(client: Client, settings: DrainSettings) -> Iterator[DrainState]:
     """Start a drain, and yield its state until it has ended.
 
     A leader that restarts forgets the drain, so it is then started again for the time that is left.
     """
-    deadline = time.monotonic() + time_limit_s
+    group, deadline = settings.group, time.monotonic() + settings.time_limit
+    start = partial(client.drain, group, wait=settings.wait, timeout=_CALL_TIMEOUT_S)
     epoch = client.state(timeout=_CALL_TIMEOUT_S).epoch
-    client.drain(group, time_limit=time_limit_s, timeout=_CALL_TIMEOUT_S).result()
+    start(time_limit=settings.time_limit).result()
     while True:
         try:
             cluster = client.state(timeout=_CALL_TIMEOUT_S)
@@ -79,7 +84,7 @@ def _follow_drain(client: Client, group: str, time_limit_s: float) -> Iterator[D
                 raise Cancelled(f"the drain of group {group} was cancelled, or a worker rejoined")
             else:
                 time_left_s = max(deadline - time.monotonic(), _POLL_INTERVAL_S)
-                client.drain(group, time_limit=time_left_s, timeout=_CALL_TIMEOUT_S).result()
+                start(time_limit=time_left_s).result()
                 epoch = cluster.epoch
         except (LeaderLost, UnknownGroup, GroupNotReady):
             if time.monotonic() >= deadline:

@@ -35,7 +35,8 @@ def render(
     """
     ready = sum(group.ready for group in state.groups.values())
     groups = f"{ready} of {len(state.groups)} groups ready"
-    title = f"leader {leader} is up, epoch {state.epoch:016x}; {groups}"
+    term = f", term {state.term}" if state.term else ""
+    title = f"leader {leader} is up, epoch {state.epoch:016x}{term}; {groups}"
     parts: list[RenderableType] = [Text(title, "bold"), *_render_routes(state, previous, elapsed_s)]
     for name, group in state.groups.items():
         parts += _render_group(group, previous.groups.get(name) if previous else None)
@@ -47,7 +48,7 @@ def _render_routes(
 ) -> Iterator[RenderableType]:
     """Yield a table of traffic by route, such as device to host, and a line about failures."""
     suffix, divisor = ("/s", elapsed_s) if previous else ("", 1)
-    table = _new_table("route", f"transfers{suffix}", f"moved{suffix}", "p50 up to", "p99 up to")
+    table = new_table("route", f"transfers{suffix}", f"moved{suffix}", "p50 up to", "p99 up to")
     failures: Counter[str] = Counter()
     for route, totals in sorted(state.routes.items()):
         earlier = previous.routes.get(route, _NO_TRAFFIC) if previous else _NO_TRAFFIC
@@ -90,6 +91,9 @@ def _render_group(group: GroupState, previous: GroupState | None) -> Iterator[Re
         yield Text(f"  cache: {_format_cache(group.cache, previous.cache if previous else None)}")
         if group.cache.hit_blocks:
             yield Text(f"  hits so far: {_format_sources(group.cache)}")
+        if missed := +Counter(group.cache.missed_blocks):
+            counts = (f"{n:,} {reason.replace('_', ' ')}" for reason, n in missed.most_common())
+            yield Text(f"  misses so far: {', '.join(counts)}")
         if group.cache.object_store:
             yield _render_object_store(group.cache.object_store)
     if group.drain:
@@ -101,7 +105,7 @@ def _render_group(group: GroupState, previous: GroupState | None) -> Iterator[Re
 
 
 def _pool_table(group: GroupState) -> Table:
-    table = _new_table("pool", "kind", "memory", "blocks", "used")
+    table = new_table("pool", "kind", "memory", "blocks", "used")
     for pool in group.pools.values():
         used = "attached" if pool.attached else f"{pool.used:,} ({pool.used / pool.capacity:.0%})"
         table.add_row(pool.name, pool.kind, pool.memory, f"{pool.capacity:,}", used)
@@ -109,7 +113,7 @@ def _pool_table(group: GroupState) -> Table:
 
 
 def _worker_table(group: GroupState, previous: GroupState | None) -> Table:
-    table = _new_table("rank", "process", "block", "copy path", "disk", "data port", "mean copy")
+    table = new_table("rank", "process", "block", "copy path", "disk", "data port", "mean copy")
     for rank in range(group.ranks):
         worker = group.workers.get(rank)
         if worker is None:
@@ -207,5 +211,5 @@ def _format_duration(microseconds: float) -> str:
     return f"{microseconds / 1e6:.4g} s"
 
 
-def _new_table(*columns: str) -> Table:
+def new_table(*columns: str) -> Table:
     return Table(*columns, box=None, header_style="dim", padding=(0, 0, 0, 2))

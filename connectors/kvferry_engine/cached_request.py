@@ -50,6 +50,7 @@ class CachedRequest:
         # The cache that `_lookup` was sent to. Its lease can be loaded only into that one's pool.
         self._lookup_cache: Cache | None = None
         self._lookup_started_at = 0.0
+        self._asked_blocks = 0
         self._lookup_failed_at = -math.inf
         self._failed_loads = 0
 
@@ -81,6 +82,7 @@ class CachedRequest:
             self._connection.on_error(error)
         else:
             self._lookup_cache, self._lookup_started_at = cache, time.monotonic()
+            self._asked_blocks = max_tokens // prompt.block_tokens
 
     def poll_hit(self, token_ids: Sequence[int]) -> int | None:
         """Return the number of leading tokens that can be loaded, or None to be asked again.
@@ -116,6 +118,7 @@ class CachedRequest:
         if lookup is None or not lookup.done() or lookup.exception():
             return None
         lease = lookup.result()
+        self._connection.hit_log.record(self._asked_blocks, lease)
         self.store_progress.next_block = lease.blocks
         return lease
 

@@ -1,6 +1,7 @@
 """Keeps the scheduler connected to its group's prefix cache, through failures and restarts."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from weakref import WeakSet
@@ -25,6 +26,7 @@ from kvferry import (
     WorkerLost,
 )
 from kvferry.protocol.retry import RepeatedErrors, Retry
+from kvferry_engine import hit_log
 from kvferry_engine.attachment import PoolNames
 from kvferry_engine.logs import log
 
@@ -68,6 +70,7 @@ class CacheConnection:
         self.group = group
         # The attachment generation that every rank must reach. See `attachment`.
         self.attachment_generation = 0
+        self.hit_log = hit_log.HitLog()
         self._pool_names = pool_names
         self._block_tokens, self._layer_groups = block_tokens, layer_groups
         self._send_tokens = send_tokens
@@ -156,10 +159,15 @@ class CacheConnection:
         self.client.close()
 
     def _run(self) -> None:
-        """Reopen the cache and repeat undelivered declines, whenever there is need."""
+        """Log the hit rate, and reopen the cache and repeat undelivered declines when needed."""
         retry, errors = Retry([_RECONNECT_DELAY_S]), RepeatedErrors()
-        while self._wake_up.wait() and not self._closed:
+        next_line_at = time.monotonic() + hit_log.INTERVAL_S
+        while not self._closed:
+            self._wake_up.wait(next_line_at - time.monotonic())
             self._wake_up.clear()
+            if time.monotonic() >= next_line_at:
+                self.hit_log.flush()
+                next_line_at = time.monotonic() + hit_log.INTERVAL_S
             while (self.cache is None or self._undelivered_declines) and not self._closed:
                 retry.pause()
                 with errors.log_and_suppress(log.logger, "kvferry's cache cannot be opened"):

@@ -4,7 +4,6 @@ These private daemons are restarted if they die, and they end with the engine.
 """
 
 import contextlib
-import fcntl
 import os
 import secrets
 import threading
@@ -13,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from kvferry import Unsupported
+from kvferry.daemon.private_files import is_locked, publish_leader
 from kvferry.protocol.retry import RepeatedErrors, Retry
 from kvferry.types.addresses import HostPort
 from kvferry_engine.host_size import choose_host_size, log_host_size
@@ -38,10 +38,12 @@ class PrivateDaemon:
         # The environment is copied so that a restart does not see what the engine changes later.
         self._daemon = Daemon(command, settings, environment=dict(os.environ), start=not is_blocked)
         self._is_blocked = is_blocked
-        self.address = ""
+        self.address = self.metrics = ""
+        self.cleanup = contextlib.ExitStack()  # This is closed with the daemon.
         if not is_blocked:
             try:
                 self.address = self._daemon.wait_ready(timeout_s=None).address
+                self.metrics = self._daemon.metrics
             except DaemonExited:
                 raise Unsupported(
                     f"kvferry's private {command} could not start. The reason is in the log above"
@@ -49,13 +51,13 @@ class PrivateDaemon:
         self._closed = threading.Event()
         # The lock keeps a restart from starting a process after `close` has ended the last one.
         self._lock = threading.Lock()
-        if "listen" in settings:
-            self._daemon.settings["listen"] = self.address  # A restart keeps the same port.
+        if "listen" in settings:  # A restarted leader keeps the same ports.
+            self._daemon.settings |= {"listen": self.address, "metrics": self.metrics}
         threading.Thread(target=self._keep_running, name="kvferry-private", daemon=True).start()
 
     def close(self) -> None:
         """Tell the daemon to shut down, without waiting for it."""
-        with self._lock:
+        with self._lock, contextlib.suppress(OSError), self.cleanup:
             self._closed.set()
             if not self._is_blocked:
                 self._daemon.terminate()
@@ -79,10 +81,22 @@ class PrivateDaemon:
                 self._is_blocked = None
 
 
-def start_private_leader() -> tuple[PrivateDaemon, PrivateLeader]:
-    """Start a leader with a random token. Return its process, and how to reach it."""
-    token = secrets.token_hex(32)
-    daemon = PrivateDaemon("leader", token=token, listen=ANY_LOCAL_PORT)
+def start_private_leader(
+    settings: EngineSettings, replica: int = 0
+) -> tuple[PrivateDaemon, PrivateLeader]:
+    """Start a leader with a random token. Return its process, and how to reach it.
+
+    `replica` is the engine's data-parallel index.
+    """
+    token, (host, port) = secrets.token_hex(32), HostPort.parse(settings.metrics or ANY_LOCAL_PORT)
+    metrics = HostPort(host, port and port + replica)
+    daemon = PrivateDaemon("leader", token=token, listen=ANY_LOCAL_PORT, metrics=metrics)
+    log.info("kvferry's private leader has its metrics at http://%s/metrics", daemon.metrics)
+    try:
+        file = daemon.cleanup.enter_context(publish_leader(daemon.address, token))
+        log.info("to inspect it, run: kvferry status --config %s", file)
+    except OSError as error:
+        log.warning("kvferry's commands cannot find the private leader: %s", error)
     return daemon, PrivateLeader(daemon.address, token)
 
 
@@ -109,6 +123,8 @@ def start_private_worker(
         given["host_size"] = choose_host_size(*facts)
         if rank == 0:
             log_host_size(given["host_size"], *facts)
+    if settings.metrics:  # Whoever can scrape the leader finds the workers on its page /workers.
+        given.setdefault("metrics", str(HostPort.parse(settings.metrics)._replace(port=0)))
     # All ranks and replicas have the same settings, but cannot share a port or a disk pool's files.
     for name in _ADDRESS_SETTINGS & given.keys():
         host, port = HostPort.parse(given[name])
@@ -119,8 +135,8 @@ def start_private_worker(
             given["disk_dir"], f"replica-{replica}" if replica else ""
         )
         index = folder / f"{settings.group}.{rank}.index"
-        if _is_locked(index):
-            is_blocked = partial(_is_locked, index)
+        if is_locked(index):
+            is_blocked = partial(is_locked, index)
             log.warning(
                 "serving without kvferry for now, because another engine's worker is using %s."
                 " This engine's worker starts by itself once that one has exited",
@@ -137,13 +153,3 @@ def start_private_worker(
         gpu=gpu,
         **given,
     )
-
-
-def _is_locked(path: Path) -> bool:
-    """Return whether a worker has this file of a disk pool open."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 from kvferry import Client, InvalidRequest
 from kvferry.daemon.credentials import Credentials
 from kvferry.daemon.free_memory import free_memory
+from kvferry.daemon.settings import Address
 from kvferry_engine.worker_settings import check_worker_settings, describe_problems
 
 # These settings of a private worker may also be given outside `worker`.
@@ -50,6 +51,8 @@ class EngineSettings(Credentials):
     host_size: str | None = None
     disk_size: str | None = None
     disk_dir: Path | None = None
+    # Where the private leader serves its metrics. By default, a free port on loopback.
+    metrics: Address | None = None
     # Any settings of `kvferry worker` for the private workers, spelled with underscores.
     worker: dict[str, Any] = Field({})
 
@@ -66,7 +69,7 @@ class EngineSettings(Credentials):
 
     @model_validator(mode="after")
     def _check_private_workers(self) -> Self:
-        given = {*_POOL_SETTINGS, "worker"} & self.model_fields_set
+        given = {*_POOL_SETTINGS, "worker", "metrics"} & self.model_fields_set
         if self.leader and given:
             raise ValueError(
                 f"an engine with a leader starts no workers, so give {', '.join(sorted(given))} to"

@@ -81,8 +81,10 @@ class PoolCache:
         """Return how many of these pages are cached, from the first on."""
 
         def look_up(cache: Cache, batch: slice) -> int:
-            lookup = cache.lookup(self._block_keys(keys[batch]), lease_timeout=_ANSWER_TIMEOUT_S)
+            block_keys = self._block_keys(keys[batch])
+            lookup = cache.lookup(block_keys, lease_timeout=_ANSWER_TIMEOUT_S)
             with _wait_briefly(lookup, deadline) as lease:
+                self._connection.hit_log.record(len(block_keys), lease)
                 return lease.blocks
 
         return self._run_in_batches(len(keys), look_up)

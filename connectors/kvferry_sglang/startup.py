@@ -100,13 +100,13 @@ def _choose_block_bytes(everyone: Sequence[_Rank]) -> int:
 def _start_daemons(
     settings: Settings, pool_bytes: int, cleanup: contextlib.ExitStack
 ) -> PrivateLeader:
-    leader_daemon, leader = start_private_leader()
-    cleanup.callback(leader_daemon.close)
     # With --dp-size, each replica is an engine of its own, with daemons of its own.
     replica, replicas = 0, 1
     if is_in_engine():
         parallel = runtime_context.get_parallel()
         replica, replicas = parallel.dp_rank or 0, parallel.dp_size
+    leader_daemon, leader = start_private_leader(settings, replica)
+    cleanup.callback(leader_daemon.close)
     worker = start_private_worker(
         leader,
         settings,

@@ -36,6 +36,7 @@ def build_prompt(
         block_tokens,
         salt=salt_of(identity, cache_salt),
         adapter=adapter,
+        cache_salt=cache_salt or "",
         lookahead=int(identity.partition(_LOOKAHEAD)[2] or 0),
     )
 

@@ -124,6 +124,7 @@ def _start_handshake(
     identity = compute_identity(vllm_config, settings)
     private_leader = None
     if not settings.leader:
-        daemon, private_leader = start_private_leader()
+        replica = vllm_config.parallel_config.data_parallel_index
+        daemon, private_leader = start_private_leader(settings, replica)
         cleanup.callback(daemon.close)
     return HandshakeMetadata(identity, PoolNames.unique("vllm"), private_leader)

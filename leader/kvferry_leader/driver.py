@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kvferry.daemon.transfer_metrics import TransferMetrics
-from kvferry.errors import KvferryError
+from kvferry.errors import KvferryError, LeaderLost
 from kvferry.protocol.encoding import encode_item
 from kvferry.protocol.streams import HEARTBEATS_PER_TIMEOUT, Outbox, idle_tick_s
 from kvferry_leader.core.cluster.worker_session import WorkerSession
@@ -17,6 +17,7 @@ from kvferry_leader.core.effects import Disconnect, LogWarning, RecordTransfer, 
 from kvferry_leader.core.leader import Leader
 from kvferry_leader.core.transfers.admission import AnyRequest
 from kvferry_leader.core.transfers.operation import Operation
+from kvferry_leader.term import Term
 
 log = logging.getLogger("kvferry.leader")
 
@@ -47,10 +48,12 @@ class Driver:
     """Drives the core. It owns the workers' streams, and the callers who wait for operations.
 
     It is used only on the event loop's thread, and is the only code that gives the core the time.
+    Once its term has ended, it gives the core no more events.
     """
 
-    def __init__(self, core: Leader, metrics: TransferMetrics) -> None:
+    def __init__(self, core: Leader, metrics: TransferMetrics, term: Term) -> None:
         self.core = core
+        self.term = term
         self.metrics = metrics
         self.worker_streams: dict[WorkerSession, WorkerStream] = {}
         self._heartbeat_outboxes: set[Outbox] = set()
@@ -60,7 +63,7 @@ class Driver:
     def event(self) -> "_Event":
         """Return a context for calls into the core. It gives the time, and performs their effects.
 
-        Never await within it.
+        Never await within it. Entering it raises LeaderLost if the term has ended.
         """
         return _Event(self)
 
@@ -102,7 +105,7 @@ class Driver:
             self._heartbeat_outboxes.remove(outbox)
 
     async def run_ticks(self) -> None:
-        """Tick the core and send heartbeats, until cancelled."""
+        """Tick the core and send heartbeats, until cancelled or the term ends."""
         next_heartbeat_at = 0.0
         while True:
             await self._wait_for_next_tick()
@@ -158,7 +161,9 @@ class _Event:
     driver: Driver
 
     def __enter__(self) -> float:
-        return time.monotonic()
+        if (now := time.monotonic()) >= self.driver.term.deadline:
+            raise LeaderLost("this leader's term has ended")
+        return now
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, Exception) and not isinstance(error, KvferryError):

@@ -1,166 +1,70 @@
-"""Starts the leader's process: its gRPC server and metrics port, and its graceful shutdown."""
+"""Starts the leader's process, which serves at once or else whenever it is elected."""
 
 import asyncio
-import contextlib
 import logging
-import secrets
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
-
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from kvferry.daemon.lifecycle import announce, first_of, run_daemon
-from kvferry.daemon.monitoring import serve_pages, standard_pages
-from kvferry.daemon.network import listen
+from kvferry.daemon.monitoring import Page, serve_pages, standard_pages
 from kvferry.daemon.settings import StartupError
-from kvferry.daemon.transfer_metrics import TransferMetrics
-from kvferry.errors import LeaderLost
-from kvferry.types.addresses import HostPort
-from kvferry.validation import limits
-from kvferry_leader.core.leader import Leader
-from kvferry_leader.driver import TICK_S, Driver
-from kvferry_leader.monitoring.discovery import targets_page
-from kvferry_leader.monitoring.metrics import (
-    CacheMetrics,
-    EventMetrics,
-    GroupMetrics,
-    ObjectStoreMetrics,
-)
+from kvferry_leader.monitoring.metrics import TermMetrics
 from kvferry_leader.rpc.access import Authenticator
-from kvferry_leader.rpc.handlers import add_service
-from kvferry_leader.rpc.pacing import Pacer
-from kvferry_leader.rpc.relay import Relays
-from kvferry_leader.rpc.transfer_service import TransferService
-from kvferry_leader.rpc.worker_service import WorkerService
-from kvferry_leader.settings import LeaderSettings
-
-if TYPE_CHECKING:
-    from kvferry_leader.monitoring.events.publisher import Publisher
+from kvferry_leader.serving import serve_term
+from kvferry_leader.settings import LeaderCommandSettings
+from kvferry_leader.term import Term
 
 log = logging.getLogger("kvferry.leader")
 
-_SERVICES = "kvferry.v1.TransferService", "kvferry.v1.WorkerService"
-# Calls that wait have a limit of their own, which leaves room for workers, sessions and probes.
-_MAX_CALLS = 3 * limits.WAITING_CALLS.maximum
-_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # Otherwise a second leader could bind the same port.
-    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES.maximum),
-    ("grpc.enable_channelz", 0),
-    # Keepalive pings free the streams of callers whose machine has vanished.
-    ("grpc.keepalive_time_ms", 30_000),
-    # Callers may send keepalive pings as often as they like, with or without a call.
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.max_ping_strikes", 0),
-    # Beyond these, gRPC cancels calls of a burst at random, a worker's among them.
-    ("grpc.server.max_pending_requests", _MAX_CALLS),
-    ("grpc.server.max_pending_requests_hard_limit", _MAX_CALLS),
-)
-_SHUTDOWN_GRACE_S = 0.2  # This lets the last answers reach their callers.
 
-
-def run_leader(settings: LeaderSettings) -> None:
+def run_leader(settings: LeaderCommandSettings) -> None:
     """Run a leader: it takes requests, checks them and fans them out to the workers."""
-    run_daemon(partial(_serve, settings), settings)
+    run_daemon(partial(_serve_when_elected if settings.election else _serve, settings), settings)
 
 
-async def _serve(settings: LeaderSettings, stopping: asyncio.Event) -> None:
+async def _serve(settings: LeaderCommandSettings, stopping: asyncio.Event) -> None:
     authenticator = Authenticator(settings)
-    core = Leader(1 + secrets.randbits(63), settings.silence_limit, secrets.token_bytes(32))
-    metrics = TransferMetrics("kvferry", log)
-    driver = Driver(core, metrics)
-    relays, pacer = Relays(driver), Pacer()
+    pages: dict[str, Callable[[], Page]] = {}
+    with serve_pages(settings.metrics, pages) as metrics_address:
 
-    server = grpc.aio.server(
-        interceptors=[authenticator], options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
-    )
-    add_service(server, _SERVICES[0], TransferService(driver, relays, pacer), pacer)
-    add_service(server, _SERVICES[1], WorkerService(driver, relays))
-    healthy = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
-    for service in _SERVICES:
-        await healthy.set(service, health_pb2.HealthCheckResponse.SERVING)
-    names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(names, server)
-
-    async def drain_on_signal(publisher: "Publisher | None") -> None:
-        await stopping.wait()
-        log.info("draining")
-        await healthy.enter_graceful_shutdown()
-        await _drain(driver, relays, settings.drain_timeout)
-        if publisher:
-            await publisher.wait_until_saved()
-
-    address = _listen(server, HostPort.parse(settings.listen), authenticator.credentials)
-    event_metrics = EventMetrics()
-    core_metrics = GroupMetrics(core), CacheMetrics(core), ObjectStoreMetrics(core)
-    collectors = metrics, *core_metrics, event_metrics, authenticator
-    pages = standard_pages(collectors, lambda: not core.draining)
-    pages["/workers"] = lambda: targets_page(core.cluster.groups.values())
-    with (
-        _open_publisher(settings, core) as publisher,
-        serve_pages(settings.metrics, pages) as metrics_address,
-    ):
-        if publisher:
-            pages["/kv-events"], event_metrics.read = publisher.endpoints_page, publisher.counts
-        await server.start()
-        try:
+        def on_listening(address: str) -> None:
             log.info("serving", extra={"address": address, "metrics": metrics_address})
             announce(address, metrics_address)
-            publishing = [publisher.run()] if publisher else []
-            await first_of(driver.run_ticks(), drain_on_signal(publisher), *publishing)
-        finally:
-            await server.stop(_SHUTDOWN_GRACE_S)
+
+        await serve_term(settings, Term(), authenticator, pages, on_listening, stopping)
 
 
-@contextlib.contextmanager
-def _open_publisher(settings: LeaderSettings, core: Leader) -> Iterator["Publisher | None"]:
-    """Yield the publisher of KV events, or None if the leader was not asked for them."""
-    if settings.kv_events is None:
-        if settings.kv_events_groups or settings.kv_events_dir:
-            raise StartupError("--kv-events-groups and --kv-events-dir need --kv-events")
-        yield None
-        return
+async def _serve_when_elected(settings: LeaderCommandSettings, stopping: asyncio.Event) -> None:
+    """Be a standby, which does not listen on --listen, between the terms that this process wins."""
     try:
-        from kvferry_leader.monitoring.events.publisher import Publisher
+        from kvferry_leader.election import join_election
     except ModuleNotFoundError as error:
         raise StartupError(
-            f"--kv-events needs the module {error.name}. Install kvferry with its `events` extra,"
-            " as in: pip install '.[events]'"
+            f"--election needs the module {error.name}. Install kvferry with its `kubernetes`"
+            " extra, as in: pip install '.[kubernetes]'"
         ) from None
-    with contextlib.closing(
-        Publisher(core, HostPort.parse(settings.kv_events), settings)
-    ) as opened:
-        yield opened
+    authenticator = Authenticator(settings)
 
+    def standby_pages() -> dict[str, Callable[[], Page]]:
+        # A standby counts as ready, or a rolling upgrade would wait for it for ever.
+        return standard_pages([TermMetrics(None), authenticator], lambda: election.has_read_lease)
 
-def _listen(
-    server: grpc.aio.Server, address: HostPort, credentials: grpc.ServerCredentials | None
-) -> str:
-    # gRPC does not say why it cannot bind, except in a log line of its own.
-    listen(address)[0].close()
-    try:
-        if credentials is None:
-            return str(address._replace(port=server.add_insecure_port(str(address))))
-        return str(address._replace(port=server.add_secure_port(str(address), credentials)))
-    except RuntimeError as error:
-        raise StartupError(f"cannot listen on {address}: {error}") from None
+    def on_listening(term: Term, address: str) -> None:
+        log.info("serving", extra={"address": address, "term": term.number})
 
+    async def serve_terms() -> None:
+        while not stopping.is_set():
+            log.info("standing by", extra={"lease": settings.election_lease})
+            await first_of(election.wait_until_elected(), stopping.wait())
+            if not stopping.is_set():
+                term = election.term
+                on_listen = partial(on_listening, term)
+                await serve_term(settings, term, authenticator, pages, on_listen, stopping)
+                pages.clear()
+                pages.update(standby_pages())
 
-async def _drain(driver: Driver, relays: Relays, timeout_s: float) -> None:
-    """Accept nothing new, wait up to `timeout_s` for open work, and then stop what is left."""
-
-    async def wait_until_idle(seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while not driver.core.idle or len(relays):
-                    await asyncio.sleep(TICK_S)
-
-    with driver.event() as now:
-        driver.core.drain(now)
-    await wait_until_idle(timeout_s)
-    with driver.event() as now:
-        driver.core.stop_all(LeaderLost("the leader shut down"), now)
-    await wait_until_idle(1)
+    async with join_election(settings.election_lease, settings.election_timeout) as election:
+        pages = standby_pages()
+        with serve_pages(settings.metrics, pages) as metrics_address:
+            announce(settings.listen, metrics_address)
+            await first_of(election.run(), serve_terms())

@@ -1,12 +1,12 @@
 """The leader's settings."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, TypeAdapter
 
 from kvferry.daemon.access import AccessSettings
-from kvferry.daemon.settings import Address, DaemonSettings, GroupName
+from kvferry.daemon.settings import Address, AnyCase, DaemonSettings, GroupName
 from kvferry.protocol.channels import DEFAULT_LEADER
 from kvferry.validation.limits import DEFAULT_HEARTBEAT_TIMEOUT_S, GROUPS
 
@@ -20,7 +20,7 @@ def _check_group_list(text: str) -> str:
 
 
 class LeaderSettings(DaemonSettings, AccessSettings):
-    """The settings of `kvferry leader`."""
+    """The settings of any leader, including the one that `kvferry up` starts."""
 
     listen: Address = Field(
         DEFAULT_LEADER, description="The address that clients and workers connect to."
@@ -50,4 +50,25 @@ class LeaderSettings(DaemonSettings, AccessSettings):
         None,
         description="Where the tokens and ports of --kv-events are kept for the next leader."
         " By default, a private folder in memory.",
+    )
+
+
+class LeaderCommandSettings(LeaderSettings):
+    """The settings of `kvferry leader`, which may also take part in an election."""
+
+    election: Annotated[Literal["kubernetes"], AnyCase] | None = Field(
+        None,
+        description="With `kubernetes`, compete with other leaders for a Lease, and serve only"
+        " while holding it.",
+    )
+    election_lease: str = Field(
+        "kvferry",
+        pattern=r"^([a-z0-9-]{1,63}/)?[a-z0-9][a-z0-9.-]{0,252}$",
+        description="With --election: the Lease, as NAME or NAMESPACE/NAME.",
+    )
+    election_timeout: int = Field(
+        7,
+        ge=2,
+        le=600,
+        description="With --election: seconds without a renewal before a standby takes over.",
     )

@@ -70,6 +70,33 @@ def test_a_prefix_is_kept_from_its_second_load_on():
     assert hits == {"host": (8, 80), "disk": (0, 0), "peer": (16, 160), "object_store": (0, 0)}
 
 
+def test_blocks_that_are_drained_into_a_group_that_leaves_too_are_passed_on():
+    first, second, staying = fleet("abc")
+    staying.store(keys_of("filler", 32))  # The second group has more room, and so is preferred.
+    first.store(prompt := keys_of("prompt", 4))
+    first.call(drain=pb.Drain())
+    assert second.running("peer_to_host")
+    assert drain(second, [second, staying]).moved_blocks == 4
+    leave(first)
+    leave(second)
+    assert staying.reuse(prompt) == 4
+
+
+def test_a_drain_that_waits_gives_its_blocks_to_a_group_that_joins_later():
+    (leaving,) = fleet("a")
+    leaving.store(keys_of("prompt", 4))
+    leaving.call(drain=pb.Drain(wait=True, time_limit_s=0.5))
+    leaving.script.wait(1)
+    assert "the time ran out, and the blocks have nowhere to go" in drain_state(leaving).problem
+
+    leaving.call(drain=pb.Drain(wait=True))
+    leaving.script.wait(1)
+    (successor,) = fleet("b", leaving.script)
+    leaving.script.wait(0.25)
+    finish_pull(leaving.script, *successor.running("peer_to_host"))
+    assert (drain_state(leaving).running, drain_state(leaving).moved_blocks) == (False, 4)
+
+
 def test_an_import_that_fails_leaves_nothing_and_is_tried_again():
     theirs, ours = fleet()
     theirs.store(prompt := keys_of("system", 8))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from kvferry import FullAttention, RecurrentState, Retention, SlidingWindow
+from kvferry_leader.core.cache.index.history import Fate
 from kvferry_leader.core.cache.index.key_table import KeyTable
 from kvferry_leader.core.cache.index.tree import slots_in
 from tests.cache.instant_tree import ROOT, InstantTree, as_keys
@@ -119,7 +120,7 @@ def test_the_tree_does_what_the_rules_say(seed):
             for block in blocks:
                 block.filled = True
         elif is_store:
-            tree.drop(slots)
+            tree.drop(slots, Fate.DAMAGED)
             reference.drop(lambda _, block: block in blocks)
         tree.slots.unpin(slots)
         for block in blocks:

@@ -91,9 +91,9 @@ def test_blocks_do_not_change_with_the_array_they_were_made_from():
     assert blocks.ids.tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("name", ["", "../up", "a b", "a\n", 'a"', ".hidden", "é", "x" * 49])
+@pytest.mark.parametrize("name", ["", "../up", "a b", "a\n", 'a"', ".hidden", "é", "x" * 64])
 def test_names_keep_to_their_alphabet(name):
-    with pytest.raises(kvferry.InvalidRequest, match="48 letters"):
+    with pytest.raises(kvferry.InvalidRequest, match="63 letters"):
         Blocks(name, [0])
 
 

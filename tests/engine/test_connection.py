@@ -1,14 +1,17 @@
 """How the scheduler's connection to the cache recovers from errors."""
 
 import contextlib
+import logging
 from types import SimpleNamespace
 
 import pytest
 
 from kvferry import Client, FullAttention, LimitExceeded
+from kvferry_engine import hit_log
+from kvferry_engine.cached_request import CachedRequest
 from kvferry_engine.connection import CacheConnection
 from tests.engine.faults import fail_first
-from tests.support import wait_until
+from tests.support import Group, wait_until
 
 
 @pytest.fixture
@@ -39,6 +42,23 @@ def test_the_cache_is_reopened_in_spite_of_unexpected_errors(connection, monkeyp
     errors = fail_first(monkeypatch, connection.client, "state", OSError("too many open files"))
     connection.on_error(TimeoutError())
     wait_until(lambda: connection.cache and not errors)
+
+
+def test_the_hit_rate_and_its_sources_are_logged_only_after_lookups(connect, monkeypatch, caplog):
+    monkeypatch.setattr(hit_log, "INTERVAL_S", 0.01)
+    caplog.set_level(logging.INFO, "kvferry.engine")
+    connection, tokens = connect(), list(range(16))
+    request = CachedRequest(connection, 4, [], may_load=True)
+    request.prompt = connection.cache.prompt(tokens)
+    Group(connection.client, [], connection.group).fill("device", [0])
+    connection.cache.store(request.prompt, [0] * 3, max_tokens=12).result()
+    assert wait_until(lambda: request.poll_hit(tokens)) == 12
+    request.accept_hit()
+    request.finish()
+    wait_until(lambda: "hit rate" in caplog.text)
+    connection.hit_log.flush()
+    lines = [line for line in caplog.messages if "hit rate" in line]
+    assert lines == ["kvferry hit rate: 75.0% of 4 blocks, 3 from host"]
 
 
 def test_a_decline_is_repeated_until_it_reaches_the_leader(connection, group, monkeypatch):

@@ -1,25 +1,29 @@
 """How an engine's own daemons are started and restarted."""
 
 import contextlib
+import json
 import logging
+import re
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from kvferry import Unsupported
+from kvferry.daemon.private_files import find_published_leaders
 from kvferry_engine import attachment, private_daemons
 from kvferry_engine.private_daemons import PrivateDaemon, start_private_leader, start_private_worker
 from kvferry_engine.settings import EngineSettings, PrivateLeader
 from tests.engine.engines import BLOCK_BYTES, BLOCKS, Engine
 from tests.engine.faults import fail_first
-from tests.support import wait_until
+from tests.support import free_port, http_get, kvferry, wait_until
 
 
 @pytest.mark.slow
 def test_a_private_daemon_is_restarted_though_the_first_try_fails(monkeypatch):
     monkeypatch.setattr(private_daemons, "_RESTART_DELAY_S", 0.01)
-    leader, _ = start_private_leader()
+    leader, _ = start_private_leader(EngineSettings())
     daemon = leader._daemon
     try:
         errors = fail_first(monkeypatch, subprocess, "Popen", BlockingIOError())
@@ -46,12 +50,10 @@ def private_engine(values, free_bytes=1 << 30, sizes=(), **differences):
             private._daemon.process.wait()
 
     with contextlib.ExitStack() as stack:
-        daemon, leader = start_private_leader()
+        settings = EngineSettings.read(values)
+        daemon, leader = start_private_leader(settings)
         stack.callback(stop, daemon)
-        leader, settings = (
-            replace(leader, free_memory_bytes=free_bytes),
-            EngineSettings.read(values),
-        )
+        leader = replace(leader, free_memory_bytes=free_bytes)
         worker = start_private_worker(leader, settings, rank=0, ranks=1, replica=0, **dict(sizes))
         stack.callback(stop, worker)
         with Engine(leader.address, "private", token=leader.token, **differences) as engine:
@@ -68,6 +70,26 @@ def test_a_private_worker_gets_its_share_of_memory_and_the_users_settings(caplog
     assert group.workers[0].copy_path == "numpy"
     assert "get 8 MiB of host memory each" in caplog.text
     assert "almost no hits" not in caplog.text
+
+
+@pytest.mark.slow
+def test_private_daemons_can_be_inspected_and_scraped_while_their_engine_runs(caplog):
+    caplog.set_level(logging.INFO, "kvferry.engine")
+    metrics = f"127.0.0.1:{free_port()}"
+    with private_engine({"metrics": metrics, "host_size": "8MiB"}):
+        (file,) = re.findall(r"kvferry status --config (\S+)", caplog.text)
+        assert Path(file).stat().st_mode & 0o777 == 0o600
+        assert json.loads(kvferry("status", "--json").stdout)["groups"]["default"]["ready"]
+        assert 'kvferry_group_ranks_present{group="default"} 1' in http_get(metrics, "/metrics")[1]
+        ((worker,),) = (each["targets"] for each in json.loads(http_get(metrics, "/workers")[1]))
+        for name in ("kvferry_worker_joined", "process_open_fds", "kvferry_process_open_fds"):
+            assert f"\n{name} " in http_get(worker, "/metrics")[1]
+
+        second, _ = start_private_leader(EngineSettings())
+        with contextlib.closing(second):
+            assert f"--config {file}" in kvferry("status").stderr
+            assert "1 of 1 groups ready" in kvferry("status", "--config", file).stdout
+    assert not find_published_leaders()
 
 
 def test_each_rank_of_each_replica_gets_its_own_port_and_files(monkeypatch, tmp_path):

@@ -13,13 +13,21 @@ from tests.simulator.model_worker import BLOCKS, RESERVED_BLOCKS
 from tests.simulator.oracle import only_copy
 
 ACTIONS = {"store": 8, "store_batch": 3, "lookup": 10, "load": 10, "release": 4, "reset": 0.3}
-ACTIONS |= {"drain": 0.5, "contains": 2}
+ACTIONS |= {"drain": 0.5, "contains": 2, "explain": 1}
+REMOVALS = {"remove": 1, "erase_objects": 0.3}  # These empty the cache often, so few users do them.
+TENANTS = 2, 3
 LEASE_S = 2
 
 
 def table(cells):
     positions, ids = ([cell[i] for cell in cells] for i in (0, 1))
     return pb.BlockTable(positions=positions, ids=ids)
+
+
+def tenant_of(key):
+    """A prompt's tenant is the first step of its path; see `_prompt`."""
+    path, _ = struct.unpack("<QQ", key)
+    return path >> max(path.bit_length() - 2, 0)
 
 
 class CacheUser:
@@ -35,8 +43,11 @@ class CacheUser:
             spare_disk=self._rng.random() < 0.3,
         )
         self._layers = range(len(layers))
+        self._actions = ACTIONS | (REMOVALS if self._rng.random() < 0.3 else {})
         self._stores = defaultdict(list)  # by key and layer group: a record and a place in it
-        self._resets = []
+        self._resets = []  # Each is a record, and a tenant or else zero.
+        self._to_erase = {}  # by operation: the bytes on disk that it must remove
+        self._has_removed_blocks = False
         self._leases = []
         self._sharers = [self]
 
@@ -49,10 +60,7 @@ class CacheUser:
 
         They must have come after this group's resets too, unless the block has been exported since.
         """
-        ours, theirs = (
-            max((reset.serial for reset in user._resets if reset.done), default=-1)
-            for user in (self, asker)
-        )
+        ours, theirs = (user._last_reset_of(tenant_of(key)) for user in (self, asker))
         exported_at = self._world.oracle.exported_at.get((key, layer), -1)
         return [
             (store, place)
@@ -60,10 +68,14 @@ class CacheUser:
             if store.serial > theirs and not exported_at <= store.serial <= ours
         ]
 
+    def _last_reset_of(self, tenant):
+        resets = (reset for reset, whose in self._resets if reset.done and whose in (0, tenant))
+        return max((reset.serial for reset in resets), default=-1)
+
     def act(self):
-        getattr(self, self._rng.choices(list(ACTIONS), list(ACTIONS.values()))[0])()
+        getattr(self, self._rng.choices(list(self._actions), list(self._actions.values()))[0])()
         state = self._world.core.caches.states.get(self._group)
-        if state and self._rng.random() < 0.2:
+        if state and state.cache and self._rng.random() < 0.2:
             check_tree(state.cache.tree)
             check_backlogs(state.cache)
             check_directory(self._world.core.caches)
@@ -97,6 +109,7 @@ class CacheUser:
         joined = b"".join(keys[start:])
         tokens = self._world.routers.tokens_to_send(keys, first)
         store = pb.Store(first_block=start, keys=joined, pool=pool, tables=tables, tokens=tokens)
+        store.tenant = tenant_of(keys[0]) if self._rng.random() < 0.9 else 0
         return store, cells
 
     def _store_accepted(self, operation, keys, pool, cells):
@@ -129,6 +142,16 @@ class CacheUser:
                 self._world.seen["contained"] += 1
                 for layer in self._layers:
                     self._check_stored(key, layer)
+
+    def explain(self):
+        """An explanation agrees with the lookup that follows it, and has a reason for a miss."""
+        keys = self._prompt()
+        if explain := self._call(explain=pb.Explain(keys=b"".join(keys))):
+            explained = explain.result.explanation
+            lookup = self._call(lookup=pb.Lookup(keys=b"".join(keys), lease_s=LEASE_S))
+            assert explained.hit_blocks == lookup.result.blocks, "an explanation is wrong"
+            assert bool(explained.reason) == (explained.hit_blocks < len(keys))
+            self._world.seen[f"missed: {explained.reason}"] += 1
 
     def _check_stored(self, key, layer):
         """Return the stores that a block which was found can have come from."""
@@ -172,6 +195,7 @@ class CacheUser:
             )
             self._world.seen["remote hit"] += copy.route.startswith("peer")
             may_be_lost = self._world.may_damage(self._group) or len(self._sharers) > 1
+            may_be_lost = may_be_lost or self._has_removed_blocks
             may_be_lost = may_be_lost or self._group in self._world.groups_with_store
             assert copy.route or may_be_lost, "a promised block was gone"
 
@@ -182,7 +206,46 @@ class CacheUser:
     def reset(self):
         if operation := self._call(reset=pb.Reset()):
             record = self._accepted(operation, only_copy(operation), [], [], checked=False)
-            self._resets.append(record)
+            self._resets.append((record, 0))
+
+    def remove(self):
+        """Reset one tenant, or erase one or all."""
+        tenant, has_cache = self._rng.choice([0, *TENANTS]), self._has_cache()
+        is_erase = not tenant or self._rng.random() < 0.5
+        call = (
+            {"erase": pb.Erase(tenant=tenant)} if is_erase else {"reset": pb.Reset(tenant=tenant)}
+        )
+        if operation := self._call(**call):
+            record = self._accepted(operation, None, [], [], checked=False)
+            self._has_removed_blocks = True
+            if has_cache:
+                self._resets.append((record, tenant))
+            if is_erase:
+                self._to_erase[operation] = list(self._residues(tenant))
+
+    def erase_objects(self):
+        which = pb.EraseObjects(tenant=self._rng.choice([0, *TENANTS]), all_models=True)
+        if operation := self._call(erase_objects=which):
+            self._accepted(operation, None, [], [], checked=False)
+
+    def ended(self, operation):
+        for residues, residue in self._to_erase.pop(operation, ()):
+            if operation.error is None:
+                assert not any(each is residue for each in residues), "erased bytes are on disk"
+                self._world.seen["erased"] += 1
+
+    def _has_cache(self):
+        return self._group in self._world.core.caches.states
+
+    def _residues(self, tenant):
+        """Yield the bytes of a tenant's blocks on the group's disks, each with its block's list."""
+        group = self._world.core.cluster.groups[self._group]
+        members = {session.incarnation for session in group.workers.values()}
+        for worker in (worker for worker in self._world.workers if worker.incarnation in members):
+            for residues in worker.pools["disk"].residues:
+                for residue in filter(any, residues):
+                    if tenant in (0, tenant_of(residue[:16])):
+                        yield residues, residue
 
     def forget_resets(self):
         """Only a group's own disks record its resets, once the leader has restarted."""

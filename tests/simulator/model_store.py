@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvferry import ChecksumMismatch, IoError
+from kvferry.types.tenants import may_belong_to
 from kvferry.v1 import worker_pb2 as pb
 from kvferry_leader.core.cache import block_metadata
 from tests.simulator.model_worker import ids_of
@@ -32,6 +33,15 @@ class ObjectStore:
         if (namespace, batch, rank) not in self.objects:
             raise ChecksumMismatch("the object is missing or damaged", batch=batch)
         return self.objects[namespace, batch, rank]
+
+    def remove(self, which):
+        """Delete whole the batches that have a selected block."""
+        self._check_up()
+        for name, stored in list(self.objects.items()):
+            blocks = np.frombuffer(stored.batch.notes, block_metadata.FIELDS)
+            is_tenants = not which.tenant or may_belong_to(blocks, which.tenant).any()
+            if which.namespace in ("", name[0]) and is_tenants:
+                del self.objects[name]
 
     def check_download(self, download, asked):
         """Check that a download names the blocks of these keys and layer groups, in this order.

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvferry import BlockEmpty, Cancelled, ChecksumMismatch, KvferryError, PoolDetached, WorkerLost
-from kvferry.errors import encode_error
+from kvferry.errors import LeaderLost, encode_error
+from kvferry.protocol.terms import TermFence
 from kvferry.types.block_metadata import BLOCK_METADATA
 from kvferry.v1 import worker_pb2 as pb
 from tests.leader.script import holdings
 from tests.simulator.model_splits import assemble, senders_of
 
-TORN, DAMAGED = "torn", "damaged"
+TORN, DAMAGED, ZEROS = "torn", "damaged", "zeros"
 BLOCKS, RESERVED_BLOCKS = 16, 8  # A pool has 16 blocks, and 8 are not the cache's.
 
 
@@ -32,6 +33,8 @@ class Pool:
         self.records = [0] * BLOCKS  # the labels that a disk would have after a kill
         self.metadata = [bytes(BLOCK_METADATA.itemsize)] * BLOCKS
         self.group_metadata = b""
+        # For each block, the metadata of the writes whose bytes it may have, whatever its label.
+        self.residues = [[] for _ in range(BLOCKS)]
 
     def record(self, block, label):
         self.labels[block] = self.records[block] = label
@@ -48,6 +51,7 @@ class Stream:
     notices: deque = field(default_factory=deque)
     commands: deque = field(default_factory=deque)
     session: object = None  # The leader makes this when it reads Hello.
+    to_deposed: bool = False  # It leads to a leader that has been replaced.
     cut: bool = False  # nothing passes, and neither side is told
     closed: bool = False
 
@@ -71,6 +75,7 @@ class Copy:
         )
         self.count = max(len(self.source_ids), len(self.target_ids))
         self.serves = self.command.HasField("ticket") and self.target is None
+        self.label = 0 if self.command.HasField("removal") else self.command.stamp
 
 
 class Worker:
@@ -80,6 +85,7 @@ class Worker:
         self.group, self.rank, self.incarnation = group, rank, incarnation
         self.ranks, self.part = world.ranks[group], world.splits[group][rank]
         self.engine, self.oracle, self.peers = engine, world.oracle, world.workers
+        self.seen = world.seen
         self.has_data_port = group in world.groups_with_ports
         self.store = world.store if group in world.groups_with_store else None
         self.watch = None  # the leader's command, and the batches reported since
@@ -91,6 +97,9 @@ class Worker:
         self.stream = None
         self.joined = self.frozen = self.dead = self.attaching = False
         self.silent_s = 0.0
+        # A new process has seen no term. Only the old leader's own deadline keeps the two apart.
+        self._terms = TermFence()
+        self._terms.check(world.core.welcome.term)
 
     def die(self):
         self.dead = True
@@ -105,12 +114,12 @@ class Worker:
         self.stream, self.joined, self.attaching, self.watch = None, False, False, None
         self._release_engine()
 
-    def connect(self):
+    def connect(self, to_deposed=False):
         for copy in list(self.copies.values()):
             copy.error = copy.error or Cancelled("the leader is lost")
             while not copy.stuck and copy.command.stamp in self.copies:
                 self.step(copy)
-        self.stream, self.silent_s = Stream(), 0.0
+        self.stream, self.silent_s = Stream(to_deposed=to_deposed), 0.0
         hello = pb.Hello(
             group=self.group, rank=self.rank, ranks=self.ranks, incarnation=self.incarnation
         )
@@ -160,10 +169,12 @@ class Worker:
     def on_command(self, command):
         match command.WhichOneof("kind"):
             case "welcome":
-                self.joined = True
+                self._on_welcome(command.welcome)
             case "verdict":
                 assert not command.verdict.HasField("error")
                 self.pools["engine"], self.attaching = self.engine.memory, False
+            case "copy" if command.copy.HasField("removal") and not command.copy.target.pool:
+                self._remove_objects(command.copy)
             case "copy":
                 self._start(pb.Copy.FromString(command.copy.SerializeToString()))
             case "stop" if copy := self.copies.get(command.stop.stamp):
@@ -185,6 +196,22 @@ class Worker:
             self._begin_block(copy)
         if copy.value is None and (copy.error or copy.done == copy.count):
             self._finish(copy)
+
+    def _on_welcome(self, welcome):
+        try:
+            self._terms.check(welcome.term)
+            self.joined = True
+        except LeaderLost:
+            self.seen["old term refused"] += 1
+            self.disconnect()
+
+    def _remove_objects(self, command):
+        try:
+            if command.removal.HasField("from_objects") and self.rank == 0:
+                self.store.remove(command.removal.from_objects)
+            self._report(command.stamp, None)
+        except KvferryError as error:
+            self._report(command.stamp, error)
 
     def _holdings(self, pools):
         described = pb.Holdings()
@@ -256,7 +283,9 @@ class Worker:
         return values[0] if len(set(values)) == 1 else TORN
 
     def _begin_block(self, copy):
-        if copy.command.HasField("ticket"):
+        if copy.command.HasField("removal"):
+            copy.value = ZEROS
+        elif copy.command.HasField("ticket"):
             copy.value = self._pull(copy)
         elif copy.command.HasField("download"):
             copy.value = self._download(copy)
@@ -274,12 +303,15 @@ class Worker:
             size = BLOCK_METADATA.itemsize
             metadata = copy.command.notes[copy.done * size :][:size]
             copy.target.metadata[block] = metadata or bytes(size)
+            copy.target.residues[block].append(bytearray(metadata))
             self._write(copy, TORN)
 
     def _end_block(self, copy):
         if copy.target:
             self._write(copy, copy.value)
-            copy.target.record(copy.target_ids[copy.done], copy.command.stamp)
+            copy.target.record(block := copy.target_ids[copy.done], copy.label)
+            if copy.label or copy.command.removal.from_disk:
+                del copy.target.residues[block][:-1]
         self.oracle.copied(self, copy)
         copy.values.append(copy.value)
         copy.done, copy.value = copy.done + 1, None
@@ -298,7 +330,7 @@ class Worker:
             except KvferryError as failure:
                 error = failure
         for block in copy.target_ids:
-            copy.target.labels[block] = 0 if error else copy.command.stamp
+            copy.target.labels[block] = 0 if error else copy.label
         if error and copy.source and not copy.source.memory_id:
             lost = [block for block in copy.source_ids if not copy.source.labels[block]]
         self._report(copy.command.stamp, error, lost)

@@ -105,10 +105,15 @@ class Oracle:
             record.ended = record.settled = True
 
     def joined(self, worker):
+        self.reported_labels(worker)
         former = self._last_joined.get((worker.group, worker.rank), worker)
         self._last_joined[worker.group, worker.rank] = worker
         if former is not worker:
             self._replaced_at[former] = len(self.records)
+
+    def reported_labels(self, worker):
+        """A rank that reports other pools than before, to any leader, costs those pools' blocks."""
+        former = self._last_joined.get((worker.group, worker.rank), worker)
         for name in ("host", "disk"):
             if former.pools[name] is not worker.pools[name]:
                 self.may_be_gone((worker.group, name, block) for block in range(BLOCKS))

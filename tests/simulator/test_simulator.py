@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from kvferry import Cancelled
-from kvferry_leader.core.cache import leases, manager, sources
+from kvferry.protocol.terms import TermFence
+from kvferry_leader.core.cache import leases, manager, removal, resets, sources
 from kvferry_leader.core.cache.events import announcer, feed
 from kvferry_leader.core.cache.index import tree
 from kvferry_leader.core.cache.objects import uploader
@@ -40,6 +41,7 @@ def test_the_promises_hold_whatever_happens(first):
         "tokens supplied",
         *merging,
         *("slices", "stripes joined", "upload", "download", "import", "drained", "contained"),
+        *("old term refused", "forgotten", "erased", "missed: evicted", "missed: reset"),
     } <= set(+seen)
 
 
@@ -126,6 +128,19 @@ def a_reset_still_hits_old_objects(patch):
     patch(sources.CacheSource, "can_serve", lambda *_, **__: False)
 
 
+def a_tenants_reset_still_hits_old_remote_blocks(patch):
+    patch(resets, "may_belong_to", lambda blocks, *_: np.zeros(len(blocks), bool))
+
+
+def an_erase_leaves_the_empty_blocks(patch):
+    find_blocks = removal.find_blocks
+    patch(removal, "find_blocks", lambda pool, tenant, *_: find_blocks(pool, tenant, False, ()))
+
+
+def workers_obey_any_term(patch):
+    patch(TermFence, "check", lambda self, term: None)
+
+
 def every_rank_pulls_from_the_same_rank(patch):
     plan_slices = resplit.plan_slices
 
@@ -202,6 +217,9 @@ def a_snapshot_is_empty(patch):
         (a_reset_keeps_its_generation, "no store had finished"),
         (a_reset_still_hits_old_remote_blocks, "no store had finished"),
         (a_reset_still_hits_old_objects, "no store had finished"),
+        (a_tenants_reset_still_hits_old_remote_blocks, "no store had finished"),
+        (an_erase_leaves_the_empty_blocks, "erased bytes are on disk"),
+        (workers_obey_any_term, "has been lost|wrong bytes"),
         (every_rank_pulls_from_the_same_rank, "other layers or heads"),
         (an_upload_lists_its_blocks_backwards, "names another block"),
         (a_take_claims_its_source_anew, "wrong bytes|has been lost"),

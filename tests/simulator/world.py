@@ -17,6 +17,7 @@ from kvferry_leader.core.transfers import scheduler
 from kvferry_leader.core.transfers.copy import ENDED, SETTLED, Copy
 from kvferry_leader.core.transfers.merging import merge_key
 from tests.simulator.cache_user import CacheUser
+from tests.simulator.deposed_leader import DeposedLeader
 from tests.simulator.handoff_user import HandoffUser, named
 from tests.simulator.model_splits import random_split, split_model
 from tests.simulator.model_store import ObjectStore
@@ -44,6 +45,7 @@ EVERYDAY = {
 }
 FAULTS = {
     "kill_leader": 0.1,
+    "depose_leader": 0.1,
     "kill_worker": 0.1,
     "freeze": 0.3,
     "replace": 2,
@@ -82,12 +84,13 @@ class World:
         self.store = ObjectStore()
         self.workers = []
         self.streams = {}  # by the leader's session for each
+        self._deposed = None
         self.workers_at_acceptance = {}  # by operation
         self._operations = {}  # by stamp: the callers' operations that have not settled
         self._transitions = []  # The copies' new states, since effects were last performed.
         self._spare_disks = defaultdict(lambda: Pool("disk"))  # by group and rank
         self._steps_per_event = rng.choice([1, 3, scheduler.STEPS_PER_EVENT])
-        self._numbers = itertools.count(1)
+        self._numbers, self._terms = itertools.count(1), itertools.count(1)
         # Each seed has its own few kinds of fault, which digs deeper than a little of all.
         rates = (
             [0, 0.3, 1] if SECOND_FAULTY in self.ranks else [0, 1, 3]
@@ -113,7 +116,8 @@ class World:
 
         def record_transition(copy, state):
             move_to(copy, state)
-            self._transitions.append((copy, state))
+            if not (self._deposed and copy.stamp in self._deposed.core.transfers.scheduler.copies):
+                self._transitions.append((copy, state))
 
         with (
             # With few steps for each event, the core defers work as it would under load.
@@ -223,7 +227,7 @@ class World:
             if worker.stream and worker.stream.closed and not worker.stream.cut:
                 worker.disconnect()
             elif worker.stream is None:
-                worker.connect()
+                worker.connect(to_deposed=bool(self._deposed) and self.rng.random() < 0.3)
             else:
                 worker.attach()
 
@@ -238,6 +242,10 @@ class World:
         for session, stream in list(self.streams.items()):
             if stream.closed and not stream.cut and self.rng.random() < 0.7:
                 self.core.on_disconnect(session, "lost its connection", self.now)
+        if self._deposed:
+            self._deposed.tick(self.now)
+            if self.rng.random() < 0.1:
+                self._stop_deposed_leader()
         self.core.tick(self.now)
         while self.core.has_deferred_work:
             self.core.tick(self.now)
@@ -257,6 +265,16 @@ class World:
         for worker in self.workers:
             if worker.stream:
                 worker.stream.closed = True
+        self._deposed = None
+        self._start_leader()
+
+    def depose_leader(self):
+        """A standby takes over. The old leader runs on, and keeps some of its workers."""
+        self._stop_deposed_leader()
+        for worker in self.workers:
+            if worker.stream and (worker.stream.session is None or self.rng.random() < 0.8):
+                worker.stream.closed = True
+        self._deposed = DeposedLeader(self.core, self.streams)
         self._start_leader()
 
     def kill_worker(self):
@@ -318,6 +336,8 @@ class World:
                 worker.die()
                 worker.next_disk = Pool("disk")
                 self._repair(worker)
+            if group in self.core.cluster.groups and self.rng.random() < 0.5:
+                self._forget(group)
             self._cache_users[list(self.ranks).index(group)].forget_resets()
 
     def lose_object(self):
@@ -331,9 +351,21 @@ class World:
 
     def _start_leader(self):
         epoch = random.Random(next(self._numbers)).getrandbits(62)  # as far apart as real ones
-        self.core = Leader(epoch, HEARTBEAT_TIMEOUT_S, b"secret")
+        self.core = Leader(epoch, HEARTBEAT_TIMEOUT_S, b"secret", next(self._terms))
         self.routers.on_new_leader()
         self.streams = {}
+
+    def _stop_deposed_leader(self):
+        self._deposed = None
+        for worker in self.workers:
+            if worker.stream and worker.stream.to_deposed:
+                worker.stream.closed = True
+
+    def _forget(self, group):
+        for session in [s for s in self.core.cluster.workers if s.group_name == group]:
+            self.core.on_disconnect(session, "lost its connection", self.now)
+        self.core.forget_group(group, self.now)
+        self.seen["forgotten"] += 1
 
     def _start_worker(self, group, rank, disk, engine):
         self.workers.append(Worker(group, rank, next(self._numbers), disk, engine, self))
@@ -397,8 +429,13 @@ class World:
         if not stream or stream.cut or stream.closed or not stream.notices:
             return False
         notice = stream.notices.popleft()
+        if stream.to_deposed:
+            self._deposed.deliver(stream, [notice], self.now)
+            self.oracle.reported_labels(worker)
+            return True
         if notice.HasField("hello"):
             stream.session = self.core.on_connect(notice.hello, self.now)
+            stream.session.from_engines = ["none"]
             self.streams[stream.session] = stream
             return True
         try:
@@ -426,7 +463,10 @@ class World:
         while self._to_leader(worker) or self._to_worker(worker):
             pass
         if (stream := worker.stream) and not (stream.cut or stream.closed or worker.frozen):
-            self.core.on_message(stream.session, [], self.now)
+            if stream.to_deposed:
+                self._deposed.deliver(stream, [], self.now)
+            else:
+                self.core.on_message(stream.session, [], self.now)
             worker.silent_s = 0.0
 
     def _perform_effects(self):
@@ -465,6 +505,8 @@ class World:
         reason = operation.error.reason if operation.error else "ok"
         self.seen.update([reason, "settled" if operation.settled else "unsettled"])
         self._handoffs.ended(operation)
+        for user in self._cache_users:
+            user.ended(operation)
         self.oracle.ended(operation, operation.rank_results())
         if operation.settled:
             self.oracle.settled(self._operations.pop(operation.stamp))
@@ -493,6 +535,7 @@ class World:
 
     def _recover(self):
         """With no more faults, everything must recover by itself."""
+        self._stop_deposed_leader()
         for _ in range(200):
             for worker in list(self.workers):
                 self._repair(worker)

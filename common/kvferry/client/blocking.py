@@ -353,7 +353,7 @@ class Client:
                 group,
                 pool,
                 layers,
-                result.cache.spec,
+                result.cache,
                 send_tokens=send_tokens,
                 keys_have_identity=keys_have_identity,
             ),
@@ -455,6 +455,7 @@ class Client:
         group: str = DEFAULT_GROUP,
         *,
         time_limit: float = limits.DEFAULT_DRAIN_S,
+        wait: bool = False,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> TransferFuture[TransferResult]:
         """Start to copy a group's most valuable blocks to its object store or to other groups.
@@ -465,9 +466,11 @@ class Client:
         Args:
             group: The group that is about to be stopped. It goes on serving until then.
             time_limit: The seconds after which the remaining blocks are given up.
+            wait: If the blocks have nowhere to go, wait for a group that can take them.
             timeout: The deadline for starting, in seconds from now.
         """
-        drain = Drain(time_limit_s=check_timeout(time_limit))
+        check_type(wait, bool, "wait must be True or False")
+        drain = Drain(time_limit_s=check_timeout(time_limit), wait=wait)
         request = CacheRequest(group=check_name(group, "group"), drain=drain)
         return self._core.send_request(request, decode_result, timeout)
 

@@ -25,7 +25,7 @@ from kvferry.errors import InvalidRequest, KvferryError
 from kvferry.protocol.results import decode_result
 from kvferry.results import TransferResult
 from kvferry.types.layers import LayerGroup, Retentions, encode_retention
-from kvferry.types.prompt import Media, Prompt, encode_block_tokens, join_keys
+from kvferry.types.prompt import Media, Prompt, encode_block_tokens, join_keys, tenant_of
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1 import transfer_pb2
 from kvferry.validation import limits
@@ -100,7 +100,7 @@ class Cache:
         group: str,
         pool: str,
         layer_groups: tuple[LayerGroup, ...],
-        spec: pb.CacheSpec,
+        opened: pb.CacheResult,
         *,
         send_tokens: bool,
         keys_have_identity: bool,
@@ -109,11 +109,12 @@ class Cache:
         self._core = core
         self._send_tokens = send_tokens
         self._keys_have_identity = keys_have_identity
+        self._sends_tenants = opened.accepts_tenants
         # A lookup sends a prompt's keys from its start in one call, so no later block can be a hit.
         self._max_lookup_blocks = limits.BLOCKS_PER_CACHE_CALL.maximum // len(layer_groups)
         # The spec is copied, because a reference would keep its whole batch of answers alive.
         self._spec = pb.CacheSpec()
-        self._spec.CopyFrom(spec)
+        self._spec.CopyFrom(opened.spec)
 
     @property
     def block_tokens(self) -> int:
@@ -137,7 +138,7 @@ class Cache:
             salt: Prompts with different salts share no blocks, which keeps tenants apart.
             adapter: The identity of the LoRA adapter, if one is used.
             media: The images and other inputs that ranges of the tokens stand for.
-            cache_salt: The salt as KV events give it to routers. By default, `salt`.
+            cache_salt: The salt as routers and `kvferry cache erase` know it. By default, `salt`.
             lora_name: The adapter as KV events give it to routers. By default, `adapter`.
         """
         return Prompt(
@@ -263,6 +264,8 @@ class Cache:
         first_key = first - 1 if 0 < first < end else first
         keys = self._joined_keys(prompt, first_key, full_blocks)
         store = pb.Store(first_block=first_key, keys=keys, pool=self.pool)
+        if self._sends_tenants:
+            store.tenant = tenant_of(prompt)
         if (
             self._send_tokens
             and isinstance(prompt, Prompt)
@@ -426,12 +429,15 @@ class Lease:
         tokens: The length of the hit in tokens.
         blocks: The length of the hit in blocks, including a partial last block.
         needed: For each layer group, the range of positions that it needs and that can be loaded.
+        sources: The number of its full blocks from each source, as in `CacheState.sources`. It is
+            empty for a repeated lookup.
     """
 
     def __init__(self, cache: Cache, hit: pb.CacheResult) -> None:
         self.tokens = cache._tokens_in(hit)
         self.blocks = hit.blocks + bool(hit.tail_tokens)
         self.needed = tuple(range(first, self.blocks) for first in hit.needed_from)
+        self.sources = dict(hit.hit_blocks_by_source)
         self._cache = cache
         self._lease_id = hit.lease  # The id is zero for a miss.
 

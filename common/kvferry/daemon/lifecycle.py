@@ -63,6 +63,17 @@ async def first_of(*awaitables: Awaitable[object]) -> None:
         del tasks, awaitables
 
 
+async def all_of(*awaitables: Awaitable[object]) -> None:
+    """Run the awaitables to their end. If one fails, cancel the others and re-raise its error."""
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def _run_until_one_ends(tasks: list[asyncio.Future[Any]]) -> list[asyncio.Future[Any]]:
     """Wait for a task to end, and cancel the rest. Return those that had failed by then."""
     try:

@@ -50,7 +50,8 @@ def standard_pages(
 ) -> dict[str, Callable[[], Page]]:
     """Return the function that renders each of /metrics, /healthz and /readyz."""
     registry = CollectorRegistry()
-    ProcessCollector(namespace="kvferry", registry=registry)
+    for namespace in ("", "kvferry"):  # The prefixed names are released, so they stay.
+        ProcessCollector(namespace=namespace, registry=registry)
     for collector in (*collectors, _DroppedLogLines()):
         registry.register(collector)
     not_ready = Page(b"not ready\n", HTTPStatus.SERVICE_UNAVAILABLE)
@@ -110,11 +111,11 @@ class _Handler(BaseHTTPRequestHandler):
         """Render a page on the event loop, and wait for it on this connection's thread."""
 
         async def render() -> Page:
+            if path not in self._pages:
+                return Page(f"try {', '.join(self._pages)}\n".encode(), HTTPStatus.NOT_FOUND)
             current_request.set(request)
             return self._pages[path]()
 
-        if path not in self._pages:
-            return Page(f"try {', '.join(self._pages)}\n".encode(), HTTPStatus.NOT_FOUND)
         request = Request(self.client_address[0], self.connection.getsockname()[0])
         try:
             return asyncio.run_coroutine_threadsafe(render(), self._loop).result(_TIMEOUT_S)

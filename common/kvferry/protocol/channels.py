@@ -25,6 +25,9 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     # Traffic inside a cluster must not go through an HTTP proxy that the shell happens to set.
     ("grpc.enable_http_proxy", 0),
+    # This is gRPC's timeout for connecting. If a name has several addresses, gRPC does not try a
+    # standby again while it still waits for a leader that is frozen or gone.
+    ("grpc.min_reconnect_backoff_ms", 2000),
     ("grpc.enable_retries", 0),
     ("grpc.enable_channelz", 0),
 )

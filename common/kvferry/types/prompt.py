@@ -20,6 +20,7 @@ from hashlib import blake2b
 from typing import Self
 
 from kvferry.errors import InvalidRequest, KvferryError
+from kvferry.types.tenants import tenant_tag
 from kvferry.v1.cache_pb2 import BlockTokens
 from kvferry.validation import limits
 from kvferry.validation.arguments import MAX_UINT32, check_each, check_int, set_frozen_fields
@@ -73,7 +74,7 @@ class Prompt:
 
         `cache_salt` and `lora_name` are what a router's queries call the salt and the adapter. They
         are published in KV events, and do not affect the keys. They default to `salt` and
-        `adapter`, and "" means none.
+        `adapter`, and "" means none. `cache_salt` also names the tenant for `kvferry cache erase`.
         """
         block_tokens = check_int(block_tokens, "block_tokens", 1)
         limits.BLOCK_TOKENS.check(block_tokens)
@@ -87,6 +88,7 @@ class Prompt:
             _router_name(cache_salt, salt, "cache_salt"),
             _router_name(lora_name, adapter, "lora_name"),
         )
+        self._tenant = tenant_tag(salt if cache_salt is None else cache_salt)
         self.keys: list[bytes] = []
         self._tokens = bytearray()
         media = check_each(media, Media, "media must be a list of Media")
@@ -170,6 +172,11 @@ def encode_block_tokens(prompt: Prompt, first: int, end: int) -> BlockTokens | N
     block_bytes = block_tokens * ID.itemsize
     ids = bytes(prompt._tokens[first * block_bytes : end * block_bytes])
     return BlockTokens(first_block=first, ids=ids, cache_salt=cache_salt, lora_name=lora_name)
+
+
+def tenant_of(prompt: Prompt | Sequence[bytes]) -> int:
+    """Return a prompt's tenant tag, or zero for a list of keys, whose salt is not known."""
+    return prompt._tenant if isinstance(prompt, Prompt) else 0
 
 
 def as_tokens(tokens: Iterable[int]) -> Ids:

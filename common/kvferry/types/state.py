@@ -47,6 +47,7 @@ class WorkerState:
     peer_transport: str
     accepts_identity: bool = False
     stripe_width: int = 1
+    object_store: str = ""
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,8 @@ class CacheState:
     `restoring` counts the blocks whose labels the leader has yet to read, and `backlog` those that
     wait to be offloaded or onboarded. Lookups requested `asked_blocks` and found `hit_blocks`, of
     which `borrowed_blocks` were remote hits. Stores found no room for `declined_blocks`. `sources`
-    divides the hits among "host", "disk", "peer" and "object_store".
+    divides the hits among "host", "disk", "peer" and "object_store". `missed_blocks`,
+    `removed_blocks` and `declines` count blocks by the reasons that docs/operating.md lists.
     """
 
     tiers: dict[str, TierState]
@@ -139,6 +141,9 @@ class CacheState:
     borrowed_blocks: int
     sources: dict[str, SourceTotals] = field(default_factory=dict)
     object_store: ObjectStoreState | None = None
+    missed_blocks: dict[str, int] = field(default_factory=dict)
+    removed_blocks: dict[str, int] = field(default_factory=dict)
+    declines: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -179,11 +184,15 @@ class RouteTotals:
 
 @dataclass(frozen=True)
 class ClusterState:
-    """The groups and routes that a leader knows. `epoch` changes when the leader restarts."""
+    """The groups and routes that a leader knows. `epoch` changes when the leader restarts.
+
+    `term` rises with each elected leader, and is zero without an election.
+    """
 
     epoch: int
     groups: dict[str, GroupState]
     routes: dict[str, RouteTotals]
+    term: int = 0
 
 
 def decode_state(state: transfer_pb2.GetStateResponse) -> ClusterState:
@@ -192,7 +201,7 @@ def decode_state(state: transfer_pb2.GetStateResponse) -> ClusterState:
     routes = {
         r.name: RouteTotals(dict(r.outcomes), r.bytes, dict(r.durations_us)) for r in state.routes
     }
-    return ClusterState(state.epoch, groups, routes)
+    return ClusterState(state.epoch, groups, routes, state.term)
 
 
 def _decode_group(group: transfer_pb2.GroupState) -> GroupState:
@@ -216,6 +225,9 @@ def _decode_cache(cache: cache_pb2.CacheState) -> CacheState:
         tiers={tier.pool: _decode(TierState, tier) for tier in cache.tiers},
         sources={source.name: _decode(SourceTotals, source) for source in cache.sources},
         object_store=_decode(ObjectStoreState, cache.object_store) if has_object_store else None,
+        missed_blocks=dict(cache.missed_blocks),
+        removed_blocks=dict(cache.removed_blocks),
+        declines=dict(cache.declines),
     )
 
 

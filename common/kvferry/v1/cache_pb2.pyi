@@ -11,6 +11,8 @@ computed. types.proto defines the basic terms, and this file adds these:
   lease          A lookup's hold on its hit. It pins the blocks, so that they are not evicted.
   tier           The cache's part of one pool: host memory, or disk.
   partial block  A prompt's last block, when that is not full. Fields call it a "tail".
+  tenant tag     A hash of a prompt's cache salt, in 32 bits and never zero. It is kept with each
+                 full block, so that one tenant's blocks can be found. docs/cache.md specifies it.
 """
 
 from collections import abc as _abc
@@ -108,6 +110,9 @@ class CacheRequest(_message.Message):
     LOCATE_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     CONTAINS_FIELD_NUMBER: _builtins.int
+    EXPLAIN_FIELD_NUMBER: _builtins.int
+    ERASE_FIELD_NUMBER: _builtins.int
+    ERASE_OBJECTS_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """The group's name. Empty means "default"."""
     timeout_s: _builtins.float
@@ -162,6 +167,18 @@ class CacheRequest(_message.Message):
     def contains(self) -> Global___Contains:
         """Ask which of some blocks are cached."""
 
+    @_builtins.property
+    def explain(self) -> Global___Explain:
+        """Ask where a prompt's blocks are, and what ends its hit."""
+
+    @_builtins.property
+    def erase(self) -> Global___Erase:
+        """Empty the cache, and remove the bytes from the group's disks."""
+
+    @_builtins.property
+    def erase_objects(self) -> Global___EraseObjects:
+        """Remove blocks from the group's object store."""
+
     def __init__(
         self,
         *,
@@ -180,12 +197,15 @@ class CacheRequest(_message.Message):
         locate: Global___Locate | None = ...,
         drain: Global___Drain | None = ...,
         contains: Global___Contains | None = ...,
+        explain: Global___Explain | None = ...,
+        erase: Global___Erase | None = ...,
+        erase_objects: Global___EraseObjects | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "contains", b"contains", "drain", b"drain", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "release", b"release", "reset", b"reset", "spec", b"spec", "store", b"store"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "contains", b"contains", "drain", b"drain", "erase", b"erase", "erase_objects", b"erase_objects", "explain", b"explain", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "release", b"release", "reset", b"reset", "spec", b"spec", "store", b"store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call", b"call", "contains", b"contains", "drain", b"drain", "group", b"group", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "priority", b"priority", "release", b"release", "request_id", b"request_id", "reset", b"reset", "spec", b"spec", "store", b"store", "timeout_s", b"timeout_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call", b"call", "contains", b"contains", "drain", b"drain", "erase", b"erase", "erase_objects", b"erase_objects", "explain", b"explain", "group", b"group", "load", b"load", "locate", b"locate", "lookup", b"lookup", "open", b"open", "priority", b"priority", "release", b"release", "request_id", b"request_id", "reset", b"reset", "spec", b"spec", "store", b"store", "timeout_s", b"timeout_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["open", "lookup", "load", "store", "release", "reset", "locate", "drain", "contains"]  # noqa: Y015
+    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["open", "lookup", "load", "store", "release", "reset", "locate", "drain", "contains", "explain", "erase", "erase_objects"]  # noqa: Y015
     _WhichOneofArgType_call: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_call) -> _WhichOneofReturnType_call | None: ...
 
@@ -314,16 +334,173 @@ class Reset(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    TENANT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.int
+    """If this tenant tag is not zero, remove only the blocks that have it or that have no tag. Leases
+    and stores then go on, without those blocks.
+    """
     def __init__(
         self,
+        *,
+        tenant: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Reset: _TypeAlias = Reset  # noqa: Y015
+
+@_typing.final
+class Erase(_message.Message):
+    """Does what Reset does, if the group has a cache. Every rank then overwrites with zeros the disk
+    blocks that were removed or that are empty, and deletes the files of its earlier formats.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.int
+    """As in Reset."""
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Erase: _TypeAlias = Erase  # noqa: Y015
+
+@_typing.final
+class EraseObjects(_message.Message):
+    """Has rank 0 remove blocks from the object store, and reports their size as that rank's bytes.
+    Reset or erase every group that uses the store first, or they upload their own copies again.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    ALL_MODELS_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.int
+    """As in Reset. An object that has other blocks too is written again without these."""
+    all_models: _builtins.bool
+    """Cover all models and formats under the store's prefix, and not only this group's."""
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.int = ...,
+        all_models: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_models", b"all_models", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EraseObjects: _TypeAlias = EraseObjects  # noqa: Y015
+
+@_typing.final
+class Explain(_message.Message):
+    """Asks why a lookup of these keys would find what it does. It changes nothing, and pins nothing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    KEYS_HAVE_IDENTITY_FIELD_NUMBER: _builtins.int
+    keys: _builtins.bytes
+    """As in Lookup."""
+    keys_have_identity: _builtins.bool
+    """As in Lookup."""
+    def __init__(
+        self,
+        *,
+        keys: _builtins.bytes = ...,
+        keys_have_identity: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "keys_have_identity", b"keys_have_identity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Explain: _TypeAlias = Explain  # noqa: Y015
+
+@_typing.final
+class Explanation(_message.Message):
+    """The answer to Explain."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HIT_BLOCKS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    MATCHES_FIELD_NUMBER: _builtins.int
+    hit_blocks: _builtins.int
+    """The number of full blocks that a lookup would hit now, from all sources together."""
+    reason: _builtins.str
+    """Why the hit goes no further, as in CacheState.missed_blocks. Empty if it covers all the keys."""
+    @_builtins.property
+    def matches(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierMatch]:
+        """Each tier of this group, the tiers of other groups that have any of the blocks, and the
+        object store.
+        """
+
+    def __init__(
+        self,
+        *,
+        hit_blocks: _builtins.int = ...,
+        reason: _builtins.str = ...,
+        matches: _abc.Iterable[Global___TierMatch] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hit_blocks", b"hit_blocks", "matches", b"matches", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Explanation: _TypeAlias = Explanation  # noqa: Y015
+
+@_typing.final
+class TierMatch(_message.Message):
+    """What one tier of one group has of a prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
+    PREFIX_BLOCKS_FIELD_NUMBER: _builtins.int
+    HELD_BLOCKS_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    group: _builtins.str
+    """The group's name. Empty for the object store."""
+    tier: _builtins.str
+    """"host", "disk" or "object_store"."""
+    prefix_blocks: _builtins.int
+    """The length in blocks of the hit that this tier could give by itself."""
+    held_blocks: _builtins.int
+    """The number of positions at which it has a block, whether or not those before are there."""
+    problem: _builtins.str
+    """Why the group that asked cannot use all of these blocks. Empty if it can."""
+    def __init__(
+        self,
+        *,
+        group: _builtins.str = ...,
+        tier: _builtins.str = ...,
+        prefix_blocks: _builtins.int = ...,
+        held_blocks: _builtins.int = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "held_blocks", b"held_blocks", "prefix_blocks", b"prefix_blocks", "problem", b"problem", "tier", b"tier"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierMatch: _TypeAlias = TierMatch  # noqa: Y015
 
 @_typing.final
 class Lookup(_message.Message):
@@ -462,19 +639,23 @@ class Drain(_message.Message):
 
     TIME_LIMIT_S_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     time_limit_s: _builtins.float
     """The seconds after which the drain gives up the remaining blocks. Zero means 60."""
     cancel: _builtins.bool
     """Stops the group's drain instead, if one is running, and treats the group as staying."""
+    wait: _builtins.bool
+    """If the blocks have nowhere to go, wait for a group that can take them, until the time limit."""
     def __init__(
         self,
         *,
         time_limit_s: _builtins.float = ...,
         cancel: _builtins.bool = ...,
+        wait: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "time_limit_s", b"time_limit_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "time_limit_s", b"time_limit_s", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -639,6 +820,7 @@ class Store(_message.Message):
     TAIL_PARENT_FIELD_NUMBER: _builtins.int
     REPLACES_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     first_block: _builtins.int
     """The position of the first key. A store that continues a prompt should start one key early, and
     give no block for that key. The cache then knows which block the new ones follow, and can tell
@@ -656,6 +838,10 @@ class Store(_message.Message):
     replaces: _builtins.bytes
     """The key of an earlier partial block that has since grown into one of these blocks. The cache
     drops it once every block of this store has been stored.
+    """
+    tenant: _builtins.int
+    """The prompt's tenant tag. Zero means that it is not known, and any tenant's Reset or Erase then
+    removes the blocks.
     """
     @_builtins.property
     def tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockTable]:
@@ -681,10 +867,11 @@ class Store(_message.Message):
         tail_parent: _builtins.bytes = ...,
         replaces: _builtins.bytes = ...,
         tokens: Global___BlockTokens | None = ...,
+        tenant: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_block", b"first_block", "keys", b"keys", "pool", b"pool", "replaces", b"replaces", "retention", b"retention", "tables", b"tables", "tail_parent", b"tail_parent", "tail_tokens", b"tail_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_block", b"first_block", "keys", b"keys", "pool", b"pool", "replaces", b"replaces", "retention", b"retention", "tables", b"tables", "tail_parent", b"tail_parent", "tail_tokens", b"tail_tokens", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -777,6 +964,26 @@ class CacheResult(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class HitBlocksBySourceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SPEC_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     TAIL_TOKENS_FIELD_NUMBER: _builtins.int
@@ -789,6 +996,10 @@ class CacheResult(_message.Message):
     TOKENS_BY_GROUP_FIELD_NUMBER: _builtins.int
     TOKENS_WANTED_FROM_FIELD_NUMBER: _builtins.int
     PRESENT_FIELD_NUMBER: _builtins.int
+    HIT_BLOCKS_BY_SOURCE_FIELD_NUMBER: _builtins.int
+    EXPLANATION_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    ACCEPTS_TENANTS_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     """Lookup: the number of full blocks in the hit. Load: the number that the engine can now use."""
     tail_tokens: _builtins.int
@@ -807,9 +1018,13 @@ class CacheResult(_message.Message):
     """
     present: _builtins.bytes
     """Contains: a byte for each key. It is 1 if every layer group has that block, and otherwise 0."""
+    removed: _builtins.int
+    """Reset and Erase: the number of blocks that the cache had and no longer has, over all tiers."""
+    accepts_tenants: _builtins.bool
+    """Open: the leader knows Store.tenant. One of version 0.1 does not."""
     @_builtins.property
     def spec(self) -> Global___CacheSpec:
-        """Open and Reset: the cache's spec, with the defaults filled in."""
+        """Open, Reset and Explain: the cache's spec, with the defaults filled in."""
 
     @_builtins.property
     def needed_from(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -824,6 +1039,14 @@ class CacheResult(_message.Message):
     @_builtins.property
     def tokens_by_group(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Locate: for each group that has a cache, the number of the prompt's tokens that it can serve."""
+
+    @_builtins.property
+    def hit_blocks_by_source(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Lookup: the hit's full blocks by source, as in SourceTotals. Absent if none were counted."""
+
+    @_builtins.property
+    def explanation(self) -> Global___Explanation:
+        """Explain: the answer."""
 
     def __init__(
         self,
@@ -840,10 +1063,14 @@ class CacheResult(_message.Message):
         tokens_by_group: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         tokens_wanted_from: _builtins.int | None = ...,
         present: _builtins.bytes = ...,
+        hit_blocks_by_source: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        explanation: Global___Explanation | None = ...,
+        removed: _builtins.int = ...,
+        accepts_tenants: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from", "spec", b"spec", "tokens_wanted_from", b"tokens_wanted_from"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from", "explanation", b"explanation", "spec", b"spec", "tokens_wanted_from", b"tokens_wanted_from"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from", "blocks", b"blocks", "declined", b"declined", "hints", b"hints", "lease", b"lease", "needed_from", b"needed_from", "present", b"present", "skipped", b"skipped", "spec", b"spec", "stored", b"stored", "tail_tokens", b"tail_tokens", "tokens_by_group", b"tokens_by_group", "tokens_wanted_from", b"tokens_wanted_from"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from", "accepts_tenants", b"accepts_tenants", "blocks", b"blocks", "declined", b"declined", "explanation", b"explanation", "hints", b"hints", "hit_blocks_by_source", b"hit_blocks_by_source", "lease", b"lease", "needed_from", b"needed_from", "present", b"present", "removed", b"removed", "skipped", b"skipped", "spec", b"spec", "stored", b"stored", "tail_tokens", b"tail_tokens", "tokens_by_group", b"tokens_by_group", "tokens_wanted_from", b"tokens_wanted_from"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tokens_wanted_from: _TypeAlias = _typing.Literal["tokens_wanted_from"]  # noqa: Y015
     _WhichOneofArgType__tokens_wanted_from: _TypeAlias = _typing.Literal["_tokens_wanted_from", b"_tokens_wanted_from"]  # noqa: Y015
@@ -857,6 +1084,66 @@ class CacheState(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MissedBlocksEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class RemovedBlocksEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class DeclinesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TIERS_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
     RESTORING_FIELD_NUMBER: _builtins.int
@@ -869,6 +1156,9 @@ class CacheState(_message.Message):
     BORROWED_BLOCKS_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
     OBJECT_STORE_FIELD_NUMBER: _builtins.int
+    MISSED_BLOCKS_FIELD_NUMBER: _builtins.int
+    REMOVED_BLOCKS_FIELD_NUMBER: _builtins.int
+    DECLINES_FIELD_NUMBER: _builtins.int
     leases: _builtins.int
     """The number of leases that have not ended."""
     restoring: _builtins.int
@@ -901,6 +1191,18 @@ class CacheState(_message.Message):
     def object_store(self) -> Global___ObjectStoreState:
         """The group's object store. Absent if no worker has one."""
 
+    @_builtins.property
+    def missed_blocks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The positions that lookups asked for and did not hit, by reason. docs/operating.md has these."""
+
+    @_builtins.property
+    def removed_blocks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The blocks that have left a tier, by reason."""
+
+    @_builtins.property
+    def declines(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The total of declined_blocks, by reason."""
+
     def __init__(
         self,
         *,
@@ -916,10 +1218,13 @@ class CacheState(_message.Message):
         borrowed_blocks: _builtins.int = ...,
         sources: _abc.Iterable[Global___SourceTotals] | None = ...,
         object_store: Global___ObjectStoreState | None = ...,
+        missed_blocks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        removed_blocks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        declines: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["object_store", b"object_store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_blocks", b"asked_blocks", "backlog", b"backlog", "borrowed_blocks", b"borrowed_blocks", "declined_blocks", b"declined_blocks", "hit_blocks", b"hit_blocks", "leases", b"leases", "object_store", b"object_store", "restoring", b"restoring", "skipped_blocks", b"skipped_blocks", "sources", b"sources", "stored_blocks", b"stored_blocks", "tiers", b"tiers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_blocks", b"asked_blocks", "backlog", b"backlog", "borrowed_blocks", b"borrowed_blocks", "declined_blocks", b"declined_blocks", "declines", b"declines", "hit_blocks", b"hit_blocks", "leases", b"leases", "missed_blocks", b"missed_blocks", "object_store", b"object_store", "removed_blocks", b"removed_blocks", "restoring", b"restoring", "skipped_blocks", b"skipped_blocks", "sources", b"sources", "stored_blocks", b"stored_blocks", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1081,6 +1386,8 @@ class Charter(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     SERIAL_FIELD_NUMBER: _builtins.int
     STORED_SINCE_FIELD_NUMBER: _builtins.int
+    RESET_TENANTS_FIELD_NUMBER: _builtins.int
+    TENANTS_STORED_SINCE_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     """Identifies the cache's contents since its last reset, which draws a new value. A block belongs
     to the cache only if its block metadata has this generation.
@@ -1098,6 +1405,14 @@ class Charter(_message.Message):
         block is used only if it was stored in one of these epochs, at or after that entry's stamp.
         """
 
+    @_builtins.property
+    def reset_tenants(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tenant tags that have been reset since then."""
+
+    @_builtins.property
+    def tenants_stored_since(self) -> _containers.RepeatedCompositeFieldContainer[Global___LeaderTime]:
+        """Like stored_since, for the blocks of those tenants. It starts at the last reset of any of them."""
+
     def __init__(
         self,
         *,
@@ -1105,10 +1420,12 @@ class Charter(_message.Message):
         generation: _builtins.int = ...,
         serial: _builtins.int = ...,
         stored_since: _abc.Iterable[Global___LeaderTime] | None = ...,
+        reset_tenants: _abc.Iterable[_builtins.int] | None = ...,
+        tenants_stored_since: _abc.Iterable[Global___LeaderTime] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "serial", b"serial", "spec", b"spec", "stored_since", b"stored_since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "reset_tenants", b"reset_tenants", "serial", b"serial", "spec", b"spec", "stored_since", b"stored_since", "tenants_stored_since", b"tenants_stored_since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

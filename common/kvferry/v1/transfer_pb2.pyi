@@ -613,6 +613,45 @@ class GetStateRequest(_message.Message):
 Global___GetStateRequest: _TypeAlias = GetStateRequest  # noqa: Y015
 
 @_typing.final
+class ForgetGroupRequest(_message.Message):
+    """Names a group to forget."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    group: _builtins.str
+    """The group's name. Empty means "default"."""
+    def __init__(
+        self,
+        *,
+        group: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForgetGroupRequest: _TypeAlias = ForgetGroupRequest  # noqa: Y015
+
+@_typing.final
+class ForgetGroupResponse(_message.Message):
+    """Confirms that the group has been forgotten."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForgetGroupResponse: _TypeAlias = ForgetGroupResponse  # noqa: Y015
+
+@_typing.final
 class GetStateResponse(_message.Message):
     """The state of the cluster."""
 
@@ -621,8 +660,11 @@ class GetStateResponse(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     ROUTES_FIELD_NUMBER: _builtins.int
+    TERM_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """The leader's epoch."""
+    term: _builtins.int
+    """As in Welcome."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupState]:
         """The groups that were asked for."""
@@ -637,10 +679,11 @@ class GetStateResponse(_message.Message):
         epoch: _builtins.int = ...,
         groups: _abc.Iterable[Global___GroupState] | None = ...,
         routes: _abc.Iterable[Global___RouteTotals] | None = ...,
+        term: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "groups", b"groups", "routes", b"routes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "groups", b"groups", "routes", b"routes", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -859,6 +902,7 @@ class WorkerState(_message.Message):
     PEER_TRANSPORT_FIELD_NUMBER: _builtins.int
     ACCEPTS_IDENTITY_FIELD_NUMBER: _builtins.int
     STRIPE_WIDTH_FIELD_NUMBER: _builtins.int
+    OBJECT_STORE_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """The worker's rank in its group."""
     hostname: _builtins.str
@@ -892,6 +936,8 @@ class WorkerState(_message.Message):
     """Both the worker and the leader are recent enough for AttachRequest.identity."""
     stripe_width: _builtins.int
     """The number of ranks that share one copy of this rank's blocks in host memory and on disk."""
+    object_store: _builtins.str
+    """The URL of the worker's object store. Empty if it has none."""
     def __init__(
         self,
         *,
@@ -910,10 +956,11 @@ class WorkerState(_message.Message):
         peer_transport: _builtins.str = ...,
         accepts_identity: _builtins.bool = ...,
         stripe_width: _builtins.int = ...,
+        object_store: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_identity", b"accepts_identity", "block_bytes", b"block_bytes", "copies", b"copies", "copy_path", b"copy_path", "copy_seconds", b"copy_seconds", "disk_mode", b"disk_mode", "hostname", b"hostname", "metrics_address", b"metrics_address", "peer_address", b"peer_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "silent_seconds", b"silent_seconds", "socket_path", b"socket_path", "stripe_width", b"stripe_width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_identity", b"accepts_identity", "block_bytes", b"block_bytes", "copies", b"copies", "copy_path", b"copy_path", "copy_seconds", b"copy_seconds", "disk_mode", b"disk_mode", "hostname", b"hostname", "metrics_address", b"metrics_address", "object_store", b"object_store", "peer_address", b"peer_address", "peer_transport", b"peer_transport", "pid", b"pid", "rank", b"rank", "silent_seconds", b"silent_seconds", "socket_path", b"socket_path", "stripe_width", b"stripe_width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

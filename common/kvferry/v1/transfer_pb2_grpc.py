@@ -88,6 +88,11 @@ class TransferServiceStub(object):
                 request_serializer=kvferry_dot_v1_dot_transfer__pb2.GetStateRequest.SerializeToString,
                 response_deserializer=kvferry_dot_v1_dot_transfer__pb2.GetStateResponse.FromString,
                 _registered_method=True)
+        self.ForgetGroup = channel.unary_unary(
+                '/kvferry.v1.TransferService/ForgetGroup',
+                request_serializer=kvferry_dot_v1_dot_transfer__pb2.ForgetGroupRequest.SerializeToString,
+                response_deserializer=kvferry_dot_v1_dot_transfer__pb2.ForgetGroupResponse.FromString,
+                _registered_method=True)
 
 
 class TransferServiceServicer(object):
@@ -176,6 +181,14 @@ class TransferServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ForgetGroup(self, request, context):
+        """Removes a group that has no worker left from the state and the metrics, as the leader does by
+        itself after ten minutes. A worker that joins later starts the group again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TransferServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -228,6 +241,11 @@ def add_TransferServiceServicer_to_server(servicer, server):
                     servicer.GetState,
                     request_deserializer=kvferry_dot_v1_dot_transfer__pb2.GetStateRequest.FromString,
                     response_serializer=kvferry_dot_v1_dot_transfer__pb2.GetStateResponse.SerializeToString,
+            ),
+            'ForgetGroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForgetGroup,
+                    request_deserializer=kvferry_dot_v1_dot_transfer__pb2.ForgetGroupRequest.FromString,
+                    response_serializer=kvferry_dot_v1_dot_transfer__pb2.ForgetGroupResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -502,6 +520,33 @@ class TransferService(object):
             '/kvferry.v1.TransferService/GetState',
             kvferry_dot_v1_dot_transfer__pb2.GetStateRequest.SerializeToString,
             kvferry_dot_v1_dot_transfer__pb2.GetStateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForgetGroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvferry.v1.TransferService/ForgetGroup',
+            kvferry_dot_v1_dot_transfer__pb2.ForgetGroupRequest.SerializeToString,
+            kvferry_dot_v1_dot_transfer__pb2.ForgetGroupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -83,6 +83,10 @@ class TransferServiceStub:
     """
     GetState: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.GetStateRequest, _transfer_pb2.GetStateResponse]
     """Describes the groups, their workers and their pools."""
+    ForgetGroup: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.ForgetGroupRequest, _transfer_pb2.ForgetGroupResponse]
+    """Removes a group that has no worker left from the state and the metrics, as the leader does by
+    itself after ten minutes. A worker that joins later starts the group again.
+    """
 
 @_typing.type_check_only
 class TransferServiceAsyncStub(TransferServiceStub):
@@ -131,6 +135,10 @@ class TransferServiceAsyncStub(TransferServiceStub):
     """
     GetState: _aio.UnaryUnaryMultiCallable[_transfer_pb2.GetStateRequest, _transfer_pb2.GetStateResponse]  # type: ignore[assignment]
     """Describes the groups, their workers and their pools."""
+    ForgetGroup: _aio.UnaryUnaryMultiCallable[_transfer_pb2.ForgetGroupRequest, _transfer_pb2.ForgetGroupResponse]  # type: ignore[assignment]
+    """Removes a group that has no worker left from the state and the metrics, as the leader does by
+    itself after ten minutes. A worker that joins later starts the group again.
+    """
 
 class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
     """Copies blocks between pools. Transfers take effect as if they ran one at a time, in the order in
@@ -236,5 +244,15 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.GetStateResponse, _abc.Awaitable[_transfer_pb2.GetStateResponse]]:
         """Describes the groups, their workers and their pools."""
+
+    @_abc_1.abstractmethod
+    def ForgetGroup(
+        self,
+        request: _transfer_pb2.ForgetGroupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.ForgetGroupResponse, _abc.Awaitable[_transfer_pb2.ForgetGroupResponse]]:
+        """Removes a group that has no worker left from the state and the metrics, as the leader does by
+        itself after ten minutes. A worker that joins later starts the group again.
+        """
 
 def add_TransferServiceServicer_to_server(servicer: TransferServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

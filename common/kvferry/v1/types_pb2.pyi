@@ -457,6 +457,7 @@ class Welcome(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     SILENCE_LIMIT_S_FIELD_NUMBER: _builtins.int
     ACCEPTS_IDENTITY_FIELD_NUMBER: _builtins.int
+    TERM_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """The leader's epoch, which it draws at random when it starts. A new value shows a restart."""
     silence_limit_s: _builtins.float
@@ -465,16 +466,21 @@ class Welcome(_message.Message):
     """
     accepts_identity: _builtins.bool
     """The leader knows of engines' identities; see AttachRequest.identity."""
+    term: _builtins.int
+    """If the leader was elected, this is higher than the term of every leader before it. A worker
+    leaves a leader whose term is lower than one that it has seen. Zero without an election.
+    """
     def __init__(
         self,
         *,
         epoch: _builtins.int = ...,
         silence_limit_s: _builtins.float = ...,
         accepts_identity: _builtins.bool = ...,
+        term: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_identity", b"accepts_identity", "epoch", b"epoch", "silence_limit_s", b"silence_limit_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_identity", b"accepts_identity", "epoch", b"epoch", "silence_limit_s", b"silence_limit_s", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

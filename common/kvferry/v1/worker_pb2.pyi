@@ -662,6 +662,7 @@ class Copy(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     UPLOAD_FIELD_NUMBER: _builtins.int
     DOWNLOAD_FIELD_NUMBER: _builtins.int
+    REMOVAL_FIELD_NUMBER: _builtins.int
     stamp: _builtins.int
     """Identifies the copy. It also becomes the stamp in the targets' labels."""
     source_stamps: _builtins.bytes
@@ -698,6 +699,10 @@ class Copy(_message.Message):
     def download(self) -> Global___Download:
         """Set, with only a target, to read the blocks from the object store."""
 
+    @_builtins.property
+    def removal(self) -> Global___Removal:
+        """Set, with no source, to remove data and copy none."""
+
     def __init__(
         self,
         *,
@@ -711,14 +716,73 @@ class Copy(_message.Message):
         ticket: Global___Ticket | None = ...,
         upload: Global___Upload | None = ...,
         download: Global___Download | None = ...,
+        removal: Global___Removal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["download", b"download", "source", b"source", "target", b"target", "ticket", b"ticket", "upload", b"upload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["download", b"download", "removal", b"removal", "source", b"source", "target", b"target", "ticket", b"ticket", "upload", b"upload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["download", b"download", "notes", b"notes", "priority", b"priority", "source", b"source", "source_stamps", b"source_stamps", "stamp", b"stamp", "target", b"target", "ticket", b"ticket", "timeout_s", b"timeout_s", "upload", b"upload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["download", b"download", "notes", b"notes", "priority", b"priority", "removal", b"removal", "source", b"source", "source_stamps", b"source_stamps", "stamp", b"stamp", "target", b"target", "ticket", b"ticket", "timeout_s", b"timeout_s", "upload", b"upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Copy: _TypeAlias = Copy  # noqa: Y015
+
+@_typing.final
+class Removal(_message.Message):
+    """Says what a Copy removes. Its targets, if it has any, end up empty, and a disk records that
+    durably. Target ids beyond this rank's pool are ignored.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FROM_DISK_FIELD_NUMBER: _builtins.int
+    FROM_OBJECTS_FIELD_NUMBER: _builtins.int
+    from_disk: _builtins.bool
+    """With a target: overwrite the disk blocks with zeros. With none: delete the disk files of earlier
+    formats.
+    """
+    @_builtins.property
+    def from_objects(self) -> Global___ObjectFilter:
+        """Set, with no target, to have rank 0 remove blocks from the object store."""
+
+    def __init__(
+        self,
+        *,
+        from_disk: _builtins.bool = ...,
+        from_objects: Global___ObjectFilter | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["from_objects", b"from_objects"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_disk", b"from_disk", "from_objects", b"from_objects"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Removal: _TypeAlias = Removal  # noqa: Y015
+
+@_typing.final
+class ObjectFilter(_message.Message):
+    """Selects blocks in an object store."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The namespace. Empty means all."""
+    tenant: _builtins.int
+    """As in Reset; see cache.proto."""
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        tenant: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["namespace", b"namespace", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ObjectFilter: _TypeAlias = ObjectFilter  # noqa: Y015
 
 @_typing.final
 class Batch(_message.Message):

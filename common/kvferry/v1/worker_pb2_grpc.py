@@ -74,7 +74,7 @@ class WorkerServiceServicer(object):
 
         The kvferry-from-engines header lists what the worker's settings leave to its engines:
         "model_id", "format", both with a comma between them, or "none". A worker that does not send it
-        is never asked to change its format, and does not accept identities.
+        is never asked to change its format or sent a Removal, and does not accept identities.
 
         If the leader ends the call with an error that has the metadata key "set_aside_as", the worker
         gives up its format, its own pools and the group metadata, and then starts again from step 1.

@@ -120,6 +120,8 @@ TAILS = Limit("tails", 256)
 LEASES = Limit("leases", 16_384)
 # Positions times layer groups times tiers, summed over one cache's leases.
 LEASED_BLOCKS = Limit("leased_blocks", 16_000_000)
+# Tenants whose resets one cache records. One more counts as a reset of all, for remote hits only.
+RESET_TENANTS = 128
 # Blocks that one lookup or locate searches, summed over all groups' caches. The search stops there,
 # with no error.
 BLOCKS_SEARCHED_PER_CALL = 1 << 20

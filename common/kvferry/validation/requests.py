@@ -22,7 +22,7 @@ from kvferry.validation.ids import Ids, Index, find_common, find_repeat, highest
 log = logging.getLogger("kvferry")
 
 DEFAULT_GROUP = "default"
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 _WARNING_INTERVAL_S = 10.0
 _next_warning_at = -math.inf
 
@@ -93,7 +93,7 @@ def check_name(name: str, what: str) -> str:
     """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise InvalidRequest(
-            f"{name!r:.60} is not a {what} name: use up to 48 letters, digits, '.', '_' and '-',"
+            f"{name!r:.60} is not a {what} name: use up to 63 letters, digits, '.', '_' and '-',"
             " starting with a letter or a digit"
         )
     return name

@@ -33,17 +33,19 @@ class Leader:
     event that concerns thousands of copies, such as a lost worker, is finished in later ticks.
     """
 
-    def __init__(self, epoch: int, heartbeat_timeout_s: float, secret: bytes) -> None:
+    def __init__(
+        self, epoch: int, heartbeat_timeout_s: float, secret: bytes, term: int = 0
+    ) -> None:
         """`epoch` is a random number from 1 to 2**63 that identifies this leader process.
 
         Stamps count up from the epoch, so two leaders never give out the same one. `secret` is the
-        key from which tickets are made.
+        key from which tickets are made. `term` is zero unless this leader was elected.
         """
         self.epoch = epoch
         self.heartbeat_timeout_s = heartbeat_timeout_s
         # Workers and clients get this as the first message on their streams.
         self.welcome = Welcome(
-            epoch=epoch, silence_limit_s=heartbeat_timeout_s, accepts_identity=True
+            epoch=epoch, silence_limit_s=heartbeat_timeout_s, accepts_identity=True, term=term
         )
         self.effects: list[Effect] = []
         self.cluster = Cluster()
@@ -138,9 +140,14 @@ class Leader:
         self._check_epoch(epoch)
         return self.transfers.requests.find(request_id)
 
+    def forget_group(self, name: str, now: float) -> None:
+        """Remove a group that has no workers."""
+        self._membership.forget(self.cluster.find_group(name))
+        self._advance(now)
+
     def describe(self, group_name: str = "") -> GetStateResponse:
         """Return the state of one group, or of all if no name is given."""
-        response = GetStateResponse(epoch=self.epoch)
+        response = GetStateResponse(epoch=self.epoch, term=self.welcome.term)
         for name, group in sorted(self.cluster.groups.items()):
             if group_name in ("", name):
                 state = group.describe()

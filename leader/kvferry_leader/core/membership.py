@@ -189,6 +189,15 @@ class Membership:
             ):
                 self._remove_group(group)
 
+    def forget(self, group: Group) -> None:
+        """Remove a group that has gone for good, without waiting for it to time out."""
+        if group.workers:
+            raise InvalidRequest(
+                f"group {group.name} still has the ranks {sorted(group.workers)}. Stop their"
+                " workers first"
+            )
+        self._remove_group(group)
+
     def is_idle(self, group: Group) -> bool:
         """Whether the group's workers could shut down without losing accepted work."""
         return self._transfers.is_idle(group) and not self._caches.is_offloading(group)

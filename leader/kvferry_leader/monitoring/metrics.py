@@ -34,6 +34,11 @@ _SOURCE_METRICS: _Table = [
     ("source_hit_blocks", CounterMetricFamily, "hit_blocks", "Hits, by their slowest source."),
     ("source_loaded_bytes", CounterMetricFamily, "loaded_bytes", "Bytes loaded into engines."),
 ]
+_REASON_METRICS: _Table = [
+    ("missed_blocks", CounterMetricFamily, "missed_blocks", "Looked-up blocks that were no hits."),
+    ("removed_blocks", CounterMetricFamily, "removed_blocks", "Blocks that have left a tier."),
+    ("declines", CounterMetricFamily, "declines", "Blocks that stores declined."),
+]
 _OBJECT_STORE_METRICS: _Table = [
     ("blocks", GaugeMetricFamily, "blocks", "Blocks of the group's model and format."),
     ("stored_bytes", GaugeMetricFamily, "stored_bytes", "The size of the objects of all models."),
@@ -61,6 +66,19 @@ class EventCounts:
     known_blocks: int = 0
     unknown_blocks: int = 0
     unsaved_blocks: int = 0
+
+
+class TermMetrics(Collector):
+    """Says whether this leader is serving, or is a standby. `term` is None for a standby."""
+
+    def __init__(self, term: int | None) -> None:
+        self._term = term
+
+    def collect(self) -> Iterator[Metric]:
+        text = "1 if this leader takes requests, and 0 if it is a standby."
+        yield GaugeMetricFamily("kvferry_leader_serving", text, self._term is not None)
+        text = "The term of a serving leader that was elected, and otherwise 0."
+        yield GaugeMetricFamily("kvferry_leader_term", text, self._term or 0)
 
 
 class GroupMetrics(Collector):
@@ -123,6 +141,12 @@ class CacheMetrics(Collector):
             for group, cache in caches.items():
                 for source in cache.sources:
                     family.add_metric([group, source.name], getattr(source, field))
+            yield family
+        for name, kind, field, text in _REASON_METRICS:
+            family = kind(f"kvferry_cache_{name}", text, labels=["group", "reason"])
+            for group, cache in caches.items():
+                for reason, count in sorted(getattr(cache, field).items()):
+                    family.add_metric([group, reason], count)
             yield family
 
 

@@ -92,6 +92,13 @@ class TransferService:
             state.routes.extend(self._driver.metrics.describe_routes())
         return state
 
+    async def ForgetGroup(
+        self, request: pb.ForgetGroupRequest, context: Context
+    ) -> pb.ForgetGroupResponse:
+        with self._driver.event() as now:
+            self._driver.core.forget_group(request.group, now)
+        return pb.ForgetGroupResponse()
+
     async def _submit_and_wait(self, request: AnyRequest, context: Context) -> pb.TransferResult:
         """Run a request to its end. One with no request id is stopped if its RPC ends first.
 

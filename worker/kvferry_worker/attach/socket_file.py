@@ -7,12 +7,12 @@ import os
 import re
 import secrets
 import socket
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from kvferry.daemon import descriptors
 from kvferry.daemon.lifecycle import first_of
+from kvferry.daemon.private_files import is_private, private_folder
 from kvferry.daemon.settings import StartupError
 from kvferry.protocol.frames import socket_address
 
@@ -38,7 +38,7 @@ class SocketFile:
         self._private = folder is None
         self._mode = mode
         try:
-            folder = folder.absolute() if folder else _private_folder()
+            folder = folder.absolute() if folder else private_folder()
             self.path = folder / f"{name}.{secrets.token_hex(4)}.kvferry"
             self._make_folder()
             _remove_stale_sockets(folder)
@@ -98,8 +98,10 @@ class SocketFile:
 
     def _make_folder(self) -> None:
         self.path.parent.mkdir(0o700 if self._private else 0o777, parents=True, exist_ok=True)
-        if self._private:
-            _check_private(self.path.parent)
+        if self._private and not is_private(self.path.parent):
+            raise StartupError(
+                f"{self.path.parent} is not private to this user; remove it, or give --socket-dir"
+            )
 
     def _listen(self) -> None:
         self._make_folder()
@@ -128,18 +130,6 @@ async def wait_readable(connection: socket.socket) -> None:
         await ready.wait()
     finally:
         loop.remove_reader(connection.fileno())
-
-
-def _private_folder() -> Path:
-    base = os.environ.get("XDG_RUNTIME_DIR", "")
-    folder = Path(base if os.access(base, os.W_OK) else tempfile.gettempdir())
-    return folder / f"kvferry-{os.getuid()}"
-
-
-def _check_private(folder: Path) -> None:
-    found = folder.lstat()
-    if found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise StartupError(f"{folder} is not private to this user; remove it, or give --socket-dir")
 
 
 def _remove_stale_sockets(folder: Path) -> None:

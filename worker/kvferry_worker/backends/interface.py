@@ -27,7 +27,7 @@ from prometheus_client.core import Metric
 from kvferry.errors import IoError, KvferryError
 from kvferry.types.format import Format
 from kvferry.types.state import CALLER, OBJECT_STORE, PEER, route_name
-from kvferry.v1.worker_pb2 import Download, Hello, Notice, Order, Ticket, Upload
+from kvferry.v1.worker_pb2 import Download, Hello, Notice, Order, Removal, Ticket, Upload
 from kvferry_worker.copy.copier import Copier
 from kvferry_worker.errors import as_kvferry_error
 from kvferry_worker.memory.pools import Pool, PoolBlocks
@@ -52,6 +52,7 @@ class CopySpec:
 
     `source` or `target` is None if that side is outside this worker. That side is then a worker of
     another group, reached with `ticket`; a client, reached through `leader`; or `objects`.
+    A `removal` has no source, and may have no target either.
     """
 
     stamp: int  # This names the copy, and becomes the stamp of its targets.
@@ -63,10 +64,13 @@ class CopySpec:
     ticket: Ticket | None = None
     leader: LeaderChannel | None = None
     objects: Upload | Download | None = None
+    removal: Removal | None = None
 
     @property
     def route(self) -> str:
         """The copy's name in metrics, such as `host_to_disk`."""
+        if self.removal is not None:
+            return "removal"
         outside = PEER if self.ticket else OBJECT_STORE if self.objects else CALLER
         return route_name(
             self.source.pool.kind_name if self.source else outside,

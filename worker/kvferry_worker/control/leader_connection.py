@@ -36,6 +36,7 @@ from kvferry.protocol.channels import Endpoint
 from kvferry.protocol.encoding import encode_item
 from kvferry.protocol.retry import RepeatedErrors, Retry
 from kvferry.protocol.streams import HEARTBEATS_PER_TIMEOUT, HeartbeatTimer, Outbox, idle_tick_s
+from kvferry.protocol.terms import TermFence
 from kvferry.protocol.upgrades import SET_ASIDE_AS
 from kvferry.v1.types_pb2 import Welcome
 from kvferry.v1.worker_pb2 import (
@@ -85,6 +86,7 @@ class LeaderConnection:
         self._inventory = inventory
         self._executor = executor
         self._outbox = Outbox()
+        self._terms = TermFence()
         self._heartbeats = HeartbeatTimer(limits.DEFAULT_HEARTBEAT_TIMEOUT_S, time.monotonic())
         # For the open question: any pools that the leader is to accept, and the future answer.
         self._question: tuple[NewPools | None, asyncio.Future[Verdict]] | None = None
@@ -265,6 +267,7 @@ class LeaderConnection:
                 self._executor.pass_to_backends(command, self._send)
 
     def _on_welcome(self, welcome: Welcome) -> None:
+        self._terms.check(welcome.term)  # The welcome comes before any other command.
         self._heartbeats.timeout_s = welcome.silence_limit_s
         self._executor.set_heartbeat_timeout(welcome.silence_limit_s)
         self._leader_accepts_identity = welcome.accepts_identity

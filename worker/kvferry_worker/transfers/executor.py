@@ -75,7 +75,9 @@ class CopyExecutor:
                 copy.target.pool.clear_stamps(copy.target.ids)
                 # The protocol calls block metadata notes.
                 copy.target.pool.block_metadata.put(copy.target.ids, command.notes)
-            if handle := self._runner.start(self._cut_to_stripe(copy), partial(finish, copy)):
+            if copy.removal is not None and not self._runner.has_backend_for(copy):
+                finish(copy, None, 0)  # This worker has nothing to remove but those labels.
+            elif handle := self._runner.start(self._cut_to_stripe(copy), partial(finish, copy)):
                 self._running[copy.stamp] = _RunningCopy(command, copy, handle)
         except Exception as failure:  # noqa: BLE001 - the leader is told, and other copies go on
             finish(copy, as_kvferry_error(failure), 0)
@@ -170,7 +172,7 @@ class CopyExecutor:
                     report.lost_ids = copy.source.pool.empty_among(copy.source.ids).tobytes()
                 if copy and copy.target:
                     copy.target.pool.clear_stamps(copy.target.ids)
-            elif copy and copy.target:
+            elif copy and copy.target and copy.removal is None:
                 copy.target.pool.set_stamps(copy.target.ids, stamp)
         except Exception as failure:  # noqa: BLE001 - a copy that is not reported never ends
             error = as_kvferry_error(failure)

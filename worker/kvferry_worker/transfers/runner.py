@@ -32,6 +32,9 @@ class CopyRunner:
     def __init__(self, backends: Sequence[Backend]) -> None:
         self._backends = backends
 
+    def has_backend_for(self, copy: CopySpec) -> bool:
+        return any(backend.accepts(copy) for backend in self._backends)
+
     def start(self, copy: CopySpec, on_done: OnDone) -> CopyHandle | None:
         """Start a copy. Return None if it was so small that `on_done` has already been called.
 

@@ -14,11 +14,13 @@ from kvferry_worker.memory.pools import Pool, PoolBlocks
 
 
 def check_copy(command: Copy, pools: Mapping[str, Pool], leader: LeaderChannel) -> CopySpec | None:
-    """Return the copy that `command` describes, or None if it has no blocks. Change nothing.
+    """Return the copy that `command` describes, or None if it is empty. Change no block.
 
     Raise a KvferryError if a pool or a block does not exist, if the two sides differ in length, or
     if a source does not have the stamp that the leader expects.
     """
+    if command.HasField("removal"):
+        return _check_removal(command, pools)
     named_source = command.source if command.HasField("source") else None
     named_target = command.target if command.HasField("target") else None
     # A side that is outside this worker has no ids, so the other side's stand in for them.
@@ -44,6 +46,20 @@ def check_copy(command: Copy, pools: Mapping[str, Pool], leader: LeaderChannel) 
     elif source is None or target is None:
         copy.leader = leader
     return copy
+
+
+def _check_removal(command: Copy, pools: Mapping[str, Pool]) -> CopySpec:
+    target = None
+    if command.HasField("target"):
+        ids = np.frombuffer(command.target.ids, ID)
+        if pool := pools.get(command.target.pool):
+            ids = ids[ids < pool.capacity]  # Other ranks' pools may be larger.
+            command.target.ids = ids.tobytes()  # The leader gets this back if the copy is stuck.
+        target = _find_blocks(command.target, ids, pools)
+    deadline, size = time.monotonic() + command.timeout_s, target.total_bytes if target else 0
+    return CopySpec(
+        command.stamp, None, target, size, command.priority, deadline, removal=command.removal
+    )
 
 
 def _find_blocks(named: LocalBlocks, ids: Ids, pools: Mapping[str, Pool]) -> PoolBlocks:

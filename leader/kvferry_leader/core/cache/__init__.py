@@ -22,6 +22,10 @@ the cache: they copy blocks and keep their labels, from which a new leader rebui
     restore.py         rebuilds the index from the workers' labels
     tiers.py           the list of tiers, and how slots map to their pools' blocks
     task.py            how the cache receives the completions of its operations
+    resets.py          keeps blocks from before a reset from coming back as remote hits
+    removal.py         removes one tenant's blocks, and erases bytes from disks and objects
+    totals.py          the counters, and the reasons for misses
+    explain.py         tells an operator where a prompt's blocks are
     block_metadata.py  what the workers keep with each cached block
     events/            turns changes in the cache into KV events, for routers
     index/             which keys are in which slots, and how long a hit is

@@ -8,7 +8,7 @@ field names are a released format, which docs/disk.md describes. The protocol ca
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from kvferry.types.block_metadata import BLOCK_METADATA
 from kvferry.validation import limits
@@ -21,8 +21,8 @@ Metadata = NDArray[np.void]  # An array of records whose dtype is `FIELDS`.
 FIELDS = np.dtype(
     [
         ("key", "<u8", 2),
-        # A partial block has its parent's key here. A full block needs no parent, and has the time
-        # of its store instead. See `store_times`.
+        # A partial block has its parent's key here. A full block needs no parent, and has the
+        # fields of `_ORIGIN` instead.
         ("parent", "<u8", 2),
         # A record counts only if this equals the cache config's generation, which a reset changes.
         ("generation", "<u4"),
@@ -37,25 +37,38 @@ FIELDS = np.dtype(
 )
 assert FIELDS.itemsize == BLOCK_METADATA.itemsize
 
+# These say when a full block was stored, and for whom. Only the low half of the epoch is kept.
+_ORIGIN = np.dtype(
+    {
+        "names": ["epoch", "tenant", "stamp"],
+        "formats": ["<u4", "<u4", "<u8"],
+        "offsets": [16, 20, 24],
+        "itemsize": FIELDS.itemsize,
+    }
+)
+_EPOCH_MASK = 0xFFFFFFFF
+
 _WORDS_PER_RECORD = FIELDS.itemsize // 2
 _CHECKSUM_WEIGHTS = np.arange(1, _WORDS_PER_RECORD, dtype=np.int64)
 _CHECKSUM_MODULUS = 65_521  # This is the largest prime that fits in 16 bits.
 
 
-def store_times(metadata: Metadata) -> NDArray[np.uint64]:
-    """Return a writable view of when each full block was stored, as rows of (leader epoch, stamp).
+def set_origin(metadata: Metadata, epoch: int, stamp: int, tenants: ArrayLike) -> None:
+    """Record the time of these full blocks' store, and their tenant tags.
 
-    A group whose cache has been reset uses these to refuse remote hits on older blocks.
+    A group whose cache has been reset uses both to refuse remote hits on older blocks.
     """
-    return metadata["parent"]
+    origin = metadata.view(_ORIGIN)
+    origin["epoch"], origin["tenant"], origin["stamp"] = epoch & _EPOCH_MASK, tenants, stamp
 
 
 def stored_since(metadata: Metadata, first_stamps: Mapping[int, int]) -> NDArray[np.bool_]:
     """Return whether each full block was stored in one of these epochs, from its first stamp on."""
-    epochs, stamps = store_times(metadata).T
+    origin = metadata.view(_ORIGIN)
+    epochs, stamps = origin["epoch"], origin["stamp"]
     is_later = np.zeros(len(metadata), bool)
     for epoch, first_stamp in first_stamps.items():
-        is_later |= (epochs == np.uint64(epoch)) & (stamps >= np.uint64(first_stamp))
+        is_later |= (epochs == np.uint32(epoch & _EPOCH_MASK)) & (stamps >= np.uint64(first_stamp))
     return is_later
 
 

@@ -1,8 +1,6 @@
 """One group's prefix cache: its lookups, loads and stores."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -14,6 +12,7 @@ from kvferry.validation.ids import Index
 from kvferry_leader.core.cache.config import CacheConfig
 from kvferry_leader.core.cache.eviction.policy import Policy
 from kvferry_leader.core.cache.importer import Importer
+from kvferry_leader.core.cache.index.history import Fate
 from kvferry_leader.core.cache.index.hit_rules import HitRules
 from kvferry_leader.core.cache.index.key_table import Keys
 from kvferry_leader.core.cache.index.tree import Hit, SlotGrid, Tree, in_any_tier
@@ -24,16 +23,17 @@ from kvferry_leader.core.cache.objects.watching import Namespaces
 from kvferry_leader.core.cache.offload import Offloader
 from kvferry_leader.core.cache.remote import SharedCaches, extend_hit
 from kvferry_leader.core.cache.requests import LookupRequest, StoreRequest, read_block_tables
+from kvferry_leader.core.cache.resets import Resets
 from kvferry_leader.core.cache.restore import Restorer
 from kvferry_leader.core.cache.sources import (
     CacheSource,
     HitPart,
     count_hit_by_source,
-    source_names,
 )
 from kvferry_leader.core.cache.store import Store
 from kvferry_leader.core.cache.tier_copier import TierCopier
 from kvferry_leader.core.cache.tiers import Tier
+from kvferry_leader.core.cache.totals import Totals
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.pool import Pool
 from kvferry_leader.core.transfers.admission import check_writable
@@ -42,16 +42,6 @@ from kvferry_leader.core.transfers.manager import TransferManager
 from kvferry_leader.core.transfers.operation import Operation, Options
 
 _MIN_HITS_TO_ONBOARD = 2
-
-
-@dataclass
-class Totals:
-    """A cache's counters, which outlast its resets."""
-
-    blocks: Counter[str] = field(default_factory=Counter)  # by the field of `CacheState`
-    evicted_blocks: Counter[str] = field(default_factory=Counter)  # by pool
-    hit_blocks: Counter[str] = field(default_factory=Counter)  # by source
-    loaded_bytes: Counter[str] = field(default_factory=Counter)  # by source
 
 
 class Cache:
@@ -80,8 +70,7 @@ class Cache:
         self.tiers, self.layer_groups = tiers, config.spec.layer_groups
         rules = HitRules(config.spec.layer_groups, config.spec.block_tokens)
         self.tree = tree = Tree(rules, [tier.capacity for tier in tiers], policy)
-        stored_since = {time.epoch: time.stamp for time in config.stored_since}
-        self.source = source = CacheSource(group, tiers, tree, stored_since)
+        self.source = source = CacheSource(group, tiers, tree, Resets(config))
         if group.has_data_ports:
             shared.add(source)
         self.leases = Leases(tree.slots)
@@ -104,7 +93,7 @@ class Cache:
         self._tier_copiers = [*self._onboarders, *self._offloaders]
         self.importer = Importer(source, config.generation, self._offloaders, transfers)
         self.object_tier = ObjectTier(source, namespaces, transfers, now)
-        tree.slots.on_freed, tree.on_emptied = self._empty_blocks, self._dequeue
+        tree.slots.on_freed, tree.on_emptied = self._empty_blocks, self._on_emptied
         self.configure(policy, config.spec.spare_disk)
         self.update_stalled_tiers()
 
@@ -114,24 +103,32 @@ class Cache:
         """Find the longest hit in this cache and all other sources, and lease its blocks."""
         tree, keys = self.tree, request.keys
         local_hit = tree.match(keys, request.root, request.partial_blocks)
-        hit, remote_parts, borrowed_blocks = self._extend_hit(local_hit, request, now)
+        remote_parts: list[HitPart] = []
+        hit, borrowed_blocks = local_hit, 0
+        if not request.refresh_only:
+            extended = self.extend_hit(local_hit, keys, request.keys_have_identity, now)
+            hit, remote_parts, borrowed_blocks = extended
         gets_lease = len(hit.grid) and not request.refresh_only
         if gets_lease:
             self.leases.check_room(hit, remote_parts)
 
+        result = pb.CacheResult(blocks=hit.blocks, tail_tokens=hit.tail_tokens)
         is_counted = not (request.refresh_only or request.is_repeat)
         if is_counted:
             self._totals.blocks["asked_blocks"] += len(keys)
             self._totals.blocks["hit_blocks"] += hit.blocks
             self._totals.blocks["borrowed_blocks"] += borrowed_blocks
             if hit.blocks:
-                self._totals.hit_blocks.update(count_hit_by_source(self.tiers, hit, remote_parts))
+                by_source = count_hit_by_source(self.tiers, hit, remote_parts)
+                self._totals.hit_blocks.update(by_source)
+                result.hit_blocks_by_source.update({name: n for name, n in by_source.items() if n})
+            if hit.blocks < len(keys):
+                self._totals.on_missed(tree, keys[hit.blocks :], not self.restorer.done)
         self._touch_remote_parts(remote_parts, keys, now)
         policy = tree.slots.policy
         levels = policy.on_lookup(keys) if is_counted else policy.levels(keys)
         slots = tree.touch(hit.grid, levels, 0, request.retention, now)
 
-        result = pb.CacheResult(blocks=hit.blocks, tail_tokens=hit.tail_tokens)
         needed = tree.rules.blocks_needed(hit.tail_tokens)
         result.needed_from.extend(np.maximum(hit.blocks - needed, 0))
         result.hints.extend(pb.Tail(position=at, tokens=tokens) for at, tokens in hit.hints)
@@ -189,6 +186,10 @@ class Cache:
         allocation = store.allocation
         self._totals.blocks["skipped_blocks"] += allocation.skipped
         self._totals.blocks["declined_blocks"] += allocation.declined
+        if allocation.declined:
+            lacking = ((request.engine_ids >= 0) & ~in_any_tier(allocation.grid)).any(axis=1)
+            keys, is_restoring = request.keys[lacking], not self.restorer.done
+            self._totals.on_declined(self.tree, keys, allocation.declined, is_restoring)
         copies: tuple[Copy, ...] = ()
         if len(allocation.slots):
             time = self._transfers.epoch, self._transfers.new_stamp()
@@ -220,10 +221,29 @@ class Cache:
         in_storage = [tier.number for tier in self.tiers if tier.pool.kind != POOL_KIND_HOST]
         self.tree.stalled_tiers = in_storage if self._group.disk_stalled else []
 
-    def on_blocks_damaged(self, pool: Pool, ids: Index) -> None:
+    def drop_blocks(self, pool: Pool, ids: Index, fate: Fate) -> int:
+        """Remove those of a pool's blocks that are in the cache, and return how many there were."""
         for tier in self.tiers:
             if tier.pool is pool:
-                self.tree.drop(tier.slots(ids))
+                slots = tier.slots(ids)
+                count = int(np.count_nonzero(self.tree.nodes_of(slots)))
+                self.tree.drop(slots, fate)
+                return count
+        return 0
+
+    def count_removal_of_all(self, fate: Fate) -> int:
+        """Count the blocks that the next cache will lack, and return how many those are.
+
+        After a reset that is all of them, and otherwise those that their pools have lost.
+        """
+        count = 0
+        for tier in self.tiers:
+            slots = self.tree.occupied(tier.number)
+            if fate != Fate.RESET and self._group.pools.get(tier.pool.name) is tier.pool:
+                slots = slots[tier.pool.stamps[tier.ids(slots)] == 0]
+            self._totals.on_removed(self.tree, slots, fate)
+            count += len(slots)
+        return count
 
     def restore_page(self, now: float) -> None:
         """Read the next page of labels. After the last, resume offloading."""
@@ -276,7 +296,7 @@ class Cache:
 
     def close(self) -> None:
         """Cancel the stores and end the leases. Loads and background copies under way go on."""
-        self.tree.slots.on_freed = self.tree.on_emptied = lambda _: None
+        self.tree.slots.on_freed, self.tree.on_emptied = lambda _: None, lambda *_: None
         self.source.closed = True
         self._shared.remove(self.source)
         self.restorer.close()
@@ -299,23 +319,16 @@ class Cache:
                 pinned=int(np.count_nonzero(slots.pins[tier.first_slot :][: tier.capacity])),
                 evicted_blocks=totals.evicted_blocks[tier.pool.name] + evicted,
             )
-        for name, count in totals.blocks.items():
-            setattr(state, name, count)
-        for name in source_names():
-            hit_blocks, loaded_bytes = totals.hit_blocks[name], totals.loaded_bytes[name]
-            state.sources.add(name=name, hit_blocks=hit_blocks, loaded_bytes=loaded_bytes)
+        totals.describe(state)
         self.object_tier.describe(state)
 
-    def _extend_hit(
-        self, local_hit: Hit, request: LookupRequest, now: float
+    def extend_hit(
+        self, local_hit: Hit, keys: Keys, by_identity: bool, now: float
     ) -> tuple[Hit, list[HitPart], int]:
         """Extend a hit with other groups' blocks, and then with the object store's.
 
         Returns the hit, the other sources' parts of it, and how many blocks the groups added.
         """
-        if request.refresh_only:
-            return local_hit, [], 0
-        keys, by_identity = request.keys, request.keys_have_identity
         rest = keys[local_hit.blocks :]
         in_groups = self._shared.search(self.source, rest, by_identity)
         hit, parts = extend_hit(self.source, local_hit, keys, in_groups)
@@ -353,7 +366,8 @@ class Cache:
     def _running_offloaders(self) -> list[Offloader]:
         return [offloader for offloader in self._offloaders if not offloader.stopped]
 
-    def _dequeue(self, slots: Index) -> None:
+    def _on_emptied(self, slots: Index, fate: Fate) -> None:
+        self._totals.on_removed(self.tree, slots, fate)
         for copier in self._tier_copiers:
             copier.dequeue(slots)
 

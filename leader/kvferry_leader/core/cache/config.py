@@ -6,7 +6,7 @@ The protocol calls it `Charter`. It has:
 - `generation`: a number that is also written into each block's metadata. A reset draws a new one,
   so once every rank has the new config, older blocks are ignored even if a crash leaves them.
 - `serial`: a count that rises with each reset. It tells which of two configs is the later.
-- `stored_since`: when the cache was reset. Other groups' blocks from before then are not used.
+- `stored_since` and the fields after it: when the cache or a tenant was reset; see resets.py.
 """
 
 from typing import TypeAlias

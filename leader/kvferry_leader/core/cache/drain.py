@@ -41,6 +41,7 @@ class Drain:
     ) -> None:
         self.state = DrainState(running=True)
         self.deadline = 0.0
+        self.waits_for_receiver = False  # Having nowhere to copy to does not end the drain.
         self._cache, self._shared, self._all_caches = cache, shared, all_caches
         self._unranked: Index | None = None  # These slots are listed once the cache is restored.
         self._ranked = BlockQueue()
@@ -61,6 +62,8 @@ class Drain:
         elif now >= self.deadline:
             uploader = cache.object_tier.uploader
             waited = " while waiting for the object store" if uploader and uploader.backlog else ""
+            if self.waits_for_receiver and not (uploader or self._budgets):
+                waited = f", and {self._why_no_receiver()}"
             self.end(f"the time ran out{waited}", now)
         elif cache.restorer.done and not cache.tree.stalled_tiers:
             if uploader := cache.object_tier.uploader:
@@ -87,6 +90,9 @@ class Drain:
     def _step(self, now: float) -> bool:
         """Do the next piece of work, and return whether there may be more to do right away."""
         if self._unranked is None:
+            # When several groups leave at once, another may have begun to drain into this one.
+            if self._cache.importer.blocks_in_flight:
+                return False
             self._unranked = self._list_slots()
             self.state.total_blocks = len(self._unranked)
         elif self._ranked and len(self._wanted) < limits.BLOCKS_PER_BATCH:
@@ -146,7 +152,8 @@ class Drain:
                 uploader.start(slots, now, partial(self._on_copy_ended, None))
             return bool(room)
         receivers = self._receivers()
-        if not (receivers or uploader or self._blocks_in_flight):
+        is_waiting = self.waits_for_receiver and not self._budgets
+        if not (receivers or uploader or self._blocks_in_flight or is_waiting):
             self.end(self._why_no_receiver(), now)
         return any(self._import_into(receiver, now) for receiver in receivers)
 

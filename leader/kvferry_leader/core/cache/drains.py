@@ -38,6 +38,7 @@ class Drains:
         cache: Cache | None,
         all_caches: Callable[[], Iterable[Cache]],
         time_limit_s: float,
+        wait: bool,
         now: float,
     ) -> None:
         """Start a drain, or set the time limit of one that is running."""
@@ -48,7 +49,7 @@ class Drains:
             drain = Drain(cache, self._shared, all_caches)
         self._entries[group] = _Entry(drain.state if drain else DrainState(), drain, now)
         if drain:
-            drain.deadline = now + time_limit_s
+            drain.deadline, drain.waits_for_receiver = now + time_limit_s, wait
             drain.advance(now)
 
     def cancel(self, group: Group, now: float) -> None:

@@ -54,6 +54,7 @@ class Importer:
         hashes = hash_keys(metadata["key"]) + metadata["group"]
         rows = hashes % np.uint64(len(self._loaded_before))
         wanted = (self._loaded_before[rows] == hashes) & self._local.tree.lacks(metadata)
+        wanted &= self._local.accepts(metadata)  # The lease may be older than a tenant's reset.
         self._loaded_before[rows] = hashes
         if wanted.any():
             slots = self.start(source, locations[wanted], self._local.tiers[0], now)
@@ -63,7 +64,9 @@ class Importer:
 
     def room(self, tier: Tier) -> int:
         """Return how many blocks may be imported into a tier right now."""
-        if self.stopped or self._local.tree.stalled_tiers or not self._local.group.ready:
+        group = self._local.group
+        stays = group.ready and not group.is_expected_to_leave
+        if self.stopped or self._local.tree.stalled_tiers or not stays:
             return 0
         return max(max(int(tier.capacity * _MAX_SHARE_PINNED), 1) - self.blocks_in_flight, 0)
 

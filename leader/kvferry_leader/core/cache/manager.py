@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvferry.errors import CacheNotOpen, InvalidRequest, LeaseEnded, UnknownPool
+from kvferry.errors import CacheNotOpen, InvalidRequest, LeaseEnded, UnknownPool, Unsupported
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.v1.transfer_pb2 import GroupState
+from kvferry.v1.worker_pb2 import ObjectFilter
 from kvferry.validation import limits
 from kvferry.validation.ids import Index
 from kvferry.validation.requests import check_timeout
-from kvferry_leader.core.cache.cache import Cache, Totals
+from kvferry_leader.core.cache import removal
+from kvferry_leader.core.cache.cache import Cache
 from kvferry_leader.core.cache.config import (
     CacheConfig,
     check_same_spec,
@@ -24,6 +26,8 @@ from kvferry_leader.core.cache.events.feed import EventFeed
 from kvferry_leader.core.cache.events.requests import read_tokens
 from kvferry_leader.core.cache.eviction.policy import Policy
 from kvferry_leader.core.cache.eviction.registry import new_policy
+from kvferry_leader.core.cache.explain import explain
+from kvferry_leader.core.cache.index.history import Fate
 from kvferry_leader.core.cache.index.hit_rules import HitRules
 from kvferry_leader.core.cache.objects.watching import Namespaces
 from kvferry_leader.core.cache.remote import SharedCaches, locate
@@ -33,8 +37,10 @@ from kvferry_leader.core.cache.requests import (
     read_merged_stores,
     read_store,
 )
+from kvferry_leader.core.cache.resets import Resets, record_leader, record_reset
 from kvferry_leader.core.cache.sources import CacheSource
 from kvferry_leader.core.cache.tiers import find_tiers, reserved_blocks, tier_pools
+from kvferry_leader.core.cache.totals import Totals
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.pool import Pool
 from kvferry_leader.core.cluster.sharing import serve_same_model
@@ -46,8 +52,6 @@ from kvferry_leader.core.transfers.merging import CannotMerge, check_size_and_po
 from kvferry_leader.core.transfers.operation import Operation, Options
 
 _CACHES_RESTORED_PER_TICK = 4
-# After a reset, a remote block is a hit only if it was stored under one of this many last leaders.
-_MAX_EPOCHS_SINCE_RESET = 32
 
 
 @dataclass
@@ -55,10 +59,10 @@ class GroupCacheState:
     """The part of one group's cache that outlasts resets and its workers' restarts."""
 
     config: CacheConfig
+    totals: Totals
     cache: Cache | None = None  # This is None while the group has no pool for a cache.
     policy: Policy | None = None  # A learned policy keeps what it has learned.
     reset_by_this_leader: bool = False
-    totals: Totals = field(default_factory=Totals)
     # These opens and resets are held until the cache has been restored.
     waiting_for_restore: list[Operation] = field(default_factory=list)
 
@@ -105,8 +109,16 @@ class CacheManager:
         group.check_ready()
         if call == "drain":
             time_limit_s = check_timeout(request.drain.time_limit_s or limits.DEFAULT_DRAIN_S)
-            self._drains.start(group, self._cache_of(group), self._caches, time_limit_s, now)
+            cache, wait = self._cache_of(group), request.drain.wait
+            self._drains.start(group, cache, self._caches, time_limit_s, wait, now)
             return Operation((), options, pb.CacheResult())
+        if call == "explain":
+            return Operation((), options, self._explain(group, request.explain, now))
+        if call == "erase_objects":
+            return self._erase_objects(group, request.erase_objects, options, now)
+        if call == "erase" or request.reset.tenant:
+            tenant = request.erase.tenant or request.reset.tenant
+            return self._remove_blocks(group, tenant, call == "erase", options, now)
         check_attached(request.attachments, group)
         spec = self._resolve_spec(request, group)
         reset = call == "reset" or request.open.reset
@@ -142,8 +154,9 @@ class CacheManager:
             case "load":
                 raise LeaseEnded("the lease was lost in a restart; look the prompt up again")
             case _:  # It is an open or a reset.
+                removed = self._count_reset(group) if reset else 0
                 cache = cache or self._open_empty(group, spec, now, reset=reset)
-                return self._finish_open(group, cache, spec, options, now)
+                return self._finish_open(group, cache, spec, options, removed, now)
 
     def admit_merged(
         self, requests: Sequence[pb.CacheRequest], group: Group, now: float
@@ -175,6 +188,8 @@ class CacheManager:
             return
         self._drains.forget(group)
         state = self.states.get(group.name)
+        if state and state.cache:
+            state.cache.count_removal_of_all(Fate.WORKER_LOST)
         configs = ([state.config] if state else []) + reported_configs(group)
         if state and state.reset_by_this_leader:
             # A disk that was unmounted during the reset still has the old config. The serial is
@@ -188,7 +203,7 @@ class CacheManager:
     def on_blocks_damaged(self, group: Group, pool: Pool, ids: Index) -> None:
         """Drop the blocks that a worker has found damaged from the group's cache."""
         if cache := self._cache_of(group):
-            cache.on_blocks_damaged(pool, ids)
+            cache.drop_blocks(pool, ids, Fate.DAMAGED)
 
     def update_stalled_tiers(self, group: Group) -> None:
         """Stop or resume using the group's disks, when one has stalled or recovered."""
@@ -278,23 +293,96 @@ class CacheManager:
         check_same_spec(current, given)
         return given if request.HasField("open") else current  # Only an open changes the policy.
 
+    def _explain(self, group: Group, request: pb.Explain, now: float) -> pb.CacheResult:
+        state = self.states.get(group.name)
+        if not (state and state.cache):
+            raise CacheNotOpen(f"group {group.name} has no cache, since no engine has opened one")
+        keys = read_keys(request.keys, state.cache.tree.rules.layer_group_count)
+        by_identity = request.keys_have_identity
+        explanation = explain(state.cache, state.totals, self._caches(), keys, by_identity, now)
+        return pb.CacheResult(spec=state.config.spec, explanation=explanation)
+
+    def _remove_blocks(
+        self, group: Group, tenant: int, from_disk: bool, options: Options, now: float
+    ) -> Operation:
+        """Reset one tenant, or all if `tenant` is zero. With `from_disk`, erase the bytes too."""
+        removal.check_can_remove(group)
+        self._transfers.check_room(removal.MAX_COPIES, 0)
+        state, result = self.states.get(group.name), pb.CacheResult()
+        copies = [removal.remove_earlier_formats(group)] if from_disk else []
+        if state and state.cache and not tenant:
+            result.removed = self._count_reset(group)
+            self._open_empty(group, state.config.spec, now, reset=True)
+        elif state:
+            record_reset(state.config, self._leader_time(), tenant)
+            state.config.serial += 1
+        if state:
+            copies += _save_config(group, state.config, options).copies
+
+        cache = self._cache_of(group)
+        for pool in tier_pools(group):
+            in_flight = self._transfers.scheduler.copies_of(group)
+            ids = removal.find_blocks(pool, tenant, from_disk, in_flight)
+            copies += removal.remove_blocks(group, pool, ids, from_disk)
+            result.removed += cache.drop_blocks(pool, ids, Fate.RESET) if cache else 0
+        if state and cache:
+            cache.source.resets = Resets(state.config)
+            if self._has_feeds:  # The file of tokens is then written again, without the tenant's.
+                self.feeds[group.name].follow(cache)
+        return Operation(copies, options, result)
+
+    def _erase_objects(
+        self, group: Group, request: pb.EraseObjects, options: Options, now: float
+    ) -> Operation:
+        removal.check_can_remove(group)
+        self._transfers.check_room(1, 0)
+        if not group.workers[0].object_store:
+            raise Unsupported(f"group {group.name} has no object store")
+        which = ObjectFilter(tenant=request.tenant)
+        if not request.all_models:
+            if cache := self._cache_of(group):
+                cache.object_tier.follow_format(now)
+            if not (cache and cache.object_tier.source):
+                raise CacheNotOpen(
+                    f"group {group.name} is not using its object store, so nothing says which"
+                    " objects are its model's. Erase those of all groups instead"
+                )
+            which.namespace = cache.object_tier.source.namespace.name
+        return removal.remove_objects(group, which, self.namespaces, options)
+
+    def _count_reset(self, group: Group) -> int:
+        """Count the blocks that a reset is about to remove, once it cannot be refused any more."""
+        self._transfers.check_room(2, 0)
+        cache = self._cache_of(group)
+        return cache.count_removal_of_all(Fate.RESET) if cache else 0
+
     def _open_empty(
         self, group: Group, spec: pb.CacheSpec, now: float, reset: bool = False, ids: int = 0
     ) -> Cache:
         """Give the group an empty cache, for a checked request that will copy `ids` block ids."""
         self._transfers.check_room(2, ids)
         state = self.states.get(group.name)
-        earlier = state.config if state else CacheConfig()
-        generation = self._transfers.new_stamp() % 0xFFFFFFFF + 1
-        config = CacheConfig(spec=spec, generation=generation, serial=earlier.serial + 1)
-        config.stored_since.extend([self._leader_time()] if reset else earlier.stored_since)
+        config = CacheConfig()
+        if state:
+            config.CopyFrom(state.config)
+        config.spec.CopyFrom(spec)
+        config.generation = self._transfers.new_stamp() % 0xFFFFFFFF + 1
+        config.serial += 1
+        if reset:
+            record_reset(config, self._leader_time())
         state = self._rebuild(group, config, now)
         state.reset_by_this_leader |= reset
         assert state.cache is not None
         return state.cache
 
     def _finish_open(
-        self, group: Group, cache: Cache, spec: pb.CacheSpec, options: Options, now: float
+        self,
+        group: Group,
+        cache: Cache,
+        spec: pb.CacheSpec,
+        options: Options,
+        removed: int,
+        now: float,
     ) -> Operation:
         """Return an operation that ends once the cache is restored and its config is saved."""
         self._transfers.check_room(1, 0)
@@ -304,7 +392,9 @@ class CacheManager:
         cache.configure(state.policy, spec.spare_disk)
         state.config.spec.policy, state.config.spec.spare_disk = spec.policy, spec.spare_disk
         operation = _save_config(group, state.config, options)
-        operation.result = pb.CacheResult(spec=state.config.spec)
+        operation.result = pb.CacheResult(
+            spec=state.config.spec, removed=removed, accepts_tenants=True
+        )
         if not cache.is_ready_to_open(now):
             operation.hold()
             state.waiting_for_restore.append(operation)
@@ -312,17 +402,16 @@ class CacheManager:
 
     def _rebuild(self, group: Group, config: CacheConfig, now: float) -> GroupCacheState:
         """Replace the group's cache by a new one with this config, and begin to restore it."""
-        state = self.states.setdefault(group.name, GroupCacheState(config))
+        if group.name not in self.states:
+            totals = Totals(sum(pool.capacity for pool in tier_pools(group)) or 1)
+            self.states[group.name] = GroupCacheState(config, totals)
+        state = self.states[group.name]
         if state.cache:
             state.cache.close()
         if state.config.spec.policy != config.spec.policy:
             state.policy = None
         state.config, state.cache = config, None
-        epochs = [time.epoch for time in config.stored_since]
-        if epochs and self._transfers.epoch not in epochs:
-            # An earlier leader reset the cache, so all that this one stores counts as later.
-            config.stored_since.append(self._leader_time())
-            del config.stored_since[:-_MAX_EPOCHS_SINCE_RESET]
+        record_leader(config, self._transfers.epoch, self._leader_time)
         self._assign_blocks(group, config.spec)
         if tiers := find_tiers(group, config.spec):
             blocks = sum(tier.capacity for tier in tiers)

@@ -47,6 +47,7 @@ class StoreRequest(NamedTuple):
 
     keys: Keys
     positions: Index  # Each key's position in its prompt.
+    tenants: Index  # Each key's tenant tag.
     pool: Pool
     # This has the engine's block id for each key and layer group, or -1 where it gave none.
     engine_ids: Index
@@ -86,8 +87,9 @@ def read_store(store: pb.Store, rules: HitRules, group: Group, spec: pb.CacheSpe
     engine_ids = np.full((len(keys), rules.layer_group_count), -1)
     engine_ids[blocks.positions - first, blocks.layer_groups] = blocks.ids
     positions = np.arange(first, first + len(keys))
+    tenants, count = np.full(len(keys), store.tenant), len(blocks.ids)
     return StoreRequest(
-        keys, positions, pool, engine_ids, len(blocks.ids), partial_block, replaces, retention
+        keys, positions, tenants, pool, engine_ids, count, partial_block, replaces, retention
     )
 
 
@@ -123,6 +125,7 @@ def read_merged_stores(
     calls = np.repeat(np.arange(len(stores)), key_counts)
     first_rows, first_positions = key_counts.cumsum() - key_counts, np.array(firsts)
     positions = np.arange(len(keys)) + (first_positions - first_rows)[calls]
+    tenants = np.array([store.tenant for store in stores])[calls]
 
     # These have an entry for each block.
     table_numbers = np.repeat(np.arange(len(table_sizes)), table_sizes)
@@ -143,7 +146,9 @@ def read_merged_stores(
             raise CannotMerge("a key is stored twice")
     pool = group.find_pool(stores[0].pool)
     _check_store_source(pool, block_ids, group, spec)
-    return StoreRequest(keys, positions, pool, engine_ids, len(block_ids), call_of_key=calls)
+    return StoreRequest(
+        keys, positions, tenants, pool, engine_ids, len(block_ids), call_of_key=calls
+    )
 
 
 def read_keys(data: bytes, layer_group_count: int) -> Keys:

@@ -19,6 +19,7 @@ from kvferry_leader.core.cache.block_metadata import Metadata
 from kvferry_leader.core.cache.eviction.slots import Slots
 from kvferry_leader.core.cache.index.key_table import Keys
 from kvferry_leader.core.cache.index.tree import Hit, SlotGrid, Tree, in_any_tier, slots_in
+from kvferry_leader.core.cache.resets import Resets
 from kvferry_leader.core.cache.task import CacheTask
 from kvferry_leader.core.cache.tiers import Tier, tier_names
 from kvferry_leader.core.cluster.group import Group
@@ -90,9 +91,7 @@ class CacheSource:
     group: Group
     tiers: list[Tier]
     tree: Tree
-    # This is empty unless the cache has been reset. Then it takes only those remote blocks that
-    # were stored later: for each leader's epoch, this has the first stamp that counts.
-    stored_since: dict[int, int]
+    resets: Resets
     bit: int = 0  # This stands for the cache in the directory of keys. Zero if it does not share.
     closed: bool = False  # The cache has been reset or rebuilt, so its slots may hold anything.
     name = PEER
@@ -106,15 +105,13 @@ class CacheSource:
     def find_for(self, receiver: CacheSource, keys: Keys) -> SlotGrid:
         """Return these full blocks' slots, except those stored before `receiver` was reset."""
         grid = self.tree.find_full_blocks(keys)
-        if receiver.stored_since and grid.any():
+        if receiver.resets and grid.any():
             grid[grid != 0] *= receiver.accepts(self.metadata(slots_in(grid)))
         return grid
 
     def accepts(self, metadata: Metadata) -> NDArray[np.bool_]:
         """Return which of these blocks this cache may take: all, unless it has been reset."""
-        if not self.stored_since:
-            return np.ones(len(metadata), bool)
-        return block_metadata.stored_since(metadata, self.stored_since)
+        return self.resets.allow(metadata)
 
     def find_slots(self, metadata: Metadata) -> Index:
         """Return the fastest slot of each full block that these records name, or 0."""

@@ -81,7 +81,7 @@ class Store(CacheTask):
         request, slots, rows = self._request, self.allocation.slots, self.allocation.key_indices
         metadata = np.zeros(len(slots), block_metadata.FIELDS)
         metadata["key"], metadata["generation"] = request.keys[rows], generation
-        block_metadata.store_times(metadata)[:] = np.array(time, np.uint64)
+        block_metadata.set_origin(metadata, *time, request.tenants[rows])
         metadata["position"] = np.minimum(request.positions[rows], np.iinfo(np.uint16).max)
         metadata["group"] = self.allocation.layer_groups
         block_metadata.set_retention(metadata, self._tree.slots, slots)

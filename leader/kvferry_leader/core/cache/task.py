@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cache.block_metadata import Metadata
+from kvferry_leader.core.cache.index.history import Fate
 from kvferry_leader.core.cache.index.tree import Tree
 from kvferry_leader.core.transfers.copy import Copy
 from kvferry_leader.core.transfers.operation import Operation
@@ -27,4 +28,4 @@ def finish_write(tree: Tree, slots: Index, operation: Operation) -> None:
     if operation.error is None:
         tree.mark_filled(slots)
     else:
-        tree.drop(slots)
+        tree.drop(slots, Fate.STORE_FAILED)

@@ -6,6 +6,7 @@ covers a restarted leader, a restarted worker and a half-finished write.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvferry.errors import BlockEmpty, BlockInCache
 from kvferry.types.block_metadata import BlockMetadataArray
@@ -43,6 +44,11 @@ class Pool:
         self.unconfirmed = UnconfirmedLabels() if spec.kind == POOL_KIND_DISK else None
         # The blocks from this id on belong to the prefix cache, if one has been opened.
         self.first_cache_id: int | None = None
+
+    @property
+    def labelled(self) -> NDArray[np.bool_]:
+        """Whether each block has a label, on all ranks or only on some."""
+        return np.asarray(self._known_stamps(slice(None)) != 0)
 
     def is_same_kind(self, spec: PoolSpec) -> bool:
         return (self.kind, self.attached) == (spec.kind, bool(spec.memory_id))
@@ -126,7 +132,7 @@ class Pool:
             used=int(np.count_nonzero(self.stamps[: self.capacity])),
         )
 
-    def _known_stamps(self, ids: Index) -> Stamps:
+    def _known_stamps(self, ids: Index | slice) -> Stamps:
         """Return each block's stamp, whether all ranks have confirmed it or only some."""
         if self.unconfirmed:
             return self.stamps[ids] | self.unconfirmed.stamps[ids]

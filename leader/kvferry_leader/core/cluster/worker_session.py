@@ -157,6 +157,7 @@ class WorkerSession:
             silent_seconds=self.heartbeat.silent_s,
             accepts_identity=bool(self.from_engines),
             stripe_width=len(self.stripe_ranks) or 1,
+            object_store=self.object_store,
         )
         state.MergeFrom(self._description)
         return state

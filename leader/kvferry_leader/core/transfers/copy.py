@@ -18,7 +18,7 @@ from kvferry.errors import KvferryError
 from kvferry.types.block_metadata import BLOCK_METADATA
 from kvferry.types.state import CALLER, OBJECT_STORE, PEER, route_name
 from kvferry.v1 import types_pb2
-from kvferry.v1.worker_pb2 import Download, Slice, Upload
+from kvferry.v1.worker_pb2 import Download, Removal, Slice, Upload
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cluster.group import Group
 from kvferry_leader.core.cluster.pool import Pool
@@ -118,6 +118,7 @@ class Copy:
     counterpart: Copy | None = None  # The two are unlinked when either of them ends.
     slices: Sequence[Slice] = ()  # This says what each rank pulls, unless it is whole blocks.
     objects: Upload | Download | None = None  # This stands for a side in the object store.
+    removal: Removal | None = None  # This is set if the copy empties its targets instead.
     merged: MergedCalls | None = None  # This is set if several calls share the copy.
 
     # These come from the copy's operation.

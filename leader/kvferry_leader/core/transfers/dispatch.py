@@ -106,7 +106,10 @@ def _copy_command(copy: Copy, now: float) -> Order:
     if target := copy.target:
         fields.target.pool, fields.target.ids = target.pool.name, target.ids.astype(ID).tobytes()
         fields.notes = target.metadata
-    if isinstance(copy.objects, Upload):
+    if copy.removal is not None:
+        fields.removal.SetInParent()
+        fields.removal.MergeFrom(copy.removal)
+    elif isinstance(copy.objects, Upload):
         fields.upload.CopyFrom(copy.objects)
     elif copy.objects:
         fields.download.CopyFrom(copy.objects)

@@ -104,7 +104,8 @@ class Scheduler:
         """Accept a copy that has its stamp and timeout, behind all that were accepted before."""
         self._register(copy)
         if target := copy.target:
-            target.pool.record_write(target.ids, copy.stamp, target.metadata)
+            stamp = copy.stamp if copy.removal is None else 0
+            target.pool.record_write(target.ids, stamp, target.metadata)
             target.claim = self._tracker(target.pool).write(target.ids, copy)
             self.ids_in_flight += len(target.ids)
         self._claim_source(copy)

@@ -8,8 +8,9 @@ from kvferry.types.format import Format
 from kvferry.v1.worker_pb2 import Hello
 from kvferry_worker.backends.disk.header import Header
 from kvferry_worker.backends.disk.pool import DiskPool
+from kvferry_worker.backends.disk.removal import DeleteEarlierFormats, plan_removal
 from kvferry_worker.backends.disk.storage import DiskStorage
-from kvferry_worker.backends.interface import Backend, ChunkedPlan, CopySpec, plan_whole_blocks
+from kvferry_worker.backends.interface import Backend, CopySpec, Plan, plan_whole_blocks
 from kvferry_worker.memory.pools import MemoryPool
 
 _CHUNK_BYTES = 256 << 10
@@ -22,14 +23,23 @@ class DiskBackend(Backend):
 
     def accepts(self, copy: CopySpec) -> bool:
         source, target = copy.source, copy.target
+        if copy.removal is not None:
+            if target is None:
+                return copy.removal.from_disk and self._storage is not None
+            return isinstance(target.pool, DiskPool) and len(target.ids) > 0
         if source is None or target is None:
             return False
         pools = source.pool, target.pool
         uses_disk = any(isinstance(pool, DiskPool) for pool in pools)
         return uses_disk and all(isinstance(pool, DiskPool | MemoryPool) for pool in pools)
 
-    def plan(self, copy: CopySpec) -> ChunkedPlan:
+    def plan(self, copy: CopySpec) -> Plan:
         source, target, stamp = copy.source, copy.target, copy.stamp
+        if copy.removal is not None:
+            assert self._storage is not None
+            if target is None:
+                return DeleteEarlierFormats(self._storage.volume)
+            return plan_removal(target, overwrite=copy.removal.from_disk)
         assert source is not None
         assert target is not None
         disk = target.pool if isinstance(target.pool, DiskPool) else source.pool

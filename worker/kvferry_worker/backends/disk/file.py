@@ -20,6 +20,8 @@ T = TypeVar("T")
 # Direct I/O needs aligned buffers, offsets and lengths. No current disk needs more than this.
 ALIGNMENT = 4096
 _CLOSE_POLL_S = 0.01
+_FALLOC_FL_ZERO_RANGE = 0x10
+_ZEROS_PER_WRITE = 1 << 20
 
 # os.posix_fallocate is avoided because it writes to every page if the file system cannot reserve.
 _fallocate = ctypes.CDLL(None, use_errno=True).fallocate
@@ -122,6 +124,15 @@ class File:
             if count == 0:
                 raise OSError(errno.EIO, "nothing could be written")
             offset, data = offset + count, data[count:]
+
+    def zero(self, offset: int, length: int) -> None:
+        """Make an aligned range read as zeros, as far as it lies within the file."""
+        end = min(offset + length, self.size)
+        # Most file systems can do this without writing to the range.
+        if offset < end and self._timed(_fallocate, _FALLOC_FL_ZERO_RANGE, offset, end - offset):
+            zeros = _aligned_buffer(_ZEROS_PER_WRITE)
+            for start in range(offset, end, _ZEROS_PER_WRITE):
+                self.write(start, zeros[: end - start])
 
     def write_durably(self, offset: int, data: bytes) -> None:
         """Write `data`, which need not be aligned in memory, and sync the file."""

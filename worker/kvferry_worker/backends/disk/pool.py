@@ -96,6 +96,24 @@ class DiskPool(StoragePool):
         self._mark_dirty(ids)
         self._flush_index(ids)
 
+    def remove_blocks(self, ids: Ids, overwrite: bool) -> None:
+        """Durably erase the records of blocks that have no label, and with `overwrite` their slots.
+
+        The ids must ascend.
+        """
+        volume = self._volume
+        self._checksums[ids] = 0
+        self._mark_dirty(ids)
+        self._flush_index(ids.tolist())
+        try:
+            volume.index.sync()
+            if overwrite:
+                for run in np.split(ids, np.flatnonzero(np.diff(ids) != 1) + 1):
+                    volume.data.zero(self._slot_offset(int(run[0])), len(run) * self._slot_bytes)
+                volume.data.sync()
+        except OSError as error:
+            raise IoError(f"cannot erase blocks in {volume.folder}: {error.strerror}") from None
+
     def clear_stamps(self, ids: Ids) -> None:
         """Mark these blocks as empty now, and clear their records on disk in the background."""
         super().clear_stamps(ids)

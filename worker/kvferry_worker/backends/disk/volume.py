@@ -118,6 +118,14 @@ class Volume:
                 with_spare = min(needed_data_bytes + data_bytes // _GROWTH_STEPS, data_bytes)
                 self.resize(data_bytes, index_bytes, with_spare)
 
+    def delete_set_aside(self) -> None:
+        """Delete the files of all earlier formats. Any thread may call it."""
+        with self._growth_lock:
+            try:
+                self.set_aside.erase_all()
+            except OSError as error:
+                raise IoError(f"cannot delete {error.filename}: {error.strerror}") from None
+
     def close(self) -> None:
         """Release the files. Whatever still tries to use them fails."""
         self.index.close()

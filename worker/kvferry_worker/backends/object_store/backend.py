@@ -6,6 +6,7 @@ from collections.abc import Callable
 from kvferry.daemon.settings import StartupError
 from kvferry.v1.worker_pb2 import Hello, Notice, Order, Upload
 from kvferry_worker.backends.interface import Backend, CopySpec, StreamedPlan
+from kvferry_worker.backends.object_store.removal import RemovalPlan
 from kvferry_worker.backends.object_store.transfers import Context, DownloadPlan, UploadPlan
 from kvferry_worker.backends.object_store.watcher import Watcher
 from kvferry_worker.copy.copier import Copier
@@ -29,11 +30,18 @@ class ObjectStoreBackend(Backend):
         self._watching: asyncio.Task[None] | None = None
 
     def accepts(self, copy: CopySpec) -> bool:
-        return copy.objects is not None and self._context is not None
+        if copy.removal is not None:
+            # One rank does it for all, since the objects of a batch must stay alike.
+            is_ours = copy.removal.HasField("from_objects") and self._settings.rank == 0
+        else:
+            is_ours = copy.objects is not None
+        return is_ours and self._context is not None
 
     def plan(self, copy: CopySpec) -> StreamedPlan:
-        assert copy.objects is not None
         assert self._context is not None
+        if copy.removal is not None:
+            return RemovalPlan(self._context.bucket, copy.removal.from_objects)
+        assert copy.objects is not None
         if isinstance(copy.objects, Upload):
             return UploadPlan(copy, copy.objects, self._context)
         connections = self._background_connections if copy.priority < 0 else self._connections

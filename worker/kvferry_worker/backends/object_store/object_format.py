@@ -9,7 +9,9 @@ are intact but in the wrong place, such as a copy of another object, count as da
 """
 
 import re
+import secrets
 import struct
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +22,7 @@ from kvferry.errors import ChecksumMismatch
 from kvferry.memory.layout import Layout, Segment
 from kvferry.types.block_metadata import BLOCK_METADATA
 from kvferry.v1.worker_pb2 import Batch
+from kvferry.validation import limits
 
 _VERSION = 1
 ROOT = f"v{_VERSION}"  # All namespaces are in this folder.
@@ -29,6 +32,8 @@ _CHECKSUM_BYTES = 8
 # The magic, the version, the number of blocks, the size of a block, and the model id's digest.
 _TRAILER = struct.Struct("<8sIIQQ")
 _TRAILER_BYTES = _TRAILER.size + _CHECKSUM_BYTES
+# This many bytes at the end of an object always include all of its block metadata.
+MAX_END_BYTES = limits.BLOCKS_PER_BATCH * BLOCK_METADATA.itemsize + _TRAILER_BYTES
 _PATH = re.compile(rf"{ROOT}/([0-9a-f]{{32}})/([0-9]{{13}}-[0-9a-f]{{16}})\.(0|[1-9][0-9]*)")
 
 
@@ -51,12 +56,24 @@ class ObjectName(NamedTuple):
         return f"{ROOT}/{self.namespace}/{self.batch}.{self.rank}"
 
 
+def new_batch_name() -> str:
+    """Return a name for a batch that is written now, and that no leader has named."""
+    return f"{time.time_ns() // 1_000_000:013d}-{secrets.token_hex(8)}"
+
+
 @dataclass(frozen=True)
 class ObjectFormat:
     """Lays out, writes and checks the bytes of one object, whose blocks have `block_bytes` each."""
 
     name: ObjectName
     block_bytes: int
+
+    @classmethod
+    def from_trailer(cls, name: ObjectName, end: memoryview) -> "ObjectFormat":
+        """Return the format that an object's last bytes state. `read_batch` then checks it."""
+        trailer = bytes(end[-_TRAILER_BYTES:]).rjust(_TRAILER_BYTES, b"\0")
+        _, _, _, block_bytes, _ = _TRAILER.unpack_from(trailer)
+        return cls(name, block_bytes)
 
     @property
     def stride(self) -> int:

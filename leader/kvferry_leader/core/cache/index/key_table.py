@@ -72,6 +72,9 @@ class KeyTable:
         touched = slice(1, self._first_untouched_row)
         return self._keys[touched].compress(self._in_use[touched], axis=0)
 
+    def keys_of(self, rows: Index) -> Keys:
+        return self._keys.take(rows, axis=0)
+
     def find(self, keys: Keys) -> Index:
         """Return each key's row, or 0 for a key that is absent."""
         found = self._next.take(self._buckets(keys)).astype(np.intp)

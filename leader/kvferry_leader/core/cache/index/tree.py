@@ -40,6 +40,7 @@ from kvferry.validation import limits
 from kvferry.validation.ids import Index, distinct
 from kvferry_leader.core.cache.eviction.policy import Levels, Policy
 from kvferry_leader.core.cache.eviction.slots import Slots
+from kvferry_leader.core.cache.index.history import Fate
 from kvferry_leader.core.cache.index.hit_rules import HitRules, Presence
 from kvferry_leader.core.cache.index.key_table import Keys, KeyTable
 
@@ -122,7 +123,7 @@ class Tree:
         self.rules = rules
         self.slots = Slots(capacities, policy)
         # This is called with slots that are about to lose their blocks, by eviction or by `drop`.
-        self.on_emptied: Callable[[Index], None] = lambda _: None
+        self.on_emptied: Callable[[Index, Fate], None] = lambda *_: None
         self.observer: TreeObserver | None = None
         # A tier whose disk does not answer keeps its blocks, but they count as absent.
         self.stalled_tiers: list[int] = []
@@ -216,10 +217,14 @@ class Tree:
 
     def slots_of(self, nodes: Index) -> SlotGrid:
         """Return these nodes' slots, filled or still being written, except in a stalled tier."""
-        grid = self._grid.take(nodes, axis=0)
+        grid = self.all_slots_of(nodes)
         for tier in self.stalled_tiers:
             grid[:, :, tier] = 0
         return grid
+
+    def all_slots_of(self, nodes: Index) -> SlotGrid:
+        """Return these nodes' slots, including those in a stalled tier."""
+        return self._grid.take(nodes, axis=0)
 
     def slots_in_tier(self, slots: Index, tier: int) -> NDArray[np.int32]:
         """Return, for each slot, the slot in `tier` that has the same block, or 0."""
@@ -308,7 +313,7 @@ class Tree:
             # Damaged block metadata has restored a full block as a partial one. Unless it is
             # dropped, it would never be hit and never be stored again.
             mislabelled = full_nodes[self._partial_tokens[full_nodes] != 0]
-            self.drop(slots_in(self._grid[mislabelled]))
+            self.drop(slots_in(self._grid[mislabelled]), Fate.DAMAGED)
             nodes = self.key_table.find(keys)
 
         grid = self.slots_of(nodes) * wanted[:, :, None]
@@ -317,7 +322,7 @@ class Tree:
         already_cached = slots_in(grid)
         self.slots.pin(already_cached)
         count = 0 if 0 in self.stalled_tiers else len(missing)
-        slots = self.slots.acquire(0, count, self._unlink)
+        slots = self.slots.acquire(0, count, self._evict)
 
         key_indices, layer_groups = np.divmod(missing[: len(slots)], self.rules.layer_group_count)
         nodes = self.key_table.find_or_add(keys[key_indices])
@@ -339,7 +344,7 @@ class Tree:
         If there is no room for all, the result is shorter, and matches the first sources. A new
         slot inherits its source's count of hits, level and retention.
         """
-        slots = self.slots.acquire(tier, len(sources), self._unlink)
+        slots = self.slots.acquire(tier, len(sources), self._evict)
         sources = sources[: len(slots)]
         self._link(slots, self._slot_node[sources], self._slot_layer_group[sources])
         for column in (self.hits, self.slots.level, self.slots.retention, self.slots.duration_s):
@@ -353,7 +358,7 @@ class Tree:
         The blocks must be distinct and ones that `lacks` accepts. If there is no room for all, the
         result is shorter, and matches the first records.
         """
-        slots = self.slots.acquire(tier, len(metadata), self._unlink)
+        slots = self.slots.acquire(tier, len(metadata), self._evict)
         metadata = metadata[: len(slots)]
         self._link(slots, self.key_table.find_or_add(metadata["key"]), metadata["group"])
         self.slots.set_retention(slots, metadata["retention"], metadata["duration_s"])
@@ -393,20 +398,20 @@ class Tree:
         if self.observer:
             self.observer.on_nodes_changed(self.nodes_of(slots))
 
-    def drop(self, slots: Index) -> None:
+    def drop(self, slots: Index, fate: Fate) -> None:
         """Remove these slots' blocks from the cache. Slots that are already empty are skipped.
 
         A pinned slot is not reused until it is unpinned, so a reader still gets its bytes.
         """
         slots = slots[self._slot_node[slots] != 0]
-        self._unlink(slots)
+        self._unlink(slots, fate)
         self.slots.mark_empty(slots)
 
     def drop_partial_block(self, key: Keys) -> None:
         """Drop the block with this key from every tier, if it is cached as a partial block."""
         node = self.key_table.find(key)[0]
         if self._partial_tokens[node]:
-            self.drop(slots_in(self._grid[node]))
+            self.drop(slots_in(self._grid[node]), Fate.REPLACED)
 
     # Helpers.
 
@@ -446,9 +451,12 @@ class Tree:
         self.hits[slots] = 0
         self._grid[nodes, layer_groups, self.slots.tier_of(slots)] = slots
 
-    def _unlink(self, slots: Index) -> None:
+    def _evict(self, slots: Index) -> None:
+        self._unlink(slots, Fate.EVICTED)
+
+    def _unlink(self, slots: Index, fate: Fate) -> None:
         """Take these slots from their nodes, and remove the nodes that are no longer needed."""
-        self.on_emptied(slots)
+        self.on_emptied(slots, fate)
         nodes = self.nodes_of(slots)
         self._grid[nodes, self._slot_layer_group[slots], self.slots.tier_of(slots)] = 0
         self._slot_node[slots], self.filled[slots] = 0, False

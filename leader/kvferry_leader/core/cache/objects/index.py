@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvferry.validation import limits
 from kvferry.validation.ids import Index, distinct
@@ -58,6 +59,14 @@ class ObjectIndex:
     def find(self, keys: Keys) -> Index:
         """Return the location of each key's block, by layer group. Its batch may be gone."""
         return self._locations.take(self._keys.find(keys), axis=0)
+
+    def has(self, keys: Keys) -> NDArray[np.bool_]:
+        """Return whether each key's block, by layer group, is in a batch that has been uploaded."""
+        locations = self.find(keys)
+        present = np.zeros(locations.size, bool)
+        for batch, rows, _ in self.by_batch(locations.ravel()):
+            present[rows] = batch.is_uploaded
+        return present.reshape(locations.shape)
 
     def by_batch(self, locations: Index) -> Iterator[tuple[StoredBatch, Index, Index]]:
         """Yield the batches of these locations that are not gone, in the order of their first use.

@@ -119,7 +119,5 @@ class ObjectSource:
         for batch, rows, indices in islice(batches, _MAX_BATCHES_PER_CALL):
             is_our_model = by_identity or batch.model_digest == self.model_digest
             if is_our_model and (batch.is_uploaded or include_uploading):
-                usable[rows] = not receiver.stored_since or receiver.accepts(
-                    batch.metadata[indices]
-                )
+                usable[rows] = not receiver.resets or receiver.accepts(batch.metadata[indices])
         return usable

@@ -53,6 +53,12 @@ class Namespaces:
             if not listing.error:
                 watcher.succeeded_at = now
 
+    def list_again(self) -> None:
+        """Have every namespace listed afresh, because objects have been deleted from it."""
+        for watcher in self._watchers.values():
+            self._send(watcher.worker, Watch())
+        self._watchers.clear()
+
     def tick(self, users: Iterable[tuple[Namespace, Group]], now: float) -> None:
         """Give each namespace a watcher among its users, and forget those that have had none."""
         candidates: dict[Namespace, list[WorkerSession]] = {}

@@ -1,0 +1,157 @@
+"""`kvferry cache reset` and `kvferry cache erase`: remove all cached blocks, or one tenant's."""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
+
+from pydantic import Field
+
+from kvferry import CacheNotOpen, Cancelled, GroupState, IoError, KvferryError, UnknownGroup
+from kvferry.daemon.logs import printable
+from kvferry.daemon.settings import GroupName, format_size
+from kvferry.types.tenants import tenant_tag
+from kvferry.v1.cache_pb2 import CacheRequest, Erase, EraseObjects, Reset
+from kvferry.validation import limits
+from kvferry_cli.connection import CALL_TIMEOUT_S, ClientSettings
+from kvferry_cli.output import OutputSettings, print_json
+from kvferry_cli.sources import ONLY_A_FLAG
+
+_GROUPS_AT_ONCE = 32
+_MAX_GROUPS_NAMED = 8
+
+# By the name of a group or of an object store: how much was removed, or why that failed.
+_Outcomes = dict[str, int | KvferryError]
+
+
+class RemovalSettings(OutputSettings, ClientSettings):
+    """The flags of `kvferry cache reset` and `kvferry cache erase`."""
+
+    group: GroupName | None = Field(None, description="Act on this group, and not on all.")
+    # An empty variable counts as not set, which here would mean every tenant.
+    salt: Annotated[str | None, ONLY_A_FLAG] = Field(
+        None, min_length=1, description="Remove only the blocks of the tenant with this cache salt."
+    )
+    yes: Annotated[bool, ONLY_A_FLAG] = Field(False, description="Do not ask first.")
+    timeout: float = Field(
+        limits.TIMEOUT_S.maximum,
+        gt=0,
+        le=limits.TIMEOUT_S.maximum,
+        description="Seconds after which the work on one group or one object store is given up.",
+    )
+
+    @property
+    def tenant(self) -> int:
+        return 0 if self.salt is None else tenant_tag(self.salt)
+
+
+def run_reset(settings: RemovalSettings) -> None:
+    """End all hits on what is cached now. The bytes stay on disk and in the object store."""
+    groups = _find_groups(settings)
+    _confirm(settings, "End all hits on", groups, "")
+
+    def reset(group: str) -> int:
+        request = CacheRequest(group=group, reset=Reset(tenant=settings.tenant))
+        request.timeout_s = settings.timeout
+        try:
+            return settings.call_cache(request).cache.removed
+        except CacheNotOpen:
+            return 0
+
+    _report(settings, _run_each(reset, {name: name for name in groups}), {})
+
+
+def run_erase(settings: RemovalSettings) -> None:
+    """End all hits on what is cached now, and remove the bytes from disk and the object store."""
+    groups = _find_groups(settings)
+    # One group does the work for each store. The ready ones come last, and so are preferred.
+    stores = {
+        group.workers[0].object_store: group.name
+        for group in sorted(groups.values(), key=lambda group: group.ready)
+        if 0 in group.workers and group.workers[0].object_store
+    }
+    _confirm(settings, "Erase", groups, "".join(f", and in {url}" for url in stores))
+
+    def erase(group: str) -> int:
+        request = CacheRequest(group=group, erase=Erase(tenant=settings.tenant))
+        request.timeout_s = settings.timeout
+        return settings.call_cache(request).cache.removed
+
+    def erase_objects(group: str) -> int:
+        which = EraseObjects(tenant=settings.tenant, all_models=settings.group is None)
+        request = CacheRequest(group=group, erase_objects=which, timeout_s=settings.timeout)
+        return sum(rank.bytes for rank in settings.call_cache(request).ranks)
+
+    # The objects go last, when no group can upload those blocks any more.
+    by_group = _run_each(erase, {name: name for name in groups})
+    _report(settings, by_group, _run_each(erase_objects, stores))
+
+
+def _find_groups(settings: RemovalSettings) -> dict[str, GroupState]:
+    with settings.client() as client:
+        groups = client.state(timeout=CALL_TIMEOUT_S).groups
+    chosen = {name: group for name, group in groups.items() if settings.group in (None, name)}
+    if not chosen:
+        which = f"group {settings.group}" if settings.group else "any group"
+        raise UnknownGroup(
+            f"no worker of {which} has joined; groups: {', '.join(groups) or 'none'}"
+        )
+    return chosen
+
+
+def _confirm(
+    settings: RemovalSettings, verb: str, groups: dict[str, GroupState], other_places: str
+) -> None:
+    """Ask the operator, and raise Cancelled unless the answer is yes."""
+    if settings.yes:
+        return
+    what = "all cached blocks, of every tenant,"
+    if settings.salt is not None:
+        what = "this tenant's cached blocks, and those of unknown tenants such as all of SGLang's,"
+    names = ", ".join(groups) if len(groups) <= _MAX_GROUPS_NAMED else f"{len(groups)} groups"
+    question = printable(f"{verb} {what} in {names}{other_places}? [y/N] ")
+    print(question, end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Cancelled("nothing was removed. Answer y, or give --yes")
+
+
+def _run_each(remove: Callable[[str], int], groups: dict[str, str]) -> _Outcomes:
+    """Call `remove` with each value of `groups`, side by side. One failure stops no other."""
+
+    def try_to_remove(group: str) -> int | KvferryError:
+        try:
+            return remove(group)
+        except KvferryError as error:
+            return error
+
+    with ThreadPoolExecutor(_GROUPS_AT_ONCE) as pool:
+        return dict(zip(groups, pool.map(try_to_remove, groups.values()), strict=True))
+
+
+def _report(settings: RemovalSettings, groups: _Outcomes, stores: _Outcomes) -> None:
+    """Print each outcome, and raise if any is a failure."""
+    if settings.as_json:
+        print_json(
+            {"groups": _as_json(groups, "blocks"), "object_stores": _as_json(stores, "bytes")}
+        )
+    else:
+        _print_each(groups, "group", lambda blocks: f"{blocks:,} blocks")
+        _print_each(stores, "object store", format_size)
+    if failed := [name for name, each in (groups | stores).items() if not isinstance(each, int)]:
+        raise IoError(
+            f"blocks may be left in {', '.join(failed)}. Run this again once that is mended. If a"
+            " group has gone for good, delete its disk files and run `kvferry group forget`"
+        )
+
+
+def _as_json(outcomes: _Outcomes, unit: str) -> dict[str, dict[str, int | str]]:
+    return {
+        name: {f"removed_{unit}": each} if isinstance(each, int) else {"error": str(each)}
+        for name, each in outcomes.items()
+    }
+
+
+def _print_each(outcomes: _Outcomes, kind: str, format_amount: Callable[[int], str]) -> None:
+    for name, each in outcomes.items():
+        text = f"{format_amount(each)} removed" if isinstance(each, int) else f"failed: {each}"
+        print(printable(f"{kind} {name}: {text}"))

@@ -1,0 +1,38 @@
+"""Tenant tags, by which one tenant's blocks are found again in order to remove them.
+
+A tag is a 32-bit hash of a prompt's cache salt. It is part of the released block metadata, so the
+hash must never change. Two tenants may have one tag, in which case both lose their blocks.
+"""
+
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvferry.types.block_metadata import BLOCK_METADATA
+
+# These are the two fields of the block metadata that say whose a block is; see docs/disk.md.
+_FIELDS = np.dtype(
+    {
+        "names": ["tenant", "tail_tokens"],
+        "formats": ["<u4", "<u2"],
+        "offsets": [20, 42],
+        "itemsize": BLOCK_METADATA.itemsize,
+    }
+)
+
+
+def tenant_tag(salt: str | bytes) -> int:
+    """Return the tag of a cache salt. It is never zero, even for the empty salt."""
+    data = salt.encode(errors="surrogatepass") if isinstance(salt, str) else salt
+    digest = blake2b(data, digest_size=4, person=b"kvferry.tenant.1").digest()
+    return int.from_bytes(digest, "little") or 1
+
+
+def may_belong_to(metadata: NDArray[np.void], *tenants: int) -> NDArray[np.bool_]:
+    """Return whether each block has one of these tags, or has none and so may be anybody's.
+
+    A partial block has no room for a tag, and a block stored by its keys alone was given none.
+    """
+    fields = metadata.view(_FIELDS)
+    return np.asarray(np.isin(fields["tenant"], (0, *tenants)) | (fields["tail_tokens"] != 0))
