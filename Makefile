@@ -22,7 +22,7 @@ GPU_PYTHON_VERSION ?= 3.12
 GPU_DRIVER ?= real
 
 .PHONY: demo test test-peers test-packaging test-cuda test-vllm test-vllm-all
-.PHONY: test-sglang test-sglang-all
+.PHONY: test-sglang test-sglang-all test-kubernetes
 .PHONY: test-oldest test-newest bench lint format proto release clean
 .PHONY: gpu gpu-wheels gpu-install gpu-bench $(GPU_TEST_STEPS)
 
@@ -35,7 +35,12 @@ test: $(VENV)/installed
 # The tests that take long, or run Docker, MinIO, Prometheus or grpcurl. One whose program is
 # missing is skipped.
 test-peers: $(VENV)/installed
-	$(BIN)/pytest -m 'needs or slow' --ignore tests/vllm --ignore tests/sglang --ignore tests/release
+	$(BIN)/pytest -m 'needs or slow' --ignore tests/vllm --ignore tests/sglang --ignore tests/release \
+		--ignore tests/kubernetes
+
+# These need a throw-away cluster of one node; tests/kubernetes/conftest.py says what else.
+test-kubernetes: $(VENV)/installed
+	$(BIN)/pytest tests/kubernetes
 
 # Builds the distributions and installs them, so it needs a package index.
 test-packaging: $(VENV)/lint-installed $(VENV)/cuda-installed

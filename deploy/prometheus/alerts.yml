@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: The leader cannot be scraped; no transfer runs without it.
 
+      - alert: KvferryNoLeaderElected
+        expr: max(kvferry_leader_serving) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Every leader is a standby. Their logs say why none can use the Lease.
+
       - alert: KvferryRankMissing
         expr: kvferry_group_ranks - kvferry_group_ranks_present > 0 unless kvferry_group_drained == 1
         for: 1m

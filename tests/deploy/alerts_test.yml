@@ -17,6 +17,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'kvferry_leader_serving{pod="a"}', values: 1 1 0 0 0 0 0}
+      - {series: 'kvferry_leader_serving{pod="b"}', values: 0 0 1 1 0 0 0}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: KvferryNoLeaderElected}
+      - eval_time: 6m
+        alertname: KvferryNoLeaderElected
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: Every leader is a standby. Their logs say why none can use the Lease.}
+
+  - interval: 1m
+    input_series:
       - {series: 'kvferry_group_ranks{group="a"}', values: 4x5}
       - {series: 'kvferry_group_ranks_present{group="a"}', values: 4 4 4 3 3 3}
       - {series: 'kvferry_group_drained{group="a"}', values: 0x5}

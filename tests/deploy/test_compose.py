@@ -4,12 +4,14 @@ import json
 import os
 import re
 import subprocess
+import textwrap
 
 import pytest
 import yaml
 
 import kvferry
 from kvferry import Client
+from tests.deploy.cpu_engines import PROMPT, find_engine, generate
 from tests.support import ROOT, Group, free_port, http_get, wait_until
 
 DEPLOY = ROOT / "deploy"
@@ -19,9 +21,10 @@ DAEMONS = ["leader", "default-0", "default-1", "second-0", "second-1"]
 class Project:
     """Runs `docker compose` under a unique project name, and removes the project on exit."""
 
-    def __init__(self, file, **variables):
+    def __init__(self, file, override=None, **variables):
         name = f"kvferry-test-{os.getpid()}-{file.replace('.', '-')}"
         self._command = ["docker", "compose", "--project-name", name, "--file", DEPLOY / file]
+        self._command += ["--file", override] if override else []
         self._environment = os.environ | variables
 
     def __call__(self, *arguments):
@@ -97,6 +100,41 @@ def test_the_cluster_comes_up_and_survives_the_loss_of_a_container():
             return [result["value"][1] for result in json.loads(body)["data"]["result"]] == ["4"]
 
         wait_until(workers_under_load, 90)
+
+
+@pytest.mark.needs("docker")
+@pytest.mark.timeout(1800)
+def test_vllm_hits_after_its_container_restarts(tmp_path):
+    cpu = find_engine("vllm")
+    engine = {"image": "kvferry:local", "pull_policy": "never", "user": "root"}
+    engine |= {"environment": cpu.variables, "volumes": [f"{f}:{f}:ro" for f in cpu.folders]}
+    (override := tmp_path / "cpu.yaml").write_text(
+        "services:\n  workers:\n    deploy: !reset {}\n    ulimits: !reset {}\n"
+        "  engine:\n    deploy: !reset {}\n    ulimits: !reset {}\n    build: !reset null\n"
+        + textwrap.indent(yaml.safe_dump(engine), "    ")
+    )
+    variables = {"MODEL": cpu.variables["MODEL"], "VLLM_FLAGS": " ".join(cpu.flags), "EXTRAS": ""}
+    variables |= dict.fromkeys(["HOST_SIZE", "DISK_SIZE"], "256MiB")
+    variables |= {f"{name}_PORT": free_port() for name in ("LEADER", "PROMETHEUS", "ENGINE")}
+    with Project("compose.vllm.yaml", override, **variables) as compose:
+        compose("build", "token")
+        compose("up", "--wait")
+        address = compose("port", "engine", "8000")
+        text, cached = generate("vllm", address)
+        assert cached == 0
+        explain = "exec", "-T", "leader", "kvferry", "cache", "explain", f"--tokens={PROMPT}"
+        wait_until(lambda: re.search(r"would hit (\d+) of \1 blocks", compose(*explain)))
+
+        compose("restart", "engine")
+        compose("up", "--wait")
+        again, cached = generate("vllm", address)
+        assert (again, cached >= 512) == (text, True)
+        prometheus = compose("port", "prometheus", "9090")
+        for query in ("kvferry_cache_hit_blocks_total>0", "kvferry_worker_attached_pools>0"):
+            page = f"/api/v1/query?query={query}"
+            wait_until(
+                lambda page=page: json.loads(http_get(prometheus, page)[1])["data"]["result"], 60
+            )
 
 
 def check_recovery_from_lost_containers(compose, client):

@@ -69,7 +69,7 @@ def test_every_alert_has_a_test():
 
 def test_alerts_and_the_manual_name_the_metrics_that_exist(cluster, group):
     pages = "".join(http_get(d.metrics, "/metrics")[1] for d in (cluster.leader, group.workers[0]))
-    real = {name for name in re.findall(r"# TYPE (\w+)", pages) if "_process_" not in name}
+    real = {name for name in re.findall(r"# TYPE (\w+)", pages) if "process_" not in name}
     alerted = re.findall(r"\bkvferry_\w+", ALERTS)
     assert {re.sub("_(bucket|sum|count)$", "", name) for name in alerted} <= real
     assert set(re.findall(r"`(kvferry_\w+)`", (ROOT / "docs/operating.md").read_text())) == real
