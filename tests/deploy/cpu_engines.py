@@ -46,7 +46,7 @@ class CpuEngine(NamedTuple):
     flags: list[str]
 
 
-def find_engine(name):
+def find_engine(name, tmp_path):
     """Describe "vllm" or "sglang", or skip the test if its environment is not there."""
     variable = f"{name.upper()}_ENV"
     if not (environment := os.environ.get(variable)):
@@ -58,9 +58,14 @@ def find_engine(name):
     model = next(Path(models, f"models--{MODEL.replace('/', '--')}/snapshots").glob("*"), None)
     if model is None:
         pytest.skip(f"{MODEL} has not been downloaded")
-    variables = {"MODEL": str(model), "PATH": f"{environment}/bin:/usr/bin:/bin"}
+    # A vLLM that is built from its source may lack the command.
+    (command := tmp_path / "vllm").write_text(
+        '#!/bin/sh\nexec python -m vllm.entrypoints.cli.main "$@"'
+    )
+    command.chmod(0o755)
+    variables = {"MODEL": str(model), "PATH": f"{environment}/bin:{tmp_path}:/usr/bin:/bin"}
     variables["TORCH_EXTENSIONS_DIR"] = f"{environment}/cache/torch_extensions"
-    folders = sorted({environment, python, models, str(ROOT), "/usr"})
+    folders = sorted({environment, python, models, str(ROOT), str(tmp_path), "/usr"})
     return CpuEngine(folders, _VARIABLES | variables, _FLAGS[name].split())
 
 

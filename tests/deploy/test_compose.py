@@ -105,7 +105,7 @@ def test_the_cluster_comes_up_and_survives_the_loss_of_a_container():
 @pytest.mark.needs("docker")
 @pytest.mark.timeout(1800)
 def test_vllm_hits_after_its_container_restarts(tmp_path):
-    cpu = find_engine("vllm")
+    cpu = find_engine("vllm", tmp_path)
     engine = {"image": "kvferry:local", "pull_policy": "never", "user": "root"}
     engine |= {"environment": cpu.variables, "volumes": [f"{f}:{f}:ro" for f in cpu.folders]}
     (override := tmp_path / "cpu.yaml").write_text(

@@ -12,8 +12,8 @@ pytestmark = [pytest.mark.needs("load-image"), pytest.mark.timeout(1800)]
 
 @pytest.mark.parametrize("placement", ["sidecar", "daemonset"])
 @pytest.mark.parametrize("name", ["vllm", "sglang"])
-def test_a_new_pod_hits_what_an_earlier_one_computed(release, name, placement):
-    cpu, example = find_engine(name), CHART.parent / f"examples/{name}-{placement}.yaml"
+def test_a_new_pod_hits_what_an_earlier_one_computed(release, name, placement, tmp_path):
+    cpu, example = find_engine(name, tmp_path), CHART.parent / f"examples/{name}-{placement}.yaml"
     volumes = {f"folder-{n}": folder for n, folder in enumerate(cpu.folders)}
     engine = {
         "image": f"kvferry:{release.tag}",
