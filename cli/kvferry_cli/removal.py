@@ -3,15 +3,25 @@
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from kvferry import CacheNotOpen, Cancelled, GroupState, IoError, KvferryError, UnknownGroup
+from kvferry import (
+    CacheNotOpen,
+    Cancelled,
+    GroupState,
+    IoError,
+    KvferryError,
+    LimitExceeded,
+    UnknownGroup,
+)
 from kvferry.daemon.logs import printable
 from kvferry.daemon.settings import GroupName, format_size
+from kvferry.protocol.retry import Retry
 from kvferry.types.tenants import tenant_tag
 from kvferry.v1.cache_pb2 import CacheRequest, Erase, EraseObjects, Reset
+from kvferry.v1.transfer_pb2 import TransferResult
 from kvferry.validation import limits
 from kvferry_cli.connection import CALL_TIMEOUT_S, ClientSettings
 from kvferry_cli.output import OutputSettings, print_json
@@ -19,6 +29,7 @@ from kvferry_cli.sources import ONLY_A_FLAG
 
 _GROUPS_AT_ONCE = 32
 _MAX_GROUPS_NAMED = 8
+_BUSY_DELAY_S = 0.5
 
 # By the name of a group or of an object store: how much was removed, or why that failed.
 _Outcomes = dict[str, int | KvferryError]
@@ -27,8 +38,10 @@ _Outcomes = dict[str, int | KvferryError]
 class RemovalSettings(OutputSettings, ClientSettings):
     """The flags of `kvferry cache reset` and `kvferry cache erase`."""
 
-    group: GroupName | None = Field(None, description="Act on this group, and not on all.")
-    # An empty variable counts as not set, which here would mean every tenant.
+    # A worker's KVFERRY_GROUP must not narrow an erase, and an empty variable must not widen it.
+    group: Annotated[GroupName | None, ONLY_A_FLAG] = Field(
+        None, description="Act on this group, and not on all."
+    )
     salt: Annotated[str | None, ONLY_A_FLAG] = Field(
         None, min_length=1, description="Remove only the blocks of the tenant with this cache salt."
     )
@@ -47,56 +60,78 @@ class RemovalSettings(OutputSettings, ClientSettings):
 
 def run_reset(settings: RemovalSettings) -> None:
     """End all hits on what is cached now. The bytes stay on disk and in the object store."""
-    groups = _find_groups(settings)
-    _confirm(settings, "End all hits on", groups, "")
+    _confirm(settings, "End all hits on", _find_groups(settings), "")
 
     def reset(group: str) -> int:
-        request = CacheRequest(group=group, reset=Reset(tenant=settings.tenant))
-        request.timeout_s = settings.timeout
         try:
-            return settings.call_cache(request).cache.removed
+            return _call(settings, group, reset=Reset(tenant=settings.tenant)).cache.removed
         except CacheNotOpen:
             return 0
 
-    _report(settings, _run_each(reset, {name: name for name in groups}), {})
+    _report(settings, _run_in_every_group(reset, settings), {})
 
 
 def run_erase(settings: RemovalSettings) -> None:
     """End all hits on what is cached now, and remove the bytes from disk and the object store."""
     groups = _find_groups(settings)
-    # One group does the work for each store. The ready ones come last, and so are preferred.
-    stores = {
+    stores = _find_object_stores(groups)
+    _confirm(settings, "Erase", groups, "".join(f", and in {url}" for url in stores))
+
+    def erase(group: str) -> int:
+        return _call(settings, group, erase=Erase(tenant=settings.tenant)).cache.removed
+
+    def erase_objects(group: str) -> int:
+        which = EraseObjects(tenant=settings.tenant, all_models=settings.group is None)
+        return sum(rank.bytes for rank in _call(settings, group, erase_objects=which).ranks)
+
+    by_group = _run_in_every_group(erase, settings)
+    # The objects go last, when no group can upload those blocks any more.
+    stores |= _find_object_stores(_find_groups(settings))
+    _report(settings, by_group, _run_each(erase_objects, stores))
+
+
+def _call(settings: RemovalSettings, group: str, **call: Any) -> TransferResult:
+    """Make one call on a group's cache. While the leader has no room for it, wait."""
+    retry = Retry([_BUSY_DELAY_S], timeout_s=settings.timeout)
+    while True:
+        try:
+            return settings.call_cache(
+                CacheRequest(group=group, timeout_s=settings.timeout, **call)
+            )
+        except LimitExceeded:
+            if not retry.pause():
+                raise
+
+
+def _find_groups(settings: RemovalSettings) -> dict[str, GroupState]:
+    """Return the groups to act on, once all have had the time to join a new leader."""
+    with settings.client() as client:
+        for _ in Retry():
+            if not (state := client.state(timeout=CALL_TIMEOUT_S)).just_started:
+                break
+    chosen = {name: each for name, each in state.groups.items() if settings.group in (None, name)}
+    if not chosen:
+        which = f"group {settings.group}" if settings.group else "any group"
+        known = ", ".join(state.groups) or "none"
+        raise UnknownGroup(f"no worker of {which} has joined; groups: {known}")
+    return chosen
+
+
+def _find_object_stores(groups: dict[str, GroupState]) -> dict[str, str]:
+    """Return, by each store's URL, one group that can reach it. A ready one is preferred."""
+    return {
         group.workers[0].object_store: group.name
         for group in sorted(groups.values(), key=lambda group: group.ready)
         if 0 in group.workers and group.workers[0].object_store
     }
-    _confirm(settings, "Erase", groups, "".join(f", and in {url}" for url in stores))
-
-    def erase(group: str) -> int:
-        request = CacheRequest(group=group, erase=Erase(tenant=settings.tenant))
-        request.timeout_s = settings.timeout
-        return settings.call_cache(request).cache.removed
-
-    def erase_objects(group: str) -> int:
-        which = EraseObjects(tenant=settings.tenant, all_models=settings.group is None)
-        request = CacheRequest(group=group, erase_objects=which, timeout_s=settings.timeout)
-        return sum(rank.bytes for rank in settings.call_cache(request).ranks)
-
-    # The objects go last, when no group can upload those blocks any more.
-    by_group = _run_each(erase, {name: name for name in groups})
-    _report(settings, by_group, _run_each(erase_objects, stores))
 
 
-def _find_groups(settings: RemovalSettings) -> dict[str, GroupState]:
-    with settings.client() as client:
-        groups = client.state(timeout=CALL_TIMEOUT_S).groups
-    chosen = {name: group for name, group in groups.items() if settings.group in (None, name)}
-    if not chosen:
-        which = f"group {settings.group}" if settings.group else "any group"
-        raise UnknownGroup(
-            f"no worker of {which} has joined; groups: {', '.join(groups) or 'none'}"
-        )
-    return chosen
+def _run_in_every_group(remove: Callable[[str], int], settings: RemovalSettings) -> _Outcomes:
+    """Call `remove` for each group, and for any that joins meanwhile and may have taken blocks."""
+    outcomes: _Outcomes = {}
+    while new := {name: name for name in _find_groups(settings) if name not in outcomes}:
+        outcomes |= _run_each(remove, new)
+    return outcomes
 
 
 def _confirm(

@@ -57,10 +57,12 @@ class PrivateDaemon:
 
     def close(self) -> None:
         """Tell the daemon to shut down, without waiting for it."""
-        with self._lock, contextlib.suppress(OSError), self.cleanup:
+        with self._lock:
             self._closed.set()
             if not self._is_blocked:
                 self._daemon.terminate()
+        with contextlib.suppress(OSError):  # Somebody may have deleted a leader's file already.
+            self.cleanup.close()
 
     def _keep_running(self) -> None:
         daemon = self._daemon

@@ -58,6 +58,7 @@ class Election:
         # These are the Lease's last known holder and version, and when that version will expire.
         self._holder = self._version = ""
         self._expires_at = 0.0
+        self._highest_term = 0
 
     async def run(self) -> None:
         """Try to take or renew the Lease at regular intervals, until cancelled."""
@@ -110,7 +111,7 @@ class Election:
         spec.renew_time = _now()
         if not is_renewal:
             spec.acquire_time = spec.renew_time
-            spec.lease_transitions = (spec.lease_transitions or 0) + 1
+            spec.lease_transitions = self._count_transitions(lease) + 1
         lease = await self._write(lease)
 
         self._holder, deadline = (
@@ -119,9 +120,18 @@ class Election:
         )
         if not is_renewal:
             self.term = Term(_term_of(lease), deadline)
+            self._highest_term = max(self._highest_term, self.term.number)
             self._elected.set()
         elif time.monotonic() < term.deadline:
             term.deadline = deadline
+
+    def _count_transitions(self, lease: client.V1Lease) -> int:
+        """Return the Lease's count of holders, as it was before any tool replaced the object."""
+        count = int(lease.spec.lease_transitions or 0)
+        if lease.metadata.creation_timestamp:
+            lost = self._highest_term - _term_of(lease)
+            count += lost if 0 < lost < _TERMS_PER_SECOND_OF_CREATION else 0
+        return count
 
     async def _read(self) -> client.V1Lease:
         """Return the Lease, or a blank one if there is none, and note whether it has changed."""
@@ -134,7 +144,10 @@ class Election:
             lease = client.V1Lease(metadata=client.V1ObjectMeta(name=self._name))
         lease.spec = spec = lease.spec or client.V1LeaseSpec()
         if version := lease.metadata.resource_version or "":
-            self._holder = spec.holder_identity or ""
+            self._highest_term = max(self._highest_term, _term_of(lease))
+            # A Lease that a tool has replaced has no duration, and its last holder may be serving.
+            if spec.lease_duration_seconds:
+                self._holder = spec.holder_identity or ""
         if version != self._version:
             self._version = version
             self._expires_at = time.monotonic() + (spec.lease_duration_seconds or self._duration_s)

@@ -4,13 +4,21 @@ from functools import partial
 
 import pytest
 
-from kvferry import CacheNotOpen, InvalidRequest, UnknownGroup, Unsupported
+from kvferry import (
+    CacheNotOpen,
+    InvalidRequest,
+    LimitExceeded,
+    UnknownGroup,
+    UnknownPool,
+    Unsupported,
+)
+from kvferry.types.tenants import tenant_tag
 from kvferry.v1 import cache_pb2 as pb
 from kvferry.validation import limits
 from tests.cache.scripted import ScriptedCache, keys_of
 from tests.leader.script import EPOCH, Script
 
-ALICE, BOB = 1, 2
+ALICE, BOB = tenant_tag("alice"), tenant_tag("bob")
 ALICES, BOBS, UNTAGGED = keys_of("alice", 4), keys_of("bob", 4), keys_of("unknown", 4)
 
 new_cache = partial(ScriptedCache, from_engines=["none"])
@@ -67,6 +75,34 @@ def test_a_removal_waits_for_a_write_in_flight_and_that_write_gives_no_hit():
     assert [tier.used for tier in cache.state.tiers] == [0, 0]
 
 
+def test_other_stores_do_not_wait_behind_a_removed_block_that_is_still_in_use():
+    cache = new_cache(Script(), host=8, disk=64)
+    cache.store(ALICES, tenant=ALICE)
+    cache.finish()
+    cache.store(keys_of("slow", 1), tenant=ALICE)
+    cache.call(reset=pb.Reset(tenant=ALICE))
+    cache.finish(route="")
+    assert cache.running("host_to_disk")
+    assert (cache.store(BOBS, tenant=BOB).stored, cache.lookup(BOBS)) == (4, 4)
+
+
+def test_large_erases_take_turns_and_leave_room_for_other_calls(monkeypatch):
+    monkeypatch.setattr(limits, "IDS_IN_FLIGHT", limits.Limit("ids_in_flight", 200))
+    cache = fill(new_cache(Script(), disk=100))
+    cache.call(erase=pb.Erase(tenant=ALICE))
+    with pytest.raises(LimitExceeded):
+        cache.call(erase=pb.Erase(tenant=BOB))
+    assert cache.reuse(BOBS) == 4
+
+
+def test_nothing_is_removed_while_a_rank_runs_without_its_disk():
+    cache = fill(new_cache(Script(), ranks=2, disk=64))
+    cache.script.lose(1)
+    cache.script.join(1, pools={"device": 8, "host": 64}, from_engines=["none"])
+    with pytest.raises(UnknownPool, match="rank 1 of group default has no pool 'disk'"):
+        cache.call(erase=pb.Erase(tenant=ALICE))
+
+
 def sharing_groups():
     script = Script()
     return [new_cache(script, name, port=f"{name}:1", domain="d") for name in "ab"]
@@ -86,7 +122,7 @@ def test_past_the_limit_of_tenants_no_old_remote_block_is_a_hit_and_local_ones_s
     reset, holder = sharing_groups()
     fill(holder)
     reset.store(own := keys_of("own", 4), tenant=BOB)
-    for tenant in range(10, 10 + limits.RESET_TENANTS):
+    for tenant in map(tenant_tag, map(str, range(limits.RESET_TENANTS))):
         remove(reset, reset=pb.Reset(tenant=tenant))
     assert hits(reset) == [4, 4, 0]
     assert len(reset.save("host").group_metadata) < 1024

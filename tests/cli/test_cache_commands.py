@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import subprocess
 
 import pytest
 
@@ -20,7 +21,18 @@ from kvferry_engine.local_cluster import LocalCluster
 from kvferry_vllm import build_prompt
 from tests.cache.conftest import SMALL
 from tests.cache.engine import Engine
-from tests.support import PORT, Group, disk, kvferry, metric, restart, start_groups, wait_until
+from tests.support import (
+    KVFERRY,
+    PORT,
+    Group,
+    disk,
+    frozen,
+    kvferry,
+    metric,
+    restart,
+    start_groups,
+    wait_until,
+)
 
 TOKENS = range(32)
 
@@ -29,12 +41,13 @@ TOKENS = range(32)
 def fleet(tmp_path):
     """Two groups that share, of which `a` has two tenants' prompts in memory and on disk."""
     settings = SMALL | PORT | disk(tmp_path, slot_bytes=4096) | {"model_id": "weights"}
-    with LocalCluster() as cluster, Client(cluster.address) as client:
+    with LocalCluster(silence_limit=3) as cluster, Client(cluster.address) as client:
         cluster.a, cluster.b = map(Engine, start_groups(cluster, client, 2, a=settings, b=settings))
         cluster.alice, cluster.bob = (Prompt(TOKENS, 4, salt=salt) for salt in ("alice", "bob"))
         cluster.a.store(cluster.alice)
         cluster.a.store(cluster.bob)
         cluster.a.group.assert_drained()
+        cluster.settings = settings
         cluster.run = lambda *words, **options: kvferry(
             *words, "--leader", cluster.address, **options
         )
@@ -49,12 +62,29 @@ def found_on_disk(folder, engine, prompt):
     return sum(block in content for block in blocks), sum(key in content for key in prompt.keys)
 
 
+@pytest.mark.slow
+def test_an_erase_covers_groups_that_join_late_or_while_it_asks(fleet, tmp_path):
+    command = [*KVFERRY, "cache", "erase", "--salt=alice", "--leader", fleet.address]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as erase:
+        assert erase.stderr.read(5) == "Erase"
+        late = Engine(*start_groups(fleet, fleet.a.group.client, 2, late=fleet.settings))
+        late.store(fleet.alice)
+        with frozen(late.group.workers[0]), frozen(late.group.workers[1]):
+            restart(fleet.leader)
+            print("y", file=erase.stdin, flush=True)
+            assert fleet.a.group.client.wait_ready("a")
+        assert "group late: " in erase.communicate()[0]
+    assert erase.returncode == 0
+    assert found_on_disk(tmp_path, late, fleet.alice) == (0, 0)
+
+
 def test_erasing_a_tenant_leaves_none_of_its_bytes_and_spares_the_others(fleet, tmp_path):
     a, b, alice, bob = fleet.a, fleet.b, fleet.alice, fleet.bob
     for _ in range(2):  # The second load keeps the blocks in b too.
         assert b.reuse(alice) == 32
-    b.group.assert_drained()
     wait_until(lambda: b.tier("disk").used == 8)
+    b.group.assert_drained()
 
     reset = fleet.run("cache", "reset", "--salt", "alice", input="y\n")
     assert reset.stdout == "group a: 16 blocks removed\ngroup b: 16 blocks removed\n"

@@ -111,7 +111,11 @@ def test_a_leader_pauses_while_it_cannot_renew_and_its_terms_never_fall(
     server.forbidden = True
     wait_until(lambda: not term_of(leader))
     server.lease, server.created_at, server.forbidden = None, "2026-01-03T00:00:00Z", False
-    assert first < second < wait_until(lambda: term_of(leader))
+    third = wait_until(lambda: term_of(leader))
+    with server.lock:  # This is what `kubectl replace` does with the chart's Lease.
+        server.answer("PUT", {"metadata": server.lease["metadata"]})
+    wait_until(lambda: term_of(leader) not in (0, third))
+    assert first < second < third < term_of(leader)
     for cause in ("the API server does not answer", "403 Forbidden. The service account must"):
         assert cause in (tmp_path / "log").read_text()
 

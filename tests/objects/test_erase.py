@@ -25,7 +25,7 @@ def found_in_bucket(fleet, engine, prompt):
 
 
 def test_a_tenants_blocks_leave_shared_objects_and_the_others_still_hit(fleet):
-    cluster = fleet.cluster()
+    cluster = fleet.cluster(silence_limit=3)
     engine = fleet.engine(cluster, ranks=2)
     wait_until(lambda: not object_store(engine).problem)
     # A batch has four blocks, so the second has two of each tenant.
@@ -49,7 +49,7 @@ def test_a_tenants_blocks_leave_shared_objects_and_the_others_still_hit(fleet):
 
 
 def test_one_groups_erase_spares_other_models_and_a_full_one_spares_only_foreign_objects(fleet):
-    cluster = fleet.cluster()
+    cluster = fleet.cluster(silence_limit=3)
     ours, theirs = (fleet.engine(cluster, group=name, model_id=name) for name in ("ours", "theirs"))
     our_prompt, their_prompt = upload(ours, salt="a"), upload(theirs, salt="b")
     fleet.store.put("notes.txt", b"somebody else's")
@@ -66,13 +66,13 @@ def test_damaged_objects_are_deleted_even_by_a_cluster_with_no_open_cache(fleet)
     data = fleet.read(damaged[0])
     for path, content in zip(damaged, (b"", data[:-100], data[:-1] + b"?"), strict=True):
         fleet.store.put(path, content)
-    fleet.group(cluster := fleet.cluster())
+    fleet.group(cluster := fleet.cluster(silence_limit=3))
     assert erase(cluster, "--salt=alice")[0] == 0
     assert fleet.paths() == [intact]
 
 
 def test_an_erase_that_cannot_reach_the_store_fails(fleet, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-key")
-    fleet.group(cluster := fleet.cluster())
+    fleet.group(cluster := fleet.cluster(silence_limit=3))
     status, stores = erase(cluster)
     assert (status, "AWS_SECRET_ACCESS_KEY" in stores[fleet.url]["error"]) == (1, True)

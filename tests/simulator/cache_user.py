@@ -15,7 +15,8 @@ from tests.simulator.oracle import only_copy
 ACTIONS = {"store": 8, "store_batch": 3, "lookup": 10, "load": 10, "release": 4, "reset": 0.3}
 ACTIONS |= {"drain": 0.5, "contains": 2, "explain": 1}
 REMOVALS = {"remove": 1, "erase_objects": 0.3}  # These empty the cache often, so few users do them.
-TENANTS = 2, 3
+TAG_BIT = 1 << 31
+TENANTS = TAG_BIT | 2, TAG_BIT | 3
 LEASE_S = 2
 
 
@@ -27,7 +28,7 @@ def table(cells):
 def tenant_of(key):
     """A prompt's tenant is the first step of its path; see `_prompt`."""
     path, _ = struct.unpack("<QQ", key)
-    return path >> max(path.bit_length() - 2, 0)
+    return TAG_BIT | path >> max(path.bit_length() - 2, 0)
 
 
 class CacheUser:

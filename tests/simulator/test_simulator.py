@@ -133,8 +133,8 @@ def a_tenants_reset_still_hits_old_remote_blocks(patch):
 
 
 def an_erase_leaves_the_empty_blocks(patch):
-    find_blocks = removal.find_blocks
-    patch(removal, "find_blocks", lambda pool, tenant, *_: find_blocks(pool, tenant, False, ()))
+    choose = removal.choose_blocks
+    patch(removal, "choose_blocks", lambda pool, tenant, _, busy: choose(pool, tenant, False, busy))
 
 
 def workers_obey_any_term(patch):

@@ -186,13 +186,15 @@ class RouteTotals:
 class ClusterState:
     """The groups and routes that a leader knows. `epoch` changes when the leader restarts.
 
-    `term` rises with each elected leader, and is zero without an election.
+    `term` rises with each elected leader, and is zero without an election. While `just_started`,
+    which lasts for a heartbeat timeout, some groups may have yet to join.
     """
 
     epoch: int
     groups: dict[str, GroupState]
     routes: dict[str, RouteTotals]
     term: int = 0
+    just_started: bool = False
 
 
 def decode_state(state: transfer_pb2.GetStateResponse) -> ClusterState:
@@ -201,7 +203,7 @@ def decode_state(state: transfer_pb2.GetStateResponse) -> ClusterState:
     routes = {
         r.name: RouteTotals(dict(r.outcomes), r.bytes, dict(r.durations_us)) for r in state.routes
     }
-    return ClusterState(state.epoch, groups, routes, state.term)
+    return ClusterState(state.epoch, groups, routes, state.term, state.just_started)
 
 
 def _decode_group(group: transfer_pb2.GroupState) -> GroupState:

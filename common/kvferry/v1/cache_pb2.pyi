@@ -11,7 +11,7 @@ computed. types.proto defines the basic terms, and this file adds these:
   lease          A lookup's hold on its hit. It pins the blocks, so that they are not evicted.
   tier           The cache's part of one pool: host memory, or disk.
   partial block  A prompt's last block, when that is not full. Fields call it a "tail".
-  tenant tag     A hash of a prompt's cache salt, in 32 bits and never zero. It is kept with each
+  tenant tag     A hash of a prompt's cache salt, with its highest bit set. It is kept with each
                  full block, so that one tenant's blocks can be found. docs/cache.md specifies it.
 """
 

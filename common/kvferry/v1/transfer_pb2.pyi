@@ -661,10 +661,13 @@ class GetStateResponse(_message.Message):
     GROUPS_FIELD_NUMBER: _builtins.int
     ROUTES_FIELD_NUMBER: _builtins.int
     TERM_FIELD_NUMBER: _builtins.int
+    JUST_STARTED_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """The leader's epoch."""
     term: _builtins.int
     """As in Welcome."""
+    just_started: _builtins.bool
+    """The leader has served for less than a heartbeat timeout, so some groups may have yet to join."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupState]:
         """The groups that were asked for."""
@@ -680,10 +683,11 @@ class GetStateResponse(_message.Message):
         groups: _abc.Iterable[Global___GroupState] | None = ...,
         routes: _abc.Iterable[Global___RouteTotals] | None = ...,
         term: _builtins.int = ...,
+        just_started: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "groups", b"groups", "routes", b"routes", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "groups", b"groups", "just_started", b"just_started", "routes", b"routes", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

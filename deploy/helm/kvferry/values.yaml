@@ -39,7 +39,8 @@ workers:
   # The pools of each rank, in Mi, Gi or Ti. Without diskSize there is no disk pool.
   hostSize: 1Gi
   diskSize: ""
-  # For sidecars: the source of the volume that holds the disk pools. By default, an emptyDir.
+  # For sidecars: the source of the volume that holds the disk pools. By default, an emptyDir. It
+  # must end with the pod, as an `ephemeral` one does, since the next pod has another group's name.
   diskVolume: {}
   # The seconds that a terminating pod gets to copy its best blocks elsewhere. 0 turns that off.
   drainSeconds: 30

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Iterator
 
 from kvferry.daemon.lifecycle import first_of
@@ -26,6 +27,7 @@ class TransferService:
     def __init__(self, driver: Driver, relays: Relays, pacer: Pacer) -> None:
         self._driver, self._relays, self._pacer = driver, relays, pacer
         self._waiting_calls = 0
+        self._all_joined_at = time.monotonic() + driver.core.heartbeat_timeout_s
 
     async def Transfer(self, request: pb.TransferRequest, context: Context) -> pb.TransferResult:
         request.no_retry |= not request.request_id
@@ -88,6 +90,7 @@ class TransferService:
 
     async def GetState(self, request: pb.GetStateRequest, context: Context) -> pb.GetStateResponse:
         state = self._driver.core.describe(request.group)
+        state.just_started = time.monotonic() < self._all_joined_at
         if not request.group:
             state.routes.extend(self._driver.metrics.describe_routes())
         return state

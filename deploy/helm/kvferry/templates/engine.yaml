@@ -2,6 +2,11 @@
 {{- if $engine.image }}
 {{- $hasSidecar := eq .Values.workers.placement "sidecar" }}
 {{- $existing := lookup "apps/v1" "Deployment" .Release.Namespace (printf "%s-engine" (include "kvferry.name" .)) }}
+{{- /* The workers' group may open their sockets, and must own a volume that is made for their disk. */}}
+{{- $security := dict "supplementalGroups" (list 10001) }}
+{{- if and $hasSidecar .Values.workers.diskVolume }}
+  {{- $security = merge $security (dict "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch") }}
+{{- end }}
 {{- $connector := merge (dict "group" "$(KVFERRY_GROUP)") (include "kvferry.access" . | fromJson) }}
 apiVersion: apps/v1
 kind: Deployment
@@ -22,8 +27,7 @@ spec:
       affinity: {{ toJson $engine.affinity }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: {{ include "kvferry.gracePeriod" . }}
-      # The workers' group may open their sockets.
-      securityContext: {{ toJson (mergeOverwrite (dict "supplementalGroups" (list 10001)) $engine.podSecurityContext) }}
+      securityContext: {{ toJson (mergeOverwrite $security $engine.podSecurityContext) }}
       {{- if $hasSidecar }}
       shareProcessNamespace: {{ .Values.workers.gpu }}
       # The sidecar has no readiness probe, so that an engine goes on serving without a leader.

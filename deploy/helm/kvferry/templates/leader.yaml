@@ -16,13 +16,15 @@ metadata:
   {{- include "kvferry.metadata" (list . "leader") | nindent 2 }}
 spec:
   replicas: {{ $leader.replicas }}
-  {{- if $hasStandby }}
+  {{- /* A running leader that has no API token takes no part in an election. */}}
+  {{- $existing := lookup "apps/v1" "Deployment" .Release.Namespace $name }}
+  {{- if and $hasStandby (dig "spec" "template" "spec" "automountServiceAccountToken" true $existing) }}
   minReadySeconds: {{ $leader.minReadySeconds }}
   strategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   {{- else }}
-  # Without an election, the old leader must have stopped before the new one starts.
+  # A leader that was not elected must never run beside another.
   strategy:
     type: Recreate
   {{- end }}

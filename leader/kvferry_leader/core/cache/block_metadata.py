@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kvferry.types.block_metadata import BLOCK_METADATA
+from kvferry.types.tenants import TAG_OFFSET
 from kvferry.validation import limits
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cache.eviction.slots import Slots
@@ -42,7 +43,7 @@ _ORIGIN = np.dtype(
     {
         "names": ["epoch", "tenant", "stamp"],
         "formats": ["<u4", "<u4", "<u8"],
-        "offsets": [16, 20, 24],
+        "offsets": [16, TAG_OFFSET, 24],
         "itemsize": FIELDS.itemsize,
     }
 )

@@ -154,6 +154,7 @@ class CacheManager:
             case "load":
                 raise LeaseEnded("the lease was lost in a restart; look the prompt up again")
             case _:  # It is an open or a reset.
+                self._transfers.check_room(2 if reset else 0, 0)
                 removed = self._count_reset(group) if reset else 0
                 cache = cache or self._open_empty(group, spec, now, reset=reset)
                 return self._finish_open(group, cache, spec, options, removed, now)
@@ -306,8 +307,7 @@ class CacheManager:
         self, group: Group, tenant: int, from_disk: bool, options: Options, now: float
     ) -> Operation:
         """Reset one tenant, or all if `tenant` is zero. With `from_disk`, erase the bytes too."""
-        removal.check_can_remove(group)
-        self._transfers.check_room(removal.MAX_COPIES, 0)
+        removal.check_can_remove(group, self._transfers)
         state, result = self.states.get(group.name), pb.CacheResult()
         copies = [removal.remove_earlier_formats(group)] if from_disk else []
         if state and state.cache and not tenant:
@@ -319,12 +319,10 @@ class CacheManager:
         if state:
             copies += _save_config(group, state.config, options).copies
 
-        cache = self._cache_of(group)
-        for pool in tier_pools(group):
-            in_flight = self._transfers.scheduler.copies_of(group)
-            ids = removal.find_blocks(pool, tenant, from_disk, in_flight)
-            copies += removal.remove_blocks(group, pool, ids, from_disk)
-            result.removed += cache.drop_blocks(pool, ids, Fate.RESET) if cache else 0
+        cache, in_flight = self._cache_of(group), self._transfers.scheduler.copies_of(group)
+        removals, removed = removal.remove_from_tiers(group, cache, tenant, from_disk, in_flight)
+        copies += removals
+        result.removed += removed
         if state and cache:
             cache.source.resets = Resets(state.config)
             if self._has_feeds:  # The file of tokens is then written again, without the tenant's.
@@ -334,8 +332,7 @@ class CacheManager:
     def _erase_objects(
         self, group: Group, request: pb.EraseObjects, options: Options, now: float
     ) -> Operation:
-        removal.check_can_remove(group)
-        self._transfers.check_room(1, 0)
+        removal.check_can_remove(group, self._transfers)
         if not group.workers[0].object_store:
             raise Unsupported(f"group {group.name} has no object store")
         which = ObjectFilter(tenant=request.tenant)
@@ -351,8 +348,7 @@ class CacheManager:
         return removal.remove_objects(group, which, self.namespaces, options)
 
     def _count_reset(self, group: Group) -> int:
-        """Count the blocks that a reset is about to remove, once it cannot be refused any more."""
-        self._transfers.check_room(2, 0)
+        """Count the blocks that a reset is about to remove. It must not be refused afterwards."""
         cache = self._cache_of(group)
         return cache.count_removal_of_all(Fate.RESET) if cache else 0
 
