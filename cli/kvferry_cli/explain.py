@@ -14,6 +14,7 @@ from kvferry.daemon.settings import GroupName, StartupError, as_startup_error
 from kvferry.daemon.text import read_text
 from kvferry.types.prompt import join_keys
 from kvferry.v1.cache_pb2 import CacheRequest, CacheResult, Explain
+from kvferry.validation.limits import BLOCKS_PER_CACHE_CALL
 from kvferry.validation.requests import DEFAULT_GROUP
 from kvferry_cli.connection import CALL_TIMEOUT_S, ClientSettings
 from kvferry_cli.output import OutputSettings, console, print_json
@@ -79,8 +80,12 @@ def run(settings: ExplainSettings) -> None:
         request = CacheRequest(group=group.name, explain=explain, timeout_s=CALL_TIMEOUT_S)
         return settings.call_cache(request).cache
 
-    block_tokens = ask([]).spec.block_tokens
-    keys = _read_keys(settings, group, block_tokens)
+    spec = ask([]).spec
+    block_tokens, max_keys = (
+        spec.block_tokens,
+        BLOCKS_PER_CACHE_CALL.maximum // len(spec.layer_groups),
+    )
+    keys = _read_keys(settings, group, block_tokens)[:max_keys]  # A lookup goes no further either.
     explanation = ask(keys).explanation
     fields = "group", "tier", "prefix_blocks", "held_blocks", "problem"
     document = {
@@ -96,10 +101,12 @@ def run(settings: ExplainSettings) -> None:
 
 def _read_keys(settings: ExplainSettings, group: GroupState, block_tokens: int) -> list[bytes]:
     if settings.tokens is None:
-        try:
-            return [bytes.fromhex(word) for word in _read_list(settings.keys or "", "keys")]
-        except ValueError:
-            raise StartupError("--keys must be hexadecimal, with commas between the keys") from None
+        words = _read_list(settings.keys or "", "keys")
+        if wrong := [word for word in words if not re.fullmatch(r"([0-9a-fA-F]{2}){16,}", word)]:
+            raise StartupError(
+                f"--keys takes 16 bytes or more in hexadecimal, not {wrong[0]!r:.40}"
+            )
+        return list(map(bytes.fromhex, words))
     words = _read_list(settings.tokens, "tokens")
     if wrong := [word for word in words if not re.fullmatch(r"[0-9]{1,10}", word)]:
         raise StartupError(f"--tokens takes token ids such as 1,2,3, and not {wrong[0]!r:.40}")
@@ -116,7 +123,9 @@ def _read_list(text: str, name: str) -> list[str]:
             text = json.dumps(json.loads(text)[name])
         except (ValueError, KeyError, RecursionError):
             raise StartupError(f'--{name} got an object that is not JSON with "{name}"') from None
-    return re.findall(r"""[^\s,\[\]"']+""", text)
+    if items := re.findall(r"""[^\s,\[\]"']+""", text):
+        return items
+    raise StartupError(f"--{name} got nothing. For standard input, kubectl exec needs -i")
 
 
 def _build_prompt(

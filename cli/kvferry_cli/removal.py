@@ -10,6 +10,7 @@ from pydantic import Field
 from kvferry import (
     CacheNotOpen,
     Cancelled,
+    GroupNotReady,
     GroupState,
     IoError,
     KvferryError,
@@ -173,10 +174,13 @@ def _report(settings: RemovalSettings, groups: _Outcomes, stores: _Outcomes) -> 
         _print_each(groups, "group", lambda blocks: f"{blocks:,} blocks")
         _print_each(stores, "object store", format_size)
     if failed := [name for name, each in (groups | stores).items() if not isinstance(each, int)]:
-        raise IoError(
-            f"blocks may be left in {', '.join(failed)}. Run this again once that is mended. If a"
-            " group has gone for good, delete its disk files and run `kvferry group forget`"
-        )
+        message = f"blocks may be left in {', '.join(failed)}. Run this again once that is mended"
+        if any(isinstance(each, GroupNotReady) for each in groups.values()):
+            message += (
+                ". If a group has gone for good, delete any disk files that it has left, and run"
+                " `kvferry group forget`"
+            )
+        raise IoError(message)
 
 
 def _as_json(outcomes: _Outcomes, unit: str) -> dict[str, dict[str, int | str]]:

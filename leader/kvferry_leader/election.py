@@ -198,6 +198,6 @@ def _term_of(lease: client.V1Lease) -> int:
 def _describe(error: Exception) -> str:
     if isinstance(error, ApiException):
         is_forbidden = error.status == HTTPStatus.FORBIDDEN
-        cure = ". The service account must be allowed to get, create and update it"
+        cure = ". The service account must be allowed to get and update it, or to create it if gone"
         return f"the API server answers {error.status} {error.reason}{cure if is_forbidden else ''}"
     return str(error) or "the API server does not answer"

@@ -154,6 +154,7 @@ def test_explain_shows_each_tier_and_group_and_what_ends_the_match(fleet):
         (["--tokens=9999999999"], "fit 32 bits"),
         (["--keys=xyz"], "hexadecimal"),
         (["--keys=abcd"], "16 bytes or more"),
+        (["--tokens=[]"], "got nothing"),
         ([], "either --tokens or --keys"),
     ]:
         assert cause in explain(*flags).stderr

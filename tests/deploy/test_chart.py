@@ -76,11 +76,12 @@ def test_an_example_passes_lint_and_gives_settings_that_the_programs_accept(exam
 
 
 @needs_helm
-def test_the_leaders_may_touch_one_lease_and_a_single_leader_nothing():
+def test_the_leaders_may_touch_one_lease_and_one_that_is_not_elected_nothing():
     assert helm("lint", "--strict", CHART).returncode == 0
     (rule,) = render()["Role", "kv-leader"]["rules"]
     assert (rule["resourceNames"], rule["verbs"]) == (["kv-leader"], ["get", "update"])
-    alone = render("--set=leader.replicas=1")
+    assert "must be 1" in helm("template", "kv", CHART, "--set=leader.election=false").stderr
+    alone = render("--set=leader.replicas=1,leader.election=false")
     assert ("Role", "kv-leader") not in alone
     assert "KVFERRY_ELECTION" not in variables(containers(alone)["leader"])
     assert alone["Deployment", "kv-leader"]["spec"]["strategy"] == {"type": "Recreate"}

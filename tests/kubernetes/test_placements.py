@@ -16,6 +16,13 @@ def test_the_default_values_give_a_leader_and_a_standby_under_the_strictest_poli
     assert len(release.pods("leader")) == 2
     assert release.status()["term"]
 
+    alone = {"leader": {"replicas": 1, "election": False}}
+    with pytest.raises(AssertionError, match=r"to change leader\.election, first run"):
+        release.helm(alone)
+    release.kubectl("delete", "deployment", "kv-leader", "--cascade=foreground")
+    release.helm(alone)
+    assert release.status()["term"] == 0
+
 
 @pytest.mark.parametrize("placement", ["sidecar", "daemonset"])
 def test_an_engine_hits_and_so_does_the_pod_that_replaces_it(release, placement):

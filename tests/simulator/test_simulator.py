@@ -12,6 +12,7 @@ from kvferry_leader.core.cache.objects import uploader
 from kvferry_leader.core.cache.objects.index import StoredBatch
 from kvferry_leader.core.cluster import pool, resplit, unconfirmed_labels, worker_session
 from kvferry_leader.core.transfers import admission, dependencies, fencing, scheduler
+from tests.simulator import world
 from tests.simulator.world import World
 
 SEEDS = 200
@@ -139,6 +140,9 @@ def an_erase_leaves_the_empty_blocks(patch):
 
 def workers_obey_any_term(patch):
     patch(TermFence, "check", lambda self, term: None)
+    patch(
+        world, "FAULTS", dict.fromkeys(world.FAULTS, 0) | {"depose_leader": 0.3, "break_stream": 1}
+    )
 
 
 def every_rank_pulls_from_the_same_rank(patch):

@@ -20,8 +20,10 @@ tls:
   workerSecret: ""
 
 leader:
-  # With more than one, they hold an election and the others stand by.
+  # One is elected, and the others stand by. Change this with Helm, and not with `kubectl scale`.
   replicas: 2
+  # Without the election there can be only one leader, which does not depend on the API server.
+  election: true
   # An upgrade waits this long after starting each leader, so that DNS has its address everywhere.
   minReadySeconds: 30
   # Any flags of `kvferry leader`, spelled with underscores, such as silence_limit.

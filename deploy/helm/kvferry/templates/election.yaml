@@ -1,4 +1,4 @@
-{{- if gt (int .Values.leader.replicas) 1 }}
+{{- if .Values.leader.election }}
 {{- $name := printf "%s-leader" (include "kvferry.name" .) }}
 # The chart makes the Lease, because the right to create one cannot be limited to one name.
 apiVersion: coordination.k8s.io/v1

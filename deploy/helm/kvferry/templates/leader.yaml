@@ -1,10 +1,17 @@
 {{- $leader := .Values.leader }}
 {{- $name := printf "%s-leader" (include "kvferry.name" .) }}
-{{- $hasStandby := gt (int $leader.replicas) 1 }}
+{{- if and (not $leader.election) (gt (int $leader.replicas) 1) }}
+  {{- fail "without leader.election, leader.replicas must be 1" }}
+{{- end }}
+{{- /* A rollout between the two modes would run an elected leader beside one that is not. */}}
+{{- $existing := lookup "apps/v1" "Deployment" .Release.Namespace $name }}
+{{- if ne $leader.election (dig "spec" "template" "spec" "automountServiceAccountToken" $leader.election $existing) }}
+  {{- fail (printf "to change leader.election, first run: kubectl delete deployment %s --cascade=foreground" $name) }}
+{{- end }}
 {{- $settings := dict "listen" "0.0.0.0:7420" "metrics" "0.0.0.0:7421" }}
 {{- /* These are for the commands that an operator runs in a leader's pod. */}}
 {{- $settings = merge $settings (include "kvferry.access" . | fromJson) }}
-{{- if $hasStandby }}
+{{- if $leader.election }}
   {{- $settings = merge $settings (dict "election" "kubernetes" "election_lease" $name) }}
 {{- end }}
 {{- if .Values.tls.leaderSecret }}
@@ -16,9 +23,7 @@ metadata:
   {{- include "kvferry.metadata" (list . "leader") | nindent 2 }}
 spec:
   replicas: {{ $leader.replicas }}
-  {{- /* A running leader that has no API token takes no part in an election. */}}
-  {{- $existing := lookup "apps/v1" "Deployment" .Release.Namespace $name }}
-  {{- if and $hasStandby (dig "spec" "template" "spec" "automountServiceAccountToken" true $existing) }}
+  {{- if $leader.election }}
   minReadySeconds: {{ $leader.minReadySeconds }}
   strategy:
     type: RollingUpdate
@@ -38,7 +43,7 @@ spec:
     spec:
       {{- include "kvferry.pod" (list . $leader) | nindent 6 }}
       serviceAccountName: {{ $name }}
-      automountServiceAccountToken: {{ $hasStandby }}
+      automountServiceAccountToken: {{ $leader.election }}
       terminationGracePeriodSeconds: {{ add 10 ($leader.settings.drain_timeout | default 8 | int) }}
       affinity:
         podAntiAffinity:
