@@ -37,7 +37,8 @@ class BenchSettings(OutputSettings):
     object_store: Annotated[str | None, ONLY_A_FLAG] = Field(
         None,
         description="Measure loads from this s3://BUCKET/PREFIX, instead of the usual suites. It"
-        " writes 3 GiB to a new folder there, and deletes that afterwards.",
+        " writes 3 GiB to a new folder there, and deletes that afterwards. With --chaos or --soak,"
+        " the workers use such a folder as their object store.",
     )
     quick: bool = Field(
         False, description="Use tiny sizes, to check that it runs. The figures mean nothing."
@@ -89,7 +90,9 @@ def _run_benchmarks(settings: BenchSettings) -> None:
 
 
 def _run_chaos_test(settings: BenchSettings) -> None:
-    result = run_chaos(settings.faults, settings.soak, settings.seed, settings.disk_dir)
+    result = run_chaos(
+        settings.faults, settings.soak, settings.seed, settings.disk_dir, settings.object_store
+    )
     if settings.as_json:
         print_json(bench_view.chaos_document(result))
     else:

@@ -55,7 +55,7 @@ def declined(cache):
     cache.store(filler := keys_of("filler", 64))
     cache.call(lookup=pb.Lookup(keys=b"".join(filler)))
     assert cache.store(PROMPT).declined == 2
-    assert nonzero(cache.state.declines) == {"all_pinned": 2}
+    assert nonzero(cache.state.declined_blocks_by_reason) == {"all_pinned": 2}
 
 
 def store_failed(cache):
@@ -107,7 +107,7 @@ def test_a_stalled_disk_explains_misses_and_declines():
     assert (explained.reason, explained.matches[0].prefix_blocks) == ("disk_stalled", 2)
     assert "does not answer" in explained.matches[0].problem
     cache.store(keys_of("other", 3))
-    assert nonzero(cache.state.declines) == {"disk_stalled": 3}
+    assert nonzero(cache.state.declined_blocks_by_reason) == {"disk_stalled": 3}
 
 
 def test_a_cache_that_is_being_restored_says_so():
@@ -141,5 +141,5 @@ def test_the_manual_explains_every_reason():
     cache = ScriptedCache(Script())
     cache.store(PROMPT)
     page = (ROOT / "docs/operating.md").read_text()
-    reasons = {*MISS_REASONS, *cache.state.removed_blocks, *cache.state.declines}
+    reasons = {*MISS_REASONS, *cache.state.removed_blocks, *cache.state.declined_blocks_by_reason}
     assert [reason for reason in reasons if f"| `{reason}` |" not in page] == []

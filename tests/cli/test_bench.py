@@ -34,7 +34,7 @@ def test_a_short_chaos_run_passes():
     assert result.returncode == 0, result.stderr
     summary = json.loads(result.stdout)
     assert sum(summary["faults"].values()) == 6
-    assert {"hit", "crossed"} <= set(summary["outcomes"])
+    assert {"hit", "hit from peer", "crossed"} <= set(summary["outcomes"])
     assert summary["checked_bytes"] > 0
     assert {"leader_lost", "worker_lost", "group_not_ready"} & set(summary["outcomes"])
 

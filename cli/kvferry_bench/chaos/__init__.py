@@ -2,6 +2,6 @@
 
 A run fails with `CheckFailed` if a read returns wrong bytes, a future never ends, the cluster does
 not recover by itself, or anything leaks. Start with `runner`. It starts a `cluster`, keeps `load`
-on each group, injects `faults`, and then looks for `leaks`. `soak` makes a run last a given time,
-and watches for processes that grow.
+on each group with an `operator` among it, injects `faults`, and then looks for `leaks`. `soak`
+makes a run last a given time, and watches for processes that grow.
 """

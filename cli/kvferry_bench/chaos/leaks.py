@@ -5,17 +5,17 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvferry_bench.chaos.cluster import DISK_FOLDER, POOL_BYTES, SOCKET_FOLDER, wait_until
+from kvferry_bench.chaos.cluster import DISK_FOLDER, SOCKET_FOLDER, wait_until
 from kvferry_bench.errors import CheckFailed
 from kvferry_bench.footprint import Footprint, footprint_of
-from kvferry_engine.local_cluster import LocalCluster
+from kvferry_engine.local_cluster import Daemon, LocalCluster
 
 # The leader's malloc arenas take minutes to reach their size, so a shorter run cannot show a leak.
 MIN_MEMORY_CHECK_S = 600
 _MEMORY_TOLERANCE = 0.05
 _DESCRIPTOR_TOLERANCE = 8  # The count varies a little as connections open and close.
-# A data port keeps up to four connections in each direction, each with a staging buffer.
-_DATA_PORT_DESCRIPTORS = 24
+# A worker keeps up to four connections to and from each peer, each with a staging buffer.
+_DESCRIPTORS_PER_PEER = 24
 
 
 def count_descriptors(cluster: LocalCluster) -> list[int]:
@@ -26,10 +26,10 @@ def count_descriptors(cluster: LocalCluster) -> list[int]:
 
 def check_descriptors(cluster: LocalCluster, counts_before: list[int]) -> None:
     """Wait until no process has many more descriptors than `count_descriptors` gave earlier."""
-    has_data_port = [False, *(bool(d.settings.get("peer_listen")) for d in cluster.daemons)]
+    peers = [0, *(_count_peers(daemon, cluster) for daemon in cluster.daemons)]
     limits = [
-        before + _DESCRIPTOR_TOLERANCE + (_DATA_PORT_DESCRIPTORS if data_port else 0)
-        for before, data_port in zip(counts_before, has_data_port, strict=True)
+        before + _DESCRIPTOR_TOLERANCE + count * _DESCRIPTORS_PER_PEER
+        for before, count in zip(counts_before, peers, strict=True)
     ]
 
     def within_limits() -> bool:
@@ -39,6 +39,13 @@ def check_descriptors(cluster: LocalCluster, counts_before: list[int]) -> None:
     wait_until(within_limits, "a process still has more file descriptors than at the start")
 
 
+def _count_peers(daemon: Daemon, cluster: LocalCluster) -> int:
+    """Count the workers of other groups that a daemon may exchange blocks with."""
+    if not daemon.settings.get("peer_listen"):
+        return 0
+    return sum(other.settings["group"] != daemon.settings["group"] for other in cluster.workers)
+
+
 def check_files(cluster: LocalCluster, folder: Path) -> None:
     """Check that killed workers have left no sockets, and that disk pools keep to their size."""
     workers = len(cluster.workers)
@@ -46,10 +53,8 @@ def check_files(cluster: LocalCluster, folder: Path) -> None:
     if sockets > workers:
         raise CheckFailed(f"socket files have leaked: there are {sockets} for {workers} workers")
     disk_bytes = sum(file.stat().st_size for file in (folder / DISK_FOLDER).iterdir())
-    if disk_bytes > workers * POOL_BYTES:
-        raise CheckFailed(
-            f"the disk pools take {disk_bytes:,} bytes, but were given {workers * POOL_BYTES:,}"
-        )
+    if disk_bytes > (given := sum(worker.settings["disk_size"] for worker in cluster.workers)):
+        raise CheckFailed(f"the disk pools take {disk_bytes:,} bytes, but were given {given:,}")
 
 
 def medians_by_quarter(samples: Sequence[Footprint]) -> list[Footprint]:

@@ -1,6 +1,7 @@
 """The load that a chaos run keeps on each group."""
 
 import threading
+from functools import partial
 
 from kvferry import Blocks, Client, GroupState, KvferryError, shared_array
 from kvferry_bench.chaos.cluster import (
@@ -8,9 +9,13 @@ from kvferry_bench.chaos.cluster import (
     POOLS,
     RANKS_BY_GROUP,
     RECOVERY_TIMEOUT_S,
-    SENDER_BY_RECEIVER,
+    SOURCES_BY_RECEIVER,
+    TARGET_IDS,
+    block_data,
+    shard_of,
     wait_until,
 )
+from kvferry_bench.chaos.operator import OperatorWorkload
 from kvferry_bench.errors import CheckFailed
 from kvferry_bench.workloads.cache import CacheWorkload
 from kvferry_bench.workloads.checker import Checker
@@ -22,6 +27,10 @@ _ENGINE_BLOCKS = 8
 _HEALTHY_OUTCOMES = {
     "ok",
     "hit",
+    *(f"hit from {source}" for source in ("host", "disk", "peer", "object_store")),
+    "reset",
+    "erase",
+    "drain",
     "crossed",
     "prefilled",
     "block_empty",
@@ -37,28 +46,36 @@ class GroupLoad:
     counts the rounds that met no fault.
     """
 
-    def __init__(self, client: Client, group: str, seed: int) -> None:
+    def __init__(self, client: Client, leader: str, group: str, seed: int) -> None:
         self._client = client
         self._group = group
         self.healthy_rounds = 0
         ranks = RANKS_BY_GROUP[group]
-        engine_memory = [shared_array((_ENGINE_BLOCKS, BLOCK_BYTES)) for _ in range(ranks)]
+        engine_memory = [shared_array((_ENGINE_BLOCKS, BLOCK_BYTES // ranks)) for _ in range(ranks)]
         for rank, memory in enumerate(engine_memory):
-            client.attach(ENGINE_POOL, memory, group=group, rank=rank)
-        self.checker = Checker(client, client.wait_ready(group), RECOVERY_TIMEOUT_S)
-        self._transfer_workload = TransferWorkload(
-            self.checker, seed, engine_memory, durable_pools=["disk"], cancel_probability=0.2
+            client.attach(
+                ENGINE_POOL, memory, group=group, rank=rank, shards=[shard_of(rank, ranks)]
+            )
+        state = client.wait_ready(group)
+        self.checker = checker = Checker(
+            client, state, RECOVERY_TIMEOUT_S, partial(block_data, ranks)
         )
-        self._cache_workload = CacheWorkload(self.checker, "chaos", seed, reset_probability=0.01)
-        self._workloads: list[TransferWorkload | CacheWorkload | PeerWorkload] = [
+        self._transfer_workload = TransferWorkload(
+            checker, seed, engine_memory, durable_pools=["disk"], cancel_probability=0.2
+        )
+        # All groups serve one tenant, and so hit each other's caches. Each has its own as well.
+        self._cache_workload = CacheWorkload(checker, "shared", seed)
+        self._workloads: list[
+            TransferWorkload | CacheWorkload | OperatorWorkload | PeerWorkload
+        ] = [
             self._transfer_workload,
             self._cache_workload,
+            OperatorWorkload(checker, leader, CacheWorkload(checker, group, seed), seed),
         ]
-        if sender := SENDER_BY_RECEIVER.get(group):
-            # Two groups pull from each other at once, so sources and targets must not overlap.
-            source_ids = dict.fromkeys(POOLS, range(8))
-            target_ids = dict.fromkeys(POOLS, range(8, 16))
-            self._workloads.append(PeerWorkload(self.checker, sender, source_ids, target_ids, seed))
+        for sender, ids in SOURCES_BY_RECEIVER[group].items():
+            ends = dict.fromkeys(POOLS, ids), dict.fromkeys(POOLS, TARGET_IDS)
+            sender_data = partial(block_data, RANKS_BY_GROUP[sender])
+            self._workloads.append(PeerWorkload(checker, sender, *ends, seed, sender_data))
 
     def run(self, stopping: threading.Event) -> None:
         """Run rounds of every workload until `stopping` is set."""
@@ -87,7 +104,7 @@ class GroupLoad:
         for pool in state.pools.values():
             tier = state.cache.tiers.get(pool.name)
             ids_outside_cache = range(pool.capacity - (tier.capacity if tier else 0))
-            data = [bytes(len(ids_outside_cache) * BLOCK_BYTES)] * state.ranks
+            data = [bytes(len(ids_outside_cache) * BLOCK_BYTES // state.ranks)] * state.ranks
             try:
                 self._client.write(Blocks(pool.name, ids_outside_cache, self._group), data)
             except KvferryError as error:

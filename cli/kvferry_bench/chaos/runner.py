@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvferry import Client
+from kvferry.v1.cache_pb2 import Erase, EraseObjects
 from kvferry_bench.chaos import leaks
 from kvferry_bench.chaos.cluster import HEARTBEAT_TIMEOUT_S, RANKS_BY_GROUP, start_group
 from kvferry_bench.chaos.faults import MAX_FAULTS_PER_BURST, inject_under_load
 from kvferry_bench.chaos.load import GroupLoad
+from kvferry_bench.chaos.operator import call_cache
 from kvferry_bench.chaos.soak import Soak
 from kvferry_bench.errors import CheckFailed
 from kvferry_bench.footprint import Footprint
@@ -31,14 +33,21 @@ class ChaosResult:
 
 
 def run_chaos(
-    fault_count: int, soak_s: float | None, seed: int | None, disk_dir: Path | None
+    fault_count: int,
+    soak_s: float | None,
+    seed: int | None,
+    disk_dir: Path | None,
+    object_store: str | None = None,
 ) -> ChaosResult:
     """Inject `fault_count` faults under load, or keep injecting for `soak_s` seconds if given.
 
     The seed picks the faults and the load. A `CheckFailed` names it, so that a run can be repeated.
+    The workers use a new folder of `object_store`, which a run that passes empties again.
     """
     if seed is None:
         seed = secrets.randbits(32)
+    if object_store:
+        object_store = f"{object_store.rstrip('/')}/chaos-{secrets.token_hex(8)}"
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(scratch_folder(disk_dir)))
         cluster = LocalCluster(silence_limit=HEARTBEAT_TIMEOUT_S, log_level="error")
@@ -46,8 +55,8 @@ def run_chaos(
         loads = []
         for index, group in enumerate(RANKS_BY_GROUP):
             client = stack.enter_context(Client(cluster.address))
-            start_group(cluster, client, group, folder)
-            loads.append(GroupLoad(client, group, seed + index))
+            start_group(cluster, client, group, folder, object_store)
+            loads.append(GroupLoad(client, cluster.address, group, seed + index))
         descriptors_before = leaks.count_descriptors(cluster)
         rng = random.Random(seed)
         try:
@@ -61,6 +70,8 @@ def run_chaos(
                 footprints = {}
             for load in loads:
                 load.check_drained()
+            if object_store:
+                _empty_object_store(cluster.address)
             leaks.check_descriptors(cluster, descriptors_before)
             leaks.check_files(cluster, folder)
         except CheckFailed as failure:
@@ -68,6 +79,12 @@ def run_chaos(
     outcomes = sum((load.checker.outcomes for load in loads), Counter[str]())
     checked_bytes = sum(load.checker.checked_bytes for load in loads)
     return ChaosResult(seed, faults, outcomes, checked_bytes, footprints)
+
+
+def _empty_object_store(leader: str) -> None:
+    for group in RANKS_BY_GROUP:
+        call_cache(leader, group, erase=Erase())
+    call_cache(leader, group, erase_objects=EraseObjects(all_models=True))
 
 
 def _burst_sizes(fault_count: int) -> list[int]:

@@ -25,7 +25,7 @@ class Soak:
         self._pids = {
             "the leader": cluster.leader.pid,
             "a worker of a pair": pair_worker.pid,
-            "a worker with a data port": single_worker.pid,
+            "a worker that is alone": single_worker.pid,
             "the client": os.getpid(),
         }
         self._samples: dict[str, list[Footprint]] = {process: [] for process in self._pids}

@@ -30,34 +30,21 @@ class CacheWorkload:
     """Looks up, loads and stores random prompts, and verifies the bytes of every hit.
 
     The device pool's scratch blocks stand in for an engine's memory. A block's bytes follow from
-    its key and from a simulated version of the model's weights. That version changes with each
-    reset of the cache, so a block that survives a reset is noticed.
+    its key and from `weights_version`. Whoever removes this salt's blocks from the cache raises
+    that number, so that a block which survives is noticed.
     """
 
-    def __init__(
-        self, checker: Checker, salt: str, seed: int | None = None, reset_probability: float = 0
-    ) -> None:
-        """Open the cache. `reset_probability` is the chance that a round begins by emptying it."""
+    def __init__(self, checker: Checker, salt: str, seed: int | None = None) -> None:
+        self.salt = salt
+        self.weights_version = 0
+        self.cache = open_cache_in_spare_blocks(checker.client, checker.group)
         self._checker = checker
-        self._salt = salt
         self._random = random.Random(seed)
-        self._reset_probability = reset_probability
         self._device_ids = scratch_ids(checker.group)
-        self._weights_version = 0
-        self._reset_pending = False
-        workers = checker.group.workers.values()
-        self._may_hit_remotely = all(worker.peer_address for worker in workers)
-        self._cache = open_cache_in_spare_blocks(checker.client, checker.group)
 
     def run_round(self) -> None:
-        """Serve a few prompts, sometimes after a reset. The first error ends the round."""
+        """Serve a few prompts. The first error ends the round."""
         try:
-            if self._reset_pending or self._random.random() < self._reset_probability:
-                # A failed reset may or may not have happened, so it is retried until it succeeds.
-                self._reset_pending = True
-                self._checker.result(self._cache.reset(timeout=TIMEOUT_S))
-                self._reset_pending = False
-                self._weights_version += 1
             for _ in range(_PROMPTS_PER_ROUND):
                 self._serve(self._random_prompt())
         except KvferryError as error:
@@ -67,41 +54,40 @@ class CacheWorkload:
         """Raise `CheckFailed` unless one store can fill `blocks` blocks of the cache."""
         source = self._device_ids[0]
         self._checker.client.write(self._device_blocks([source]), self._checker.block_data([0]))
-        prompt = self._cache.prompt(range(blocks * self._cache.block_tokens), salt="any")
-        stored = self._checker.result(self._cache.store(prompt, [source] * blocks)).stored
+        prompt = self.cache.prompt(range(blocks * self.cache.block_tokens), salt="any")
+        stored = self._checker.result(self.cache.store(prompt, [source] * blocks)).stored
         if stored != blocks:
             raise CheckFailed(
-                f"the cache of group {self._cache.group} stored only {stored} of {blocks} blocks,"
+                f"the cache of group {self.cache.group} stored only {stored} of {blocks} blocks,"
                 " so the rest have leaked"
             )
 
     def _serve(self, prompt: Prompt) -> None:
         """Load and verify the prompt's hit, write the other blocks, and store the whole prompt."""
         checker, client = self._checker, self._checker.client
-        # Other groups do not reset with this one, and go on storing the first version's bytes.
-        version = 0 if self._may_hit_remotely else self._weights_version
-        content_ids = [int.from_bytes(key[:7]) + version for key in prompt.keys]
+        content_ids = [int.from_bytes(key[:7]) + self.weights_version for key in prompt.keys]
         block_table = self._random.sample(self._device_ids, len(content_ids))
-        lookup = self._cache.lookup(prompt, lease_timeout=5, timeout=TIMEOUT_S)
+        lookup = self.cache.lookup(prompt, lease_timeout=5, timeout=TIMEOUT_S)
         with checker.result(lookup) as lease:
             checker.result(lease.load(block_table, timeout=TIMEOUT_S))
         hit = lease.blocks
         if hit:
             data = client.read(self._device_blocks(block_table[:hit]), timeout=TIMEOUT_S)
             if data != checker.block_data(content_ids[:hit]):
-                raise CheckFailed(f"the cache of group {self._cache.group} served wrong bytes")
+                raise CheckFailed(f"the cache of group {self.cache.group} served wrong bytes")
             checker.record_verified(data, "hit")
+            checker.outcomes.update(f"hit from {name}" for name in lease.sources)
         if hit < len(block_table):
             missed = self._device_blocks(block_table[hit:])
             client.write(missed, checker.block_data(content_ids[hit:]), timeout=TIMEOUT_S)
-        checker.result(self._cache.store(prompt, block_table, timeout=TIMEOUT_S))
+        checker.result(self.cache.store(prompt, block_table, timeout=TIMEOUT_S))
 
     def _random_prompt(self) -> Prompt:
         """Return a prompt whose blocks each repeat one of three tokens, so that prefixes recur."""
         blocks = self._random.randint(1, min(_MAX_PROMPT_BLOCKS, len(self._device_ids)))
         token_by_block = self._random.choices(range(3), weights=[6, 2, 1], k=blocks)
-        tokens = [token for token in token_by_block for _ in range(self._cache.block_tokens)]
-        return self._cache.prompt(tokens, salt=self._salt)
+        tokens = [token for token in token_by_block for _ in range(self.cache.block_tokens)]
+        return self.cache.prompt(tokens, salt=self.salt)
 
     def _device_blocks(self, ids: list[int]) -> Blocks:
-        return Blocks("device", ids, self._cache.group)
+        return Blocks("device", ids, self.cache.group)

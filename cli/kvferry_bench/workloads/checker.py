@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kvferry import Client, GroupState, KvferryError, TransferFuture
@@ -9,6 +10,8 @@ from kvferry_bench.errors import CheckFailed
 from kvferry_bench.workloads.known_bytes import known_bytes
 
 T = TypeVar("T")
+# This returns each rank's bytes for blocks with some content ids, as `Client.write` takes them.
+BlockData = Callable[[list[int]], list[bytes]]
 
 TIMEOUT_S = 20  # The deadline that workloads give to their calls.
 DEFAULT_BLOCK_TOKENS = 16  # This applies to a group whose format does not state a block size.
@@ -25,16 +28,21 @@ class Checker:
     """
 
     def __init__(
-        self, client: Client, group: GroupState, settle_timeout_s: float = math.inf
+        self,
+        client: Client,
+        group: GroupState,
+        settle_timeout_s: float = math.inf,
+        block_data: BlockData | None = None,
     ) -> None:
+        """By default, each rank's bytes of a block are unrelated to the other ranks'."""
+        self.block_data = block_data or self._unrelated_data
         self.client = client
         self.group = group
         self.outcomes: Counter[str] = Counter()
         self.checked_bytes = 0
         self._settle_timeout_s = settle_timeout_s
 
-    def block_data(self, content_ids: list[int]) -> list[bytes]:
-        """Return each rank's bytes for blocks with these content ids, as `Client.write` takes."""
+    def _unrelated_data(self, content_ids: list[int]) -> list[bytes]:
         workers = self.group.workers.items()
         return [known_bytes(content_ids, rank, worker.block_bytes) for rank, worker in workers]
 

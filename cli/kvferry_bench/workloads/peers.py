@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from kvferry import Blocks, GroupState, KvferryError
 from kvferry_bench.errors import CheckFailed
-from kvferry_bench.workloads.checker import TIMEOUT_S, Checker
+from kvferry_bench.workloads.checker import TIMEOUT_S, BlockData, Checker
 
 _MAX_TRANSFER_BLOCKS = 4
 _TRANSFER_PROBABILITY = 0.5  # The other rounds use a handoff.
@@ -38,8 +38,13 @@ class PeerWorkload:
         source_ids: Mapping[str, range],
         target_ids: Mapping[str, range],
         seed: int | None = None,
+        sender_data: BlockData | None = None,
     ) -> None:
-        """Take the ids to use in each group, by pool. Nothing else may use them during a round."""
+        """Take the ids to use in each group, by pool. Nothing else may use them during a round.
+
+        `sender_data` is needed if the sender splits a block among its ranks in another way.
+        """
+        self._sender_data = sender_data or checker.block_data
         self._checker = checker
         self._client = checker.client
         self._random = random.Random(seed)
@@ -56,7 +61,7 @@ class PeerWorkload:
         target = self._random_blocks(self._checker.group.name, self._target_ids, count)
         content_ids = [self._random.getrandbits(60) for _ in range(count)]
         try:
-            self._client.write(source, self._checker.block_data(content_ids), timeout=TIMEOUT_S)
+            self._client.write(source, self._sender_data(content_ids), timeout=TIMEOUT_S)
             if self._random.random() < _TRANSFER_PROBABILITY:
                 self._checker.result(self._client.transfer(source, target, timeout=TIMEOUT_S))
                 # The JSON output has this name for a verified transfer between groups.

@@ -125,8 +125,8 @@ class CacheState:
     `restoring` counts the blocks whose labels the leader has yet to read, and `backlog` those that
     wait to be offloaded or onboarded. Lookups requested `asked_blocks` and found `hit_blocks`, of
     which `borrowed_blocks` were remote hits. Stores found no room for `declined_blocks`. `sources`
-    divides the hits among "host", "disk", "peer" and "object_store". `missed_blocks`,
-    `removed_blocks` and `declines` count blocks by the reasons that docs/operating.md lists.
+    divides the hits among "host", "disk", "peer" and "object_store". The last three fields
+    count blocks by the reasons that docs/operating.md lists.
     """
 
     tiers: dict[str, TierState]
@@ -143,7 +143,7 @@ class CacheState:
     object_store: ObjectStoreState | None = None
     missed_blocks: dict[str, int] = field(default_factory=dict)
     removed_blocks: dict[str, int] = field(default_factory=dict)
-    declines: dict[str, int] = field(default_factory=dict)
+    declined_blocks_by_reason: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,7 @@ def _decode_cache(cache: cache_pb2.CacheState) -> CacheState:
         object_store=_decode(ObjectStoreState, cache.object_store) if has_object_store else None,
         missed_blocks=dict(cache.missed_blocks),
         removed_blocks=dict(cache.removed_blocks),
-        declines=dict(cache.declines),
+        declined_blocks_by_reason=dict(cache.declined_blocks_by_reason),
     )
 
 

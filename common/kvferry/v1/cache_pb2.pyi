@@ -1125,7 +1125,7 @@ class CacheState(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
-    class DeclinesEntry(_message.Message):
+    class DeclinedBlocksByReasonEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -1158,7 +1158,7 @@ class CacheState(_message.Message):
     OBJECT_STORE_FIELD_NUMBER: _builtins.int
     MISSED_BLOCKS_FIELD_NUMBER: _builtins.int
     REMOVED_BLOCKS_FIELD_NUMBER: _builtins.int
-    DECLINES_FIELD_NUMBER: _builtins.int
+    DECLINED_BLOCKS_BY_REASON_FIELD_NUMBER: _builtins.int
     leases: _builtins.int
     """The number of leases that have not ended."""
     restoring: _builtins.int
@@ -1200,7 +1200,7 @@ class CacheState(_message.Message):
         """The blocks that have left a tier, by reason."""
 
     @_builtins.property
-    def declines(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+    def declined_blocks_by_reason(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The total of declined_blocks, by reason."""
 
     def __init__(
@@ -1220,11 +1220,11 @@ class CacheState(_message.Message):
         object_store: Global___ObjectStoreState | None = ...,
         missed_blocks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         removed_blocks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
-        declines: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        declined_blocks_by_reason: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["object_store", b"object_store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_blocks", b"asked_blocks", "backlog", b"backlog", "borrowed_blocks", b"borrowed_blocks", "declined_blocks", b"declined_blocks", "declines", b"declines", "hit_blocks", b"hit_blocks", "leases", b"leases", "missed_blocks", b"missed_blocks", "object_store", b"object_store", "removed_blocks", b"removed_blocks", "restoring", b"restoring", "skipped_blocks", b"skipped_blocks", "sources", b"sources", "stored_blocks", b"stored_blocks", "tiers", b"tiers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_blocks", b"asked_blocks", "backlog", b"backlog", "borrowed_blocks", b"borrowed_blocks", "declined_blocks", b"declined_blocks", "declined_blocks_by_reason", b"declined_blocks_by_reason", "hit_blocks", b"hit_blocks", "leases", b"leases", "missed_blocks", b"missed_blocks", "object_store", b"object_store", "removed_blocks", b"removed_blocks", "restoring", b"restoring", "skipped_blocks", b"skipped_blocks", "sources", b"sources", "stored_blocks", b"stored_blocks", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

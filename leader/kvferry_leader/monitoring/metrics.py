@@ -37,7 +37,12 @@ _SOURCE_METRICS: _Table = [
 _REASON_METRICS: _Table = [
     ("missed_blocks", CounterMetricFamily, "missed_blocks", "Looked-up blocks that were no hits."),
     ("removed_blocks", CounterMetricFamily, "removed_blocks", "Blocks that have left a tier."),
-    ("declines", CounterMetricFamily, "declines", "Blocks that stores declined."),
+    (
+        "reason_declined_blocks",
+        CounterMetricFamily,
+        "declined_blocks_by_reason",
+        "Blocks that stores declined.",
+    ),
 ]
 _OBJECT_STORE_METRICS: _Table = [
     ("blocks", GaugeMetricFamily, "blocks", "Blocks of the group's model and format."),

@@ -74,4 +74,6 @@ class Totals:
         missed = dict(zip(MISS_REASONS, self._missed.tolist(), strict=True))
         state.missed_blocks.update({name: n for name, n in missed.items() if name != "replaced"})
         state.removed_blocks.update({fate.name.lower(): self._removed[fate] for fate in _REMOVALS})
-        state.declines.update({reason: self._declined[reason] for reason in _DECLINE_REASONS})
+        state.declined_blocks_by_reason.update(
+            {reason: self._declined[reason] for reason in _DECLINE_REASONS}
+        )
