@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 NATIVE := $(wildcard worker/kvferry_worker/copy/cpu/*.[ch])
 RELEASED_PROTOCOL := tests/release/protocol.binpb
+RELEASED_COMMIT := de47a3c
 UNMARKED := -m 'not needs and not slow'
 QUICK := $(UNMARKED) --numprocesses 2 --dist worksteal
 # The tests of one file share their engines.
@@ -22,7 +23,7 @@ GPU_PYTHON_VERSION ?= 3.12
 GPU_DRIVER ?= real
 
 .PHONY: demo test test-peers test-packaging test-cuda test-vllm test-vllm-all
-.PHONY: test-sglang test-sglang-all test-kubernetes
+.PHONY: test-sglang test-sglang-all test-kubernetes test-released
 .PHONY: test-oldest test-newest bench lint format proto release clean
 .PHONY: gpu gpu-wheels gpu-install gpu-bench $(GPU_TEST_STEPS)
 
@@ -41,6 +42,10 @@ test-peers: $(VENV)/installed
 # These need a throw-away cluster of one node; tests/kubernetes/conftest.py says what else.
 test-kubernetes: $(VENV)/installed
 	$(BIN)/pytest tests/kubernetes
+
+# Mixes the first release's client and daemons with today's. It needs the repository's history.
+test-released: $(VENV)/installed .tools/released/.venv/installed
+	RELEASED_PYTHON=$(CURDIR)/.tools/released/.venv/bin/python $(BIN)/pytest tests/release/test_mixed_versions.py
 
 # Builds the distributions and installs them, so it needs a package index.
 test-packaging: $(VENV)/lint-installed $(VENV)/cuda-installed
@@ -149,6 +154,11 @@ $(GPU_VENV)/installed: scripts/gpu-environment $(NATIVE) $(wildcard $(GPU_WHEELS
 # The versions of these two that Python 3.11 can have are not built for the newest.
 .tools/newest.txt: constraints.txt
 	grep -vE '^(contourpy|numpy)=' $< > $@
+
+.tools/released/.venv/installed:
+	mkdir -p .tools/released
+	git archive $(RELEASED_COMMIT) | tar --extract --directory .tools/released
+	$(MAKE) --directory .tools/released .venv/installed
 
 .tools/python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge python=3.15
