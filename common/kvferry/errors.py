@@ -126,7 +126,7 @@ class UnknownTransfer(KvferryError, reason="UNKNOWN_TRANSFER", code="NOT_FOUND")
 
 
 class GroupNotReady(KvferryError, reason="GROUP_NOT_READY", code="UNAVAILABLE"):
-    """A rank is missing, or is shutting down."""
+    """A rank is missing or is shutting down, or the group is changing its format."""
 
 
 class BlockEmpty(KvferryError, reason="BLOCK_EMPTY", code="FAILED_PRECONDITION"):

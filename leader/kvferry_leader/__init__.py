@@ -9,4 +9,7 @@ A request goes down through these layers once, and its result comes back up once
     monitoring/   Prometheus metrics, service discovery and KV events
     driver.py     gives events and the time to the core, and performs the core's effects
     core/         makes every decision, as a state machine with no I/O
+
+Beside them, settings.py has the flags, term.py says how long this leader may serve, and
+addresses.py works out where others can reach a worker.
 """

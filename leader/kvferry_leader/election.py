@@ -37,14 +37,18 @@ log = logging.getLogger("kvferry.leader")
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _API_ERRORS = ApiException, aiohttp.ClientError, OSError  # The last includes TimeoutError.
 # These are shares of the Lease's duration.
-_ATTEMPT_INTERVAL = 1 / 7
-_ATTEMPT_TIMEOUT = 1 / 3
-_SERVE_WITHOUT_RENEWAL = 0.85
+_ATTEMPT_INTERVAL_SHARE = 1 / 7
+_ATTEMPT_TIMEOUT_SHARE = 1 / 3
+_SERVE_WITHOUT_RENEWAL_SHARE = 0.85
+# A term is the Lease's time of creation, in seconds, times this, plus its count of holders.
 _TERMS_PER_SECOND_OF_CREATION = 1_000_000
 
 
 class Election:
-    """Owns this process's candidacy. `run` must be running for as long as a term is served."""
+    """Owns this process's candidacy and its `term`, which ends before anyone else's can start.
+
+    `run` must be running for as long as a term is served.
+    """
 
     def __init__(
         self, api: client.CoordinationV1Api, namespace: str, name: str, duration_s: int
@@ -66,7 +70,7 @@ class Election:
         while True:
             started_at = time.monotonic()
             try:
-                async with asyncio.timeout(self._duration_s * _ATTEMPT_TIMEOUT):
+                async with asyncio.timeout(self._duration_s * _ATTEMPT_TIMEOUT_SHARE):
                     await self._take_or_renew(started_at)
                 errors.reset()
             except _API_ERRORS as error:
@@ -76,7 +80,7 @@ class Election:
                     log.warning(
                         "cannot use the Lease %s/%s: %s", self._namespace, self._name, problem
                     )
-            next_at = started_at + self._duration_s * _ATTEMPT_INTERVAL
+            next_at = started_at + self._duration_s * _ATTEMPT_INTERVAL_SHARE
             if started_at < self._expires_at:
                 next_at = min(next_at, self._expires_at)
             await asyncio.sleep(next_at - time.monotonic())
@@ -92,13 +96,14 @@ class Election:
         self.term.deadline = -math.inf
         if self._holder == self._identity:
             with contextlib.suppress(*_API_ERRORS):  # The Lease then expires by itself.
-                async with asyncio.timeout(self._duration_s * _ATTEMPT_TIMEOUT):
+                async with asyncio.timeout(self._duration_s * _ATTEMPT_TIMEOUT_SHARE):
                     lease = await self._read()
                     if self._holder == self._identity:
                         lease.spec.holder_identity = ""
                         await self._write(lease)
 
     async def _take_or_renew(self, started_at: float) -> None:
+        """Make one attempt: renew the Lease, take it if it is free or has expired, or leave it."""
         lease, term = await self._read(), self.term
         is_ours = self._holder == self._identity
         if not (is_ours and lease.metadata.resource_version and _term_of(lease) == term.number):
@@ -114,10 +119,8 @@ class Election:
             spec.lease_transitions = self._count_transitions(lease) + 1
         lease = await self._write(lease)
 
-        self._holder, deadline = (
-            self._identity,
-            started_at + self._duration_s * _SERVE_WITHOUT_RENEWAL,
-        )
+        self._holder = self._identity
+        deadline = started_at + self._duration_s * _SERVE_WITHOUT_RENEWAL_SHARE
         if not is_renewal:
             self.term = Term(_term_of(lease), deadline)
             self._highest_term = max(self._highest_term, self.term.number)
@@ -196,6 +199,7 @@ def _term_of(lease: client.V1Lease) -> int:
 
 
 def _describe(error: Exception) -> str:
+    """Return why a call to the API server failed, with the cure if one is known."""
     if isinstance(error, ApiException):
         is_forbidden = error.status == HTTPStatus.FORBIDDEN
         cure = ". The service account must be allowed to get and update it, or to create it if gone"

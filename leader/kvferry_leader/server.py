@@ -23,6 +23,7 @@ def run_leader(settings: LeaderCommandSettings) -> None:
 
 
 async def _serve(settings: LeaderCommandSettings, stopping: asyncio.Event) -> None:
+    """Serve one term that never ends, as a leader that takes no part in an election."""
     authenticator = Authenticator(settings)
     pages: dict[str, Callable[[], Page]] = {}
     with serve_pages(settings.metrics, pages) as metrics_address:
@@ -35,7 +36,7 @@ async def _serve(settings: LeaderCommandSettings, stopping: asyncio.Event) -> No
 
 
 async def _serve_when_elected(settings: LeaderCommandSettings, stopping: asyncio.Event) -> None:
-    """Be a standby, which does not listen on --listen, between the terms that this process wins."""
+    """Serve each term that this process wins. Between them, stand by with --listen closed."""
     try:
         from kvferry_leader.election import join_election
     except ModuleNotFoundError as error:

@@ -144,6 +144,7 @@ def _open_publisher(settings: LeaderSettings, core: Leader) -> Iterator["Publish
 def _listen(
     server: grpc.aio.Server, address: HostPort, credentials: grpc.ServerCredentials | None
 ) -> str:
+    """Bind the gRPC server, and return its address with the real port."""
     # gRPC does not say why it cannot bind, except in a log line of its own.
     listen(address)[0].close()
     try:

@@ -461,7 +461,7 @@ class Client:
         """Start to copy a group's most valuable blocks to its object store or to other groups.
 
         The future ends as soon as the drain has started, and `GroupState.drain` shows its progress.
-        If the group is being drained already, this changes only the time limit.
+        If the group is being drained already, this changes only `time_limit` and `wait`.
 
         Args:
             group: The group that is about to be stopped. It goes on serving until then.

@@ -11,5 +11,6 @@ The messages themselves are defined in proto/kvferry/v1. Start with `channels`.
     encoding   fast paths that read and write protobuf's encoding directly
     chunks     the checksummed pieces in which a read or a write carries its bytes
     upgrades   the header and the error metadata of rolling upgrades
+    terms      keeps a worker from obeying an elected leader that has been replaced
     frames     messages with file descriptors, on the Unix socket that engines attach through
 """

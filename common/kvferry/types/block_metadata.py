@@ -1,7 +1,8 @@
 """Storage for block metadata: the 48 bytes that a block's label holds beside its stamp.
 
 The leader's prefix cache writes its keys there, and rebuilds its index from them after a restart.
-Workers treat the bytes as opaque. The protocol calls block metadata a "note".
+Workers treat the bytes as opaque, except for the tenant tag; see tenants.py. The protocol calls
+block metadata a "note".
 """
 
 import numpy as np

@@ -123,10 +123,10 @@ class CacheState:
     """A group's prefix cache.
 
     `restoring` counts the blocks whose labels the leader has yet to read, and `backlog` those that
-    wait to be offloaded or onboarded. Lookups requested `asked_blocks` and found `hit_blocks`, of
-    which `borrowed_blocks` were remote hits. Stores found no room for `declined_blocks`. `sources`
-    divides the hits among "host", "disk", "peer" and "object_store". The last three fields
-    count blocks by the reasons that docs/operating.md lists.
+    have yet to be offloaded, onboarded or imported. Lookups requested `asked_blocks` and found
+    `hit_blocks`, of which `borrowed_blocks` were remote hits. Stores found no room for
+    `declined_blocks`. `sources` divides the hits among "host", "disk", "peer" and "object_store".
+    The last three fields count blocks by the reasons that docs/operating.md lists.
     """
 
     tiers: dict[str, TierState]

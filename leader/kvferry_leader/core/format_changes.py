@@ -84,7 +84,7 @@ def check_may_change(group: Group, conflict: str, now: float, delay_s: float) ->
 
 def accept(group: Group, request: FormatRequest) -> Verdict:
     """Return the answer to an engine that fits the group."""
-    verdict = Verdict(format_name=_name(decode_format(request.format), request.layer_groups))
+    verdict = Verdict(format_name=_format_name(decode_format(request.format), request.layer_groups))
     in_use = (pool.attached or pool.stamps.any() for pool in group.pools.values())
     if group.format.model_id or any(in_use):
         verdict.model_id = group.format.model_id
@@ -101,11 +101,14 @@ def check_new_pools(group: Group, specs: Iterable[PoolSpec]) -> None:
 
 def name_of_format(group: Group) -> str:
     """Return the name under which the group's workers set its present blocks aside."""
-    return _name(group.format, _spec_of(group).layer_groups)
+    return _format_name(group.format, _spec_of(group).layer_groups)
 
 
 def refuse_joining(worker: WorkerSession, error: FormatMismatch) -> KvferryError:
-    """Return the error for a worker that contradicts its group. If it can give way, ask it to."""
+    """Return the error for a joining worker whose format contradicts its group's.
+
+    If the worker may give up its format, the error tells it to set its blocks aside.
+    """
     field, spec = error.metadata["field"], _read_spec(worker.group_metadata)
     stamps = {name: labels.stamps for name, labels in worker.labels.items()}
     if (
@@ -117,11 +120,11 @@ def refuse_joining(worker: WorkerSession, error: FormatMismatch) -> KvferryError
         or _has_blocks_written_by_id(stamps, spec)
     ):
         return clone_error(error)
-    name = _name(worker.format, spec.layer_groups)
+    name = _format_name(worker.format, spec.layer_groups)
     return clone_error(error, "", **{SET_ASIDE_AS: name})
 
 
-def _name(format: Format, layer_groups: Sequence[LayerGroup]) -> str:
+def _format_name(format: Format, layer_groups: Sequence[LayerGroup]) -> str:
     """Name a format. With no layer groups, the result is a prefix of the name with any."""
     parts = [encode_format(without_model_id(format)).SerializeToString()]
     if layer_groups:
@@ -134,14 +137,16 @@ def _attached_pools(workers: Iterable[WorkerSession]) -> list[PoolSpec]:
 
 
 def _check_same_layer_groups(group: Group, wanted: Sequence[LayerGroup]) -> None:
-    """Compare with the cache, and with the engines that may be about to open it."""
+    """Raise FormatMismatch if the cache, or an attached engine, has other layer groups."""
     stated = (spec.layer_groups for spec in _attached_pools(group.workers.values()))
     for present in (_spec_of(group).layer_groups, *stated):
         if present and wanted and list(present) != list(wanted):
-            raise mismatch("layer_groups", _describe(present), _describe(wanted))
+            raise mismatch(
+                "layer_groups", _describe_layer_groups(present), _describe_layer_groups(wanted)
+            )
 
 
-def _describe(layer_groups: Sequence[LayerGroup]) -> str:
+def _describe_layer_groups(layer_groups: Sequence[LayerGroup]) -> str:
     names = {number: name.removeprefix("ATTENTION_").lower() for name, number in Attention.items()}
     kinds = (f"{names.get(each.attention)} {each.window_tokens or ''}" for each in layer_groups)
     return ", ".join(kind.strip() for kind in kinds)

@@ -14,10 +14,8 @@ from kvferry_leader.core.cluster.worker_session import WorkerSession
 def targets_page(groups: Iterable[Group]) -> Page:
     """Return the /workers page. It lists only the ports that this Prometheus can reach."""
     request = current_request.get()
-    scraper, leader_ip = (
-        identify_machine(parse_ip(request.client_host)),
-        parse_ip(request.server_host),
-    )
+    scraper = identify_machine(parse_ip(request.client_host))
+    leader_ip = parse_ip(request.server_host)
     targets = [
         {"targets": [address], "labels": {"group": group.name, "rank": str(rank)}}
         for group in groups

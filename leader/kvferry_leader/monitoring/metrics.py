@@ -180,7 +180,8 @@ class EventMetrics(Collector):
     """The metrics of each group's KV events. They have no samples unless events are published."""
 
     def __init__(self) -> None:
-        self.read: Callable[[], dict[str, EventCounts]] = dict  # It gives the counts by group.
+        # This returns the counts by group. It is replaced by the publisher's, if there is one.
+        self.read: Callable[[], dict[str, EventCounts]] = dict
 
     def collect(self) -> Iterator[Metric]:
         by_group = self.read()

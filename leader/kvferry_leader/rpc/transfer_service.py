@@ -27,6 +27,7 @@ class TransferService:
     def __init__(self, driver: Driver, relays: Relays, pacer: Pacer) -> None:
         self._driver, self._relays, self._pacer = driver, relays, pacer
         self._waiting_calls = 0
+        # Workers that were running before this leader started have had time to join by then.
         self._all_joined_at = time.monotonic() + driver.core.heartbeat_timeout_s
 
     async def Transfer(self, request: pb.TransferRequest, context: Context) -> pb.TransferResult:

@@ -15,7 +15,8 @@ the cache: they copy blocks and keep their labels, from which a new leader rebui
     directory.py       which of those caches has each key
     objects/           the object store, as the last tier
     importer.py        keeps blocks from other sources in the group's own cache
-    drain.py           copies a group's best blocks elsewhere before it leaves; drains.py runs it
+    drain.py           copies a group's most valuable blocks elsewhere before it leaves
+    drains.py          starts and cancels those drains, and says which groups are leaving
     block_queue.py     a queue of blocks by key, for uploads and drains
     offload.py         which blocks are copied to a slower tier, and in what order
     tier_copier.py     background copies between tiers: offloading and onboarding

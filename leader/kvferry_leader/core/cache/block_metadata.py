@@ -1,8 +1,9 @@
 """The cache's record of each block: the 48 bytes of metadata that workers keep in its label.
 
 The leader stores nothing itself, so it rebuilds the cache's index from these records after a
-restart. Workers treat them as opaque bytes. The records are written to disk, so their layout and
-field names are a released format, which docs/disk.md describes. The protocol calls them "notes".
+restart. Workers treat them as opaque bytes, except that they read the tenant tag to erase objects.
+The records are written to disk, so their layout and field names are a released format, which
+docs/disk.md describes. The protocol calls them "notes".
 """
 
 from collections.abc import Mapping

@@ -232,7 +232,7 @@ class Cache:
         return 0
 
     def count_removal_of_all(self, fate: Fate) -> int:
-        """Count the blocks that the next cache will lack, and return how many those are.
+        """Record in the totals the blocks that the next cache will lack, and return their number.
 
         After a reset that is all of them, and otherwise those that their pools have lost.
         """
@@ -253,6 +253,7 @@ class Cache:
                 offloader.enqueue_all_best_first()
 
     def tick(self, now: float) -> None:
+        """Expire leases and retention priorities, and start the next background copies."""
         self.restorer.unpin_finished_copies()
         self.leases.expire(now)
         self.tree.slots.expire_retention(now)
@@ -261,7 +262,7 @@ class Cache:
         self.object_tier.tick(now)
 
     def is_ready_to_open(self, now: float) -> bool:
-        """Whether lookups find all that they will: the index is restored, and the store listed."""
+        """Whether the index is restored, and the wait for the object store's listing is over."""
         return self.restorer.done and not self.object_tier.is_awaited(now)
 
     def stop_background_copies(self) -> None:
@@ -285,7 +286,7 @@ class Cache:
 
     @property
     def is_offloading(self) -> bool:
-        """Whether blocks are being offloaded, or will be once the index has been restored."""
+        """Whether blocks are being offloaded or uploaded, or will be once the index is restored."""
         return self.object_tier.is_uploading or any(
             len(each) or not self.restorer.done for each in self._running_offloaders()
         )

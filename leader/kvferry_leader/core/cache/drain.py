@@ -33,7 +33,8 @@ _MAX_SHARE_EVICTED = 0.25
 class Drain:
     """Owns one drain's queue of blocks, and its progress. It reads the cache and pins nothing.
 
-    Each block is in one of the queues, being copied, or counted: as moved, skipped or refused.
+    Each block is in one of the queues, being copied, or finished with: moved, skipped, or
+    refused by a receiver that has been reset.
     """
 
     def __init__(
@@ -104,6 +105,7 @@ class Drain:
             self._unranked = self._unranked[_MAX_BLOCKS_RANKED:]
         else:
             if not self._blocks_in_flight:
+                # Every queue is empty, so a block can be left only if a receiver has refused it.
                 self.end("a group that had been reset refused blocks from before then", now)
             return False
         return True
@@ -120,6 +122,7 @@ class Drain:
         return np.concatenate(by_tier)
 
     def _rank(self, slots: Index) -> None:
+        """Queue the full blocks in these slots, beginning with the one to be evicted last."""
         best_first = slots[self._cache.tree.slots.eviction_positions(slots).argsort()[::-1]]
         blocks = self._cache.source.metadata(best_first)
         is_full = blocks["tail_tokens"] == 0  # Other groups cannot hit a partial block.
@@ -127,6 +130,7 @@ class Drain:
         self._ranked.append(blocks[is_full])
 
     def _skip_blocks_kept_elsewhere(self, blocks: Metadata, now: float) -> None:
+        """Count as skipped the blocks that outlast the group already, and queue the others."""
         local, store = self._cache.source, self._cache.object_tier.source
         in_peers, parts = self._shared.search_staying(local, blocks["key"])
         cells = np.arange(len(blocks)), blocks["group"]
@@ -163,14 +167,15 @@ class Drain:
         for cache in self._all_caches():
             group, tier = cache.source.group, cache.tiers[-1]
             stays = group.ready and not group.is_expected_to_leave and cache.restorer.done
-            if stays and self._can_reach(cache.source):
+            if stays and self._can_receive(cache.source):
                 free = len(cache.tree.slots.free[tier.number])
                 at_first = max(free, int(tier.capacity * _MAX_SHARE_EVICTED))
                 if budget := self._budgets.setdefault(cache, at_first):
                     receivers[cache] = free, budget
         return sorted(receivers, key=receivers.__getitem__, reverse=True)
 
-    def _can_reach(self, peer: CacheSource) -> bool:
+    def _can_receive(self, peer: CacheSource) -> bool:
+        """Whether `peer` may pull from the drained cache."""
         # Nothing shows that a block's key has an identity, so the model ids must be equal.
         local = self._cache.source
         return peer is not local and bool(peer.bit) and local.can_serve(peer, by_identity=False)
@@ -206,12 +211,13 @@ class Drain:
     def _on_copy_ended(
         self, receiver: Cache | None, blocks: Metadata, succeeded: bool, now: float
     ) -> None:
+        """Count a batch as moved, or queue it again. `receiver` is None for an upload."""
         self._blocks_in_flight -= len(blocks)
         if succeeded:
             self.state.moved_blocks += len(blocks)
         else:
             self._wanted.put_back(blocks)
-            if receiver:  # One that keeps failing is soon left alone.
+            if receiver:  # A receiver that keeps failing soon gets no more blocks.
                 self._budgets[receiver] //= 2
                 self._failed_receivers.add(receiver.source.group.name)
         self.advance(now)
@@ -221,7 +227,7 @@ class Drain:
             return f"copies to these groups failed: {', '.join(sorted(self._failed_receivers))}"
         if self._budgets:
             return "the other groups have no more room"
-        peers = (cache.source for cache in self._all_caches() if self._can_reach(cache.source))
+        peers = (cache.source for cache in self._all_caches() if self._can_receive(cache.source))
         if drained := sorted(peer.group.name for peer in peers if peer.group.is_expected_to_leave):
             return (
                 f"the other groups are drained too: {', '.join(drained)}. If one of them will stay,"

@@ -16,6 +16,8 @@ _EXPECTED_TO_LEAVE_S = 900.0
 
 @dataclass
 class _Entry:
+    """One group's latest drain, which is running or has ended lately."""
+
     state: DrainState
     drain: Drain | None  # This is None once the drain has ended.
     last_ran_at: float
@@ -41,7 +43,7 @@ class Drains:
         wait: bool,
         now: float,
     ) -> None:
-        """Start a drain, or set the time limit of one that is running."""
+        """Start a drain, or give a running one this `time_limit_s` and `wait`."""
         group.is_expected_to_leave = True
         entry = self._entries.get(group)
         drain = entry.drain if entry and entry.state.running else None
@@ -60,15 +62,18 @@ class Drains:
         self.forget(group)
 
     def forget(self, group: Group) -> None:
-        """Treat a group as staying. Its cache is being closed, which ends any drain of it."""
+        """Treat a group as staying. Its drain must have ended, or its cache be about to close."""
         self._entries.pop(group, None)
         group.is_expected_to_leave = False
 
     def tick(self, now: float) -> None:
+        """Advance the running drains, and forget the groups that have stayed after all."""
         for group, entry in list(self._entries.items()):
             if entry.drain:
                 entry.drain.advance(now)
-                entry.drain, entry.last_ran_at = entry.drain if entry.state.running else None, now
+                entry.last_ran_at = now
+                if not entry.state.running:
+                    entry.drain = None
             elif group.workers and now >= entry.last_ran_at + _EXPECTED_TO_LEAVE_S:
                 self.forget(group)
 

@@ -46,6 +46,7 @@ def explain(
 
 
 def _match_tiers(source: CacheSource, keys: Keys, problem: str) -> Iterator[TierMatch]:
+    """Yield what each tier of a cache has of these blocks. `problem` is why they are of no use."""
     tree = source.tree
     grid = tree.all_slots_of(tree.find_nodes(keys))
     for tier in source.tiers:
@@ -74,7 +75,7 @@ def _match(rules: HitRules, present: Presence) -> TierMatch:
 
 
 def _why_unusable(asker: CacheSource, other: CacheSource, keys: Keys, by_identity: bool) -> str:
-    """Return why a lookup would not take all of these blocks from another group, or nothing."""
+    """Return why a lookup would not take all of these blocks from another group, or ""."""
     try:
         check_can_pull(asker.group, other.group, by_identity)
     except KvferryError as error:

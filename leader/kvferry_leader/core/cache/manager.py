@@ -63,15 +63,18 @@ class GroupCacheState:
     cache: Cache | None = None  # This is None while the group has no pool for a cache.
     policy: Policy | None = None  # A learned policy keeps what it has learned.
     reset_by_this_leader: bool = False
-    # These opens and resets are held until the cache has been restored.
+    # These opens and resets are held until `Cache.is_ready_to_open`.
     waiting_for_restore: list[Operation] = field(default_factory=list)
 
 
 class CacheManager:
-    """Owns every group's cache. A request that is refused neither opens a cache nor changes one.
+    """Owns every group's cache, drain and event feed, and what the caches share.
 
-    Any request that carries a spec opens the cache if it is not open. So a client needs no second
-    `open` after a leader has restarted and found no config on the workers.
+    They share the directory of keys and the object store's namespaces. A request that is refused
+    neither opens a cache nor changes one.
+
+    A lookup, a store or a `contains` that carries a spec opens the cache if it is not open. So a
+    client needs no second `open` after a leader has restarted and found no config on the workers.
     """
 
     def __init__(self, transfers: TransferManager, effects: list[Effect]) -> None:
@@ -230,6 +233,7 @@ class CacheManager:
         return cache.count_not_offloaded() if cache else 0
 
     def remove(self, group: Group) -> None:
+        """Close and forget the cache of a group that is being removed from the cluster."""
         self._drains.forget(group)
         state = self.states.pop(group.name, None)
         if state and state.cache:
@@ -238,6 +242,7 @@ class CacheManager:
             feed.follow(None)
 
     def tick(self, now: float) -> None:
+        """Do the next part of the restores, drains and other background work of all caches."""
         self.shared.directory.tick()
         # The caches that are nearest to being restored go first.
         restoring = sorted(self._restoring_caches(), key=lambda cache: cache.restorer.slots_left)
@@ -332,6 +337,7 @@ class CacheManager:
     def _erase_objects(
         self, group: Group, request: pb.EraseObjects, options: Options, now: float
     ) -> Operation:
+        """Return the operation that removes a tenant's blocks, or all, from the object store."""
         removal.check_can_remove(group, self._transfers)
         if not group.workers[0].object_store:
             raise Unsupported(f"group {group.name} has no object store")
@@ -432,6 +438,7 @@ class CacheManager:
                 pool.mark_empty(given_up)  # This also voids the labels that only some ranks have.
 
     def _tick_cache(self, state: GroupCacheState, now: float) -> None:
+        """Tick one cache, and let the opens that wait for it go on once it is ready."""
         if state.cache:
             state.cache.tick(now)
         if state.cache is None or state.cache.is_ready_to_open(now):

@@ -57,7 +57,7 @@ def remove_from_tiers(
         in_use, being_written = _claimed_blocks(pool, in_flight)
         chosen = choose_blocks(pool, tenant, from_disk, being_written)
         removed += cache.drop_blocks(pool, np.flatnonzero(chosen), Fate.RESET) if cache else 0
-        # The blocks that are in use go apart, so that the others can be reused without waiting.
+        # The blocks in use get copies of their own, so that the others can be reused at once.
         for ids in map(np.flatnonzero, (chosen & ~in_use, chosen & in_use)):
             for start in range(0, len(ids), _BLOCKS_PER_COPY):
                 targets = PoolBlocks(pool, ids[start : start + _BLOCKS_PER_COPY])
@@ -106,6 +106,8 @@ def remove_objects(
 
 @dataclass(eq=False)
 class _ObjectRemoval(CacheTask):
+    """Brings the leader's indexes of the object store up to date when an erase has ended."""
+
     namespaces: Namespaces
 
     def on_operation_ended(self, operation: Operation, now: float) -> None:

@@ -24,7 +24,10 @@ _MAX_EPOCHS_SINCE_RESET = 32
 
 
 class Resets:
-    """The resets in one cache config, as they are now. It is false if there have been none."""
+    """Decides which blocks from other sources a cache may take, given its resets.
+
+    It is a snapshot of one cache config, and is false if that records no reset.
+    """
 
     def __init__(self, config: CacheConfig) -> None:
         self._since = {time.epoch: time.stamp for time in config.stored_since}
@@ -58,7 +61,7 @@ def record_reset(config: CacheConfig, time: LeaderTime, tenant: int = 0) -> None
 
 
 def record_leader(config: CacheConfig, epoch: int, current_time: Callable[[], LeaderTime]) -> None:
-    """Record that all that this leader stores is later than the resets of earlier leaders."""
+    """Record that this leader's stores are later than the resets of earlier leaders."""
     for times in (config.stored_since, config.tenants_stored_since):
         if times and all(time.epoch != epoch for time in times):
             times.append(current_time())

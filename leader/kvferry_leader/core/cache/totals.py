@@ -56,7 +56,7 @@ class Totals:
             reasons[reasons == 0] = _RESTORING
         nodes = tree.find_nodes(keys)
         if np.count_nonzero(nodes):
-            # Each line overrules those before it.
+            # Each assignment overrules those before it.
             anywhere = in_any_tier(tree.all_slots_of(nodes))
             reasons[anywhere.any(axis=1) & (reasons == 0)] = _INCOMPLETE
             reasons[anywhere.all(axis=1)] = _DISK_STALLED

@@ -1,6 +1,6 @@
 """Works out which bytes each rank pulls from which, where ranks do not hold the same bytes.
 
-That is so between groups that split a model in different ways, and for pools that hold stripes.
+Ranks differ between groups that split a model in different ways, and in pools that hold stripes.
 For example, take 2 layers of 4 heads, with 10 bytes in a head. From one rank to two:
 
     sender's rank 0      layer 0: h0 h1 h2 h3    layer 1: h0 h1 h2 h3
@@ -54,6 +54,7 @@ class Split:
 
 @lru_cache(_MAX_CACHED)
 def split_of(ranks: tuple[RankBlock, ...]) -> Split:
+    """Return the split with these ranks. Equal ranks usually give the same object."""
     has_shards = bool(ranks) and all(rank.shards for rank in ranks)
     return Split(ranks, has_shards, any(rank.stripe_ranks for rank in ranks))
 
@@ -242,6 +243,8 @@ def _cut(run: _Run, stripe: range) -> Iterator[_Run]:
 
 
 def _encode(receiver: int, sender: int, runs: list[_Run]) -> Slice:
+    """Return the runs between two ranks as a `Slice` message."""
+
     def source_ranges(run: _Run) -> ByteRanges:
         if run.source_stride == run.length:
             return ByteRanges(offset=run.source, length=run.length * run.rows, count=1)

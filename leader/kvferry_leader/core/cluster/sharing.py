@@ -76,6 +76,7 @@ def _are_compatible(one: Group, other: Group, by_identity: bool) -> bool:
 
 
 def _check_compatible(receiver: Group, sender: Group, by_identity: bool) -> None:
+    """Raise the FormatMismatch that says why `_are_compatible` is false, if it is."""
     if not _model_ids_agree(receiver, sender, by_identity):
         raise mismatch("model_id", receiver.format.model_id, sender.format.model_id)
     check_same_format(receiver.format_of_model, sender.format_of_model)
@@ -114,6 +115,7 @@ def _why_cannot_resplit(receiver: Group, sender: Group) -> str:
 
 
 def _why_unreachable(receiver: Group, sender: Group) -> str:
+    """Return why the receiver's workers cannot pull from the sender's, or "" if they can."""
     is_striped = receiver.split.is_striped or sender.split.is_striped
     if is_striped and not (receiver.supports_slices and sender.supports_slices):
         return "one keeps its blocks in stripes, and the other's workers are too old for that"

@@ -61,5 +61,6 @@ def check_stripes(
 
 
 def _can_share(worker: WorkerSession, other: WorkerSession) -> bool:
+    """Whether `worker` can pull stripes from `other`, through that worker's local port."""
     same_machine = worker.location.machine.is_same_as(other.location.machine)
     return same_machine and bool(other.local_port.address)

@@ -2,7 +2,7 @@
 
 Only this package needs the `events` extra, and it is imported only with --kv-events.
 
-    publisher.py    `Publisher`: gives each group a channel, and each channel its turns. Start here.
+    publisher.py    `Publisher`: gives each group a channel, and runs the channels. Start here.
     channel.py      one group's two sockets, and the numbering of its batches
     replay.py       answers subscribers that have missed batches
     wire.py         encodes the core's events as vLLM does

@@ -113,6 +113,7 @@ class Channel:
 def _snapshot(
     feed: EventFeed | None, scan: Scan | None, first_number: int, last_number: int
 ) -> Batches:
+    """Yield batches that clear what a subscriber knows, and then repeat every announced block."""
     numbers = itertools.count(first_number)
     yield encode_batch(next(numbers), [AllBlocksCleared()])
     while feed and scan and (events := feed.next_announced(scan)) is not None:

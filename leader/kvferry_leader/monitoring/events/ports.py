@@ -19,6 +19,8 @@ _LAST_PORT = 65_535
 
 
 class PortPair(NamedTuple):
+    """One group's ports, for live events and for replays."""
+
     events: int
     replay: int
 
@@ -27,6 +29,8 @@ ANY_PORTS = PortPair(0, 0)
 
 
 class _Saved(msgspec.Struct):
+    """The content of the file in which a leader leaves its ports for the next."""
+
     first_port: int
     groups: dict[str, PortPair]
 

@@ -1,4 +1,4 @@
-"""Publishes every group's KV events, in short turns on the leader's event loop."""
+"""Publishes every group's KV events, in short time slices on the leader's event loop."""
 
 import asyncio
 import contextlib
@@ -26,10 +26,10 @@ from kvferry_leader.settings import LeaderSettings
 
 log = logging.getLogger("kvferry.leader")
 
-_ROUND_S = 0.025  # The changes of this long share a batch.
-_TURN_S = 0.002  # The publisher works for about this long, and then leaves the loop alone as long.
+_BATCH_INTERVAL_S = 0.025  # The changes within one interval share a batch.
+_SLICE_S = 0.002  # The publisher works for about this long, and then pauses for as long.
 _BIND_RETRY_S = 5.0
-_LAST_SAVE_S = 1.0
+_LAST_SAVE_TIMEOUT_S = 1.0
 _PORTS_FILE, _PORTS_DRAFT = "ports.json", "ports.json.new"
 _MAX_PORTS_FILE_BYTES = 1 << 16
 
@@ -68,7 +68,7 @@ class Publisher:
         self._ports_changed = asyncio.Event()
         self._groups: dict[str, _GroupEvents] = {}
         self._retry_at: dict[str, float] = {}  # These groups' ports could not be bound.
-        self._savers_turn = asyncio.Lock()
+        self._page_lock = asyncio.Lock()
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         core.caches.enable_feeds()
         for group in dict.fromkeys([*self._listed, *self._ports.by_group]):
@@ -80,29 +80,29 @@ class Publisher:
     async def run(self) -> None:
         """Publish, answer replays and save tokens, until cancelled."""
         due: deque[Channel] = deque()
-        next_round_at = 0.0
+        next_batch_at = 0.0
         async with asyncio.TaskGroup() as tasks:
             if self._folder:
                 tasks.create_task(self._save_ports(self._folder))
             while True:
                 started_at = time.monotonic()
-                if started_at >= next_round_at:
-                    next_round_at = started_at + _ROUND_S
+                if started_at >= next_batch_at:
+                    next_batch_at = started_at + _BATCH_INTERVAL_S
                     self._follow_groups(tasks, started_at)
-                    # Those that have waited keep their places, so that no group is starved.
+                    # Channels that are still due keep their places, so that none is starved.
                     channels = dict.fromkeys(each.channel for each in self._groups.values())
                     due = deque(dict.fromkeys(c for c in due if c in channels) | channels)
-                while due and time.monotonic() < started_at + _TURN_S:
+                while due and time.monotonic() < started_at + _SLICE_S:
                     if (channel := due.popleft()).step():
                         due.append(channel)
-                await asyncio.sleep(_TURN_S if due else max(next_round_at - time.monotonic(), 0))
+                await asyncio.sleep(_SLICE_S if due else max(next_batch_at - time.monotonic(), 0))
 
     async def wait_until_saved(self) -> None:
         """Give the last tokens a moment to reach their files, before the leader exits."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_SAVE_S):
+            async with asyncio.timeout(_LAST_SAVE_TIMEOUT_S):
                 while any(g.saver and g.saver.unsaved_blocks for g in self._groups.values()):
-                    await asyncio.sleep(_ROUND_S)
+                    await asyncio.sleep(_BATCH_INTERVAL_S)
 
     def endpoints_page(self) -> Page:
         """Return the /kv-events page, which tells where each group's events are."""
@@ -137,13 +137,13 @@ class Publisher:
         for name in wanted:
             if name not in self._groups and name not in self._retry_at:
                 self._open(name)
-                break  # Binding takes a while, so the other groups wait for the next rounds.
+                break  # Binding takes a while, so the other groups wait for later calls.
         for name, each in list(self._groups.items()):
             if (feed := self._core.caches.feeds.get(name)) is not each.channel.feed:
                 self._stop_saving(name, each)
                 each.channel.follow(feed)
                 if feed and self._folder:
-                    each.saver = TokenSaver(self._folder, name, feed, self._savers_turn)
+                    each.saver = TokenSaver(self._folder, name, feed, self._page_lock)
                     each.saving = tasks.create_task(each.saver.run())
             if each.saver:
                 each.saver.wake()
@@ -169,7 +169,7 @@ class Publisher:
                 channel = Channel(self._context, self._ip, ports, name)
             except zmq.ZMQError as error:
                 why = f"ports {ports.events} and {ports.replay}: {error.strerror}"
-                if self._any_port and ports != ANY_PORTS:  # They were the last leader's.
+                if self._any_port and ports != ANY_PORTS:  # The last leader had these ports.
                     del self._ports.by_group[name]
             else:
                 self._groups[name] = _GroupEvents(channel, time.monotonic())

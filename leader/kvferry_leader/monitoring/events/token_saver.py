@@ -18,11 +18,12 @@ log = logging.getLogger("kvferry.leader")
 
 _MIN_GROWTH_BYTES = 1 << 20  # A small file may grow by this much before it is written afresh.
 _WRITE_BYTES = 1 << 20
-_BLOCKS_WORTH_HURRYING = 4096
+_BACKLOG_TO_SKIP_SLEEP = 4096  # With this many unsaved, the saver does not wait for `wake`.
 _RETRY_S = 10.0
 
 
 def delete_tokens(folder: Folder, group: str) -> None:
+    """Delete a group's file of tokens and its draft, in the background."""
     for name in _file_names(group):
         folder.delete_soon(name)
 
@@ -30,9 +31,11 @@ def delete_tokens(folder: Folder, group: str) -> None:
 class TokenSaver:
     """Owns one group's file while `run` runs. The leader never waits for it."""
 
-    def __init__(self, folder: Folder, group: str, feed: EventFeed, turn: asyncio.Lock) -> None:
-        """All savers share `turn`, so that together they do one page in each turn of the loop."""
-        self._folder, self._group, self._feed, self._turn = folder, group, feed, turn
+    def __init__(
+        self, folder: Folder, group: str, feed: EventFeed, page_lock: asyncio.Lock
+    ) -> None:
+        """All savers share `page_lock`, so that together they do one page per loop iteration."""
+        self._folder, self._group, self._feed, self._page_lock = folder, group, feed, page_lock
         self._name, self._draft_name = _file_names(group)
         self._woken = asyncio.Event()
         # This is the feed's version when the file was last written afresh. While it is None, the
@@ -64,7 +67,7 @@ class TokenSaver:
                     await self._rewrite()
                 elif self._can_append:
                     await self._append()
-                    if self._feed.unsaved_blocks < _BLOCKS_WORTH_HURRYING:
+                    if self._feed.unsaved_blocks < _BACKLOG_TO_SKIP_SLEEP:
                         await self._sleep()  # A busy group's small stores then share a write.
                 else:
                     await self._sleep()
@@ -83,6 +86,7 @@ class TokenSaver:
         return self._saved_version is not None and self._feed.unsaved_blocks > 0
 
     async def _load(self) -> None:
+        """Give the feed the tokens in the file, up to its first frame that cannot be read."""
         offset = 0
         while True:
             data = memoryview(await self._folder.read(self._name, offset, MAX_FRAME_BYTES))
@@ -94,7 +98,7 @@ class TokenSaver:
                     await self._sleep()
                 self._feed.learn(frame[0])
                 used += frame[1]
-                await self._wait_for_turn()
+                await self._yield_to_loop()
             if not used:
                 return
             offset += used
@@ -113,7 +117,7 @@ class TokenSaver:
             if len(frames) >= _WRITE_BYTES:
                 await self._folder.append(self._draft_name, bytes(frames))
                 size, frames = size + len(frames), bytearray()
-            await self._wait_for_turn()
+            await self._yield_to_loop()
         if scan.version != self._feed.version:
             self._folder.delete_soon(self._draft_name)
             return
@@ -129,7 +133,7 @@ class TokenSaver:
                 frames += encode_frame(page)
                 self._blocks_being_written += len(page.keys)
                 if self._feed.unsaved_blocks:
-                    await self._wait_for_turn()
+                    await self._yield_to_loop()
             await self._folder.append(self._name, bytes(frames))
             self._size += len(frames)
         finally:
@@ -139,8 +143,8 @@ class TokenSaver:
         self._woken.clear()
         await self._woken.wait()
 
-    async def _wait_for_turn(self) -> None:
-        async with self._turn:
+    async def _yield_to_loop(self) -> None:
+        async with self._page_lock:
             await asyncio.sleep(0)
 
     def _warn(self, action: str, error: OSError) -> None:

@@ -74,6 +74,7 @@ class Announcer:
         self._sweep = Walk(self.table, self.page_blocks)
 
     def learn(self, page: TokenPage) -> None:
+        """Keep a page's new tokens, and queue their blocks to be announced and saved."""
         if len(nodes := self.table.learn(page)):
             self._changed.add(nodes)
             self.unsaved.add(nodes)
@@ -82,6 +83,7 @@ class Announcer:
         self._changed.add(self.table.with_tokens(nodes))
 
     def on_nodes_removed(self, nodes: Index) -> None:
+        """Queue the removal of these nodes' blocks, and drop their tokens."""
         if not len(nodes := self.table.with_tokens(nodes)):
             return
         if len(announced := nodes[self._announced[nodes].any(axis=1)]):
@@ -117,6 +119,7 @@ class Announcer:
         return self._stored_events(nodes, self._announced[nodes])
 
     def _find_places(self, nodes: Index) -> _Places:
+        """Return the places in which the index has each of these nodes' blocks now."""
         in_tier = self._tree.filled_full_blocks(nodes) != 0  # by [block, layer group, tier]
         in_tier_or_faster = np.logical_or.accumulate(in_tier, axis=2)
         # A block whose layer groups are spread over tiers counts in the slowest tier that it needs.

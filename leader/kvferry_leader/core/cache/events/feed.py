@@ -31,7 +31,9 @@ class Scan(NamedTuple):
 
 
 class EventFeed:
-    """Owns one group's announcer. Each method does a bounded amount of work.
+    """Produces one group's KV events. Each method does a bounded amount of work.
+
+    It owns the announcer of the group's index, and the tokens of the indexes before that one.
 
     Whenever `has_events` is false, a router that has applied every event knows exactly the blocks
     that the group can serve and whose tokens have been sent. A group that is not ready serves none.

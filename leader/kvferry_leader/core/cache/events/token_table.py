@@ -70,6 +70,7 @@ class TokenTable:
         return np.flatnonzero((nodes != 0) & (nodes < self.rows) & ~self.has_tokens[nodes])
 
     def with_tokens(self, nodes: Index) -> Index:
+        """Return those of `nodes` that have tokens."""
         return nodes[self.has_tokens[nodes]]
 
     def parent_nodes(self, nodes: Index) -> Index:

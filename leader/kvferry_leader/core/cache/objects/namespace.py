@@ -26,6 +26,7 @@ _FIRST_LISTING_WAIT_S = 2.0
 
 
 def namespace_name(group: Group, rules: HitRules) -> str:
+    """Return the name of the namespace that this group's blocks belong to."""
     format = group.format
     ranks = [
         [
@@ -45,6 +46,7 @@ def namespace_name(group: Group, rules: HitRules) -> str:
 
 
 def model_digest(group: Group) -> int:
+    """Return the hash of the group's model id, which each of its batches records."""
     return int.from_bytes(blake2b(group.format.model_id.encode(), digest_size=8).digest())
 
 
@@ -66,7 +68,7 @@ class Namespace:
         self.created_at = self.used_at = now
         self._rules = rules
         self._clock_offset_ms = 0
-        self._unconfirmed: set[str] = set()
+        self._unconfirmed: set[str] = set()  # The new watcher has yet to report these batches.
 
     def is_awaited(self, now: float) -> bool:
         """Whether a cache that is being opened should wait for the first listing."""
@@ -82,6 +84,7 @@ class Namespace:
         self._unconfirmed = {name for name, b in self.index.batches.items() if b.is_uploaded}
 
     def on_listing(self, listing: Listing, now: float) -> None:
+        """Apply a watcher's report of the batches that have come and gone."""
         batches = [self._read_batch(batch) for batch in listing.added]
         self.problem, self.stored_bytes = listing.error, listing.stored_bytes
         self._clock_offset_ms = listing.clock_ms - int(now * 1000)

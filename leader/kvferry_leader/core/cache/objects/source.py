@@ -37,12 +37,12 @@ class ObjectSource:
     def __init__(self, namespace: Namespace, model_digest: int) -> None:
         self.namespace = namespace
         self.model_digest = model_digest
-        self.loads = Backoff()
+        self.load_backoff = Backoff()
         self.closed = False
 
     @property
     def is_readable(self) -> bool:
-        return not (self.closed or self.namespace.problem or self.loads.is_paused)
+        return not (self.closed or self.namespace.problem or self.load_backoff.is_paused)
 
     def find_for(self, receiver: CacheSource, keys: Keys, by_identity: bool) -> Locations:
         """Return the locations of those of these blocks that `receiver` may load."""
@@ -60,10 +60,10 @@ class ObjectSource:
         return self._usable(receiver, locations, bool(receiver.group.identities), include_uploading)
 
     def pin(self, grid: Locations) -> None:
-        return
+        """Do nothing, since nothing keeps an object from being deleted."""
 
     def unpin(self, grid: Locations) -> None:
-        return
+        """Do nothing, as `pin` does."""
 
     def still_readable(self, receiver: CacheSource, pinned: Locations, by_identity: bool) -> Index:
         locations = pinned[:, 0].astype(np.intp) * self.is_readable
@@ -100,12 +100,12 @@ class ObjectSource:
     def on_copies_ended(self, copies: Sequence[Copy], now: float) -> None:
         """Forget a batch that was found damaged. After any other failure of the store, pause."""
         if not any(copy.error for copy in copies):
-            self.loads.on_success()
+            self.load_backoff.on_success()
         for copy in copies:
             if copy.error and "batch" in copy.error.metadata:
                 self.namespace.index.remove(copy.error.metadata["batch"])
             elif isinstance(copy.error, IoError | DeadlineExceeded) and copy.priority >= 0:
-                self.loads.on_failure(f"a load failed: {copy.error}", now)
+                self.load_backoff.on_failure(f"a load failed: {copy.error}", now)
 
     def _usable(
         self,
@@ -114,6 +114,7 @@ class ObjectSource:
         by_identity: bool,
         include_uploading: bool = False,
     ) -> NDArray[np.bool_]:
+        """Return whether `receiver` may take each block: one of its model that no reset covers."""
         usable = np.zeros(len(locations), bool)
         batches = self.namespace.index.by_batch(locations)
         for batch, rows, indices in islice(batches, _MAX_BATCHES_PER_CALL):

@@ -24,18 +24,19 @@ class ObjectTier:
         self.source: ObjectSource | None = None
         self.uploader: Uploader | None = None
         self._local, self._namespaces, self._transfers = local, namespaces, transfers
-        self._urls = sorted(local.group.object_stores)  # A new worker brings a new cache.
-        self._described_as: object = None  # This is what the namespace was chosen for.
+        self._urls = sorted(local.group.object_stores)  # These never change for one cache.
+        self._format_and_split: object = None  # The namespace was chosen for this.
         self._why_refused = ""
         self._has_warned = False
         self.follow_format(now)
 
     @property
     def problem(self) -> str:
-        """Why the store is out of use, or else nothing."""
+        """Why the store is out of use, or "" if it is not."""
         if not (self.source and self.uploader):
             return self._why_refused
-        problem_of_loads = self.source.loads.problem if self.source.loads.is_paused else ""
+        loads = self.source.load_backoff
+        problem_of_loads = loads.problem if loads.is_paused else ""
         return self.source.namespace.problem or problem_of_loads or self.uploader.backoff.problem
 
     @property
@@ -49,12 +50,12 @@ class ObjectTier:
         group = self._local.group
         if not (any(self._urls) and group.ready) or self._local.closed:
             return
-        described_as = group.format, group.split
-        if described_as == self._described_as:
+        format_and_split = group.format, group.split
+        if format_and_split == self._format_and_split:
             return
         self.stop()
         self.source = self.uploader = None
-        self._described_as, self._why_refused = described_as, ""
+        self._format_and_split, self._why_refused = format_and_split, ""
         if len(self._urls) > 1:
             self._why_refused = "its ranks were started with different values of --object-store"
         elif not (group.format.model_id or group.sharing_domain):
@@ -82,6 +83,7 @@ class ObjectTier:
         return [HitPart(self.source, grid)] if grid.any() else []
 
     def on_stored(self, slots: Index, now: float) -> None:
+        """Queue these blocks for uploading, unless the store has them."""
         self.follow_format(now)
         if self.uploader:
             self.uploader.enqueue(self._local.metadata(slots), now)
@@ -105,7 +107,7 @@ class ObjectTier:
     def tick(self, now: float) -> None:
         self.follow_format(now)
         if self.source and self.uploader:
-            self.source.loads.tick(now)
+            self.source.load_backoff.tick(now)
             self.uploader.backoff.tick(now)
             self.uploader.advance(now)
         if self.problem and not self._has_warned:

@@ -59,6 +59,7 @@ class Uploader:
 
     @property
     def is_keeping_up(self) -> bool:
+        """Whether less than one batch is queued."""
         return len(self._queue) < self._batch_blocks
 
     @property

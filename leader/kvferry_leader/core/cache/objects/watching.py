@@ -18,6 +18,8 @@ _KEEP_UNUSED_S = 60.0
 
 @dataclass
 class _Watcher:
+    """The worker that lists one namespace, and when it was chosen or last succeeded."""
+
     worker: WorkerSession
     succeeded_at: float
 
@@ -73,7 +75,7 @@ class Namespaces:
             if watcher.worker not in workers or (is_failing and len(workers) > 1):
                 del self._watchers[namespace]
                 self._send(watcher.worker, Watch())
-                if watcher.worker in workers:  # The next one takes its turn.
+                if watcher.worker in workers:  # The candidate after it takes over.
                     del workers[: (workers.index(watcher.worker) + 1) % len(workers)]
         for namespace, workers in candidates.items():
             if namespace not in self._watchers:
