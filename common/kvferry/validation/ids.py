@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Mapping, Set
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,6 +69,11 @@ def distinct(ids: NDArray[_Integer]) -> NDArray[_Integer]:
     """Return each id once, in ascending order. This is many times faster than `np.unique`."""
     ordered = np.sort(ids)
     return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
+def first_indices(values: NDArray[Any]) -> Index:
+    """Return the index at which each distinct value first occurs, in ascending order."""
+    return np.sort(np.unique(values, return_index=True)[1])
 
 
 def find_repeat(ids: Ids | Index) -> int | None:

@@ -3,8 +3,9 @@
 No label's value comes from a caller, so a caller cannot make the number of series grow.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -14,6 +15,8 @@ from kvferry_leader.core.leader import Leader
 
 # Each row has a metric's name and kind, the field of the state that it shows, and its help text.
 _Table = list[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str]]
+_LabelValues = TypeVar("_LabelValues", bound=tuple[str, ...])
+
 _CACHE_METRICS: _Table = [
     ("asked_blocks", CounterMetricFamily, "asked_blocks", "Blocks of prompts that were looked up."),
     ("hit_blocks", CounterMetricFamily, "hit_blocks", "Looked-up blocks that were hits."),
@@ -130,23 +133,12 @@ class CacheMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         caches = {g.name: g.cache for g in self._core.describe().groups if g.HasField("cache")}
-        for name, kind, field, text in _CACHE_METRICS:
-            family = kind(f"kvferry_cache_{name}", text, labels=["group"])
-            for group, cache in caches.items():
-                family.add_metric([group], getattr(cache, field))
-            yield family
-        for name, kind, field, text in _TIER_METRICS:
-            family = kind(f"kvferry_cache_{name}", text, labels=["group", "pool"])
-            for group, cache in caches.items():
-                for tier in cache.tiers:
-                    family.add_metric([group, tier.pool], getattr(tier, field))
-            yield family
-        for name, kind, field, text in _SOURCE_METRICS:
-            family = kind(f"kvferry_cache_{name}", text, labels=["group", "source"])
-            for group, cache in caches.items():
-                for source in cache.sources:
-                    family.add_metric([group, source.name], getattr(source, field))
-            yield family
+        groups = {(group,): cache for group, cache in caches.items()}
+        tiers = {(group, t.pool): t for group, cache in caches.items() for t in cache.tiers}
+        sources = {(group, s.name): s for group, cache in caches.items() for s in cache.sources}
+        yield from _families("kvferry_cache", _CACHE_METRICS, ["group"], groups)
+        yield from _families("kvferry_cache", _TIER_METRICS, ["group", "pool"], tiers)
+        yield from _families("kvferry_cache", _SOURCE_METRICS, ["group", "source"], sources)
         for name, kind, field, text in _REASON_METRICS:
             family = kind(f"kvferry_cache_{name}", text, labels=["group", "reason"])
             for group, cache in caches.items():
@@ -169,11 +161,8 @@ class ObjectStoreMetrics(Collector):
         for group, store in stores.items():
             healthy.add_metric([group], not store.problem)
         yield healthy
-        for name, kind, field, text in _OBJECT_STORE_METRICS:
-            family = kind(f"kvferry_object_store_{name}", text, labels=["group"])
-            for group, store in stores.items():
-                family.add_metric([group], getattr(store, field))
-            yield family
+        by_group = {(group,): store for group, store in stores.items()}
+        yield from _families("kvferry_object_store", _OBJECT_STORE_METRICS, ["group"], by_group)
 
 
 class EventMetrics(Collector):
@@ -184,9 +173,16 @@ class EventMetrics(Collector):
         self.read: Callable[[], dict[str, EventCounts]] = dict
 
     def collect(self) -> Iterator[Metric]:
-        by_group = self.read()
-        for name, kind, field, text in _EVENT_METRICS:
-            family = kind(f"kvferry_kv_events_{name}", text, labels=["group"])
-            for group, counts in by_group.items():
-                family.add_metric([group], getattr(counts, field))
-            yield family
+        by_group = {(group,): counts for group, counts in self.read().items()}
+        yield from _families("kvferry_kv_events", _EVENT_METRICS, ["group"], by_group)
+
+
+def _families(
+    prefix: str, table: _Table, labels: list[str], states: Mapping[_LabelValues, object]
+) -> Iterator[Metric]:
+    """Yield a metric for each row of a table, with a sample from each of the states."""
+    for name, kind, field, text in table:
+        family = kind(f"{prefix}_{name}", text, labels=labels)
+        for label_values, state in states.items():
+            family.add_metric(label_values, getattr(state, field))
+        yield family

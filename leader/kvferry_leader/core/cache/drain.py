@@ -13,7 +13,7 @@ import numpy as np
 
 from kvferry.v1.cache_pb2 import DrainState
 from kvferry.validation import limits
-from kvferry.validation.ids import Index
+from kvferry.validation.ids import Index, first_indices
 from kvferry_leader.core.cache.block_metadata import Metadata
 from kvferry_leader.core.cache.block_queue import BlockQueue
 from kvferry_leader.core.cache.cache import Cache
@@ -203,8 +203,8 @@ class Drain:
         """Take the next blocks from the queue, and return those still cached, with their slots."""
         blocks = self._wanted.take(count)
         slots = self._cache.source.find_slots(blocks)
-        _, rows = np.unique(slots, return_index=True)
-        rows = np.sort(rows[slots[rows] != 0])
+        rows = first_indices(slots)
+        rows = rows[slots[rows] != 0]
         self.state.skipped_blocks += len(blocks) - len(rows)
         return blocks[rows], slots[rows]
 

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kvferry.daemon.private_files import is_private
 from kvferry.daemon.settings import StartupError
 
 T = TypeVar("T")
@@ -37,8 +38,7 @@ class Folder:
         self.path = path
         try:
             path.mkdir(0o700, parents=True, exist_ok=True)
-            found = path.lstat()
-            if must_be_private and (found.st_uid != os.getuid() or found.st_mode & 0o077):
+            if must_be_private and not is_private(path):
                 raise StartupError(
                     f"{path} is not private to this user; remove it, or give --kv-events-dir"
                 )

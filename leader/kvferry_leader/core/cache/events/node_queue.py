@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from kvferry.validation.ids import Index
+from kvferry.validation.ids import Index, first_indices
 
 
 class NodeQueue:
@@ -22,7 +22,7 @@ class NodeQueue:
         """Append nodes, which may repeat. A node that is queued already keeps its place."""
         new = nodes[~self._is_queued[nodes]]
         if len(new) > 1:
-            new = new[np.sort(np.unique(new, return_index=True)[1])]
+            new = new[first_indices(new)]
         if len(new):
             self._is_queued[new] = True
             self._chunks.append(new)

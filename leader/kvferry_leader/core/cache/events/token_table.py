@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from kvferry.validation import limits
-from kvferry.validation.ids import Index
+from kvferry.validation.ids import Index, first_indices
 from kvferry_leader.core.cache.events.values import Namespace, TokenPage
 from kvferry_leader.core.cache.index.key_table import Keys, KeyTable
 
@@ -46,7 +46,7 @@ class TokenTable:
         found = self._key_table.find(page.keys)
         new = self.lacking(found)
         if len(new) > 1:  # Merged calls and saved pages may name a block twice.
-            new = new[np.sort(np.unique(found[new], return_index=True)[1])]
+            new = new[first_indices(found[new])]
         if not len(new):
             return new
         ids = self._namespaces.acquire([page.namespaces[index] for index in new.tolist()])

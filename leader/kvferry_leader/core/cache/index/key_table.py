@@ -20,7 +20,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvferry.validation.ids import Index
+from kvferry.validation.ids import Index, first_indices
 from kvferry_leader.core.cache.eviction.keys import Keys, hash_keys
 from kvferry_leader.core.free_list import FreeList
 
@@ -33,8 +33,7 @@ def first_occurrences(keys: Keys) -> Index:
     if not np.count_nonzero(hashes[1:] == hashes[:-1]):
         # Distinct hashes prove that the keys are distinct, which avoids the slow `np.unique`.
         return np.arange(len(keys))
-    whole_keys = np.ascontiguousarray(keys).view("V16")
-    return np.sort(np.unique(whole_keys, return_index=True)[1])
+    return first_indices(np.ascontiguousarray(keys).view("V16"))
 
 
 class KeyTable:

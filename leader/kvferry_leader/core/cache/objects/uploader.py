@@ -7,11 +7,9 @@ If they outrun it, some blocks are evicted before they are uploaded.
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from kvferry.v1.worker_pb2 import Batch, Upload
 from kvferry.validation import limits
-from kvferry.validation.ids import Index
+from kvferry.validation.ids import Index, first_indices
 from kvferry_leader.core.cache import block_metadata
 from kvferry_leader.core.cache.block_metadata import Metadata
 from kvferry_leader.core.cache.block_queue import BlockQueue
@@ -85,8 +83,8 @@ class Uploader:
             slots = self._local.find_slots(self._missing(self._queue.take(self._batch_blocks)))
             if not has_waited:
                 self._first_queued_at = now
-            _, first_rows = np.unique(slots, return_index=True)  # A block may be queued twice.
-            self.start(slots[np.sort(first_rows)], now, self._requeue_if_failed)
+            slots = slots[first_indices(slots)]  # A block may be queued twice.
+            self.start(slots, now, self._requeue_if_failed)
 
     def room(self) -> int:
         """Return how many blocks `start` may be given right now."""
