@@ -66,7 +66,11 @@ def find_conflict(group: Group, worker: WorkerSession, request: FormatRequest) -
             raise
         stamps = {name: pool.stamps for name, pool in group.pools.items()}
         if _has_blocks_written_by_id(stamps, _spec_of(group)):
-            raise clone_error(error, f"{error}, and it has blocks that are not a cache's") from None
+            message = (
+                f"{error}, and group {group.name} has blocks that are not a cache's, so it keeps"
+                " its format. Use another group for this engine"
+            )
+            raise clone_error(error, message) from None
         return str(error)
     return None
 

@@ -57,11 +57,15 @@ def complete_spec(
         is_window = layer_group.attention == pb.ATTENTION_SLIDING_WINDOW
         if not known or is_window != bool(layer_group.window_tokens):
             raise InvalidRequest(
-                "a layer group needs a known kind of attention, and has window_tokens if and only"
-                " if that is a sliding window"
+                f"a layer group has attention {layer_group.attention} and window_tokens"
+                f" {layer_group.window_tokens}. Give a known kind of attention, with window_tokens"
+                " if and only if that is a sliding window"
             )
     if spec.policy not in pb.EvictionPolicy.values():
-        raise InvalidRequest(f"there is no eviction policy {spec.policy}")
+        known_policies = ", ".join(pb.EvictionPolicy.keys())
+        raise InvalidRequest(
+            f"there is no eviction policy {spec.policy}. Use one of {known_policies}"
+        )
     return spec
 
 

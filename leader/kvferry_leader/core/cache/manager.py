@@ -127,7 +127,10 @@ class CacheManager:
         reset = call == "reset" or request.open.reset
         cache = None if reset else self._cache_of(group)
         if cache is None and not find_tiers(group, spec):
-            raise UnknownPool(f"group {group.name} has no host or disk blocks for a cache")
+            raise UnknownPool(
+                f"group {group.name} has no host or disk blocks for a cache. Start its workers"
+                " with --host-size or a disk pool, or reserve fewer blocks"
+            )
         rules = cache.tree.rules if cache else HitRules(spec.layer_groups, spec.block_tokens)
         # In each case the request is checked first, and only then is a missing cache opened.
         match call:
@@ -340,7 +343,10 @@ class CacheManager:
         """Return the operation that removes a tenant's blocks, or all, from the object store."""
         removal.check_can_remove(group, self._transfers)
         if not group.workers[0].object_store:
-            raise Unsupported(f"group {group.name} has no object store")
+            raise Unsupported(
+                f"group {group.name} has no object store. Name a group whose workers were started"
+                " with --object-store"
+            )
         which = ObjectFilter(tenant=request.tenant)
         if not request.all_models:
             if cache := self._cache_of(group):

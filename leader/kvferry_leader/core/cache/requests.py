@@ -174,7 +174,10 @@ def read_block_tables(
     columns = []
     for layer_group, table in enumerate(tables):
         if len(table.positions) != len(table.ids):
-            raise InvalidRequest("a block table needs a position for each id")
+            raise InvalidRequest(
+                f"the block table of layer group {layer_group} has {len(table.positions)} positions"
+                f" and {len(table.ids)} ids. Give a position for each id"
+            )
         limits.BLOCKS_PER_CACHE_CALL.check(len(table.ids))
         positions, ids = read_table(table)
         if len(positions) and (

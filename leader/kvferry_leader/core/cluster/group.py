@@ -101,7 +101,10 @@ class Group:
         merge_formats(self.format, format)
         for spec in specs:
             if self._specs_of(spec.name) and not self.pools[spec.name].is_same_kind(spec):
-                raise PoolExists(f"another rank has a pool {spec.name} of another kind")
+                raise PoolExists(
+                    f"another rank of group {self.name} has a pool {spec.name} of another kind."
+                    " Give this pool another name"
+                )
 
     def add_pools(self, worker: WorkerSession, specs: Iterable[PoolSpec]) -> dict[str, Index]:
         """Add a worker's pools, and the worker too if it is new.

@@ -123,7 +123,10 @@ def why_cannot_resplit(receiver: Split, sender: Split) -> str:
         return str(error)
     pieces = max(sum(run.rows for each in of_rank.values() for run in each) for of_rank in runs)
     if pieces > limits.SEGMENTS_PER_BLOCK.maximum:
-        return f"a block would be cut into {pieces:,} pieces, above the limit segments_per_block"
+        return (
+            f"a block would be cut into {pieces:,} pieces, above the limit segments_per_block"
+            f" ({limits.SEGMENTS_PER_BLOCK.maximum:,})"
+        )
     return ""
 
 

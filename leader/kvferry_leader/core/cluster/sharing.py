@@ -118,6 +118,9 @@ def _why_unreachable(receiver: Group, sender: Group) -> str:
     """Return why the receiver's workers cannot pull from the sender's, or "" if they can."""
     is_striped = receiver.split.is_striped or sender.split.is_striped
     if is_striped and not (receiver.supports_slices and sender.supports_slices):
-        return "one keeps its blocks in stripes, and the other's workers are too old for that"
+        return (
+            "one group keeps its blocks in stripes, and some workers are too old for that. Upgrade"
+            " them"
+        )
     same_rank_only = not is_striped and _have_same_split(receiver, sender)
     return receiver.reachability.why_unreachable(sender.reachability, same_rank_only)

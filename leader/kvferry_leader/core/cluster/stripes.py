@@ -54,7 +54,11 @@ def check_stripes(
             ours, theirs = list(stripe_ranks) or "none", list(other.stripe_ranks) or "none"
             why = f"{both} share blocks with different ranks: {ours} and {theirs}. {_CURE}"
         elif block_bytes != other.block_bytes or (shards and other.shards not in ((), shards)):
-            why = f"{both} are said to be replicas, but their blocks differ in size or in shards"
+            why = (
+                f"{both} are said to be replicas, but their blocks differ in size ({block_bytes:,}"
+                f" and {other.block_bytes:,} bytes) or in shards. Name as replicas only the ranks"
+                " that hold the same bytes"
+            )
         else:
             continue
         raise FormatMismatch(why, field="stripe_ranks")

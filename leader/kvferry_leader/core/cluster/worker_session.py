@@ -91,7 +91,10 @@ class WorkerSession:
         decode_shards(added.shards, added.block_bytes)
         stripe_ranks = check_replicas(added.stripe_ranks, self.rank, self.ranks)
         if list(stripe_ranks) != list(added.stripe_ranks) or len(stripe_ranks) > added.block_bytes:
-            raise InvalidRequest("stripe_ranks must ascend, and leave each rank a byte or more")
+            raise InvalidRequest(
+                f"stripe_ranks must ascend, and leave each rank a byte or more, but {self} gave"
+                f" {list(added.stripe_ranks)!s:.100} for blocks of {added.block_bytes} bytes"
+            )
         names = set(self.pools)
         for spec in added.pools:
             limits.BLOCKS_PER_POOL.check(spec.capacity)

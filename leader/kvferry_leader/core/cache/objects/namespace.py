@@ -102,7 +102,10 @@ class Namespace:
         """Return a listed batch, or None if its metadata does not fit this namespace."""
         count, extra_bytes = divmod(len(batch.notes), block_metadata.FIELDS.itemsize)
         if extra_bytes:
-            raise InvalidRequest("a listed batch has part of a block's metadata")
+            raise InvalidRequest(
+                f"the listed batch {batch.name!r:.60} has {len(batch.notes)} bytes of block"
+                f" metadata, which is no multiple of {block_metadata.FIELDS.itemsize}"
+            )
         metadata = np.frombuffer(batch.notes, block_metadata.FIELDS)
         if count > limits.BLOCKS_PER_BATCH or metadata["tail_tokens"].any():
             return None
