@@ -13,8 +13,10 @@ Start at `storage`, which implements SGLang's interface. Then:
 
 - `pool_cache` looks up, reads and writes the pages of one host pool, within a time limit;
 - `host_pools` finds where a pool's pages lie, and `blocks` cuts them into blocks of one size;
-- `identity` decides which engines may share pages;
-- `startup` has all that the ranks agree on at the start, such as the private daemons.
+- `hits` finds the lengths at which a sliding window or a recurrent state can be restored;
+- `identity` decides which engines may share pages, with the lists in `known_settings`;
+- `startup` has all that the ranks agree on at the start, such as the private daemons;
+- `resets` repeats a reset until it succeeds, and `metrics` feeds SGLang's histograms.
 
 Whatever is not specific to SGLang, such as reconnecting and fencing, is in `kvferry_engine`.
 """

@@ -8,7 +8,9 @@ Start at `connector`, which implements vLLM's interface and passes each call to 
   kvferry worker, which does the copying. The two sides talk through the classes in `metadata`.
 
 `layers` says what each kind of layer needs from a hit, and `versions` hides how vLLM's versions
-differ. `keys` is for routers, which can import this package without having vLLM.
+differ. `keys` is for routers, which can import this package without having vLLM. At start-up,
+`compatibility` refuses what cannot be cached, `identity` decides which engines may share blocks,
+and `memory`, `kv_format` and `shards` describe the KV cache to the worker.
 
 In this package, a *rank* is one of vLLM's worker processes, and a *worker* is kvferry's daemon.
 Whatever is not specific to vLLM, such as reconnecting and fencing, is in `kvferry_engine`.

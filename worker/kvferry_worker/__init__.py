@@ -10,6 +10,7 @@ and it runs them. The subpackages follow a command, and import only from further
     backends/    one interface, with a folder for each way of moving blocks
     copy/        the CPU and CUDA kernels that copy between two regions of memory
     memory/      pools, their labels, and the memory behind them
+    model/       computes the size of a block from a model's config, for --model
     threads/     the priority scheduler, and blocking calls off the event loop
 
 Start reading at `transfers/executor.py`, and then `backends/interface.py`.

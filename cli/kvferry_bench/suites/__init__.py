@@ -9,9 +9,9 @@ yields figures. It measures from the Python client, alternating with a baseline 
 - `control` measures the overhead of a transfer, and `growth` how that changes with scale.
 - `cache` measures lookups and stores, and `recovery` a restart of the leader.
 - `fleet` measures how many engines one leader can serve.
-- `vllm` measures a real engine with the connector.
+- `vllm` and `sglang` measure a real engine with its connector.
 - `config` has the options that every suite receives.
 
-To add a suite, write its module, list it in `runner`, and add its name to `SuiteName` in
-kvferry_cli/bench.py.
+To add a suite, write its module and list it in `runner`. If it runs by default, also add its name
+to `SuiteName` in kvferry_cli/bench.py.
 """

@@ -50,8 +50,9 @@ class LeaderChannel(NamedTuple):
 class CopySpec:
     """This rank's part of a copy, checked against the worker's pools.
 
-    `source` or `target` is None if that side is outside this worker. That side is then a worker of
-    another group, reached with `ticket`; a client, reached through `leader`; or `objects`.
+    `source` or `target` is None if that side is outside this worker. That side is then another
+    worker, reached with `ticket`; a client, reached through `leader`; or the object store, in which
+    `objects` names the blocks.
     A `removal` has no source, and may have no target either.
     """
 

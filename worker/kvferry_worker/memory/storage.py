@@ -75,7 +75,7 @@ class Storage(ABC):
     block_bytes: int  # This is zero if it is not known yet.
     stripe_ranks: tuple[int, ...]
     group_metadata: bytes
-    has_recorded_format: bool  # The first three are from an earlier process.
+    has_recorded_format: bool  # Whether the first three come from the files, not the settings.
 
     @abstractmethod
     def create_pool(self, block_bytes: int) -> StoragePool:

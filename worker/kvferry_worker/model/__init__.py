@@ -2,5 +2,5 @@
 
 Start with `shape.read_model`. `equal_layers` sizes most models. `families` lists the caches of
 those whose layers differ, and `layer_groups` groups these as vLLM does. `config_keys` finds the
-features that make the size unknowable.
+features that make the size unknowable. `config` reads checked values, and `dtypes` the data type.
 """

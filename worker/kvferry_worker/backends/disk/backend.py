@@ -1,4 +1,4 @@
-"""Plans copies to, from and within the disk pool, and opens that pool at startup."""
+"""Plans copies to, from and within the disk pool, and removals. It also opens that pool."""
 
 from collections.abc import Iterator
 

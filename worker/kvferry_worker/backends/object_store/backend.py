@@ -1,4 +1,4 @@
-"""Connects the worker to its object store, if it has one."""
+"""Plans uploads, downloads and removals in the worker's object store, if it has one."""
 
 import asyncio
 from collections.abc import Callable
