@@ -21,7 +21,7 @@ CALL_TIMEOUT_S = 5.0
 
 
 class ClientSettings(ConnectionSettings):
-    """The settings of a command that always calls a leader."""
+    """The settings of a command that always calls a leader, and the calls that it can make."""
 
     leader: Address = Field(DEFAULT_LEADER, description="The leader's address.")
 
@@ -38,6 +38,7 @@ class ClientSettings(ConnectionSettings):
             return stub.Cache(request, metadata=endpoint.metadata, timeout=timeout_s)
 
     def forget_group(self, group: str) -> None:
+        """Have the leader forget a group whose workers have all gone."""
         endpoint, request = self.endpoint(self.leader), ForgetGroupRequest(group=group)
         with _stub(endpoint) as stub:
             stub.ForgetGroup(request, metadata=endpoint.metadata, timeout=CALL_TIMEOUT_S)

@@ -54,6 +54,7 @@ def _cancel(client: Client, settings: DrainSettings) -> None:
 
 
 def _drain(client: Client, settings: DrainSettings) -> None:
+    """Run a drain to its end, and print its progress or, with --json, only its outcome."""
     next_progress_at = 0.0
     for state in _follow_drain(client, settings):
         is_due = not state.running or time.monotonic() >= next_progress_at

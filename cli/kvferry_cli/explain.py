@@ -80,11 +80,9 @@ def run(settings: ExplainSettings) -> None:
         request = CacheRequest(group=group.name, explain=explain, timeout_s=CALL_TIMEOUT_S)
         return settings.call_cache(request).cache
 
-    spec = ask([]).spec
-    block_tokens, max_keys = (
-        spec.block_tokens,
-        BLOCKS_PER_CACHE_CALL.maximum // len(spec.layer_groups),
-    )
+    spec = ask([]).spec  # Even a call with no keys is answered with the cache's settings.
+    block_tokens = spec.block_tokens
+    max_keys = BLOCKS_PER_CACHE_CALL.maximum // len(spec.layer_groups)
     keys = _read_keys(settings, group, block_tokens)[:max_keys]  # A lookup goes no further either.
     explanation = ask(keys).explanation
     fields = "group", "tier", "prefix_blocks", "held_blocks", "problem"
@@ -100,6 +98,7 @@ def run(settings: ExplainSettings) -> None:
 
 
 def _read_keys(settings: ExplainSettings, group: GroupState, block_tokens: int) -> list[bytes]:
+    """Return the keys that --keys gives, or compute those of --tokens."""
     if settings.tokens is None:
         words = _read_list(settings.keys or "", "keys")
         if wrong := [word for word in words if not re.fullmatch(r"([0-9a-fA-F]{2}){16,}", word)]:

@@ -56,6 +56,7 @@ class RemovalSettings(OutputSettings, ClientSettings):
 
     @property
     def tenant(self) -> int:
+        """The tenant tag of --salt, or 0 for all tenants."""
         return 0 if self.salt is None else tenant_tag(self.salt)
 
 
@@ -152,7 +153,10 @@ def _confirm(
 
 
 def _run_each(remove: Callable[[str], int], groups: dict[str, str]) -> _Outcomes:
-    """Call `remove` with each value of `groups`, side by side. One failure stops no other."""
+    """Call `remove` with each value of `groups` in parallel, and return the outcomes by key.
+
+    One failure stops no other call.
+    """
 
     def try_to_remove(group: str) -> int | KvferryError:
         try:

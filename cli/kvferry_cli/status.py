@@ -48,7 +48,7 @@ def run(settings: StatusSettings) -> None:
 
 
 def _prefer_private_leader(settings: StatusSettings) -> StatusSettings:
-    """Turn to the leader that an engine has started, if none listens at the default address."""
+    """Return settings for an engine's private leader, if none listens at the default address."""
     files = find_published_leaders()
     if not files or _is_listening(settings.leader):
         return settings

@@ -212,4 +212,5 @@ def _format_duration(microseconds: float) -> str:
 
 
 def new_table(*columns: str) -> Table:
+    """Return an indented table without borders."""
     return Table(*columns, box=None, header_style="dim", padding=(0, 0, 0, 2))

@@ -116,7 +116,7 @@ class AttachmentKeeper:
         self._changed = threading.Condition()
         self._closed = self._is_suspended = False
         # Whether the engine has slept since the current attempt to attach began.
-        self._is_outdated = False
+        self._has_slept = False
         self._first_attempt: Future[None] = Future()
         threading.Thread(target=self._run, name="kvferry-keep-attached", daemon=True).start()
         try:
@@ -164,7 +164,7 @@ class AttachmentKeeper:
         with self._changed:
             if self._is_suspended:
                 return
-            self._is_suspended = self._is_outdated = True
+            self._is_suspended = self._has_slept = True
             self._requested_generation += 1
             self._changed.notify_all()
             released = self._changed.wait_for(
@@ -231,7 +231,7 @@ class AttachmentKeeper:
                 self.attachment_generation = self._requested_generation
                 self._changed.notify_all()
                 if not self._is_suspended:
-                    self._is_outdated = False
+                    self._has_slept = False
                     return True
                 self._changed.wait()
         return False
@@ -266,7 +266,7 @@ class AttachmentKeeper:
             if "waiting" not in error.metadata:
                 raise
             if error.metadata["waiting"] == "engines":
-                self._on_group_taken(error)
+                self._on_other_format_in_use(error)
             return None
         self._is_waiting_for_format = False
         if self._rank == 0 and model_id != self._format.model_id:
@@ -289,7 +289,7 @@ class AttachmentKeeper:
         # safe, because every key includes the identity of this engine's own weights.
         return "", group.format.model_id or identity
 
-    def _on_group_taken(self, error: FormatMismatch) -> None:
+    def _on_other_format_in_use(self, error: FormatMismatch) -> None:
         """Let the engine serve while another format has the group, and say so once."""
         if self._rank == 0 and not self._is_waiting_for_format:
             log.warning(
@@ -319,7 +319,7 @@ class AttachmentKeeper:
                 if self._ids_changed(attachment):
                     return
             generation = self._wait_for_request(_RETRY_DELAY_S)
-            if self._is_outdated:
+            if self._has_slept:
                 return
             if generation > self.attachment_generation:
                 has_waited = False

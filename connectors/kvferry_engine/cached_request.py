@@ -34,7 +34,7 @@ class CachedRequest:
         may_load: bool,
         may_hit_last_token: bool = True,
     ) -> None:
-        """A request that may not load is never looked up, but its blocks can still be stored.
+        """Start following a request. Without `may_load`, it is stored but never looked up.
 
         An engine computes a prompt's last token in any case. One that cannot do so after loading
         that token's KV, as with a recurrent state, must turn `may_hit_last_token` off.

@@ -174,6 +174,7 @@ class CacheConnection:
                     self._recover()
 
     def _recover(self) -> None:
+        """Repeat the undelivered declines, and try once to reopen the cache if it is closed."""
         for _ in range(len(self._undelivered_declines)):
             self.decline(self._undelivered_declines.popleft())
         if self.cache is None:

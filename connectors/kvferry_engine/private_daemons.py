@@ -65,6 +65,7 @@ class PrivateDaemon:
             self.cleanup.close()
 
     def _keep_running(self) -> None:
+        """Start the daemon whenever it has exited or is no longer blocked, until `close`."""
         daemon = self._daemon
         retry, errors = Retry([_RESTART_DELAY_S], wait=self._closed.wait), RepeatedErrors()
         cannot_start = f"kvferry's private {daemon.command} cannot be started"

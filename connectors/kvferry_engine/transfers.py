@@ -130,6 +130,7 @@ class TransferTracker:
             transfer.on_end(result)
 
     def _on_ended(self, transfer: TrackedTransfer) -> None:
+        """Release a transfer that has settled, or else keep it until the ranks have fenced."""
         assert transfer.future is not None
         error = transfer.future.exception()
         if error is None:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 # The connector gives the workers these settings, or depends on their defaults.
-_OWNED_BECAUSE = {
+_NOT_SETTABLE_BY_REASON = {
     "the connector starts the leader and connects the workers to it": (
         "leader supervised token token_file tls tls_ca tls_cert tls_key tls_server_name"
     ),
@@ -15,7 +15,9 @@ _OWNED_BECAUSE = {
         "model model_id dtype block_tokens block_bytes segments"
     ),
 }
-_OWNED = {name: why for why, names in _OWNED_BECAUSE.items() for name in names.split()}
+_NOT_SETTABLE = {
+    name: why for why, names in _NOT_SETTABLE_BY_REASON.items() for name in names.split()
+}
 
 
 def check_worker_settings(values: Mapping[str, Any]) -> None:
@@ -23,9 +25,13 @@ def check_worker_settings(values: Mapping[str, Any]) -> None:
     # The worker's package is large, and most engines have no setting for it to check.
     from kvferry_worker.settings import WorkerSettings
 
-    known = [name for name in WorkerSettings.model_fields if name not in _OWNED]
-    problems = [f"{name} cannot be set, since {_OWNED[name]}" for name in values if name in _OWNED]
-    if unknown := [name for name in values if name not in known and name not in _OWNED]:
+    known = [name for name in WorkerSettings.model_fields if name not in _NOT_SETTABLE]
+    problems = [
+        f"{name} cannot be set, since {_NOT_SETTABLE[name]}"
+        for name in values
+        if name in _NOT_SETTABLE
+    ]
+    if unknown := [name for name in values if name not in known and name not in _NOT_SETTABLE]:
         problems.append(f"a worker has no {', '.join(unknown)}, but has {', '.join(known)}")
     try:
         WorkerSettings.model_validate({name: values[name] for name in known if name in values})

@@ -52,6 +52,7 @@ class PageSize(NamedTuple):
 
 
 def page_size(spans: Sequence[Span]) -> PageSize:
+    """Return the size of a page with these spans, and how finely it can be cut."""
     # Parts lie at equal distances only if nothing lies between one page's span and the next's.
     has_gaps = any(span.stride != span.length for span in spans)
     lengths = [span.length for span in spans]

@@ -18,7 +18,7 @@ from kvferry_sglang.settings import Settings
 
 
 def has_bytes(pool: Any) -> bool:
-    """Return False for a pool that only numbers the pages of others, as DeepSeek V4's main does."""
+    """Return whether a pool has memory. DeepSeek V4's main pool only numbers others' pages."""
     return not isinstance(pool, LogicalHostPool)
 
 
@@ -26,7 +26,7 @@ class HostPool:
     """Describes one of SGLang's host pools, and keeps its memory alive."""
 
     def __init__(self, name: str, pool: Any) -> None:
-        """Raise Unsupported if a worker could not copy straight in and out of the pool."""
+        """Find the pool's pages. Raise Unsupported if a worker could not copy them in place."""
         if not isinstance(pool.allocator, ShmHostTensorAllocator):
             raise Unsupported(
                 f"SGLang's host pool {name} is not in shared memory, so kvferry cannot attach it."
@@ -66,6 +66,7 @@ class HostPool:
         return pages
 
     def _find_spans(self) -> list[Span]:
+        """Work out the spans from the first two pages, and check them against the last page."""
         last = self.page_count - 1
         pieces = (self._pieces(page) for page in (0, min(1, last), last))
         spans = []

@@ -37,7 +37,7 @@ _CHANGED_BY_NEW_WEIGHTS = {"model_path", "weight_version"}
 
 
 def is_in_engine() -> bool:
-    """Return False if a program drives the backend by itself, so that there are no flags."""
+    """Return whether the backend runs in an engine. Outside one, SGLang has no flags to read."""
     return runtime_context.publish_role() is not None
 
 
@@ -169,6 +169,7 @@ def _non_default_flags() -> Iterator[tuple[str, object]]:
 
 
 def _variables() -> Iterator[tuple[str, object]]:
+    """Yield each of SGLang's environment variables that is set and that may change KV."""
     for name, value in os.environ.items():
         prefix, _, rest = name.partition("_")
         if prefix in ("SGLANG", "SGL") and not _matches(rest, known_settings.IGNORED_VARIABLES):
@@ -180,10 +181,10 @@ def _matches(name: str, patterns: str) -> bool:
 
 
 def _digest(value: Any) -> str:
-    return xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=_describe).encode())
+    return xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=_random_text_for).encode())
 
 
-def _describe(value: object) -> str:
+def _random_text_for(value: object) -> str:
     """Return random text for a value that is not plain data, and so cannot be compared."""
     log.warning(
         "kvferry cannot compare a setting that is a %s with other engines', so this engine shares"

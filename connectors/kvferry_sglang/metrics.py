@@ -5,11 +5,11 @@ import threading
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
 
-class Samples:
+class MetricSamples:
     """Owns the samples that SGLang has not fetched yet. Any thread may call it."""
 
     def __init__(self, is_enabled: bool) -> None:
-        """Without `is_enabled` nothing is kept, because nobody would fetch it."""
+        """Start with no samples. Without `is_enabled` none is kept, since nobody fetches them."""
         self._is_enabled = is_enabled
         self._metrics = StorageMetrics()
         self._lock = threading.Lock()
@@ -27,6 +27,7 @@ class Samples:
                 self._metrics.backup_bandwidth.append(byte_count / seconds / 1e9)
 
     def take(self) -> StorageMetrics:
+        """Return the samples since the last call, and forget them."""
         with self._lock:
             metrics, self._metrics = self._metrics, StorageMetrics()
         return metrics

@@ -160,7 +160,10 @@ class PoolCache:
         self._connection.close()
 
     def _run_in_batches(self, count: int, call: Callable[[Cache, slice], int]) -> int:
-        """Add up the pages of the blocks that `call` returns for each batch, until one is short."""
+        """Run `call` on `count` pages in batches, and return how many leading pages succeeded.
+
+        `call` returns a number of blocks. A batch that falls short or fails is the last.
+        """
         done = 0
         with self._suppress_failure():
             for batch in _batches(count, self._pages_per_call):
@@ -212,6 +215,7 @@ class PoolCache:
             self._connection.on_error(error)
 
     def _block_keys(self, keys: Sequence[str], first_part: int = 0) -> list[bytes]:
+        """Return the keys of each page's blocks, from its part `first_part` on."""
         parts = [part.to_bytes(4) for part in range(first_part, self._blocks_per_page)]
         return [
             hashlib.blake2b(self._salt + part + key.encode(), digest_size=16).digest()

@@ -13,12 +13,13 @@ T = TypeVar("T")
 
 
 def own_rank() -> int:
-    return int(get_world_group().rank_in_group) if _has_others() else 0
+    """Return this process's rank among all of the engine's."""
+    return int(get_world_group().rank_in_group) if _has_other_ranks() else 0
 
 
 def gather(value: T) -> list[T]:
     """Return each rank's value."""
-    if not _has_others():
+    if not _has_other_ranks():
         return [value]
     world = get_world_group()
     values: list[Any] = [None] * world.world_size
@@ -29,7 +30,7 @@ def gather(value: T) -> list[T]:
 def run_together(step: Callable[[], T]) -> T:
     """Return what `step` gives in this rank. If it raises in any rank, raise in all.
 
-    Otherwise the other ranks would wait for ever at their next meeting.
+    Otherwise the other ranks would wait for ever in their next collective call.
     """
     try:
         result = step()
@@ -42,7 +43,7 @@ def run_together(step: Callable[[], T]) -> T:
     return result
 
 
-def _has_others() -> bool:
+def _has_other_ranks() -> bool:
     return (
         is_in_engine() and torch.distributed.is_initialized() and get_world_group().world_size > 1
     )

@@ -1,4 +1,4 @@
-"""Sees a reset of the cache through, even if kvferry is down when it is asked for."""
+"""Repeats a reset of the cache until it succeeds, since kvferry may be down when SGLang asks."""
 
 import threading
 from concurrent.futures import wait
@@ -10,7 +10,7 @@ from kvferry_sglang.pool_cache import PoolCache
 _WAIT_S = 1.0
 
 
-class Resets:
+class PendingReset:
     """Owns the reset that has been asked for, until it has succeeded. Any thread may call it."""
 
     def __init__(self, cache: PoolCache) -> None:

@@ -27,7 +27,7 @@ _MAX_SHARE_OF_PAGE_WITH_DRAFT = 1 / 8
 
 @dataclass(frozen=True)
 class Agreement:
-    """What a rank knows once all have met."""
+    """The outcome of start-up, as one rank needs it to attach its host pools."""
 
     identity: str
     block_bytes: int
@@ -37,7 +37,7 @@ class Agreement:
 
 
 @dataclass(frozen=True)
-class _Rank:
+class _RankInfo:
     """What one rank tells the others about itself."""
 
     machine: tuple[str, int]
@@ -47,7 +47,7 @@ class _Rank:
 
 
 @dataclass(frozen=True)
-class _Machine:
+class _MachineInfo:
     """What the first rank on a machine has found and started there."""
 
     identity: str
@@ -57,17 +57,20 @@ class _Machine:
 def agree(
     settings: Settings, config: Any, pools: Sequence[HostPool], cleanup: contextlib.ExitStack
 ) -> Agreement:
-    """Meet the other ranks. The first on each machine starts any private daemons, for `cleanup`."""
+    """Agree on the identity and the size of a block. All ranks must call this together.
+
+    The first rank on each machine starts any private daemons, and `cleanup` stops them.
+    """
     own, everyone = ranks.own_rank(), ranks.gather(_describe_rank(config, pools))
     neighbours = [n for n, rank in enumerate(everyone) if rank.machine == everyone[own].machine]
 
-    def start_machine() -> _Machine | None:
+    def start_machine() -> _MachineInfo | None:
         if own != neighbours[0]:
             return None
         identity = compute_identity(settings, config.model_name or "")
         pool_bytes = sum(everyone[rank].pool_bytes for rank in neighbours)
         leader = None if settings.leader else _start_daemons(settings, pool_bytes, cleanup)
-        return _Machine(identity, leader)
+        return _MachineInfo(identity, leader)
 
     gathered = ranks.gather(ranks.run_together(start_machine))
     machines = {rank: machine for rank, machine in enumerate(gathered) if machine}
@@ -80,9 +83,9 @@ def agree(
     )
 
 
-def _describe_rank(config: Any, pools: Sequence[HostPool]) -> _Rank:
+def _describe_rank(config: Any, pools: Sequence[HostPool]) -> _RankInfo:
     written = (pool for pool in pools if config.tp_rank == 0 or not pool.is_replicated(config))
-    return _Rank(
+    return _RankInfo(
         (socket.gethostname(), runtime_context.get_parallel().node_rank if is_in_engine() else 0),
         (config.pp_rank, config.dp_rank),
         [page_size(pool.spans) for pool in pools],
@@ -90,7 +93,7 @@ def _describe_rank(config: Any, pools: Sequence[HostPool]) -> _Rank:
     )
 
 
-def _choose_block_bytes(everyone: Sequence[_Rank]) -> int:
+def _choose_block_bytes(everyone: Sequence[_RankInfo]) -> int:
     pages = {size for rank in everyone for size in rank.page_sizes}
     has_draft = is_in_engine() and runtime_context.get_spec().speculative_algorithm
     share = _MAX_SHARE_OF_PAGE_WITH_DRAFT if has_draft else math.inf
@@ -100,6 +103,7 @@ def _choose_block_bytes(everyone: Sequence[_Rank]) -> int:
 def _start_daemons(
     settings: Settings, pool_bytes: int, cleanup: contextlib.ExitStack
 ) -> PrivateLeader:
+    """Start this machine's private leader and its one worker, and return how to reach them."""
     # With --dp-size, each replica is an engine of its own, with daemons of its own.
     replica, replicas = 0, 1
     if is_in_engine():

@@ -19,15 +19,17 @@ from kvferry_sglang import identity, ranks, startup
 from kvferry_sglang.blocks import as_blocks
 from kvferry_sglang.hits import lengths_with_whole_window
 from kvferry_sglang.host_pools import HostPool, has_bytes
-from kvferry_sglang.metrics import Samples
+from kvferry_sglang.metrics import MetricSamples
 from kvferry_sglang.pool_cache import PageNumbers, PoolCache
-from kvferry_sglang.resets import Resets
+from kvferry_sglang.resets import PendingReset
 from kvferry_sglang.settings import Settings
 
 _KV = str(PoolName.KV)
 
 
-class _Attached(NamedTuple):
+class _AttachedPool(NamedTuple):
+    """A host pool that is attached to the worker, and the object that copies its pages."""
+
     pool: HostPool
     cache: PoolCache
 
@@ -57,24 +59,26 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         # SGLang reads this key next. It selects the calls that work in place in the host pool.
         given.setdefault("interface_v1", 1)
         _refuse_unsupported(storage_config, given)
-        self._samples = Samples(storage_config.enable_storage_metrics)
+        self._samples = MetricSamples(storage_config.enable_storage_metrics)
         self._reading = _Direction(PoolCache.read, self._samples.on_read)
         self._writing = _Direction(PoolCache.write, self._samples.on_written)
         self._registered: dict[str, Any] = {}
-        self._attached: dict[str, _Attached] = {}
+        self._attached: dict[str, _AttachedPool] = {}
         self._agreement: startup.Agreement | None = None
-        self._resets: Resets | None = None
+        self._pending_reset: PendingReset | None = None
         self._has_new_weights = False
         self._cleanup = contextlib.ExitStack()
 
-    # The start and the end
+    # Start-up and shutdown
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        """Record the host pool of the main KV."""
         if isinstance(mem_pool_host, PageInterleaveHostPool):
             raise Unsupported("kvferry does not support --enable-kv-cache-sharding")
         self.register_mem_host_pool_v2(mem_pool_host, _KV)
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        """Record a host pool. Attach it now if start-up is over, as for a draft model's."""
         name = str(host_pool_name)
         if name not in self._registered:
             self._registered[name] = host_pool
@@ -82,7 +86,7 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
                 self._attach([HostPool(name, host_pool)], self._agreement)
 
     def on_host_pools_registered(self) -> None:
-        """Meet the other ranks, start any private daemons, and attach the host pools."""
+        """Agree with the other ranks, start any private daemons, and attach the host pools."""
         registered = [each for each in self._registered.items() if has_bytes(each[1])]
         try:
             pools = ranks.run_together(lambda: [HostPool(*each) for each in registered])
@@ -91,7 +95,7 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         except BaseException:
             self.close()
             raise
-        self._resets = Resets(self._attached[pools[0].name].cache)
+        self._pending_reset = PendingReset(self._attached[pools[0].name].cache)
         self._agreement = agreement
         # SGLang has only tensor rank 0 write what all ranks have in common. Ranks on another
         # machine have another worker, so one of them must write it too.
@@ -100,7 +104,7 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
 
     def close(self) -> None:
         """Detach the host pools, and stop any private daemons."""
-        self._attached, self._resets = {}, None
+        self._attached, self._pending_reset = {}, None
         self._cleanup.close()
 
     # Lookups
@@ -171,18 +175,20 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
 
     def clear(self) -> None:
         """Reset the group's cache. If kvferry is down, that is done before its next use."""
-        if self._resets and not self._resets.request():
+        if self._pending_reset and not self._pending_reset.request():
             log.warning(
                 "kvferry's cache is not reset yet. This engine does without it, and keeps trying"
                 " for as long as it runs"
             )
 
     def get_stats(self) -> Any:
+        """Return the samples for SGLang's histograms since the last call."""
         return self._samples.take()
 
     # Private methods
 
     def _attach(self, pools: Sequence[HostPool], agreement: startup.Agreement) -> None:
+        """Attach each pool, with a client of its own and a salt that keeps its pages apart."""
         config, block_bytes = self._config, agreement.block_bytes
         format = Format(
             model_id=agreement.identity,
@@ -198,17 +204,18 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
             cache = PoolCache(client, self._settings.group, blocks, blocks_per_page, format, salt)
             self._cleanup.callback(cache.close)
             # The other threads may be iterating over the old dictionary.
-            self._attached = self._attached | {pool.name: _Attached(pool, cache)}
+            self._attached = self._attached | {pool.name: _AttachedPool(pool, cache)}
 
     def _deadline_if_usable(self) -> float | None:
         """Return a new call's deadline, or None if the weights are new or a reset is pending."""
         if not self._has_new_weights and identity.weights_were_updated():
             self._has_new_weights = True
             log.warning("SGLang has new weights, so it does without kvferry until it is restarted")
-        is_usable = self._resets and self._resets.poll() and not self._has_new_weights
+        is_usable = self._pending_reset and self._pending_reset.poll() and not self._has_new_weights
         return time.monotonic() + self._settings.timeout if is_usable else None
 
     def _restorable_lengths(self, transfer: Any, keys: list[str], deadline: float) -> Set[int]:
+        """Return each length in pages at which the transfer's pool has all that a hit needs."""
         cache = self._attached[transfer.name].cache
         if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
             return {*range(1, cache.count_hit_pages(keys, deadline) + 1)}

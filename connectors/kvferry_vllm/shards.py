@@ -33,7 +33,7 @@ class _Page(NamedTuple):
     offset: int | None
     size: int
     heads: range
-    rows: int
+    rows: int  # The page lists its heads this many times, such as once for each token.
     replicas: int  # This many consecutive ranks have the same page.
 
 

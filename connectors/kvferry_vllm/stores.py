@@ -123,6 +123,7 @@ class StorePlanner:
     def _blocks_to_store(
         self, group: CacheGroup, request: Any, tables: Any, first: int, end: int
     ) -> Sequence[Any]:
+        """Return one layer group's blocks at the positions `first` to `end`. None marks a gap."""
         if isinstance(group.kind, RecurrentState):
             return self._cached_states(group, request, first, end)
         blocks = group.select(tables, first, end)
@@ -144,6 +145,7 @@ class StorePlanner:
         return [blocks and blocks[0] for blocks in found] + [None] * (end - first - len(hashes))
 
     def _plan_last_states(self, state: RequestState) -> None:
+        """Plan a store of the recurrent states within a finished request's answer."""
         first = state.request.num_prompt_tokens // self._layers.block_tokens
         end = state.cached_request.store_progress.next_block
         if first >= end:

@@ -63,7 +63,8 @@ class GroupLoad:
         self._transfer_workload = TransferWorkload(
             checker, seed, engine_memory, durable_pools=["disk"], cancel_probability=0.2
         )
-        # All groups serve one tenant, and so hit each other's caches. Each has its own as well.
+        # All groups serve one shared tenant, and so hit each other's caches. Each also has a tenant
+        # of its own, whose blocks its operator removes.
         self._cache_workload = CacheWorkload(checker, "shared", seed)
         self._workloads: list[
             TransferWorkload | CacheWorkload | OperatorWorkload | PeerWorkload

@@ -44,6 +44,7 @@ class OperatorWorkload:
         self._must_remove = False
 
     def run_round(self) -> None:
+        """Perhaps remove blocks and start or cancel a drain, and then serve some prompts."""
         # A failed removal may or may not have happened, so it is repeated until one succeeds.
         self._must_remove |= self._random.random() < _REMOVAL_PROBABILITY
         try:
@@ -56,6 +57,7 @@ class OperatorWorkload:
             self._tenant.run_round()
 
     def _remove(self) -> None:
+        """Reset or erase the group's cache, for this tenant or for all."""
         group, tag = self._checker.group.name, tenant_tag(self._tenant.salt)
         tenant = self._random.choice([tag, tag, 0])
         name, call = self._random.choice([("reset", Reset), ("erase", Erase)])
@@ -68,11 +70,8 @@ class OperatorWorkload:
 
     def _start_or_cancel_drain(self) -> None:
         """Start a drain, or end one, so that most groups can receive another's at any time."""
-        client, group, chance = (
-            self._checker.client,
-            self._checker.group.name,
-            self._random.random(),
-        )
+        client, group = self._checker.client, self._checker.group.name
+        chance = self._random.random()
         if chance < _DRAIN_PROBABILITY:
             self._checker.result(client.drain(group, time_limit=_DRAIN_S, timeout=TIMEOUT_S))
             self._checker.outcomes["drain"] += 1

@@ -82,6 +82,7 @@ def run_chaos(
 
 
 def _empty_object_store(leader: str) -> None:
+    """Erase every group's cache, so that none uploads again, and then erase all the objects."""
     for group in RANKS_BY_GROUP:
         call_cache(leader, group, erase=Erase())
     call_cache(leader, group, erase_objects=EraseObjects(all_models=True))

@@ -90,7 +90,7 @@ def _measure_misses(rounds: int, groups: int) -> Iterator[Figure]:
 def _open_caches(stack: contextlib.ExitStack, groups: int) -> tuple[Cache, float]:
     """Start a leader whose groups each have one prompt cached.
 
-    Returns one of the caches, and the leader's memory for each of them while it was still empty.
+    Return one of the caches, and the leader's memory for each of them while it was still empty.
     """
     cluster = stack.enter_context(LocalCluster(log_level="error", silence_limit=60))
     workers = stack.enter_context(StandInWorkers(cluster.address, groups, 1, 4096))

@@ -15,7 +15,7 @@ from kvferry_bench.measurement.timing import interleaved_medians, wall_seconds
 from kvferry_bench.suites.config import BenchConfig
 from kvferry_engine.local_cluster import LocalCluster
 
-# The baseline is the fastest of these sizes of a request, each with its requests at a time.
+# Each pair is the size of a request and the number in flight. The fastest pair is the baseline.
 _BASELINES = [(64 << 20, 8), (8 << 20, 8), (4 << 20, 8)]
 _POLL_INTERVAL_S = 0.05
 

@@ -204,6 +204,7 @@ def adapter_identity(name: str, path: str | Path) -> str:
 
 
 def _identity_of(name: str, digest: str, *options: str) -> str:
+    """Return the text that stands for an adapter in keys. Stored blocks depend on its form."""
     return json.dumps([name, digest, *options])
 
 

@@ -55,7 +55,7 @@ def identify_weights(model: str, path: Path, engine_started_ns: int, settings_so
 
 
 def config_as_json(hf_config: Any, *left_out: str) -> str:
-    """Return a config of the library transformers, without its origin and these fields."""
+    """Return a transformers config as JSON, without `left_out` and where it was loaded from."""
     values = hf_config.to_dict()
     for irrelevant in ("_name_or_path", "transformers_version", *left_out):
         values.pop(irrelevant, None)

@@ -139,6 +139,7 @@ class LeaderConnection:
         self._send(Notice(drop_pool=name))
 
     async def _ask(self, notice: Notice, pools: NewPools | None) -> Verdict:
+        """Send a notice, and return the leader's verdict or raise its error."""
         if not self.joined or self._leaving or self._to_bring_back:
             raise LeaderLost("the worker is not a member of its group just now")
         answer: asyncio.Future[Verdict] = asyncio.Future()

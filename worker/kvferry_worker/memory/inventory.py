@@ -82,9 +82,8 @@ class Inventory:
         self._memory = memory
         self._page_locked = False
         self._rank = rank
-        self._shards_are_from_engine = (
-            False  # Otherwise they follow from --model, if there are any.
-        )
+        # Shards that are not an engine's follow from --model.
+        self._shards_are_from_engine = False
 
     def prepare(
         self,

@@ -139,7 +139,7 @@ class CopyExecutor:
             yield command
 
     def _cut_to_stripe(self, copy: CopySpec) -> CopySpec:
-        """Return a copy of whole blocks into a pool of stripes as one of this rank's stripe."""
+        """Narrow a copy's source to this rank's stripe, if only its target pool is striped."""
         source, target = copy.source, copy.target
         if not (source and target and target.pool.stripe) or source.pool.stripe:
             return copy

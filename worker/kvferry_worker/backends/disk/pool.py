@@ -45,7 +45,10 @@ _MIN_THREADS, _MAX_THREADS = 2, 16
 
 
 class DiskPool(StoragePool):
-    """Owns the slots and records of a volume, and the threads (`scheduler`) that do its I/O."""
+    """Owns the slots and records of a volume, and the threads (`scheduler`) that do its I/O.
+
+    A slot is written only after its old record has been cleared in the index file.
+    """
 
     def __init__(self, volume: Volume, block_bytes: int, copier: Copier) -> None:
         """Load the records, and resize the files to fit a whole number of blocks. This blocks."""
@@ -205,6 +208,7 @@ class DiskPool(StoragePool):
         return error_class(message, pool="disk", id=block)
 
     def _load_records(self) -> None:
+        """Read the index file into memory. Records that cannot be read count as empty."""
         index = self._volume.index
         count = max(index.size - HEADER_BYTES, 0) // RECORD.itemsize
         records = np.zeros(count, RECORD)

@@ -40,7 +40,7 @@ class Volume:
             raise StartupError(f"--disk-size of {format_size(size)} is less than one block")
         self._header_lock = threading.Lock()
         self._growth_lock = threading.Lock()
-        self._full_sizes = 0, 0  # These are the first two arguments of the last `resize`.
+        self._full_sizes = 0, 0  # These are the data and index bytes that `resize` was asked for.
         self._data_bytes = 0  # The data file has this much room after its header.
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -31,7 +31,7 @@ class ObjectStoreBackend(Backend):
 
     def accepts(self, copy: CopySpec) -> bool:
         if copy.removal is not None:
-            # One rank does it for all, since the objects of a batch must stay alike.
+            # Rank 0 removes every rank's objects, since the objects of a batch must stay alike.
             is_ours = copy.removal.HasField("from_objects") and self._settings.rank == 0
         else:
             is_ours = copy.objects is not None

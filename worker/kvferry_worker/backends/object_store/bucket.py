@@ -17,7 +17,7 @@ from kvferry_worker.backends.object_store.object_format import ObjectName
 
 _KEY_VARIABLES = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
 # Each row has a pattern of variables' names, the form of their values, and that form in words.
-_FORMS = [
+_VARIABLE_SYNTAX = [
     (
         r"AWS_ENDPOINT(_URL(_S3)?)?",
         r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./-]*)?",
@@ -71,29 +71,29 @@ class Bucket:
 
     async def put(self, name: ObjectName, data: memoryview) -> None:
         """Write an object in a single request, so that it appears whole or not at all."""
-        with self._reporting("write to"):
+        with self._as_io_error("write to"):
             await self._store_for_uploads.put_async(name.path, data, use_multipart=False)
 
     async def get(self, name: ObjectName, start: int, end: int) -> memoryview:
         """Return a range of an object's bytes. It is shorter if the object ends within it."""
-        with self._reporting("read from", name):
+        with self._as_io_error("read from", name):
             return memoryview(await self._store.get_range_async(name.path, start=start, end=end))
 
     async def list(self, folder: str, after: str = "") -> AsyncIterator[StoredObject]:
         """Yield our objects in a folder whose paths within it sort after `after`."""
         offset = f"{folder}/{after}" if after else None
-        with self._reporting("list"):
+        with self._as_io_error("list"):
             async for page in self._store.list(folder, offset=offset, chunk_size=_NAMES_PER_PAGE):
                 for entry in page:
                     if name := ObjectName.parse(entry["path"]):
                         yield StoredObject(name, entry["size"])
 
     async def delete(self, names: Sequence[ObjectName]) -> None:
-        with self._reporting("delete from"):
+        with self._as_io_error("delete from"):
             await self._store.delete_async([name.path for name in names])
 
     @contextlib.contextmanager
-    def _reporting(self, action: str, name: ObjectName | None = None) -> Iterator[None]:
+    def _as_io_error(self, action: str, name: ObjectName | None = None) -> Iterator[None]:
         """Turn obstore's errors into IoError."""
         try:
             yield
@@ -112,7 +112,7 @@ def _clean_variables() -> None:
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         if value := os.environ.pop(name).strip():
             os.environ[name] = value
-            for names, form, in_words in _FORMS:
+            for names, form, in_words in _VARIABLE_SYNTAX:
                 if re.fullmatch(names, name) and not re.fullmatch(form, value, re.ASCII | re.I):
                     raise StartupError(f"{name} must be {in_words}")
 

@@ -53,7 +53,7 @@ class RemovalPlan(TaskPlan):
             await self._delete([stored for objects in batches.values() for stored in objects])
 
     async def _remove_tenant(self, queue: Iterator[list[StoredObject]]) -> None:
-        """Take batches from a queue that other tasks share, until it is empty."""
+        """Remove the tenant's blocks from each batch of a queue that other tasks share."""
         for objects in queue:
             rewritten_bytes = 0
             try:
@@ -73,6 +73,7 @@ class RemovalPlan(TaskPlan):
             self.moved_bytes -= rewritten_bytes
 
     async def _read_description(self, stored: StoredObject) -> tuple[ObjectFormat, Batch]:
+        """Read the end of an object, and return its format and the batch that it describes."""
         name, size = stored
         start = max(size - MAX_END_BYTES, 0)
         end = await self._bucket.get(name, start, size) if size else memoryview(b"")

@@ -98,6 +98,7 @@ class DownloadPlan(TaskPlan):
             raise as_kvferry_error(failures.exceptions[0]) from None
 
     async def _read(self, request: _Request, run_copy: RunCopy) -> None:
+        """Make one request, verify its blocks, and copy them into their targets."""
         format, indices, target = request
         first, end = int(indices[0]), int(indices[-1]) + 1
         bucket, copier = self._context.bucket, self._context.copier

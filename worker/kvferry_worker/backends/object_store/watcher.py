@@ -47,7 +47,7 @@ class Watcher:
         self._seen: set[str] = set()  # These batches were reported, or were found damaged.
         self._stored_bytes = 0
         self._next_full_listing_at = 0.0
-        self._deleting_failed = False  # It is then tried again only at the usual interval.
+        self._deleting_failed = False  # A failed deletion is retried only at the usual interval.
 
     async def run(self) -> None:
         """Poll until cancelled. Every poll ends with a listing, which says whether it worked."""
@@ -108,22 +108,22 @@ class Watcher:
 
     async def _delete_oldest(self, objects: list[StoredObject]) -> None:
         """Delete whole batches, of any namespace, until the store is well within its size."""
-        doomed: list[ObjectName] = []
+        to_delete: list[ObjectName] = []
         left_bytes = self._stored_bytes
         for name, size in sorted(objects, key=lambda each: each.name.batch):
             has_room = left_bytes <= self._max_bytes * _FILL_AFTER_DELETING
-            if has_room and name.batch != doomed[-1].batch:
+            if has_room and name.batch != to_delete[-1].batch:
                 break
-            doomed.append(name)
+            to_delete.append(name)
             left_bytes -= size
         try:
-            await self._bucket.delete(doomed)
+            await self._bucket.delete(to_delete)
         except KvferryError as error:
             log.warning("the object store holds more than --object-store-size: %s", error)
             self._deleting_failed = True
             return
         self._stored_bytes, self._deleting_failed = left_bytes, False
-        self._report_removed({n.batch for n in doomed if n.namespace == self._watch.namespace})
+        self._report_removed({n.batch for n in to_delete if n.namespace == self._watch.namespace})
 
     def _report_removed(self, names: set[str]) -> None:
         self._seen -= names

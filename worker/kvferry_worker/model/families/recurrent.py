@@ -36,7 +36,7 @@ _LATENT_STEP_TOKENS = 128
 
 
 class _Attention(NamedTuple):
-    """One rank's share of a layer of attention, and words for the whole layer."""
+    """One rank's share of a layer of attention. `text` describes the whole layer in a format."""
 
     kv_heads: int
     head_size: int
@@ -73,8 +73,8 @@ def _qwen(
     else:
         kinds = config.per_layer("layer_types", _KINDS, layers)
     key_size = config.required("linear_key_head_dim")
-    keys = _share(config, "linear_num_key_heads", ranks) * key_size
-    values = _share(config, "linear_num_value_heads", ranks)
+    keys = _count_per_rank(config, "linear_num_key_heads", ranks) * key_size
+    values = _count_per_rank(config, "linear_num_value_heads", ranks)
     values *= config.required("linear_value_head_dim")
     past_tokens = config.required("linear_conv_kernel_dim") - 1
     state = _State((2 * keys + values) * past_tokens, values * key_size, matrix_dtype)
@@ -95,7 +95,7 @@ def kimi(config: Config, ranks: int, block_tokens: int, dtype: str) -> ModelCach
     recurrent = {whole_number("each of kda_layers", number) for number in numbers}
     kinds = [RECURRENT_STATE if n + 1 in recurrent else FULL_ATTENTION for n in range(layers)]
     head_size = section.required("head_dim")
-    width = _share(section, "num_heads", ranks) * head_size
+    width = _count_per_rank(section, "num_heads", ranks) * head_size
     past_tokens = section.required("short_conv_kernel_size") - 1
     state = _State(3 * width * past_tokens, width * head_size, "float32")
     size = latent_size(config)
@@ -114,10 +114,10 @@ def nemotron_h(config: Config, ranks: int, block_tokens: int, dtype: str) -> Mod
     else:
         kinds = config.per_layer("hybrid_override_pattern", _NEMOTRON_LETTERS)
     state_size = config.required("ssm_state_size")
-    width = _share(config, "mamba_num_heads", ranks) * config.required("mamba_head_dim")
+    width = _count_per_rank(config, "mamba_num_heads", ranks) * config.required("mamba_head_dim")
     # Older configs have the names that start with "mamba_", which then take precedence.
     groups_key = "mamba_n_groups" if config.number("mamba_n_groups") else "n_groups"
-    groups = 1 if config.required(groups_key) == 1 else _share(config, groups_key, ranks)
+    groups = 1 if config.required(groups_key) == 1 else _count_per_rank(config, groups_key, ranks)
     past_tokens = (config.number("mamba_d_conv") or config.required("conv_kernel")) - 1
     state = _State(
         (width + 2 * groups * state_size) * past_tokens,
@@ -157,7 +157,7 @@ def _attention(config: Config, ranks: int) -> _Attention:
     return _Attention(rank_heads, size, 2 * rank_heads * size, f"{heads} KV heads of {size}")
 
 
-def _share(config: Config, name: str, ranks: int) -> int:
+def _count_per_rank(config: Config, name: str, ranks: int) -> int:
     """Return one rank's share of a count of heads that cannot be replicated."""
     count = config.required(name)
     if count % ranks:

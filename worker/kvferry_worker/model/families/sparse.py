@@ -129,9 +129,8 @@ def _compression_ratios(config: Config) -> list[int]:
     ratios = config.per_layer(name, meanings, config.layer_count())
     usual = {"compress_rate_csa": _INDEXED_RATIO, "compress_rate_hca": _HEAVY_RATIO}
     for entry in config.entries:
-        expected = (_V4_KINDS if entry.sections[-1:] == ("compress_rates",) else usual).get(
-            entry.key
-        )
+        ratio_by_key = _V4_KINDS if entry.sections[-1:] == ("compress_rates",) else usual
+        expected = ratio_by_key.get(entry.key)
         if expected and entry.value not in (None, expected):
             raise unsupported(entry.name, f"layers with the unknown ratio {entry.value!r:.40}")
     if _INDEXED_RATIO not in ratios:
