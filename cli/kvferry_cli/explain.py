@@ -121,7 +121,10 @@ def _read_list(text: str, name: str) -> list[str]:
         try:
             text = json.dumps(json.loads(text)[name])
         except (ValueError, KeyError, RecursionError):
-            raise StartupError(f'--{name} got an object that is not JSON with "{name}"') from None
+            raise StartupError(
+                f'--{name} got an object that is not JSON with "{name}". Give a list, or an object'
+                f' with a list under "{name}"'
+            ) from None
     if items := re.findall(r"""[^\s,\[\]"']+""", text):
         return items
     raise StartupError(f"--{name} got nothing. For standard input, kubectl exec needs -i")

@@ -79,7 +79,10 @@ def as_blocks(spans: Sequence[Span], page_count: int, block_bytes: int) -> list[
     """Return arrays with a row for each block: a view of each span, and then any padding."""
     page = page_size(spans)
     if not (part_bytes := page.largest_part(block_bytes)):
-        raise Unsupported(f"pages of {page.bytes} bytes cannot be cut into blocks of {block_bytes}")
+        raise Unsupported(
+            f"a host pool's pages of {page.bytes} bytes cannot be cut into this engine's blocks of"
+            f" {block_bytes} bytes. Try another --hicache-mem-layout"
+        )
     parts = page.bytes // part_bytes
     blocks = page_count * parts
     arrays = [

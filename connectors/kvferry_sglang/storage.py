@@ -74,7 +74,9 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         """Record the host pool of the main KV."""
         if isinstance(mem_pool_host, PageInterleaveHostPool):
-            raise Unsupported("kvferry does not support --enable-kv-cache-sharding")
+            raise Unsupported(
+                "kvferry does not support --enable-kv-cache-sharding. Start SGLang without it"
+            )
         self.register_mem_host_pool_v2(mem_pool_host, _KV)
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
@@ -222,7 +224,10 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
             window_pages = len(transfer.keys or ()) or 1
             return lengths_with_whole_window(cache.find_each(keys, deadline), window_pages)
-        raise Unsupported(f"kvferry does not know the {transfer.hit_policy} of {transfer.name}")
+        raise Unsupported(
+            f"SGLang's host pool {transfer.name} has the hit policy {transfer.hit_policy}, which"
+            " kvferry does not know. Upgrade kvferry, or serve this model without it"
+        )
 
     def _copy_each(self, direction: _Direction, transfers: Sequence[Any]) -> dict[str, list[bool]]:
         """Run transfers under one deadline. One pool may have several, whose results are joined."""

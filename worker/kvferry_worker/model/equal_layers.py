@@ -111,7 +111,10 @@ def attention_sizes(config: Config) -> tuple[int, int]:
 def split_kv_heads(heads: int, ranks: int) -> int:
     """Return one rank's number of KV heads. With more ranks than heads, heads are replicated."""
     if max(heads, ranks) % min(heads, ranks):
-        raise ValueError(f"{heads} KV heads cannot be split evenly over {ranks} ranks")
+        raise ValueError(
+            f"{heads} KV heads cannot be split evenly over {ranks} ranks; give --ranks a divisor or"
+            f" a multiple of {heads}"
+        )
     return max(heads // ranks, 1)
 
 
@@ -224,5 +227,8 @@ def _head_size(config: Config) -> int:
             raise config.missing(_HEAD_SIZE[0])
     unused = config.keys.get("use_mla") is False  # v_head_dim is a setting of latent attention.
     if config.keys.get("v_head_dim") not in (None, 0, size) and not unused:
-        raise ValueError("v_head_dim differs from the size of a key; give --block-bytes instead")
+        raise ValueError(
+            f"v_head_dim is {config.keys['v_head_dim']!r:.40}, which differs from a key's size of"
+            f" {size}; give --block-bytes instead"
+        )
     return size

@@ -42,11 +42,16 @@ class File:
         self._call_started_at: dict[int, float] = {}  # For the calls in progress, by thread.
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
-            raise StartupError(f"{path} is not a regular file")
+            raise StartupError(
+                f"{path} is not a regular file; remove it, or give another --disk-dir"
+            )
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise StartupError(f"{path} is in use by another worker") from None
+            raise StartupError(
+                f"{path} is in use by another worker; stop that one, or give another --group or"
+                " --disk-dir"
+            ) from None
 
     @property
     def size(self) -> int:

@@ -37,7 +37,9 @@ class Volume:
         self.folder = folder
         self.usable_bytes = size - 2 * HEADER_BYTES  # This is left for slots and their records.
         if self.usable_bytes < 0:
-            raise StartupError(f"--disk-size of {format_size(size)} is less than one block")
+            raise StartupError(
+                f"--disk-size of {format_size(size)} is less than one block; give a larger size"
+            )
         self._header_lock = threading.Lock()
         self._growth_lock = threading.Lock()
         self._full_sizes = 0, 0  # These are the data and index bytes that `resize` was asked for.
@@ -97,7 +99,7 @@ class Volume:
             if needed > room:
                 raise IoError(
                     f"the disk pool needs {format_size(needed)}, but {folder} has room for only"
-                    f" {format_size(room)}"
+                    f" {format_size(room)}; make room there, or give a smaller --disk-size"
                 )
             for file, size in sizes.items():
                 file.truncate_to(size)

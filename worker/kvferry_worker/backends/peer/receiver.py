@@ -50,7 +50,9 @@ class Receiver:
         slices = incoming_slices(copy.ticket, self._context.rank, copy.target.pool)
         sizes = [size_of(each.ranges) for each in slices]
         if sum(sizes) != copy.target.pool.block_bytes:
-            raise InvalidLayout(f"slices of {sizes} bytes do not make up a block")
+            raise InvalidLayout(
+                f"slices of {sizes} bytes do not make up a block of {copy.target.pool.block_bytes}"
+            )
         queues = [self._queue_for(copy, each) for each in slices]
         assembler = _Assembler(copy, slices, queues, self._context)
 

@@ -140,7 +140,10 @@ def _hybrid(
     token_bytes = attention.token_values * DTYPE_BYTES[dtype]
     page_bytes = round_up(state_bytes, step_tokens * token_bytes)
     if (tokens := page_bytes // token_bytes) > MAX_UINT32:
-        raise ValueError(f"a state of {state_bytes} bytes would need blocks of {tokens} tokens")
+        raise ValueError(
+            f"a state of {state_bytes} bytes would need blocks of {tokens} tokens, and a block"
+            f" holds at most {MAX_UINT32}; check the sizes of the recurrent layers"
+        )
     pages = [Page(kind, tokens, page_bytes) for kind in kinds if kind != _NO_CACHE]
     shape = (
         f"{kinds.count(FULL_ATTENTION)} layers, {attention.text};"
@@ -161,7 +164,10 @@ def _count_per_rank(config: Config, name: str, ranks: int) -> int:
     """Return one rank's share of a count of heads that cannot be replicated."""
     count = config.required(name)
     if count % ranks:
-        raise ValueError(f"{name} is {count}, which cannot be split evenly over {ranks} ranks")
+        raise ValueError(
+            f"{name} is {count}, which cannot be split evenly over {ranks} ranks; give --ranks a"
+            f" divisor of {count}"
+        )
     return count // ranks
 
 
