@@ -27,7 +27,7 @@ from kvferry_bench.workloads.cache import open_cache_in_spare_blocks
 from kvferry_bench.workloads.checker import Checker
 from kvferry_bench.workloads.peers import can_pull
 from kvferry_cli.connection import connect
-from kvferry_cli.options import ONLY_A_FLAG
+from kvferry_cli.sources import ONLY_A_FLAG
 from kvferry_engine.local_cluster import LocalCluster
 
 _LLAMA_3_8B = {

@@ -17,9 +17,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from kvferry.daemon.settings import PREFIX, SECRETS, flag
-from kvferry_cli.sources import ONLY_A_FLAG, load_settings, settings_of
-
-__all__ = ["ONLY_A_FLAG", "PREFIX", "SECRETS", "add_command", "flag", "settings_of"]
+from kvferry_cli.sources import load_settings, settings_of
 
 _CONFIG_FIELD = FieldInfo(
     annotation=Path, default=None, description="A TOML file that holds any of these settings."

@@ -21,8 +21,8 @@ from kvferry_bench.replay.plot import HitRatePlot
 from kvferry_bench.replay.trace import Trace, read_trace, truncate_to_call_limit
 from kvferry_bench.workloads.checker import DEFAULT_BLOCK_TOKENS
 from kvferry_cli.connection import connect
-from kvferry_cli.options import ONLY_A_FLAG
 from kvferry_cli.output import OutputSettings, console, print_json
+from kvferry_cli.sources import ONLY_A_FLAG
 
 _MULTIPLIERS = {"": 1, "k": 1000, "m": 1_000_000}
 

@@ -8,9 +8,8 @@ from pydantic import Field
 
 from kvferry.daemon.lifecycle import announce, interrupt_on_signals, stop_with_parent
 from kvferry.daemon.logs import configure_logging
-from kvferry.daemon.settings import Address, Settings, StartupError
+from kvferry.daemon.settings import Address, Settings, StartupError, flag
 from kvferry.types.addresses import HostPort
-from kvferry_cli.options import flag
 from kvferry_engine.local_cluster import DaemonExited, LocalCluster
 from kvferry_leader.settings import LeaderSettings
 from kvferry_worker.memory import host

@@ -22,6 +22,7 @@ from xxhash import xxh3_128_hexdigest
 
 from kvferry import Unsupported
 from kvferry_engine.identity import model_files, weights
+from kvferry_engine.identity.adapters import ADAPTER_CONFIG_FILE
 from kvferry_engine.logs import log
 from kvferry_sglang import known_settings
 from kvferry_sglang.settings import Settings
@@ -136,9 +137,9 @@ def _digest_weights(model: str, revision: str | None) -> str:
 
 def _digest_adapter(adapter: str) -> str:
     """Return a digest of an adapter's files, or a random one if the engine may have read others."""
-    folder = _find_folder(adapter, None, "adapter_config.json")
-    digest = weights.digest_of(folder, "adapter_config.json")
-    if digest and not weights.written_since(folder, _started_ns(), "adapter_config.json"):
+    folder = _find_folder(adapter, None, ADAPTER_CONFIG_FILE)
+    digest = weights.digest_of(folder, ADAPTER_CONFIG_FILE)
+    if digest and not weights.written_since(folder, _started_ns(), ADAPTER_CONFIG_FILE):
         return digest
     log.warning(
         "the files of LoRA adapter %s are missing, or changed while the engine was starting, so"

@@ -13,10 +13,11 @@ from typing import Literal, get_args, get_origin
 import kvferry
 import kvferry_sglang
 import kvferry_vllm
+from kvferry.daemon.settings import PREFIX, SECRETS, flag
 from kvferry.protocol.frames import send_frame
 from kvferry.v1.peer_pb2 import Pull
 from kvferry_cli.commands import COMMANDS, find_command
-from kvferry_cli.options import PREFIX, SECRETS, flag, settings_of
+from kvferry_cli.sources import settings_of
 from kvferry_leader.core.cache import block_metadata
 from kvferry_sglang.settings import Settings as SglangSettings
 from kvferry_vllm.handoff import Handoff

@@ -22,7 +22,7 @@ from kvferry_engine.logs import log
 _MAX_ADAPTERS = 4096
 _MAX_THREADS = 256
 _CHECK_TIMEOUT_S = 2
-_CONFIG_FILE = "adapter_config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 
 # Receives an adapter's identity: the text that stands for it in keys. The identity is empty for the
 # base model, and None if the adapter's KV must not be cached.
@@ -188,7 +188,7 @@ class _AdapterWatcher:
             # The folder's own time shows whether it has been moved here since.
             if max(weights.changed_at_ns(path), *file_times) < self._engine_started_ns:
                 # A thread pool would keep the process from exiting while the file system hangs.
-                digest = weights.digest_of(path, _CONFIG_FILE, in_parallel=False)
+                digest = weights.digest_of(path, ADAPTER_CONFIG_FILE, in_parallel=False)
         return digest or secrets.token_hex(16)
 
 
@@ -197,7 +197,7 @@ def adapter_identity(name: str, path: str | Path) -> str:
 
     It reads all of the adapter's weights, so keep the result.
     """
-    digest = weights.digest_of(Path(path).expanduser(), _CONFIG_FILE)
+    digest = weights.digest_of(Path(path).expanduser(), ADAPTER_CONFIG_FILE)
     if digest is None:
         raise InvalidRequest(f"there are no files of a LoRA adapter in {path}")
     return _identity_of(name, digest)
@@ -211,6 +211,6 @@ def _identity_of(name: str, digest: str, *options: str) -> str:
 def _file_versions(path: Path) -> list[tuple[int, int]]:
     """Return the inode number and the time of the last change of each of an adapter's files."""
     with contextlib.suppress(OSError):
-        files = weights.list_files(path, _CONFIG_FILE)
+        files = weights.list_files(path, ADAPTER_CONFIG_FILE)
         return [(file.stat().st_ino, weights.changed_at_ns(file)) for file in files]
     return []

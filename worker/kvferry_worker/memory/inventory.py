@@ -182,10 +182,14 @@ class Inventory:
             self.format, self.block_bytes, pools, self._page_locked, self.shards, self.stripe_ranks
         ).describe()
 
+    def _is_in_use(self) -> bool:
+        """Return whether an engine is attached, or any block holds something."""
+        # The list is a snapshot, because the event loop may drop a pool meanwhile.
+        return any(pool.attached or pool.used for pool in list(self.pools.values()))
+
     def _merge_format(self, format: Format, block_bytes: int) -> Format:
         merged = merge_formats(self.format, format)
-        # The list is a snapshot, because the event loop may drop a pool meanwhile.
-        if any(pool.attached or pool.used for pool in list(self.pools.values())):
+        if self._is_in_use():
             # Existing blocks were written under the current format, so a newcomer must state
             # exactly the same fields: no more and no fewer.
             check_same_format(self.format, merge_formats(self._configured_format, format))
@@ -199,8 +203,7 @@ class Inventory:
         An engine's shards hold for every engine of its format. Those of --model do not: an engine
         that states none may have its bytes in any order.
         """
-        is_in_use = any(pool.attached or pool.used for pool in list(self.pools.values()))
-        if self._shards_are_from_engine and is_in_use and self.shards:
+        if self._shards_are_from_engine and self._is_in_use() and self.shards:
             if stated and stated != self.shards:
                 raise FormatMismatch(
                     "the shards differ from those of the blocks that the worker has, though the"
