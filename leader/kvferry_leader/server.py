@@ -10,7 +10,7 @@ from kvferry.daemon.monitoring import Page, serve_pages, standard_pages
 from kvferry.daemon.settings import StartupError
 from kvferry_leader.monitoring.metrics import TermMetrics
 from kvferry_leader.rpc.access import Authenticator
-from kvferry_leader.serving import serve_term
+from kvferry_leader.serving import prepare_kv_events, serve_term
 from kvferry_leader.settings import LeaderCommandSettings
 from kvferry_leader.term import Term
 
@@ -24,7 +24,7 @@ def run_leader(settings: LeaderCommandSettings) -> None:
 
 async def _serve(settings: LeaderCommandSettings, stopping: asyncio.Event) -> None:
     """Serve one term that never ends, as a leader that takes no part in an election."""
-    authenticator = Authenticator(settings)
+    authenticator, open_publisher = Authenticator(settings), prepare_kv_events(settings)
     pages: dict[str, Callable[[], Page]] = {}
     with serve_pages(settings.metrics, pages) as metrics_address:
 
@@ -32,7 +32,9 @@ async def _serve(settings: LeaderCommandSettings, stopping: asyncio.Event) -> No
             log.info("serving", extra={"address": address, "metrics": metrics_address})
             announce(address, metrics_address)
 
-        await serve_term(settings, Term(), authenticator, pages, on_listening, stopping)
+        await serve_term(
+            settings, Term(), authenticator, open_publisher, pages, on_listening, stopping
+        )
 
 
 async def _serve_when_elected(settings: LeaderCommandSettings, stopping: asyncio.Event) -> None:
@@ -44,7 +46,7 @@ async def _serve_when_elected(settings: LeaderCommandSettings, stopping: asyncio
             f"--election needs the module {error.name}. Install kvferry with its `kubernetes`"
             " extra, as in: pip install '.[kubernetes]'"
         ) from None
-    authenticator = Authenticator(settings)
+    authenticator, open_publisher = Authenticator(settings), prepare_kv_events(settings)
 
     def standby_pages() -> dict[str, Callable[[], Page]]:
         # A standby counts as ready, or a rolling upgrade would wait for it for ever.
@@ -60,7 +62,9 @@ async def _serve_when_elected(settings: LeaderCommandSettings, stopping: asyncio
             if not stopping.is_set():
                 term = election.term
                 on_listen = partial(on_listening, term)
-                await serve_term(settings, term, authenticator, pages, on_listen, stopping)
+                await serve_term(
+                    settings, term, authenticator, open_publisher, pages, on_listen, stopping
+                )
                 pages.clear()
                 pages.update(standby_pages())
 

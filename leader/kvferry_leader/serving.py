@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import grpc
@@ -61,11 +61,15 @@ _OPTIONS = (
 )
 _SHUTDOWN_GRACE_S = 0.2  # This lets the last answers reach their callers.
 
+# Opens a term's publisher of KV events, or None if the leader was not asked for them.
+OpenPublisher = Callable[[Leader], contextlib.AbstractContextManager["Publisher | None"]]
+
 
 async def serve_term(
     settings: LeaderSettings,
     term: Term,
     authenticator: Authenticator,
+    open_publisher: OpenPublisher,
     pages: dict[str, Callable[[], Page]],
     on_listening: Callable[[str], None],
     stopping: asyncio.Event,
@@ -106,7 +110,7 @@ async def serve_term(
     collectors = metrics, *core_metrics, event_metrics, authenticator, TermMetrics(term.number)
     pages.update(standard_pages(collectors, lambda: not core.draining))
     pages["/workers"] = lambda: targets_page(core.cluster.groups.values())
-    with _open_publisher(settings, core) as publisher:
+    with open_publisher(core) as publisher:
         if publisher:
             pages["/kv-events"], event_metrics.read = publisher.endpoints_page, publisher.counts
         await server.start()
@@ -120,25 +124,21 @@ async def serve_term(
             await server.stop(_SHUTDOWN_GRACE_S)
 
 
-@contextlib.contextmanager
-def _open_publisher(settings: LeaderSettings, core: Leader) -> Iterator["Publisher | None"]:
-    """Yield the publisher of KV events, or None if the leader was not asked for them."""
+def prepare_kv_events(settings: LeaderSettings) -> OpenPublisher:
+    """Check the settings of KV events, once for all terms, and return what `serve_term` needs."""
     if settings.kv_events is None:
         if settings.kv_events_groups or settings.kv_events_dir:
             raise StartupError("--kv-events-groups and --kv-events-dir need --kv-events")
-        yield None
-        return
+        return lambda _: contextlib.nullcontext()
     try:
-        from kvferry_leader.monitoring.events.publisher import Publisher
+        from kvferry_leader.monitoring.events.publisher import prepare_publishers
     except ModuleNotFoundError as error:
         raise StartupError(
             f"--kv-events needs the module {error.name}. Install kvferry with its `events` extra,"
             " as in: pip install '.[events]'"
         ) from None
-    with contextlib.closing(
-        Publisher(core, HostPort.parse(settings.kv_events), settings)
-    ) as opened:
-        yield opened
+    new_publisher = prepare_publishers(HostPort.parse(settings.kv_events), settings)
+    return lambda core: contextlib.closing(new_publisher(core))
 
 
 def _listen(

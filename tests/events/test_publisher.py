@@ -5,7 +5,7 @@ import contextlib
 
 from kvferry.types.addresses import HostPort
 from kvferry.validation import limits
-from kvferry_leader.monitoring.events.publisher import Publisher
+from kvferry_leader.monitoring.events.publisher import prepare_publishers
 from kvferry_leader.settings import LeaderSettings
 from tests.cache.scripted import ScriptedCache
 from tests.leader.script import Script
@@ -36,5 +36,6 @@ def test_a_group_that_is_gone_for_good_loses_its_ports_and_file_unless_it_is_lis
         script.wait(1)
         await wait_for({"listed"}, files=0)
 
-    with contextlib.closing(Publisher(script.core, HostPort("127.0.0.1", 0), settings)) as opened:
+    new_publisher = prepare_publishers(HostPort("127.0.0.1", 0), settings)
+    with contextlib.closing(new_publisher(script.core)) as opened:
         asyncio.run(asyncio.wait_for(main(opened), 30))

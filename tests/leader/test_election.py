@@ -30,9 +30,10 @@ def start_leader(server, tmp_path):
     with contextlib.ExitStack() as stack:
         log_file = stack.enter_context((tmp_path / "log").open("a"))
 
-        def start(listen=shared, election_timeout=4):
+        def start(listen=shared, election_timeout=4, **more):
             settings = {"listen": listen, "metrics": "127.0.0.1:0", "election": "kubernetes"}
-            leader = Daemon("leader", settings | {"election_timeout": election_timeout}, log_file)
+            settings |= {"election_timeout": election_timeout, **more}
+            leader = Daemon("leader", settings, log_file)
             stack.callback(leader.kill)
             return leader.wait_ready()
 
@@ -118,6 +119,23 @@ def test_a_leader_pauses_while_it_cannot_renew_and_its_terms_never_fall(
     assert first < second < third < term_of(leader)
     for cause in ("the API server does not answer", "403 Forbidden. The service account must"):
         assert cause in (tmp_path / "log").read_text()
+
+
+@pytest.mark.slow
+def test_a_leader_publishes_kv_events_again_in_its_next_term(start_leader, server, tmp_path):
+    events = {"kv_events": "127.0.0.1:0", "kv_events_dir": tmp_path, "kv_events_groups": "g"}
+    leader = start_leader(election_timeout=2, **events)
+    first = wait_until(lambda: term_of(leader))
+    with server.lock:
+        wait_until(lambda: not term_of(leader))
+    wait_until(lambda: term_of(leader) > first)
+    wait_until(lambda: "replay_endpoint" in str(http_get(leader.metrics, "/kv-events")[1]))
+
+
+@pytest.mark.slow
+def test_wrong_settings_of_kv_events_are_refused_before_the_election(server):
+    result = kvferry("leader", "--election=kubernetes", "--kv-events-groups=g")
+    assert (result.returncode, "need --kv-events" in result.stderr, server.reads) == (2, True, 0)
 
 
 @pytest.mark.slow

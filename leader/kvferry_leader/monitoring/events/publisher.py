@@ -7,6 +7,7 @@ import json
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 
 import zmq
 
@@ -51,20 +52,16 @@ class Publisher:
     routers are still told that it has no blocks.
     """
 
-    def __init__(self, core: Leader, address: HostPort, settings: LeaderSettings) -> None:
-        """Check the settings, and make the core produce events. Raises StartupError."""
-        if not (settings.insecure or is_loopback(address.host)):
-            raise StartupError(
-                f"--kv-events {address} discloses prompts beyond this machine, and neither a token"
-                " nor TLS protects it. Restrict who can reach its ports, and add --insecure"
-            )
+    def __init__(
+        self, core: Leader, address: HostPort, listed_groups: list[str], folder: Folder | None
+    ) -> None:
+        """Make the core produce events. Raises StartupError if the address cannot be bound."""
         probe, self._address = listen(address, "publish KV events")
         with probe:
             self._ip: str = probe.getsockname()[0]
         self._core, self._any_port = core, not address.port
-        self._folder, saved_ports = _open_folder(settings, address.port)
-        self._listed = settings.kv_events_groups.split(",") if settings.kv_events_groups else []
-        self._ports = Ports(address.port, self._listed, saved_ports)
+        self._folder, self._listed = folder, listed_groups
+        self._ports = Ports(address.port, listed_groups, _read_saved_ports(folder))
         self._ports_changed = asyncio.Event()
         self._groups: dict[str, _GroupEvents] = {}
         self._retry_at: dict[str, float] = {}  # These groups' ports could not be bound.
@@ -195,15 +192,29 @@ class Publisher:
                 )
 
 
-def _open_folder(settings: LeaderSettings, port: int) -> tuple[Folder | None, bytes]:
-    """Return the leader's folder, if it has one, and the ports that were saved there."""
+def prepare_publishers(
+    address: HostPort, settings: LeaderSettings
+) -> Callable[[Leader], Publisher]:
+    """Check the settings, lock the folder, and return a function that opens a term's publisher.
+
+    A process calls this once, since it keeps the folder for all its terms. Raises StartupError.
+    """
+    if not (settings.insecure or is_loopback(address.host)):
+        raise StartupError(
+            f"--kv-events {address} discloses prompts beyond this machine, and neither a token"
+            " nor TLS protects it. Restrict who can reach its ports, and add --insecure"
+        )
+    folder = None  # With port 0, nothing would tell the next leader which folder was this one's.
     if settings.kv_events_dir:
         folder = Folder(settings.kv_events_dir, must_be_private=False)
-    elif port:
-        folder = Folder(default_path(port), must_be_private=True)
-    else:  # Nothing would tell the next leader which folder was this one's.
-        return None, b""
+    elif address.port:
+        folder = Folder(default_path(address.port), must_be_private=True)
+    listed_groups = settings.kv_events_groups.split(",") if settings.kv_events_groups else []
+    return lambda core: Publisher(core, address, listed_groups, folder)
+
+
+def _read_saved_ports(folder: Folder | None) -> bytes:
     try:
-        return folder, folder.read_now(_PORTS_FILE, 0, _MAX_PORTS_FILE_BYTES)
+        return folder.read_now(_PORTS_FILE, 0, _MAX_PORTS_FILE_BYTES) if folder else b""
     except OSError:
-        return folder, b""
+        return b""
