@@ -88,8 +88,12 @@ def run_erase(settings: RemovalSettings) -> None:
 
     by_group = _run_in_every_group(erase, settings)
     # The objects go last, when no group can upload those blocks any more.
-    stores |= _find_object_stores(_find_groups(settings))
-    _report(settings, by_group, _run_each(erase_objects, stores))
+    found = stores | _find_object_stores(_find_groups(settings))
+    confirmed = {url: group for url, group in found.items() if settings.yes or url in stores}
+    unconfirmed: _Outcomes = dict.fromkeys(
+        found, Cancelled("not erased, since its group joined after you were asked")
+    )
+    _report(settings, by_group, unconfirmed | _run_each(erase_objects, confirmed))
 
 
 def _call(settings: RemovalSettings, group: str, **call: Any) -> TransferResult:

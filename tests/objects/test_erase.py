@@ -1,11 +1,12 @@
 """`kvferry cache erase` removes blocks from a real object store."""
 
 import json
+import subprocess
 
 import pytest
 
 from tests.objects.conftest import BLOCK_BYTES, hit_tokens, object_store, upload
-from tests.support import kvferry, wait_until
+from tests.support import KVFERRY, POOLS, kvferry, wait_until
 
 pytestmark = pytest.mark.needs("minio")
 
@@ -69,6 +70,19 @@ def test_damaged_objects_are_deleted_even_by_a_cluster_with_no_open_cache(fleet)
     fleet.group(cluster := fleet.cluster(silence_limit=3))
     assert erase(cluster, "--salt=alice")[0] == 0
     assert fleet.paths() == [intact]
+
+
+def test_a_store_that_the_question_did_not_name_is_reported_and_not_erased(fleet):
+    cluster = fleet.cluster(silence_limit=3)
+    cluster.add_group(group="without-a-store", **POOLS)
+    command = [*KVFERRY, "cache", "erase", "--leader", cluster.address]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        assert process.stderr.read(5) == "Erase"
+        upload(fleet.engine(cluster))
+        paths = fleet.paths()
+        assert "joined after you were asked" in process.communicate("y\n")[0]
+    assert (process.returncode, fleet.paths()) == (1, paths)
 
 
 def test_an_erase_that_cannot_reach_the_store_fails(fleet, monkeypatch):
