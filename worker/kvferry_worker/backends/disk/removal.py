@@ -1,11 +1,10 @@
 """Plans the removal of blocks from the disk pool, and of the files of earlier formats."""
 
-import asyncio
-
 from kvferry_worker.backends.disk.pool import DiskPool
 from kvferry_worker.backends.disk.volume import Volume
 from kvferry_worker.backends.interface import ChunkedPlan, RunCopy, TaskPlan
 from kvferry_worker.memory.pools import PoolBlocks
+from kvferry_worker.threads.spawn import run_in_new_thread
 
 # Each chunk is synced. It is small enough not to look like a stall where zeros must be written.
 _OVERWRITE_CHUNK_BYTES = 64 << 20
@@ -31,4 +30,4 @@ class DeleteEarlierFormats(TaskPlan):
         self._volume = volume
 
     async def run(self, run_copy: RunCopy) -> None:
-        await asyncio.to_thread(self._volume.delete_set_aside)
+        await run_in_new_thread(self._volume.delete_set_aside)
