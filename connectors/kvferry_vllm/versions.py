@@ -22,10 +22,12 @@ _INTERFACE = {
     """,
     f"{_BASE}:KVConnectorBase_V1": """
         bind_kv_cache_manager build_connector_meta build_connector_worker_meta
-        get_handshake_metadata get_mem_pool_context get_num_new_matched_tokens get_transfer_results
-        has_pending_block_frees has_pending_push_work kv_cache_access on_new_request
-        register_kv_caches reset_cache restore_kv_caches set_xfer_handshake_metadata_pp_aware
-        unregister_kv_caches update_connector_output update_state_after_alloc
+        get_handshake_metadata get_mem_pool_context get_num_new_matched_tokens
+        get_required_kvcache_layout get_transfer_results has_pending_block_frees
+        has_pending_push_work kv_cache_access may_load_async on_new_request register_kv_caches
+        reset_cache restore_kv_caches set_xfer_handshake_metadata_pp_aware
+        supports_lookahead_block_hashes supports_sleep_mode unregister_kv_caches
+        update_connector_output update_state_after_alloc wait_for_save
     """,
     "vllm.config": "VllmConfig.num_prefill_lookahead_tokens",
     "vllm.config.kv_transfer": "KVCacheAccess.LEGACY_IPC",
