@@ -22,6 +22,7 @@ from kvferry import Blocks, ChecksumMismatch, Client, CountMismatch, GroupState
 from kvferry.daemon.access import ConnectionSettings
 from kvferry.daemon.settings import Address, format_size
 from kvferry.validation.requests import DEFAULT_GROUP
+from kvferry_bench.errors import CheckFailed
 from kvferry_bench.workloads.block_ranges import half_capacity
 from kvferry_bench.workloads.cache import open_cache_in_spare_blocks
 from kvferry_bench.workloads.checker import Checker
@@ -184,7 +185,7 @@ def _show_edge_cases(client: Client, group: GroupState) -> None:
     except CountMismatch as error:
         print(f"  CountMismatch: {error}")
     else:
-        raise AssertionError("a transfer with unequal counts was accepted")
+        raise CheckFailed("a transfer with unequal counts was accepted")
 
 
 def _show_hit_after_restart(client: Client, cluster: LocalCluster) -> None:

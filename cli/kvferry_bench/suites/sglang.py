@@ -12,6 +12,7 @@ from typing import Any
 from kvferry import ChecksumMismatch
 from kvferry.daemon.settings import StartupError
 from kvferry_bench.baselines.memcpy import Memcpy
+from kvferry_bench.errors import CheckFailed
 from kvferry_bench.measurement.figure import Figure
 from kvferry_bench.measurement.timing import interleaved_medians, wall_seconds
 from kvferry_bench.scratch import scratch_folder
@@ -89,7 +90,7 @@ def _measure_prefetch(model: str, prompt_tokens: int, rounds: int) -> Figure:
         server.flush_cache()
         facts = server.generate(prompt)["meta_info"]
         if facts["cached_tokens"] != prompt_tokens:
-            raise AssertionError(f"SGLang hit {facts['cached_tokens']} of {prompt_tokens} tokens")
+            raise CheckFailed(f"SGLang hit {facts['cached_tokens']} of {prompt_tokens} tokens")
         return float(facts["storage_prefetch_wait"]) * 1000
 
     with contextlib.ExitStack() as stack:

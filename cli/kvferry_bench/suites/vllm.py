@@ -13,6 +13,7 @@ from functools import partial
 
 from kvferry.daemon.settings import StartupError
 from kvferry_bench.baselines import lmcache
+from kvferry_bench.errors import CheckFailed
 from kvferry_bench.measurement.figure import Figure
 from kvferry_bench.measurement.timing import interleaved_medians
 from kvferry_bench.suites.config import BenchConfig
@@ -60,7 +61,7 @@ def _measure_hits(
         result = engine.generate([prompt], 1)
         expected_hit = 0 if engine is uncached else full_hit
         if (result.tokens, result.cached_tokens) != (expected_tokens, expected_hit):
-            raise AssertionError(
+            raise CheckFailed(
                 f"an engine hit {result.cached_tokens} tokens and generated {result.tokens},"
                 f" but should have hit {expected_hit} and generated {expected_tokens}"
             )
