@@ -606,8 +606,8 @@ Global___Contains: _TypeAlias = Contains  # noqa: Y015
 @_typing.final
 class Locate(_message.Message):
     """Asks how much of a prompt each group has in its own cache, as a router would. It covers the ready
-    groups that have this group's format and sharing domain. It changes nothing, and this group does
-    not need a cache itself.
+    groups that this group could take hits from. It changes nothing, and this group does not need a
+    cache itself.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -632,7 +632,7 @@ Global___Locate: _TypeAlias = Locate  # noqa: Y015
 class Drain(_message.Message):
     """Starts to copy the group's blocks to its object store, or else to other groups' caches, beginning
     with the most valuable. The call ends at once, and GroupState.drain shows the progress. The group
-    goes on serving. If it is being drained already, this changes only the time limit.
+    goes on serving. If it is being drained already, this changes only the time limit and `wait`.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1024,7 +1024,7 @@ class CacheResult(_message.Message):
     """Open: the leader knows Store.tenant. One of version 0.1 does not."""
     @_builtins.property
     def spec(self) -> Global___CacheSpec:
-        """Open, Reset and Explain: the cache's spec, with the defaults filled in."""
+        """Open, Explain, and a Reset of all tenants: the cache's spec, with the defaults filled in."""
 
     @_builtins.property
     def needed_from(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

@@ -67,7 +67,7 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     REASON_UNKNOWN_TRANSFER: _Reason.ValueType  # 10
     """[NOT_FOUND] The request id was never used, or the leader has forgotten it."""
     REASON_GROUP_NOT_READY: _Reason.ValueType  # 11
-    """[UNAVAILABLE] One of the group's ranks is missing, or is shutting down."""
+    """[UNAVAILABLE] One of the group's ranks is missing, shutting down or changing its format."""
     REASON_BLOCK_EMPTY: _Reason.ValueType  # 12
     """[FAILED_PRECONDITION] A source block is empty, and no accepted transfer will fill it."""
     REASON_LIMIT_EXCEEDED: _Reason.ValueType  # 13
@@ -152,7 +152,7 @@ REASON_UNKNOWN_POOL: Reason.ValueType  # 9
 REASON_UNKNOWN_TRANSFER: Reason.ValueType  # 10
 """[NOT_FOUND] The request id was never used, or the leader has forgotten it."""
 REASON_GROUP_NOT_READY: Reason.ValueType  # 11
-"""[UNAVAILABLE] One of the group's ranks is missing, or is shutting down."""
+"""[UNAVAILABLE] One of the group's ranks is missing, shutting down or changing its format."""
 REASON_BLOCK_EMPTY: Reason.ValueType  # 12
 """[FAILED_PRECONDITION] A source block is empty, and no accepted transfer will fill it."""
 REASON_LIMIT_EXCEEDED: Reason.ValueType  # 13

@@ -9,12 +9,13 @@ port for it. types.proto defines the basic terms, and this file adds these:
   label           What a worker keeps beside each block of a pool that it owns: the stamp of the
                   write that last filled the block (zero if it is empty), and its block metadata.
                   A block is valid only if all ranks have the same stamp for it.
-  block metadata  48 bytes for each block, which only the leader reads. Fields call it "notes".
+  block metadata  48 bytes for each block, which the leader writes. A worker reads only the
+                  tenant tag, to erase objects. Fields call it "notes".
   group metadata  A few bytes for the whole group, which only the leader reads. Fields call it
                   "memo". Today it is an encoded Charter; see cache.proto.
   command         An instruction from the leader to a worker. Its message is Order.
   attached pool   An engine's memory, mapped by a worker; see attach.proto. It has no labels.
-  stripe          One of the equal parts into which a block is cut, where several ranks of one
+  stripe          One of the parts into which a block is cut, where several ranks of one
                   machine have the same bytes. Each keeps one stripe in its host and disk pools.
   batch           The blocks of one upload to an object store. It is one object for each rank.
   namespace       The folder of an object store that holds the batches of one model and format.
@@ -599,7 +600,8 @@ Global___Join: _TypeAlias = Join  # noqa: Y015
 @_typing.final
 class Leave(_message.Message):
     """Says that the worker is shutting down. The leader accepts no new transfers for the group,
-    offloads the cache's host blocks to disk, and ends the stream when all transfers have ended.
+    offloads the cache's host blocks to disk, finishes its uploads to the object store, and ends the
+    stream when all transfers have ended.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -676,13 +678,13 @@ class Copy(_message.Message):
     @_builtins.property
     def source(self) -> Global___LocalBlocks:
         """The blocks to read. With no source and a ticket, the worker pulls the bytes from a peer. With
-        neither, it calls Fetch, as for a caller's Write.
+        neither, it calls Fetch, as for a caller's Write, unless this copy downloads or removes.
         """
 
     @_builtins.property
     def target(self) -> Global___LocalBlocks:
         """The blocks to write. With no target and a ticket, the worker serves a peer's pulls until Stop.
-        With neither, it calls Deliver, as for a caller's Read.
+        With neither, it calls Deliver, as for a caller's Read, unless this copy uploads or removes.
         """
 
     @_builtins.property
@@ -1211,7 +1213,7 @@ class Verdict(_message.Message):
     """For a FormatRequest: the model id to attach under. Absent if the group may still take any."""
     @_builtins.property
     def error(self) -> _types_pb2.Error:
-        """Why the pools were refused. Absent if they were accepted."""
+        """Why the request was refused. Absent if it was accepted."""
 
     @_builtins.property
     def stripe_ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

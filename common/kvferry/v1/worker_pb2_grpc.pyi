@@ -9,12 +9,13 @@ port for it. types.proto defines the basic terms, and this file adds these:
   label           What a worker keeps beside each block of a pool that it owns: the stamp of the
                   write that last filled the block (zero if it is empty), and its block metadata.
                   A block is valid only if all ranks have the same stamp for it.
-  block metadata  48 bytes for each block, which only the leader reads. Fields call it "notes".
+  block metadata  48 bytes for each block, which the leader writes. A worker reads only the
+                  tenant tag, to erase objects. Fields call it "notes".
   group metadata  A few bytes for the whole group, which only the leader reads. Fields call it
                   "memo". Today it is an encoded Charter; see cache.proto.
   command         An instruction from the leader to a worker. Its message is Order.
   attached pool   An engine's memory, mapped by a worker; see attach.proto. It has no labels.
-  stripe          One of the equal parts into which a block is cut, where several ranks of one
+  stripe          One of the parts into which a block is cut, where several ranks of one
                   machine have the same bytes. Each keeps one stripe in its host and disk pools.
   batch           The blocks of one upload to an object store. It is one object for each rank.
   namespace       The folder of an object store that holds the batches of one model and format.

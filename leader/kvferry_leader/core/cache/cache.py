@@ -306,7 +306,7 @@ class Cache:
             self._totals.evicted_blocks[tier.pool.name] += evicted
         self.stop_background_copies()
         for copy in self._open_stores:
-            self._transfers.scheduler.stop(copy, Cancelled("the cache was reset"))
+            self._transfers.scheduler.stop(copy, Cancelled("the cache was reset or closed"))
 
     def describe(self, state: pb.CacheState) -> None:
         slots, totals = self.tree.slots, self._totals

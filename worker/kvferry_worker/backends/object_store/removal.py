@@ -84,6 +84,7 @@ class RemovalPlan(TaskPlan):
         """Write the blocks at the indices `kept` as the new `batch`, and return its size."""
         written = 0
         async with self._rewrites:
+            # With the old batch's time in its name, a watcher's next poll would not find it.
             batch.name = new_batch_name()
             for name, size in objects:
                 data = await self._bucket.get(name, 0, size) if size else memoryview(b"")

@@ -98,7 +98,10 @@ class ObjectSource:
             yield SourceCopy(copy, rows, self, self.name)
 
     def on_copies_ended(self, copies: Sequence[Copy], now: float) -> None:
-        """Forget a batch that was found damaged. After any other failure of the store, pause."""
+        """Forget a batch that was found damaged. After any other failure of the store, pause.
+
+        A copy with a negative priority does not count, since it may only have waited behind others.
+        """
         if not any(copy.error for copy in copies):
             self.load_backoff.on_success()
         for copy in copies:
