@@ -1,6 +1,7 @@
 """How commands print their results, as text or as JSON."""
 
 import json
+import sys
 from typing import Any
 
 from pydantic import Field
@@ -8,8 +9,10 @@ from rich.console import Console
 
 from kvferry.daemon.settings import Settings
 
+# In a file or a pipe, lines are not wrapped or cut to the width of a terminal.
+_WIDTH = None if sys.stdout.isatty() else 1000
 # Markup is off because the output includes text from other processes, such as host names.
-console = Console(markup=False, highlight=False, emoji=False)
+console = Console(markup=False, highlight=False, emoji=False, width=_WIDTH)
 
 
 class OutputSettings(Settings):

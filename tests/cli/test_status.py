@@ -11,7 +11,7 @@ from rich.console import Console
 
 from kvferry import ClusterState, Format, GroupState, PoolState, RouteTotals, WorkerState
 from kvferry_cli.status_view import render
-from tests.support import KVFERRY, restart
+from tests.support import KVFERRY, kvferry, restart
 
 
 def sample_state(transfers, slow_copy_seconds):
@@ -49,6 +49,12 @@ def test_the_view_answers_the_operators_questions_in_order():
     ]
     positions = [text.index(answer) for answer in answers]
     assert positions == sorted(positions)
+
+
+def test_lines_are_not_wrapped_in_a_pipe(fragile, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    first_line = kvferry("status", "--leader", fragile[0].address).stdout.splitlines()[0]
+    assert first_line.endswith("1 of 1 groups ready")
 
 
 def test_watch_stays_live_in_a_terminal_through_a_restart_of_the_leader(fragile):
