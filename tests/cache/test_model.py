@@ -173,7 +173,7 @@ def test_the_tree_does_what_the_rules_say(seed):
 
     for hold in holds:
         end_hold(*hold)
-    tree.slots.unpin(tree.slots.acquire(0, capacity, tree._unlink))
+    tree.slots.unpin(tree.slots.acquire(0, capacity, tree._evict))
     assert (len(tree), len(tree.slots.free[0])) == (0, capacity)
 
 
