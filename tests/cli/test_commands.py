@@ -54,6 +54,7 @@ def test_up_can_add_workers_to_a_running_leader(cluster, client):
 
 
 @pytest.mark.parametrize(("flags", "block_tokens"), [([], 1088), (["--block-tokens=16"], 1040)])
+@pytest.mark.slow
 def test_up_sizes_a_hybrid_models_blocks_as_layout_does(tmp_path, flags, block_tokens):
     flags = ["--model", write_config(tmp_path, nemotron_h("M*")), *flags]
     shape = json.loads(kvferry("layout", *flags, "--json").stdout)
@@ -151,6 +152,7 @@ def test_asking_for_a_gpu_where_there_is_none_is_an_error(cluster):
     assert re.fullmatch("kvferry: (there is no GPU|CUDA needs cuda-bindings).*\n", result.stderr)
 
 
+@pytest.mark.slow
 def test_the_demo_checks_its_bytes_and_leaves_nothing_running(cluster, tmp_path):
     variables = {"MARK": str(tmp_path), "KVFERRY_LEADER": cluster.address}
     result = kvferry("demo", env=os.environ | variables)

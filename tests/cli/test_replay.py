@@ -191,6 +191,7 @@ def test_the_command_shows_a_table_and_draws_a_plot(tmp_path):
     assert "capacity in blocks" in (tmp_path / "hits.svg").read_text()
 
 
+@pytest.mark.slow
 def test_a_live_cluster_gives_the_same_hits_and_the_right_bytes(cluster, new_group, tmp_path):
     group, requests = new_group(2, **POOLS), synthetic_trace("popular documents", 60)
     trace = write_lines(tmp_path / "trace", ({"hash_ids": ids} for ids in requests))

@@ -7,6 +7,7 @@ import signal
 import subprocess
 from dataclasses import replace
 
+import pytest
 from rich.console import Console
 
 from kvferry import ClusterState, Format, GroupState, PoolState, RouteTotals, WorkerState
@@ -57,6 +58,7 @@ def test_lines_are_not_wrapped_in_a_pipe(fragile, monkeypatch):
     assert first_line.endswith("1 of 1 groups ready")
 
 
+@pytest.mark.slow
 def test_watch_stays_live_in_a_terminal_through_a_restart_of_the_leader(fragile):
     cluster, _ = fragile
     screen, terminal = pty.openpty()

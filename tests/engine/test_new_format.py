@@ -50,6 +50,7 @@ def disk_settings(folder):
     ],
     ids=lambda change: next(iter(change)),
 )
+@pytest.mark.slow
 def test_a_new_format_waits_for_the_old_engine_and_a_rollback_finds_its_blocks(
     own_cluster, start, tmp_path, caplog, change
 ):

@@ -144,6 +144,7 @@ def test_each_group_has_its_own_endpoint_and_topic(shared, engine, subscriber):
         )
 
 
+@pytest.mark.slow
 def test_old_and_new_subscribers_know_just_what_has_survived_a_restart(tmp_path):
     first, second = range(700_000, 700_016), range(100, 108)
     with (
@@ -244,6 +245,7 @@ def test_a_token_is_not_enough_to_publish_beyond_this_machine():
 
 
 @in_loopback_network
+@pytest.mark.slow
 def test_the_example_in_the_manual_runs():
     """It has a network of its own, because it names its ports."""
     page = (ROOT / "docs/routers.md").read_text()

@@ -25,6 +25,7 @@ def start(cluster, client, tmp_path):
     return leaving, staying, prompts
 
 
+@pytest.mark.slow
 def test_a_drained_groups_blocks_outlast_it_and_its_absence_is_expected(tmp_path):
     with LocalCluster() as cluster, Client(cluster.address) as client:
         leaving, staying, prompts = start(cluster, client, tmp_path)

@@ -124,6 +124,7 @@ def test_transfers_work_and_are_logged_by_id_on_both_sides_with_no_secret(locked
     assert TOKEN not in repr(Endpoint("", TOKEN))
 
 
+@pytest.mark.slow
 def test_up_and_the_commands_take_a_token_file_with_a_bom_and_crlf(files, tmp_path):
     (file := tmp_path / "token").write_text(f"{TOKEN}\n\n", "utf-8-sig", newline="\r\n")
     tls = [f"--tls-{part}={files}/our-{part}" for part in ("ca", "cert", "key")]

@@ -10,6 +10,7 @@ from tests.support import POOLS, Group, disk, wait_until
 
 
 @in_own_network
+@pytest.mark.slow
 def test_a_worker_that_is_cut_off_fails_its_group_alone_and_reconnects_by_itself(tmp_path):
     far, settings = Machine(), POOLS | disk(tmp_path)
     with (
@@ -38,6 +39,7 @@ def test_a_worker_that_is_cut_off_fails_its_group_alone_and_reconnects_by_itself
 
 
 @in_own_network
+@pytest.mark.slow
 def test_a_leader_that_is_cut_off_ends_futures_and_loses_no_block():
     far = Machine()
     with far.entered():
