@@ -36,3 +36,12 @@ def test_a_short_run_checks_descriptors_but_not_memory():
     check_no_growth("this", [Footprint(size, 10) for size in (100, 200, 300, 400)], 60)
     with pytest.raises(CheckFailed, match="descriptors of this"):
         check_no_growth("this", [Footprint(size, size) for size in (100, 200, 300, 400)], 60)
+
+
+def test_only_a_short_run_allows_for_new_connections_to_peers():
+    quarters = [Footprint(100, descriptors) for descriptors in (30, 30, 40, 60)]
+    check_no_growth("this", quarters, 60, peers=1)
+    with pytest.raises(CheckFailed, match="from 30 to 60"):
+        check_no_growth("this", quarters, 600, peers=1)
+    with pytest.raises(CheckFailed, match="from 30 to 70"):
+        check_no_growth("this", [*quarters[:3], Footprint(100, 70)], 60, peers=1)

@@ -26,7 +26,7 @@ def count_descriptors(cluster: LocalCluster) -> list[int]:
 
 def check_descriptors(cluster: LocalCluster, counts_before: list[int]) -> None:
     """Wait until no process has many more descriptors than `count_descriptors` gave earlier."""
-    peers = [0, *(_count_peers(daemon, cluster) for daemon in cluster.daemons)]
+    peers = [0, *(count_peers(daemon, cluster) for daemon in cluster.daemons)]
     limits = [
         before + _DESCRIPTOR_TOLERANCE + count * _DESCRIPTORS_PER_PEER
         for before, count in zip(counts_before, peers, strict=True)
@@ -39,7 +39,7 @@ def check_descriptors(cluster: LocalCluster, counts_before: list[int]) -> None:
     wait_until(within_limits, "a process still has more file descriptors than at the start")
 
 
-def _count_peers(daemon: Daemon, cluster: LocalCluster) -> int:
+def count_peers(daemon: Daemon, cluster: LocalCluster) -> int:
     """Count the workers of other groups that a daemon may exchange blocks with."""
     if not daemon.settings.get("peer_listen"):
         return 0
@@ -68,10 +68,13 @@ def medians_by_quarter(samples: Sequence[Footprint]) -> list[Footprint]:
     return medians
 
 
-def check_no_growth(process: str, quarters: Sequence[Footprint], duration_s: float) -> None:
+def check_no_growth(
+    process: str, quarters: Sequence[Footprint], duration_s: float, peers: int = 0
+) -> None:
     """Raise `CheckFailed` if a process grew between the second quarter of a run and the last.
 
-    The first quarter is a warm-up. Memory is checked only in a run of `MIN_MEMORY_CHECK_S` or more.
+    The first quarter is a warm-up. In a run of less than `MIN_MEMORY_CHECK_S` that is too short, so
+    memory is not checked, and the process may still be opening the connections to its `peers`.
     """
     early, late = quarters[1], quarters[-1]
     memory_grew = late.resident_bytes > early.resident_bytes * (1 + _MEMORY_TOLERANCE)
@@ -80,7 +83,8 @@ def check_no_growth(process: str, quarters: Sequence[Footprint], duration_s: flo
             f"the memory of {process} has grown from {early.resident_bytes:,} to"
             f" {late.resident_bytes:,} bytes"
         )
-    if late.descriptors > early.descriptors + _DESCRIPTOR_TOLERANCE:
+    new_connections = peers * _DESCRIPTORS_PER_PEER if duration_s < MIN_MEMORY_CHECK_S else 0
+    if late.descriptors > early.descriptors + _DESCRIPTOR_TOLERANCE + new_connections:
         raise CheckFailed(
             f"the file descriptors of {process} have grown from {early.descriptors} to"
             f" {late.descriptors}"

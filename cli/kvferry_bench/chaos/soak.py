@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from kvferry_bench.chaos.faults import MAX_FAULTS_PER_BURST
-from kvferry_bench.chaos.leaks import check_no_growth, medians_by_quarter
+from kvferry_bench.chaos.leaks import check_no_growth, count_peers, medians_by_quarter
 from kvferry_bench.footprint import Footprint, footprint_of
 from kvferry_engine.local_cluster import LocalCluster
 
@@ -22,12 +22,14 @@ class Soak:
         assert cluster.leader is not None
         pair_worker, _, single_worker, _ = cluster.workers
         self.never_killed = cluster.leader, pair_worker, single_worker
-        self._pids = {
-            "the leader": cluster.leader.pid,
-            "a worker of a pair": pair_worker.pid,
-            "a worker that is alone": single_worker.pid,
-            "the client": os.getpid(),
+        daemons = {
+            "the leader": cluster.leader,
+            "a worker of a pair": pair_worker,
+            "a worker that is alone": single_worker,
         }
+        self._pids = {name: each.pid for name, each in daemons.items()}
+        self._pids["the client"] = os.getpid()
+        self._peers = {name: count_peers(each, cluster) for name, each in daemons.items()}
         self._samples: dict[str, list[Footprint]] = {process: [] for process in self._pids}
         self._duration_s = duration_s
 
@@ -46,5 +48,5 @@ class Soak:
         """Check that no process grew, and return each one's median footprint by quarter."""
         footprints = {name: medians_by_quarter(samples) for name, samples in self._samples.items()}
         for process, quarters in footprints.items():
-            check_no_growth(process, quarters, self._duration_s)
+            check_no_growth(process, quarters, self._duration_s, self._peers.get(process, 0))
         return footprints
