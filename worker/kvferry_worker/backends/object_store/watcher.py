@@ -46,6 +46,8 @@ class Watcher:
         self._bucket, self._watch, self._max_bytes, self._send = bucket, watch, max_bytes, send
         self._seen: set[str] = set()  # These batches were reported, or were found damaged.
         self._stored_bytes = 0
+        # The last listing of the whole store counted these objects, before their batch was seen.
+        self._counted_unseen: set[ObjectName] = set()
         self._next_full_listing_at = 0.0
         self._deleting_failed = False  # A failed deletion is retried only at the usual interval.
 
@@ -73,6 +75,11 @@ class Watcher:
         self._report_removed(self._seen - listed)
         objects = [each async for each in self._bucket.list(ROOT)]
         self._stored_bytes = sum(each.size for each in objects)
+        self._counted_unseen = {
+            name
+            for name, _ in objects
+            if name.namespace == self._watch.namespace and name.batch not in self._seen
+        }
         self._next_full_listing_at = time.monotonic() + _FULL_LISTING_INTERVAL_S
         if self._stored_bytes > self._max_bytes:
             await self._delete_oldest(objects)
@@ -87,7 +94,12 @@ class Watcher:
         for names in _pages(sorted(whole - self._seen), _BATCHES_READ_AT_ONCE):
             batches = await asyncio.gather(*(self._read(name, sizes[name][0]) for name in names))
             self._seen.update(names)
-            self._stored_bytes += sum(sum(sizes[name].values()) for name in names)
+            self._stored_bytes += sum(
+                size
+                for batch in names
+                for rank, size in sizes[batch].items()
+                if ObjectName(self._watch.namespace, batch, rank) not in self._counted_unseen
+            )
             self._report(Listing(added=filter(None, batches)))
         self._report(Listing(complete=True))
         return whole
