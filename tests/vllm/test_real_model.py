@@ -204,8 +204,10 @@ def test_hits_are_shared_and_survive_restarts_of_the_engine_and_the_daemons(engi
 
 
 def test_preempted_requests_resume_with_their_kv(service, case):
-    cases = {str(n): case(3 * B - 4, new=2 * B) for n in range(3)}
-    small = {"num_gpu_blocks_override": 11, "max_model_len": 6 * B}
+    # Each prompt's three full blocks are stored many steps before the first preemption. Whether the
+    # fourth is too depends on the step in which the request's lookup happened to end.
+    cases = {str(n): case(4 * B - 16, new=2 * B) for n in range(3)}
+    small = {"num_gpu_blocks_override": 14, "max_model_len": 6 * B}
     with Engine(connector_config(leader=service[0].address), **small) as engine:
         before = service[1].state().cache.hit_blocks
         for name, (tokens, _) in cases.items():
