@@ -62,6 +62,7 @@ class Oracle:
         # By key and layer group: the serial at which the block last left its cache for another
         # or for the object store. A reset of the cache that it came from does not reach it there.
         self.exported_at = {}
+        self._left_to_deposed = set()  # the serials of calls that may have succeeded unreported
         self._void_before = {}  # by block: what was written before this serial may be gone
 
     def accepted(self, operation, copy, epoch, sources, targets, histories=None, checked=True):
@@ -103,6 +104,10 @@ class Oracle:
     def settled(self, work):
         if record := self.open.pop(work, None):
             record.ended = record.settled = True
+
+    def leader_deposed(self):
+        """The old leader may still finish a write, and then run a copy that waited for it."""
+        self._left_to_deposed.update(each.serial for each in self.open.values() if not each.ended)
 
     def joined(self, worker):
         self.reported_labels(worker)
@@ -186,12 +191,13 @@ class Oracle:
         for write, place in reversed(record.histories[index]):
             if not write.done and pool == "engine":
                 return ANYTHING
-            if not write.done and write.epoch == record.epoch:
+            is_same_leader = write.epoch == record.epoch
+            if not write.done and is_same_leader and write.serial not in self._left_to_deposed:
                 return allowed
             if (theirs := self._allowed(write, place)) is ANYTHING:
                 return ANYTHING
             # A leader that died may have left a failed write undone, or done.
             allowed |= theirs
-            if write.done:
+            if write.done or is_same_leader:
                 return allowed
         return {(pool, block)} if pool == "engine" else allowed

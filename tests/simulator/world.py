@@ -275,6 +275,7 @@ class World:
             if worker.stream and (worker.stream.session is None or self.rng.random() < 0.8):
                 worker.stream.closed = True
         self._deposed = DeposedLeader(self.core, self.streams)
+        self.oracle.leader_deposed()
         self._start_leader()
 
     def kill_worker(self):
