@@ -205,6 +205,10 @@ def a_snapshot_is_empty(patch):
     patch(announcer.Announcer, "repeat", lambda self, nodes: [])
 
 
+# Few seeds catch these, so the search starts just before one that does.
+FIRST_SEEDS = {a_take_claims_its_source_anew: 730}
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
@@ -238,5 +242,8 @@ def a_snapshot_is_empty(patch):
 )
 def test_a_broken_rule_is_caught(monkeypatch, break_rule, symptom):
     break_rule(monkeypatch.setattr)
-    with pytest.raises(AssertionError, match=symptom):
-        list(map(World.run, map(World, range(10 * SEEDS))))
+    with pytest.raises(AssertionError, match=symptom):  # noqa: PT012 - any seed may raise
+        for seed in range(FIRST_SEEDS.get(break_rule, 0), 10 * SEEDS):
+            World(seed).run()
+    monkeypatch.undo()
+    World(seed).run()  # The broken rule was the cause, since the seed passes without it.
