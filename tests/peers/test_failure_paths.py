@@ -178,9 +178,34 @@ def test_a_fault_ends_that_pull_alone_and_frees_its_memory_without_the_collector
     serving.stop()
     serving.outcome()
     del serving
-    wait_until(lambda: not buffers and not any(memory() is not None for memory in pair.memories))
+
+    def is_freed():
+        for context in (pair.sending, pair.receiving):  # One end may have seen no fault.
+            context.staging_pool.free_idle(0)
+        return not buffers and not any(memory() is not None for memory in pair.memories)
+
+    wait_until(is_freed)
     pair.receiving.timeout_s = 60
     assert pair.pull(pair.offer(block_bytes)[0], block_bytes).outcome() is None
+
+
+def test_idle_connections_hold_no_staging_buffer(start_pair, monkeypatch):
+    pair, buffers, make_buffer = start_pair(), [], staging.StagingBuffer
+
+    def watched_buffer(*arguments):
+        buffers.append(buffer := make_buffer(*arguments))
+        return buffer
+
+    monkeypatch.setattr(staged_connection, "StagingBuffer", watched_buffer)
+    request = encode_frame(Pull(ticket=pair.offer()[0].code, count=1))
+    with contextlib.ExitStack() as stack:
+        for _ in range(5):
+            connection = stack.enter_context(socket.create_connection(pair.address, 30))
+            connection.sendall(request)
+            read = stack.enter_context(connection.makefile("rb")).read
+            assert len(read(read_frame(read, Reply).length)) == BLOCK_BYTES
+            assert read_frame(read, Reply).checksum
+        assert len(buffers) == 1
 
 
 @contextlib.contextmanager

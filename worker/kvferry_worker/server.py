@@ -75,6 +75,7 @@ async def _serve(settings: WorkerSettings, stopping: asyncio.Event) -> None:
             await first_of(
                 leader.run(),
                 *(backend.run() for backend in backends),
+                copier.scratch_pool.run(),
                 attach_server.serve(socket_file),
                 _announce_once_joined(leader, hello.socket_path, metrics_address),
                 _drain_on_signal(stopping, leader, executor, settings.drain_timeout),

@@ -14,7 +14,7 @@ from kvferry_engine.local_cluster import Daemon, LocalCluster
 MIN_MEMORY_CHECK_S = 600
 _MEMORY_TOLERANCE = 0.05
 _DESCRIPTOR_TOLERANCE = 8  # The count varies a little as connections open and close.
-# A worker keeps up to four connections to and from each peer, each with a staging buffer.
+# A worker keeps up to four connections to and from each peer.
 _DESCRIPTORS_PER_PEER = 24
 
 

@@ -1,7 +1,7 @@
 """One interface to all the copy kernels. Each gives the same bytes, at any alignment and length."""
 
-import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from kvferry.v1.types_pb2 import POOL_KIND_HOST
 from kvferry.validation.ids import ID, Ids
 from kvferry_worker.copy.cpu import strided
 from kvferry_worker.copy.cuda.gpus import Gpus
+from kvferry_worker.memory.buffer_pool import BufferPool
 from kvferry_worker.memory.host import allocate
 from kvferry_worker.memory.pools import MemoryPool, PoolBlocks
 from kvferry_worker.memory.region import Region, Span
@@ -38,7 +39,7 @@ class Copier:
         """`path` names the CPU copy routine, and is one of PATHS."""
         self.path = path
         self.gpus = gpus or Gpus()
-        self._thread_local = threading.local()
+        self.scratch_pool = BufferPool[PoolBlocks]()
         self._cpu_copy: Callable[..., None] = (
             strided.copy if path == "numpy" else partial(_native.copy, _NATIVE_KERNELS.index(path))
         )
@@ -49,7 +50,11 @@ class Copier:
 
         The default kernels bypass that cache, which is slower if the bytes are checksummed next.
         """
-        return self if self.path == "numpy" else Copier("portable", self.gpus)
+        if self.path == "numpy":
+            return self
+        copier = Copier("portable", self.gpus)
+        copier.scratch_pool = self.scratch_pool
+        return copier
 
     def region(self, buffers: Sequence[Any], layout: Layout, page_lockable: bool = False) -> Region:
         """Return a region that this copier can use. The arguments are those of `Region`."""
@@ -80,13 +85,9 @@ class Copier:
         assert isinstance(blocks.pool, MemoryPool)
         return PoolBlocks(blocks.pool.slice(ranges, self.region), blocks.ids)
 
-    def scratch_blocks(self, block_bytes: int) -> PoolBlocks:
-        """Return a few blocks of host memory, at least one, that belong to the calling thread."""
-        blocks: PoolBlocks | None = getattr(self._thread_local, "scratch", None)
-        if blocks is None or blocks.pool.block_bytes != block_bytes:
-            memory = allocate(max(_SCRATCH_BYTES // block_bytes, 1) * block_bytes)
-            blocks = self._thread_local.scratch = self.staging_blocks(memory, block_bytes)
-        return blocks
+    def scratch_blocks(self, block_bytes: int) -> AbstractContextManager[PoolBlocks]:
+        """Borrow a few blocks of host memory, at least one, for the length of a `with` block."""
+        return self.scratch_pool.borrow(block_bytes, self._allocate_scratch)
 
     def copy(self, source: Span, target: Span, start: int, length: int) -> None:
         """Copy `length` bytes from offset `start` of `source` to the same offset of `target`.
@@ -119,14 +120,16 @@ class Copier:
         """Copy whole blocks by way of page-locked memory, when no one GPU can reach both sides."""
         (from_region, from_ids), (to_region, to_ids) = source, target
         block_bytes = from_region.layout.block_bytes
-        staging, _ = self.scratch_blocks(block_bytes).span
-        capacity = staging.layout.blocks
-        for first in range(0, len(from_ids), capacity):
-            part = slice(first, first + capacity)
-            count = len(from_ids[part])
-            staged = staging, np.arange(count, dtype=ID)
-            self.copy((from_region, from_ids[part]), staged, 0, count * block_bytes)
-            self.copy(staged, (to_region, to_ids[part]), 0, count * block_bytes)
+        with self.scratch_blocks(block_bytes) as scratch:
+            for first in range(0, len(from_ids), len(scratch.ids)):
+                part = slice(first, first + len(scratch.ids))
+                staged = scratch.part(0, len(from_ids[part]))
+                self.copy((from_region, from_ids[part]), staged.span, 0, staged.total_bytes)
+                self.copy(staged.span, (to_region, to_ids[part]), 0, staged.total_bytes)
+
+    def _allocate_scratch(self, block_bytes: int) -> PoolBlocks:
+        memory = allocate(max(_SCRATCH_BYTES // block_bytes, 1) * block_bytes)
+        return self.staging_blocks(memory, block_bytes)
 
     def _as_one_block(self, buffer: Any) -> tuple[object, Ids]:
         return self.region([buffer], Layout.split(1, len(buffer))).cpu_handle, _BLOCK_ZERO

@@ -65,4 +65,4 @@ class PeerBackend(Backend):
 
     async def run(self) -> None:
         ports = (self._sender.serve(*each) for each in self._listeners)
-        await first_of(self._receiver.run(), *ports)
+        await first_of(self._receiver.run(), self._context.staging_pool.run(), *ports)

@@ -23,7 +23,7 @@ class ConnectError(OSError):
 
 
 class OutgoingConnection(StagedConnection):
-    """A connection to a sender's data port, with its staging buffer."""
+    """A connection to a sender's data port."""
 
     def __init__(self, port: DataPort, context: PeerContext) -> None:
         """Connect, or raise OSError. The TLS handshake is left to the first use."""
@@ -44,7 +44,7 @@ class OutgoingConnection(StagedConnection):
         self.connection.close()
         if self.nixl_sender and self.nixl:
             self.nixl.remove_sender(self.nixl_sender)
-        self.release_buffer()
+        self.release_nixl_buffer()
 
 
 class PullQueue:

@@ -82,8 +82,11 @@ class Puller:
             reused = self._queue.take_idle()
             try:
                 outgoing = reused or OutgoingConnection(self._port, self._context)
-                with self._using(outgoing):
-                    self._receive_blocks(outgoing, first, target)
+                with (
+                    self._using(outgoing),
+                    outgoing.staging_buffer(target.pool.block_bytes, self._use_nixl) as buffer,
+                ):
+                    self._receive_blocks(outgoing, buffer, first, target)
                 return
             except (OSError, UnknownTransfer, LimitExceeded) as error:
                 failure, retry_for_s = self._classify(error)
@@ -138,12 +141,11 @@ class Puller:
             else:
                 outgoing.close()
 
-    def _receive_blocks(self, outgoing: OutgoingConnection, first: int, blocks: PoolBlocks) -> None:
+    def _receive_blocks(
+        self, outgoing: OutgoingConnection, buffer: StagingBuffer, first: int, blocks: PoolBlocks
+    ) -> None:
         """Send one pull, receive its chunks into `blocks`, and verify them."""
-        connection, block_bytes = outgoing.connection, blocks.pool.block_bytes
-        if self._use_nixl:
-            # Getting the buffer now decides whether this connection can ask for NIXL.
-            outgoing.staging_buffer(block_bytes, for_nixl=True)
+        connection = outgoing.connection
         request = Pull(
             ticket=self._ticket,
             rank=self._sender,
@@ -155,18 +157,22 @@ class Puller:
         connection.send(encode_frame(request))
         chunks, digest = staging.split_into_chunks(blocks), xxh3_64()
         for chunk in chunks:
-            buffer = self._receive_chunk(outgoing, chunk, digest)
+            is_staged = self._receive_chunk(outgoing, buffer, chunk, digest)
             if chunk is chunks[-1]:  # So a pull of one staged chunk writes nothing unverified.
                 self._verify_checksum(connection, digest.intdigest())
-            if buffer:
+            if is_staged:
                 buffer.copy_to(chunk, self._stamp)
 
     def _receive_chunk(
-        self, outgoing: OutgoingConnection, chunk: PoolBlocks, digest: xxh3_64
-    ) -> StagingBuffer | None:
+        self,
+        outgoing: OutgoingConnection,
+        buffer: StagingBuffer,
+        chunk: PoolBlocks,
+        digest: xxh3_64,
+    ) -> bool:
         """Receive one chunk, and add its bytes to `digest`.
 
-        Return the staging buffer that holds it, or None if it went straight into the pool.
+        Return True if it is in `buffer`, and False if it went straight into the pool.
         """
         connection, block_bytes = outgoing.connection, chunk.pool.block_bytes
         reply = self._read_reply(connection)
@@ -178,14 +184,13 @@ class Puller:
                 connection.receive_into(*views)
                 for view in views:
                     digest.update(view)
-            return None
-        buffer = outgoing.staging_buffer(block_bytes)
+            return False
         if by_nixl:
             self._read_by_nixl(outgoing, reply.shelf, buffer, chunk.total_bytes)
         else:
             connection.receive_into(buffer.view_for(chunk))
         digest.update(buffer.view_for(chunk))
-        return buffer
+        return True
 
     def _read_by_nixl(
         self, outgoing: OutgoingConnection, remote: Shelf, buffer: StagingBuffer, length: int

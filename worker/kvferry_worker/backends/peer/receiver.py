@@ -30,7 +30,7 @@ class _QueueKey(NamedTuple):
 
     address: str
     certificate_digest: bytes
-    slice_bytes: int  # A connection's staging buffer is made for one size.
+    slice_bytes: int  # A connection's buffer for NIXL is made for one size.
     target_may_hang: bool
     source_may_hang: bool
 
@@ -126,11 +126,11 @@ class _Assembler:
         if not self._has_slices:
             self._pullers[0][0].pull(first, target)
         elif isinstance(target.pool, StoragePool):
-            scratch = self._copier.scratch_blocks(target.pool.block_bytes)
-            for start in range(0, count, len(scratch.ids)):
-                ids = target.ids[start : start + len(scratch.ids)]
-                self._pull_slices(first + start, scratch.part(0, len(ids)))
-                target.pool.write_blocks(scratch.part(0, len(ids)), ids, self._stamp)
+            with self._copier.scratch_blocks(target.pool.block_bytes) as scratch:
+                for start in range(0, count, len(scratch.ids)):
+                    ids = target.ids[start : start + len(scratch.ids)]
+                    self._pull_slices(first + start, scratch.part(0, len(ids)))
+                    target.pool.write_blocks(scratch.part(0, len(ids)), ids, self._stamp)
         else:
             self._pull_slices(first, target)
 

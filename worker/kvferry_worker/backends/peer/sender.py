@@ -87,7 +87,7 @@ class Sender:
                 accepted.mark_idle(self._context.timeout_s if incoming.nixl else 0)
                 connection.set_timeout(max(2 * IDLE_TIMEOUT_S, self._context.timeout_s))
         finally:
-            incoming.release_buffer()
+            incoming.release_nixl_buffer()
 
     def _answer_pull(self, incoming: "_IncomingConnection", accepted: AcceptedConnection) -> bool:
         """Answer one pull. Return False after a refusal, which ends the connection."""
@@ -97,7 +97,8 @@ class Sender:
             served = self._find_copy(pull)
             with self._limit_storage_readers(served), served.reading(pull, connection) as blocks:
                 accepted.mark_busy()
-                checksum = self._send_blocks(incoming, blocks, pull.by_nixl)
+                with incoming.staging_buffer(blocks.pool.block_bytes, pull.by_nixl) as buffer:
+                    checksum = self._send_blocks(incoming, blocks, buffer, pull.by_nixl)
         except KvferryError as error:
             connection.send(encode_frame(Reply(error=encode_error(error))))
             return False
@@ -128,10 +129,13 @@ class Sender:
                 self._storage_readers.release()
 
     def _send_blocks(
-        self, incoming: "_IncomingConnection", blocks: PoolBlocks, by_nixl: bool
+        self,
+        incoming: "_IncomingConnection",
+        blocks: PoolBlocks,
+        buffer: staging.StagingBuffer,
+        by_nixl: bool,
     ) -> int:
         """Stage each chunk, and send it or publish it to NIXL. Return the checksum of them all."""
-        buffer = incoming.staging_buffer(blocks.pool.block_bytes, by_nixl)
         digest = xxh3_64()
         for chunk in staging.split_into_chunks(blocks):
             content = buffer.copy_from(chunk)
@@ -147,7 +151,7 @@ class Sender:
 
 
 class _IncomingConnection(StagedConnection):
-    """A receiver's connection to the data port, with its staging buffer."""
+    """A receiver's connection to the data port."""
 
     # Whether the receiver has been sent the metadata of this worker's NIXL agent and of the buffer.
     has_nixl_metadata = False

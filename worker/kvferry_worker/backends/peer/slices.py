@@ -1,7 +1,7 @@
 """Finds this worker's slices in a ticket: what it sends to each receiver, or gets from each sender.
 
 A slice of blocks in memory is read or written in place. Storage checks and labels whole blocks, so
-its slices pass through whole blocks in the thread's scratch memory.
+its slices pass through whole blocks in scratch memory.
 """
 
 from typing import NamedTuple
@@ -60,13 +60,13 @@ class StorageSlice(Pool):
 
     def read_blocks(self, ids: Ids, target: PoolBlocks) -> None:
         """Copy the slices of these blocks into `target`, which is in host memory."""
-        scratch = self._copier.scratch_blocks(self._whole.block_bytes)
-        for first in range(0, len(ids), len(scratch.ids)):
-            part = target.part(first, len(scratch.ids))
-            blocks = scratch.part(0, len(part.ids))
-            self._whole.read_blocks(ids[first : first + len(part.ids)], blocks)
-            slices = self._copier.slice(blocks, self._ranges)
-            self._copier.through_cpu_cache.copy(slices.span, part.span, 0, part.total_bytes)
+        with self._copier.scratch_blocks(self._whole.block_bytes) as scratch:
+            for first in range(0, len(ids), len(scratch.ids)):
+                part = target.part(first, len(scratch.ids))
+                blocks = scratch.part(0, len(part.ids))
+                self._whole.read_blocks(ids[first : first + len(part.ids)], blocks)
+                slices = self._copier.slice(blocks, self._ranges)
+                self._copier.through_cpu_cache.copy(slices.span, part.span, 0, part.total_bytes)
 
 
 def _whole_block(pool: Pool) -> Ranges:
