@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +102,26 @@ def test_a_kill_at_any_step_of_a_change_loses_nothing_and_mixes_nothing(tmp_path
         assert (disk.use("old"), disk.use("new")) == (20, 10)
         disk.release()
     assert last_step >= 7  # Two truncations, four renames and an unlink.
+
+
+def test_a_change_waits_for_a_deletion_and_so_keeps_the_files_that_it_sets_aside(tmp_path):
+    disk, entered, released = with_two_formats(tmp_path), threading.Event(), threading.Event()
+    erase_all = disk.storage.volume.set_aside.erase_all
+
+    def erase_slowly():
+        entered.set()
+        released.wait()
+        erase_all()
+
+    disk.storage.volume.set_aside.erase_all = erase_slowly
+    with ThreadPoolExecutor(2) as threads:
+        deletion = threads.submit(disk.storage.delete_set_aside)
+        entered.wait()
+        change = threads.submit(disk.use, "old")
+        wait([change], 0.2)  # This gives a change that does not wait the time to go wrong.
+        released.set()
+        assert (deletion.result(), change.result()) == (None, 0)
+    assert disk.use("new") == 10
 
 
 def test_a_smaller_size_takes_its_room_from_the_earlier_format(tmp_path):

@@ -38,7 +38,7 @@ class DiskBackend(Backend):
         if copy.removal is not None:
             assert self._storage is not None
             if target is None:
-                return DeleteEarlierFormats(self._storage.volume)
+                return DeleteEarlierFormats(self._storage)
             return plan_removal(target, overwrite=copy.removal.from_disk)
         assert source is not None
         assert target is not None

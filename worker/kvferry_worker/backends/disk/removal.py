@@ -1,7 +1,7 @@
 """Plans the removal of blocks from the disk pool, and of the files of earlier formats."""
 
 from kvferry_worker.backends.disk.pool import DiskPool
-from kvferry_worker.backends.disk.volume import Volume
+from kvferry_worker.backends.disk.storage import DiskStorage
 from kvferry_worker.backends.interface import ChunkedPlan, RunCopy, TaskPlan
 from kvferry_worker.memory.pools import PoolBlocks
 from kvferry_worker.threads.spawn import run_in_new_thread
@@ -23,11 +23,11 @@ def plan_removal(blocks: PoolBlocks, overwrite: bool) -> ChunkedPlan:
 
 
 class DeleteEarlierFormats(TaskPlan):
-    """Deletes all the files that a volume has set aside."""
+    """Deletes all the files that the storage has set aside."""
 
-    def __init__(self, volume: Volume) -> None:
+    def __init__(self, storage: DiskStorage) -> None:
         super().__init__()
-        self._volume = volume
+        self._storage = storage
 
     async def run(self, run_copy: RunCopy) -> None:
-        await run_in_new_thread(self._volume.delete_set_aside)
+        await run_in_new_thread(self._storage.delete_set_aside)

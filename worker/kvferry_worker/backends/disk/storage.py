@@ -1,6 +1,7 @@
 """Presents the disk pool's files to the inventory as storage."""
 
 import contextlib
+import threading
 from pathlib import Path
 
 from kvferry.errors import FormatMismatch
@@ -25,6 +26,8 @@ class DiskStorage(Storage):
         """Open the files. `configured` is the header according to the settings."""
         self._folder, self._size, self._configured = folder, size, configured
         self._copier = copier
+        # A deletion that has been stopped goes on in its thread, and a format change waits for it.
+        self._set_aside_lock = threading.Lock()
         self._open(reset)
 
     def create_pool(self, block_bytes: int) -> DiskPool:
@@ -40,25 +43,32 @@ class DiskStorage(Storage):
         self.volume.update_header(format=format, block_bytes=block_bytes, stripe_ranks=stripe_ranks)
 
     def set_aside(self, name: str) -> None:
-        if self.pool and self.pool.used:
-            self.pool.finish()
-            self.volume.set_aside.add(name)
-            self.volume.close()
-        else:
-            self.volume.close()
-            # The index goes first, so that no record outlives its header.
-            self.volume.index.path.unlink()
-            self.volume.data.path.unlink()
-        self._open()
+        with self._set_aside_lock:
+            if self.pool and self.pool.used:
+                self.pool.finish()
+                self.volume.set_aside.add(name)
+                self.volume.close()
+            else:
+                self.volume.close()
+                # The index goes first, so that no record outlives its header.
+                self.volume.index.path.unlink()
+                self.volume.data.path.unlink()
+            self._open()
+
+    def delete_set_aside(self) -> None:
+        """Delete the files of all earlier formats. It blocks, and any thread may call it."""
+        with self._set_aside_lock:
+            self.volume.delete_set_aside()
 
     def has_set_aside(self, wanted: WantedBlocks) -> bool:
         return self._find_set_aside(wanted) is not None
 
     def bring_back(self, wanted: WantedBlocks) -> None:
-        if pool := self._find_set_aside(wanted):
-            self.volume.set_aside.bring_back(pool)
-            self.volume.close()
-            self._open()
+        with self._set_aside_lock:
+            if pool := self._find_set_aside(wanted):
+                self.volume.set_aside.bring_back(pool)
+                self.volume.close()
+                self._open()
 
     def describe_recorded_format(self) -> str | None:
         if not self.volume.header_is_written:
