@@ -8,7 +8,7 @@ equal parts, and a part that is shorter than a block is padded. For DeepSeek V3.
     latent KV            4,497,408                    8                     0
 
 Part j of page i is block `i * blocks_per_page + j`, and has the j-th slice of each of the page's
-spans. All of this decides the bytes of stored blocks, so any change makes them miss.
+segments. All of this decides the bytes of stored blocks, so any change makes them miss.
 """
 
 import ctypes
@@ -27,7 +27,7 @@ _MIN_BLOCK_BYTES = 32 << 10
 _ACCEPTABLE_PADDING = 1 / 8
 
 
-class Span(NamedTuple):
+class PageSegment(NamedTuple):
     """One contiguous piece of every page: for page i, `length` bytes at `address + i * stride`."""
 
     address: int
@@ -51,11 +51,11 @@ class PageSize(NamedTuple):
         return max((size for size in self.part_sizes() if size <= block_bytes), default=0)
 
 
-def page_size(spans: Sequence[Span]) -> PageSize:
-    """Return the size of a page with these spans, and how finely it can be cut."""
-    # Parts lie at equal distances only if nothing lies between one page's span and the next's.
-    has_gaps = any(span.stride != span.length for span in spans)
-    lengths = [span.length for span in spans]
+def page_size(segments: Sequence[PageSegment]) -> PageSize:
+    """Return the size of a page with these segments, and how finely it can be cut."""
+    # Parts lie at equal distances only if nothing lies between one page's segment and the next's.
+    has_gaps = any(segment.stride != segment.length for segment in segments)
+    lengths = [segment.length for segment in segments]
     return PageSize(sum(lengths), 1 if has_gaps else math.gcd(*lengths))
 
 
@@ -75,9 +75,11 @@ def choose_block_bytes(pages: Collection[PageSize], at_most: float = math.inf) -
     return min(reversed([size for size in sizes if size <= at_most] or sizes[:1]), key=padding)
 
 
-def as_blocks(spans: Sequence[Span], page_count: int, block_bytes: int) -> list[NDArray[np.uint8]]:
-    """Return arrays with a row for each block: a view of each span, and then any padding."""
-    page = page_size(spans)
+def as_blocks(
+    segments: Sequence[PageSegment], page_count: int, block_bytes: int
+) -> list[NDArray[np.uint8]]:
+    """Return arrays with a row for each block: a view of each segment, and then any padding."""
+    page = page_size(segments)
     if not (part_bytes := page.largest_part(block_bytes)):
         raise Unsupported(
             f"a host pool's pages of {page.bytes} bytes cannot be cut into this engine's blocks of"
@@ -87,7 +89,7 @@ def as_blocks(spans: Sequence[Span], page_count: int, block_bytes: int) -> list[
     blocks = page_count * parts
     arrays = [
         as_strided(_byte_at(address), (blocks, length // parts), (stride // parts, 1))
-        for address, stride, length in spans
+        for address, stride, length in segments
     ]
     if part_bytes < block_bytes:
         arrays.append(shared_array((blocks, block_bytes - part_bytes)))

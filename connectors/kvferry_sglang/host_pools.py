@@ -13,7 +13,7 @@ from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from kvferry import InvalidRequest, Unsupported
-from kvferry_sglang.blocks import Span
+from kvferry_sglang.blocks import PageSegment
 from kvferry_sglang.settings import Settings
 
 
@@ -36,15 +36,15 @@ class HostPool:
         self.name, self._pool = name, pool
         self.slots_per_page = l3_page_span(pool)
         self.page_count = pool.size // self.slots_per_page
-        self.spans = self._find_spans()
-        self.page_bytes = sum(span.length for span in self.spans)
+        self.segments = self._find_segments()
+        self.page_bytes = sum(segment.length for segment in self.segments)
         # This is all that decides the meaning of a page's bytes, besides the engine's identity.
         self.layout = (
             name,
             type(pool).__name__,
             pool.layout,
             self.slots_per_page,
-            [span.length for span in self.spans],
+            [segment.length for segment in self.segments],
         )
 
     def is_replicated(self, storage_config: Any) -> bool:
@@ -65,19 +65,19 @@ class HostPool:
             )
         return pages
 
-    def _find_spans(self) -> list[Span]:
-        """Work out the spans from the first two pages, and check them against the last page."""
+    def _find_segments(self) -> list[PageSegment]:
+        """Work out the segments from the first two pages, and check them against the last page."""
         last = self.page_count - 1
         pieces = (self._pieces(page) for page in (0, min(1, last), last))
-        spans = []
+        segments = []
         for (address, length), (second, _), piece_of_last in zip(*pieces, strict=True):
-            spans.append(span := Span(address, second - address or length, length))
-            if piece_of_last != (address + last * span.stride, length):
+            segments.append(segment := PageSegment(address, second - address or length, length))
+            if piece_of_last != (address + last * segment.stride, length):
                 raise Unsupported(
                     f"the pages of SGLang's host pool {self.name} do not lie at equal distances in"
                     f" the layout {self._pool.layout}. Try --hicache-mem-layout page_first"
                 )
-        return [span for span in spans if span.length]
+        return [segment for segment in segments if segment.length]
 
     def _pieces(self, page: int) -> list[tuple[int, int]]:
         """Return the address and the length of each contiguous piece of a page."""

@@ -88,7 +88,7 @@ def _describe_rank(config: Any, pools: Sequence[HostPool]) -> _RankInfo:
     return _RankInfo(
         (socket.gethostname(), runtime_context.get_parallel().node_rank if is_in_engine() else 0),
         (config.pp_rank, config.dp_rank),
-        [page_size(pool.spans) for pool in pools],
+        [page_size(pool.segments) for pool in pools],
         sum(pool.page_count * pool.page_bytes for pool in written),
     )
 

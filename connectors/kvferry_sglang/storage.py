@@ -198,7 +198,7 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
             order=f"SGLang pages in blocks of {block_bytes} bytes",
         )
         for pool in pools:
-            blocks = as_blocks(pool.spans, pool.page_count, block_bytes)
+            blocks = as_blocks(pool.segments, pool.page_count, block_bytes)
             heads = "all heads" if pool.is_replicated(config) else (config.tp_rank, config.tp_size)
             salt = repr((agreement.identity, pool.layout, heads, config.pp_rank, config.pp_size))
             client = self._cleanup.enter_context(self._settings.connect(agreement.private_leader))

@@ -9,7 +9,7 @@ import torch
 from kvferry import Unsupported
 
 
-class _Span(NamedTuple):
+class _Segment(NamedTuple):
     """A contiguous range of block 0's bytes. Block n has the same range, n strides further on."""
 
     block_stride: int
@@ -29,44 +29,44 @@ def block_views(layers: Iterable[Any], num_blocks: int) -> list[Any]:
             f"kvferry needs all layers' KV in one allocation, and this engine has {allocations}."
             " Serve this model without the connector"
         )
-    spans = _merge({span for layer in layers for span in _spans_of(layer, num_blocks)})
+    segments = _merge({segment for layer in layers for segment in _segments_of(layer, num_blocks)})
     all_bytes = layers[0].new_empty(0, dtype=torch.uint8).set_(layers[0].untyped_storage())
     return [
         all_bytes.as_strided(
-            (num_blocks, span.end - span.start), (span.block_stride, 1), span.start
+            (num_blocks, segment.end - segment.start), (segment.block_stride, 1), segment.start
         )
-        for span in spans
+        for segment in segments
     ]
 
 
 def offset_in_block(layer: Any, views: list[Any]) -> int | None:
     """Return where a layer's bytes start in a block of `views`, or None if they have gaps."""
-    (span, *others), position = _spans_of(layer, len(views[0])), 0
+    (segment, *others), position = _segments_of(layer, len(views[0])), 0
     for view in views:
-        start = span.start - view.storage_offset()
+        start = segment.start - view.storage_offset()
         if not others and 0 <= start < view.shape[1]:
             return int(position + start)
         position += view.shape[1]
     return None
 
 
-def _merge(spans: Iterable[_Span]) -> list[_Span]:
-    """Join the spans that touch or overlap, as long as the result does not reach the next block."""
-    merged: list[_Span] = []
-    for span in sorted(spans):
+def _merge(segments: Iterable[_Segment]) -> list[_Segment]:
+    """Join the segments that touch or overlap, unless the result would reach the next block."""
+    merged: list[_Segment] = []
+    for segment in sorted(segments):
         if (
             merged
-            and span.block_stride == merged[-1].block_stride
-            and span.start <= merged[-1].end
-            and span.end - merged[-1].start <= span.block_stride
+            and segment.block_stride == merged[-1].block_stride
+            and segment.start <= merged[-1].end
+            and segment.end - merged[-1].start <= segment.block_stride
         ):
-            merged[-1] = merged[-1]._replace(end=max(merged[-1].end, span.end))
+            merged[-1] = merged[-1]._replace(end=max(merged[-1].end, segment.end))
         else:
-            merged.append(span)
+            merged.append(segment)
     return merged
 
 
-def _spans_of(layer: Any, num_blocks: int) -> Iterator[_Span]:
+def _segments_of(layer: Any, num_blocks: int) -> Iterator[_Segment]:
     """Yield the ranges of bytes that block 0 occupies in one layer's tensor."""
     element_bytes = layer.element_size()
     # An attention kernel may split each of vLLM's blocks into several kernel blocks on axis 0.
@@ -77,14 +77,14 @@ def _spans_of(layer: Any, num_blocks: int) -> Iterator[_Span]:
         for count, stride in zip(block_shape, layer.stride(), strict=True)
         if count > 1
     )
-    # From the innermost axis outwards, an axis either lengthens the span or repeats it after a gap.
-    span_bytes, offsets_by_axis = element_bytes, []
+    # From the innermost outwards, an axis either lengthens the segment or repeats it after a gap.
+    segment_bytes, offsets_by_axis = element_bytes, []
     for stride, count in axes:
-        if stride == span_bytes:
-            span_bytes *= count
+        if stride == segment_bytes:
+            segment_bytes *= count
         else:
             offsets_by_axis.append(range(0, count * stride, stride))
     block_stride = kernel_blocks * layer.stride(0) * element_bytes
     for offsets in itertools.product(*offsets_by_axis):
         start = layer.storage_offset() * element_bytes + sum(offsets)
-        yield _Span(block_stride, start, start + span_bytes)
+        yield _Segment(block_stride, start, start + segment_bytes)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvferry import Unsupported
-from kvferry_sglang.blocks import Span, as_blocks, choose_block_bytes, page_size
+from kvferry_sglang.blocks import PageSegment, as_blocks, choose_block_bytes, page_size
 from kvferry_sglang.hits import lengths_with_whole_window
 
 LATENT, INDEX = [64 * 576 * 2 * 61], [64 * 132 * 61]
@@ -14,7 +14,7 @@ QWEN_KV, QWEN_STATE = [393_216] * 2, [37_748_736, 884_736]
 
 
 def size_of(lengths):
-    return page_size([Span(0, length, length) for length in lengths])
+    return page_size([PageSegment(0, length, length) for length in lengths])
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_the_blocks_of_a_page_cover_exactly_its_bytes(pools):
     for lengths in pools:
         memory = [np.zeros((3, length), np.uint8) for length in lengths]
         arrays = as_blocks(
-            [Span(m.ctypes.data, len(m[0]), len(m[0])) for m in memory], 3, block_bytes
+            [PageSegment(m.ctypes.data, len(m[0]), len(m[0])) for m in memory], 3, block_bytes
         )
         assert sum(array.shape[1] for array in arrays) == block_bytes
         for array in arrays:
@@ -49,10 +49,10 @@ def test_the_blocks_of_a_page_cover_exactly_its_bytes(pools):
 
 
 def test_pages_with_gaps_between_them_are_never_cut():
-    spans = [Span(4096, 1 << 21, 1 << 20)]
-    assert choose_block_bytes([page_size(spans), size_of([1 << 16])]) == 1 << 20
+    segments = [PageSegment(4096, 1 << 21, 1 << 20)]
+    assert choose_block_bytes([page_size(segments), size_of([1 << 16])]) == 1 << 20
     with pytest.raises(Unsupported, match="cannot be cut"):
-        as_blocks(spans, 1, 1 << 16)
+        as_blocks(segments, 1, 1 << 16)
 
 
 @given(st.lists(st.booleans(), max_size=12), st.integers(1, 4))
