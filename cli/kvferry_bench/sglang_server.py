@@ -36,6 +36,7 @@ _FLAGS = {"host": "127.0.0.1", "skip_tokenizer_init": True, "page_size": 64, "en
 _LOG_TAIL_CHARACTERS = 4000
 _POLL_INTERVAL_S = 0.1
 _REQUEST_TIMEOUT_S = 300
+_START_TIMEOUT_S = 1800
 
 
 def storage_flags(backend: str = "kvferry", /, **extra_config: object) -> dict[str, object]:
@@ -130,12 +131,15 @@ class SglangServer:
             return bytes(response.read())
 
     def _wait_until_ready(self) -> None:
-        while self.process.poll() is None:
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 self._opener.open(f"http://{self.metrics}/health", timeout=30).close()
                 return
             time.sleep(_POLL_INTERVAL_S)
-        raise StartupError(f"SGLang has exited at its start:\n{self.log[-_LOG_TAIL_CHARACTERS:]}")
+        has_exited = self.process.returncode is not None
+        problem = "exited at its start" if has_exited else f"not started in {_START_TIMEOUT_S} s"
+        raise StartupError(f"SGLang has {problem}:\n{self.log[-_LOG_TAIL_CHARACTERS:]}")
 
     def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -228,7 +228,7 @@ def test_blocks_that_a_reset_gives_back_are_empty(engine):
 def test_a_cache_cannot_be_opened_in_two_ways(engine):
     first = engine()
     with pytest.raises(
-        kvferry.FormatMismatch, match="layer_groups: expected 'full', got 'window 8'"
+        kvferry.FormatMismatch, match="layer_groups: expected 'full', got 'sliding_window 8'"
     ):
         first.group.open_cache(layer_groups=[SlidingWindow(8)])
     second = engine(layer_groups=[SlidingWindow(8)])

@@ -3,14 +3,11 @@
 import random
 from typing import Any
 
-import grpc
-
 from kvferry import KvferryError
 from kvferry.protocol.channels import Endpoint
-from kvferry.protocol.status import from_status
+from kvferry.protocol.stubs import call_cache
 from kvferry.types.tenants import tenant_tag
 from kvferry.v1.cache_pb2 import CacheRequest, Erase, EraseObjects, Reset
-from kvferry.v1.transfer_pb2_grpc import TransferServiceStub
 from kvferry_bench.workloads.cache import CacheWorkload
 from kvferry_bench.workloads.checker import TIMEOUT_S, Checker
 
@@ -20,14 +17,9 @@ _DRAIN_PROBABILITY = 0.02
 _DRAIN_S = 0.5
 
 
-def call_cache(leader: str, group: str, **call: Any) -> None:
-    """Make one of the calls that `Client` has no method for, and wait until it has ended."""
-    request = CacheRequest(group=group, timeout_s=TIMEOUT_S, **call)
-    with Endpoint(leader).connect() as channel:
-        try:
-            TransferServiceStub(channel).Cache(request, timeout=2 * TIMEOUT_S)
-        except grpc.RpcError as error:
-            raise from_status(error) from None
+def call_group(leader: str, group: str, **call: Any) -> None:
+    """Make a call on a group's cache, and wait until it has ended."""
+    call_cache(Endpoint(leader), CacheRequest(group=group, timeout_s=TIMEOUT_S, **call))
 
 
 class OperatorWorkload:
@@ -61,12 +53,12 @@ class OperatorWorkload:
         group, tag = self._checker.group.name, tenant_tag(self._tenant.salt)
         tenant = self._random.choice([tag, tag, 0])
         name, call = self._random.choice([("reset", Reset), ("erase", Erase)])
-        call_cache(self._leader, group, **{name: call(tenant=tenant)})
+        call_group(self._leader, group, **{name: call(tenant=tenant)})
         self._must_remove = False
         self._tenant.weights_version += 1
         self._checker.outcomes[name] += 1
         if name == "erase" and self._has_object_store:
-            call_cache(self._leader, group, erase_objects=EraseObjects(tenant=tag, all_models=True))
+            call_group(self._leader, group, erase_objects=EraseObjects(tenant=tag, all_models=True))
 
     def _start_or_cancel_drain(self) -> None:
         """Start a drain, or end one, so that most groups can receive another's at any time."""

@@ -13,7 +13,7 @@ from kvferry_bench.chaos import leaks
 from kvferry_bench.chaos.cluster import HEARTBEAT_TIMEOUT_S, RANKS_BY_GROUP, start_group
 from kvferry_bench.chaos.faults import MAX_FAULTS_PER_BURST, inject_under_load
 from kvferry_bench.chaos.load import GroupLoad
-from kvferry_bench.chaos.operator import call_cache
+from kvferry_bench.chaos.operator import call_group
 from kvferry_bench.chaos.soak import Soak
 from kvferry_bench.errors import CheckFailed
 from kvferry_bench.footprint import Footprint
@@ -84,8 +84,8 @@ def run_chaos(
 def _empty_object_store(leader: str) -> None:
     """Erase every group's cache, so that none uploads again, and then erase all the objects."""
     for group in RANKS_BY_GROUP:
-        call_cache(leader, group, erase=Erase())
-    call_cache(leader, group, erase_objects=EraseObjects(all_models=True))
+        call_group(leader, group, erase=Erase())
+    call_group(leader, group, erase_objects=EraseObjects(all_models=True))
 
 
 def _burst_sizes(fault_count: int) -> list[int]:

@@ -123,4 +123,7 @@ def _show_field(spec: pb.CacheSpec, field: str) -> str:
     if field != "layer_groups":
         return str(getattr(spec, field))
     names = {pb.ATTENTION_FULL: "full", pb.ATTENTION_RECURRENT: "recurrent"}
-    return ", ".join(names.get(g.attention, f"window {g.window_tokens}") for g in spec.layer_groups)
+    return ", ".join(
+        names.get(group.attention, f"sliding_window {group.window_tokens}")
+        for group in spec.layer_groups
+    )
