@@ -8,8 +8,8 @@ RELEASED_PROTOCOL := tests/release/protocol.binpb
 RELEASED_COMMIT := de47a3c
 UNMARKED := -m 'not needs and not slow'
 QUICK := $(UNMARKED) --numprocesses 2 --dist worksteal
-# The tests of one file share their engines.
-VLLM_JOBS := --numprocesses 2 --dist loadfile
+# The tests of one file share their engines or containers.
+BY_FILE := --numprocesses 2 --dist loadfile
 
 # The tests that run in CUDA memory, in three parts.
 GPU_TESTS_cuda := tests/cuda
@@ -37,15 +37,17 @@ test: $(VENV)/installed
 # missing is skipped.
 test-peers: $(VENV)/installed
 	$(BIN)/pytest -m 'needs or slow' --ignore tests/vllm --ignore tests/sglang --ignore tests/release \
-		--ignore tests/kubernetes
+		--ignore tests/kubernetes $(BY_FILE)
 
 # These need a throw-away cluster of one node; tests/kubernetes/conftest.py says what else.
 test-kubernetes: $(VENV)/installed
 	$(BIN)/pytest tests/kubernetes
 
 # Mixes the first release's client and daemons with today's. It needs the repository's history.
+# If VLLM_ENV has vLLM 0.33, that release's connector runs too.
 test-released: $(VENV)/installed .tools/released/.venv/installed
-	RELEASED_PYTHON=$(CURDIR)/.tools/released/.venv/bin/python $(BIN)/pytest tests/release/test_mixed_versions.py
+	RELEASED_PYTHON=$(CURDIR)/.tools/released/.venv/bin/python $(BIN)/pytest \
+		tests/release/test_mixed_versions.py tests/release/test_released_connector.py
 
 # Builds the distributions and installs them, so it needs a package index.
 test-packaging: $(VENV)/lint-installed $(VENV)/cuda-installed
@@ -53,12 +55,12 @@ test-packaging: $(VENV)/lint-installed $(VENV)/cuda-installed
 
 # They are skipped unless VLLM_ENV names an environment with vLLM and this checkout.
 test-vllm: $(VENV)/installed
-	$(BIN)/pytest tests/vllm -m 'not matrix' $(VLLM_JOBS)
+	$(BIN)/pytest tests/vllm -m 'not matrix' $(BY_FILE)
 
 # Every test and model family, in each of the environments that VLLM_ENVS lists.
 test-vllm-all: $(VENV)/installed
 	$(if $(VLLM_ENVS),,$(error name one environment for each version of vLLM in VLLM_ENVS))
-	for each in $(VLLM_ENVS); do VLLM_ENV=$$each $(BIN)/pytest tests/vllm $(VLLM_JOBS) || exit; done
+	for each in $(VLLM_ENVS); do VLLM_ENV=$$each $(BIN)/pytest tests/vllm $(BY_FILE) || exit; done
 
 # These run in SGLANG_ENV, an environment with SGLang and with this checkout's test extra.
 test-sglang test-sglang-all:

@@ -35,6 +35,9 @@ class Engine:
         self._outputs = {}
         self._faults = contextlib.ExitStack()
 
+    def file_of(self, module):
+        return sys.modules[module].__file__
+
     def add(self, name, tokens, new=8, params=None, salt=None, lora=None):
         from vllm import SamplingParams
         from vllm.lora.request import LoRARequest
