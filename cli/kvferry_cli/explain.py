@@ -67,6 +67,7 @@ class ExplainSettings(OutputSettings, ClientSettings):
 
 def run(settings: ExplainSettings) -> None:
     """Say how far a prompt matches in each tier and group, and what ends the match."""
+    settings = settings.or_private_leader()
     with settings.client() as client:
         groups = client.state(timeout=CALL_TIMEOUT_S).groups
     if settings.group not in groups:
@@ -161,6 +162,11 @@ def _print_text(document: dict[str, Any]) -> None:
     if not asked:
         print("The prompt is shorter than one block.")
     elif reason := document["reason"]:
+        for match in document["matches"]:
+            if match["problem"] and match["prefix_blocks"] > hit:
+                where = f"group {match['group']}" if match["group"] else "the object store"
+                print(printable(f"More of it is in {where}, but {match['problem']}."))
+                break
         print(f"The next block, from token {hit * size:,}, {_REASONS.get(reason, reason)}.")
     table = new_table("group", "tier", "prefix", "blocks held", "why it cannot be used")
     for match in document["matches"]:

@@ -57,7 +57,7 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
         help=f"{field.description}{default}",
         show_default=False,
         metavar="" if is_switch else _metavar(name, field),
-        rich_help_panel="Access" if name.startswith(("tls", "token", "insecure")) else None,
+        rich_help_panel="Access" if name.startswith(("tls", "token_", "insecure")) else None,
     )
     annotation = bool | None if is_switch else str | None
     return inspect.Parameter(

@@ -1,11 +1,12 @@
 """`kvferry cache reset` and `kvferry cache erase`: remove all cached blocks, or one tenant's."""
 
+import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from kvferry import (
     CacheNotOpen,
@@ -18,7 +19,7 @@ from kvferry import (
     UnknownGroup,
 )
 from kvferry.daemon.logs import printable
-from kvferry.daemon.settings import GroupName, format_size
+from kvferry.daemon.settings import PREFIX, GroupName, format_size
 from kvferry.protocol.retry import Retry
 from kvferry.types.tenants import tenant_tag
 from kvferry.v1.cache_pb2 import CacheRequest, Erase, EraseObjects, Reset
@@ -53,6 +54,15 @@ class RemovalSettings(OutputSettings, ClientSettings):
         le=limits.TIMEOUT_S.maximum,
         description="Seconds after which the work on one group or one object store is given up.",
     )
+
+    @model_validator(mode="after")
+    def _check_scope_is_clear(self) -> Self:
+        if self.group is None and (group := os.environ.get(f"{PREFIX}GROUP")):
+            raise ValueError(
+                f"{PREFIX}GROUP is {group!r}, but only a flag can narrow this command. Give --group"
+                f" for one group, or unset {PREFIX}GROUP for all groups"
+            )
+        return self
 
     @property
     def tenant(self) -> int:

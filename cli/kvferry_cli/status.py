@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import socket
 import time
-import tomllib
 from collections.abc import Iterator
 from dataclasses import asdict
 
@@ -16,9 +14,6 @@ from rich.text import Text
 from kvferry import Client, ClusterState, LeaderLost
 from kvferry.daemon.lifecycle import interrupt_on_signals
 from kvferry.daemon.logs import printable
-from kvferry.daemon.private_files import find_published_leaders
-from kvferry.daemon.settings import StartupError
-from kvferry.types.addresses import HostPort
 from kvferry_cli.connection import ClientSettings
 from kvferry_cli.output import OutputSettings, console, print_json
 from kvferry_cli.status_view import render
@@ -36,8 +31,7 @@ class StatusSettings(OutputSettings, ClientSettings):
 def run(settings: StatusSettings) -> None:
     """Show the cluster's groups, traffic, latency, failures, pool usage and workers."""
     interrupt_on_signals()
-    if "leader" not in settings.model_fields_set:
-        settings = _prefer_private_leader(settings)
+    settings = settings.or_private_leader()
     with contextlib.suppress(KeyboardInterrupt), settings.client() as client:
         if settings.watch:
             _watch(client, settings)
@@ -45,29 +39,6 @@ def run(settings: StatusSettings) -> None:
             print_json(_json_document(client.state(timeout=_TIMEOUT_S)))
         else:
             console.print(render(settings.leader, client.state(timeout=_TIMEOUT_S)))
-
-
-def _prefer_private_leader(settings: StatusSettings) -> StatusSettings:
-    """Return settings for an engine's private leader, if none listens at the default address."""
-    files = find_published_leaders()
-    if not files or _is_listening(settings.leader):
-        return settings
-    if len(files) > 1:
-        choices = " or ".join(f"--config {file}" for file in files)
-        raise StartupError(f"several engines here have leaders of their own; give {choices}")
-    return StatusSettings.model_validate(
-        settings.model_dump(include={"as_json", "watch", "interval"}, by_alias=True)
-        | tomllib.loads(files[0].read_text())
-    )
-
-
-def _is_listening(address: str) -> bool:
-    with (
-        contextlib.suppress(OSError),
-        socket.create_connection(HostPort.parse(address), _TIMEOUT_S),
-    ):
-        return True
-    return False
 
 
 def _json_document(state: ClusterState) -> dict[str, object]:

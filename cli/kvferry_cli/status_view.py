@@ -141,7 +141,7 @@ def _format_cache(cache: CacheState, previous: CacheState | None) -> str:
     evicted = sum(tier.evicted_blocks for tier in cache.tiers.values())
     return (
         f"{hit_rate}; {', '.join(tiers)};"
-        f" {evicted:,} evicted, {cache.declined_blocks:,} not stored (no room),"
+        f" {evicted:,} evicted, {cache.declined_blocks:,} declined (no room),"
         f" {cache.leases:,} leases"
     )
 
@@ -174,7 +174,7 @@ def format_drain(drain: DrainState) -> str:
     if drain.running:
         return f"draining {counts}"
     if drain.problem:
-        return f"only partly drained {counts}, because {drain.problem}"
+        return f"could not finish draining {counts}, because {drain.problem}"
     return f"drained {counts}"
 
 

@@ -212,11 +212,13 @@ class CacheConnection:
         if first_tier.capacity <= engine_blocks and not self._has_checked_size:
             log.warning(
                 "the %s pool of kvferry's group %s holds %d blocks, and this engine's own cache"
-                " holds %d, so the pool adds almost no hits. Raise the workers' %s_size",
+                " holds %d, so the pool adds almost no hits. Raise the workers' --%s-size, or"
+                " for private workers the setting %s_size",
                 first_tier.name,
                 self.group,
                 first_tier.capacity,
                 engine_blocks,
+                first_tier.name,
                 first_tier.name,
             )
         self._has_checked_size = True

@@ -148,7 +148,7 @@ def test_a_group_is_forgotten_only_when_all_its_workers_have_gone():
     script = Script()
     new_cache(script, ranks=2).store(ALICES)
     script.lose(0)
-    with pytest.raises(InvalidRequest, match=r"still has the ranks \[1\]"):
+    with pytest.raises(InvalidRequest, match=r"still has workers, of ranks \[1\]"):
         script.core.forget_group("default", script.now)
     script.lose(1)
     script.core.forget_group("default", script.now)

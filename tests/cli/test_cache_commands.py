@@ -111,11 +111,15 @@ def test_nothing_is_removed_without_consent_and_an_absent_group_is_reported(flee
         assert refused.returncode == 1
         assert "Erase all cached blocks, of every tenant, in a, b? [y/N]" in refused.stderr
     assert fleet.run("cache", "erase", "--yes", "--salt", "").returncode == 2
+    unclear = fleet.run("cache", "erase", "--yes", env={"KVFERRY_GROUP": "b"})
+    assert (unclear.returncode, "Give --group" in unclear.stderr) == (2, True)
     assert "groups: a, b" in fleet.run("cache", "reset", "--yes", "--group", "c").stderr
     assert fleet.run("cache", "reset", "--yes", "--group", "b").returncode == 0
     assert a.reuse(fleet.alice) == 32
 
-    assert "still has the ranks [0, 1]" in fleet.run("group", "forget", "--group", "b").stderr
+    assert (
+        "still has workers, of ranks [0, 1]" in fleet.run("group", "forget", "--group", "b").stderr
+    )
     for worker in fleet.b.group.workers:
         worker.kill()
     fleet.b.group.wait_for(workers={})
@@ -162,6 +166,15 @@ def test_explain_shows_each_tier_and_group_and_what_ends_the_match(fleet):
     assert fleet.a.reuse(Prompt(TOKENS, 4, salt="new")) == 0
     assert metric(fleet.leader, "kvferry_cache_missed_blocks_total", reason="not_stored") == 8
     assert "misses so far: 8 not stored" in fleet.run("status").stdout
+
+
+@pytest.mark.slow
+def test_explain_first_says_why_another_groups_blocks_cannot_be_used(fleet):
+    no_data_port = fleet.settings | {"peer_listen": None}
+    holder = Engine(*start_groups(fleet, fleet.a.group.client, 2, c=no_data_port))
+    holder.store(Prompt(TOKENS, 4, salt="carol"))
+    shown = fleet.run("cache", "explain", "--group=b", "--salt=carol", f"--tokens={list(TOKENS)}")
+    assert shown.stdout.splitlines()[1].startswith("More of it is in group c, but rank")
 
 
 @pytest.mark.slow

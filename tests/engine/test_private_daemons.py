@@ -80,6 +80,7 @@ def test_private_daemons_can_be_inspected_and_scraped_while_their_engine_runs(ca
         (file,) = re.findall(r"kvferry status --config (\S+)", caplog.text)
         assert Path(file).stat().st_mode & 0o777 == 0o600
         assert json.loads(kvferry("status", "--json").stdout)["groups"]["default"]["ready"]
+        assert "groups: default" in kvferry("cache", "explain", "--tokens=1", "--group=x").stderr
         assert 'kvferry_group_ranks_present{group="default"} 1' in http_get(metrics, "/metrics")[1]
         ((worker,),) = (each["targets"] for each in json.loads(http_get(metrics, "/workers")[1]))
         for name in ("kvferry_worker_joined", "process_open_fds", "kvferry_process_open_fds"):

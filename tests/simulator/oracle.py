@@ -178,6 +178,8 @@ class Oracle:
 
     def _allowed(self, record, index):
         if index not in record.allowed:
+            # A take may come before the offer of its own target. Such a cycle never runs.
+            record.allowed[index] = set()
             record.allowed[index] = self._look_back(record, index)
         return record.allowed[index]
 

@@ -13,6 +13,7 @@ from kvferry.v1.attach_pb2 import AttachRequest, Segment
 from kvferry_worker.attach import engine_memory
 from kvferry_worker.copy.copier import PATHS, Copier
 from kvferry_worker.memory import mappings
+from kvferry_worker.memory.pools import count_blocks
 from tests.support import wait_until
 
 SIZE = 9 << 20  # This is more than one slice of a mapping.
@@ -110,3 +111,9 @@ def test_the_largest_legal_request_is_decoded_and_a_larger_one_is_not():
     assert len(engine_memory.decode_request(message).segments) == 65536
     with pytest.raises(LimitExceeded, match="attach_request_bytes"):
         engine_memory.decode_request(message * 2)
+
+
+def test_a_pool_of_too_many_blocks_is_refused_with_its_flag():
+    with pytest.raises(LimitExceeded, match="smaller --disk-size") as refusal:
+        count_blocks("disk", 2 << 40, 4096)
+    assert refusal.value.metadata["limit"] == "blocks_per_pool"

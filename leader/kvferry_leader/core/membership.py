@@ -193,8 +193,8 @@ class Membership:
         """Remove a group that has gone for good, without waiting for it to time out."""
         if group.workers:
             raise InvalidRequest(
-                f"group {group.name} still has the ranks {sorted(group.workers)}. Stop their"
-                " workers first"
+                f"group {group.name} still has workers, of ranks {sorted(group.workers)}. Stop them"
+                " first"
             )
         self._remove_group(group)
 

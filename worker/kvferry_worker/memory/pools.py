@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvferry.daemon.settings import format_size
-from kvferry.errors import BlockEmpty, InvalidLayout, PoolDetached
+from kvferry.errors import BlockEmpty, InvalidLayout, LimitExceeded, PoolDetached, clone_error
 from kvferry.types.block_metadata import BlockMetadataArray
 from kvferry.types.state import kind_name
 from kvferry.v1.types_pb2 import PoolKind
@@ -204,5 +204,9 @@ def count_blocks(name: str, size: int, bytes_per_block: int) -> int:
             f"--{name}-size leaves {format_size(size)}, which is less than one block"
             f" of {format_size(bytes_per_block)}"
         )
-    limits.BLOCKS_PER_POOL.check(size // bytes_per_block)
+    try:
+        limits.BLOCKS_PER_POOL.check(size // bytes_per_block)
+    except LimitExceeded as error:
+        cure = f"Give a smaller --{name}-size, or use larger blocks"
+        raise clone_error(error, f"the {name} pool has too many blocks: {error}. {cure}") from None
     return size // bytes_per_block

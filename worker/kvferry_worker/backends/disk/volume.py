@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kvferry.daemon.settings import StartupError, format_size
-from kvferry.errors import IoError, KvferryError
+from kvferry.errors import FormatMismatch, IoError, KvferryError
 from kvferry_worker.backends.disk.file import File
 from kvferry_worker.backends.disk.header import HEADER_BYTES, MAGIC, Header
 from kvferry_worker.backends.disk.set_aside import SetAsidePools
@@ -167,6 +167,9 @@ class Volume:
                 if header := Header.decode(start):
                     header.check_compatible(wanted)
                     found.append(header)
+            except FormatMismatch as error:
+                cure = f"start the worker with the settings that it had, or {_CURE}"
+                raise StartupError(f"cannot use {file.path}: {error}; {cure}") from None
             except KvferryError as error:
                 raise StartupError(f"cannot use {file.path}: {error}; {_CURE}") from None
         if starts[self.index].startswith(MAGIC):
