@@ -77,7 +77,7 @@ def _wait_for_recovery(
     cluster: LocalCluster, loads: list[GroupLoad], running_loads: list[Future[None]]
 ) -> None:
     # The first round to finish may have begun before the fault, so each load must finish two.
-    targets = [load.healthy_rounds + 2 for load in loads]
+    progress = [(load, load.healthy_rounds + 2) for load in loads]
 
     def has_recovered() -> bool:
         for future in running_loads:
@@ -85,10 +85,13 @@ def _wait_for_recovery(
                 future.result()  # A load ends early only with an error, which this raises.
         for daemon in cluster.daemons:
             _check_alive(daemon)
-        progress = zip(loads, targets, strict=True)
         return all(load.healthy_rounds >= target for load, target in progress)
 
-    wait_until(has_recovered, "the cluster has not recovered by itself")
+    try:
+        wait_until(has_recovered, "the cluster has not recovered by itself")
+    except CheckFailed as failure:
+        troubles = (load.last_trouble for load, target in progress if load.healthy_rounds < target)
+        raise CheckFailed("; ".join([str(failure), *troubles])) from None
 
 
 def _check_alive(daemon: Daemon) -> None:

@@ -1,6 +1,7 @@
 """The load that a chaos run keeps on each group."""
 
 import threading
+import time
 from functools import partial
 
 from kvferry import Blocks, Client, GroupState, KvferryError, shared_array
@@ -43,13 +44,14 @@ class GroupLoad:
     """Plays one group's engine: attaches memory on each rank, and runs all workloads in a loop.
 
     `run` has a thread to itself. While it runs, other threads read only `healthy_rounds`, which
-    counts the rounds that met no fault.
+    counts the rounds that met no fault, and `last_trouble`, which describes the latest other one.
     """
 
     def __init__(self, client: Client, leader: str, group: str, seed: int) -> None:
         self._client = client
         self._group = group
         self.healthy_rounds = 0
+        self.last_trouble = f"group {group} had no error"
         ranks = RANKS_BY_GROUP[group]
         engine_memory = [shared_array((_ENGINE_BLOCKS, BLOCK_BYTES // ranks)) for _ in range(ranks)]
         for rank, memory in enumerate(engine_memory):
@@ -85,9 +87,11 @@ class GroupLoad:
             before = outcomes.copy()
             for workload in self._workloads:
                 workload.run_round()
-            if set(outcomes - before) <= _HEALTHY_OUTCOMES:
+            if not (troubles := set(outcomes - before) - _HEALTHY_OUTCOMES):
                 self.healthy_rounds += 1
             else:
+                errors = {each: self.checker.last_errors.get(each) for each in troubles}
+                self.last_trouble = f"group {self._group} had {errors} at {time.strftime('%X')}"
                 # The next round could overwrite a block that the fault has damaged.
                 self._wait_ready()
                 self._transfer_workload.verify_all()

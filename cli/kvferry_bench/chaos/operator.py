@@ -44,7 +44,7 @@ class OperatorWorkload:
                 self._remove()
             self._start_or_cancel_drain()
         except KvferryError as error:
-            self._checker.outcomes[error.reason.lower()] += 1
+            self._checker.count_error(error)
         if not self._must_remove:
             self._tenant.run_round()
 

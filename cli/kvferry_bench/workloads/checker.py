@@ -39,6 +39,7 @@ class Checker:
         self.client = client
         self.group = group
         self.outcomes: Counter[str] = Counter()
+        self.last_errors: dict[str, str] = {}  # The latest message for each outcome.
         self.checked_bytes = 0
         self._settle_timeout_s = settle_timeout_s
 
@@ -72,12 +73,17 @@ class Checker:
         elif not isinstance(error, KvferryError):
             raise error
         else:
-            self.outcomes[error.reason.lower()] += 1
+            self.count_error(error)
             if not self.client.wait_settled(error, self._settle_timeout_s):
                 raise CheckFailed(
                     f"a transfer had not settled {self._settle_timeout_s} s after it failed"
                     f" with: {error}"
                 )
+
+    def count_error(self, error: KvferryError) -> None:
+        """Count an error, without waiting for anything to settle."""
+        self.outcomes[error.reason.lower()] += 1
+        self.last_errors[error.reason.lower()] = str(error)
 
     def record_verified(self, data: list[bytes], outcome: str | None = None) -> None:
         """Count bytes that were read back and found correct, and optionally how they got there."""
