@@ -4,7 +4,7 @@ import kvferry
 from kvferry import Cancelled
 from kvferry.v1.transfer_pb2 import WriteRequest
 from kvferry.v1.types_pb2 import Blocks
-from kvferry.v1.worker_pb2 import Leave
+from kvferry.v1.worker_pb2 import Hello, Join, Leave
 from kvferry.validation import limits
 from tests.leader.script import DONE, HEARTBEAT_TIMEOUT_S, RUNNING, Script, holdings
 
@@ -210,3 +210,24 @@ def test_a_write_that_outlasts_another_ranks_restart_fails_and_leaves_no_label(s
     script.core.effects.clear()
     script.report(transfer, 0)
     assert (transfer.error.reason, script.cleared_labels(0)) == ("WORKER_LOST", [[1]])
+
+
+def test_a_replaced_worker_that_returns_with_a_stuck_copy_keeps_it_unsettled():
+    script = Script()
+    first = script.join(ranks=1)
+    attach(script, 0, memory_id=1)
+    transfer = script.submit("engine", [0], "engine", [1])
+    (command,) = script.commands("copy")
+    script.lose(0)
+    script.join(ranks=1)
+    script.lose(0)
+
+    hello = Hello(group="default", ranks=1, incarnation=first.incarnation)
+    hello.holdings.CopyFrom(holdings({"engine": 8}, memory_id=1))
+    script.workers["default", 0] = script.core.on_connect(hello, script.now)
+    script.tell(0, stuck=command)
+    script.tell(0, join=Join())
+    assert not transfer.settled
+    script.report(transfer, 0, Cancelled("stopped"))
+    assert transfer.settled
+    script.assert_drained()

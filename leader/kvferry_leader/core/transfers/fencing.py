@@ -7,7 +7,8 @@ at once, but stay unsettled, with their blocks out of use, until one of these ha
   stuck. A stuck copy settles when the worker reports on it.
 - Another process takes the rank. That process has pools of its own, so only an engine's attached
   memory is still in danger. The memory is safe once the engine attaches it again, since an engine
-  does that only after the old worker has let go of it.
+  does that only after the old worker has let go of it. If the old worker takes the rank back, with
+  the memory still attached, the first rule applies again.
 - `limits.PRESUMED_DEAD_AFTER_S` passes, and the worker counts as dead.
 """
 
@@ -45,16 +46,14 @@ class Fencing:
     def on_rank_replaced(self, group: Group, rank: int, successor: WorkerSession | None) -> None:
         """Stop waiting for a lost session, now that `successor`, or nobody, has its rank."""
         for copy in self._scheduler.copies_of(group):
-            lost = copy.busy_workers.get(rank)
-            if lost is None or lost.joined:
-                continue
-            del copy.busy_workers[rank]
-            if successor is None or successor.incarnation != lost.incarnation:
-                if copy.target and copy.target.memory_ids:
+            if (lost := copy.busy_workers.get(rank)) and not lost.joined:
+                del copy.busy_workers[rank]
+                is_replaced = successor is None or successor.incarnation != lost.incarnation
+                if is_replaced and copy.target and copy.target.memory_ids:
                     copy.unfenced_memory_ids += (copy.target.memory_ids[rank],)
-            elif copy.stamp in successor.stuck_copies:
+                self._scheduler.recheck(copy)
+            if successor and copy.stamp in successor.stuck_copies:
                 copy.busy_workers[rank] = successor
-            self._scheduler.recheck(copy)
 
     def on_memory_attached(self, memory_id: int) -> None:
         """Record that no earlier worker can write this engine memory any more."""
