@@ -75,6 +75,31 @@ def test_a_removal_waits_for_a_write_in_flight_and_that_write_gives_no_hit():
     assert [tier.used for tier in cache.state.tiers] == [0, 0]
 
 
+def test_a_second_reset_does_not_end_before_the_first_has_removed_its_blocks():
+    cache = new_cache(Script(), disk=64)
+    cache.store(ALICES, tenant=ALICE)
+    assert cache.running("host_to_disk")
+    resets = [cache.call(reset=pb.Reset(tenant=ALICE)) for _ in range(2)]
+    cache.finish(route="")
+    assert [reset.ended for reset in resets] == [False, False]
+    cache.finish()
+    cache.finish(route="")
+    assert [reset.ended for reset in resets] == [True, True]
+
+
+def test_a_reset_waits_for_a_store_that_has_yet_to_overwrite_the_tenants_evicted_block():
+    cache = new_cache(Script(), host=4)
+    cache.store(ALICES, tenant=ALICE)
+    cache.call(store=cache.store_request(BOBS, tenant=BOB))
+    assert cache.running("device_to_host")
+    reset = cache.call(reset=pb.Reset(tenant=ALICE))
+    cache.finish(route="")
+    assert not reset.ended
+    cache.finish(route="device_to_host")
+    cache.finish(route="")
+    assert (reset.ended, reset.error) == (True, None)
+
+
 def test_other_stores_do_not_wait_behind_a_removed_block_that_is_still_in_use():
     cache = new_cache(Script(), host=8, disk=64)
     cache.store(ALICES, tenant=ALICE)

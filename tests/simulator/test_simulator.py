@@ -135,7 +135,7 @@ def a_tenants_reset_still_hits_old_remote_blocks(patch):
 
 def an_erase_leaves_the_empty_blocks(patch):
     choose = removal.choose_blocks
-    patch(removal, "choose_blocks", lambda pool, tenant, _, busy: choose(pool, tenant, False, busy))
+    patch(removal, "choose_blocks", lambda pool, *rest: choose(pool, *rest) & pool.labelled)
 
 
 def workers_obey_any_term(patch):

@@ -29,7 +29,7 @@ from kvferry_leader.core.transfers.operation import Operation, Options
 
 # A write waits for the whole copy that removes its target, so the copies are kept small.
 _BLOCKS_PER_COPY = 1 << 16
-# An erase names every empty block of a disk, so it starts only with this share of the limit free.
+# A removal names every empty block, so it starts only with this share of the limit free.
 _SHARE_OF_IDS_NEEDED = 0.75
 
 
@@ -68,15 +68,17 @@ def remove_from_tiers(
 def choose_blocks(pool: Pool, tenant: int, from_disk: bool, being_written: Mask) -> Mask:
     """Select the cached blocks of a pool that may be a tenant's, or all if `tenant` is zero.
 
-    With `from_disk`, a disk's result also has every block that may still hold such a block's bytes:
-    the empty ones, and those whose new content has yet to be written.
+    The result also has the empty blocks, and those whose new content has yet to be written. The
+    workers may still have an older block there, which a restarted leader would bring back.
     """
     metadata = pool.metadata.rows.view(block_metadata.FIELDS)
     is_cached = pool.labelled & (metadata["generation"] != 0)
     chosen: Mask = is_cached & may_belong_to(metadata, tenant) if tenant else is_cached
+    chosen = chosen | ~pool.labelled | (is_cached & being_written)
     if from_disk and pool.kind == POOL_KIND_DISK:
-        # A block that was written by id is kept, even while a rank's disk is not mounted.
-        chosen = chosen | ~pool.labelled | (is_cached & (being_written | (pool.stamps == 0)))
+        # Some ranks may have older bytes in a block that they do not all agree on. One that was
+        # written by id is kept, even while a rank's disk is not mounted.
+        chosen |= is_cached & (pool.stamps == 0)
     return chosen
 
 
