@@ -4,11 +4,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum {
-    CACHE_LINE = 64,
-    /* Prefetching into L2 rather than L1 makes a gather of 4 KiB pieces a fifth faster. */
-    INTO_L2 = 2,
-};
+enum { CACHE_LINE = 64 };
 
 static void copy_portable(char *target, const char *source, size_t length, const char *ahead) {
     size_t at = 0;

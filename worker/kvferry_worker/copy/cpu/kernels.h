@@ -15,6 +15,9 @@ typedef struct {
 
 enum { MAX_KERNELS = 4 };
 
+/* Prefetching into L2 rather than L1 makes a gather of 4 KiB pieces a fifth faster. */
+enum { INTO_L2 = 2 };
+
 /* Lists the kernels that this processor can run, fastest first, and returns how many. */
 size_t find_kernels(Kernel kernels[MAX_KERNELS]);
 

@@ -188,11 +188,16 @@ static inline void skip(Cursor *cursor, size_t length) {
 
 /* Copies `length` bytes, piece by piece. The CPU's prefetcher cannot predict where the next piece
  * lies, and stops at the end of a page. So the kernel prefetches at `ahead`, one page in front of
- * the copy, and `far_ahead` starts the CPU's prefetcher on the page after that. */
+ * the copy, and `far_ahead` starts the CPU's prefetcher on the page after that.
+ *
+ * If the target's pieces are smaller than a page, each one misses the TLB too. `far_target` then
+ * touches them early, so that those misses overlap. */
 static void copy_pieces(CopyPiece *copy_piece, Cursor source, Cursor target, size_t length) {
-    Cursor ahead = source, far_ahead = source;
+    Cursor ahead = source, far_ahead = source, far_target = target;
+    const bool small_targets = target.region->block_bytes < PAGE * target.region->segment_count;
     if (length > PAGE) skip(&ahead, PAGE);
     if (length > 2 * PAGE) skip(&far_ahead, 2 * PAGE);
+    if (length > 2 * PAGE && small_targets) skip(&far_target, 2 * PAGE);
     while (length > 0) {
         if (length <= PAGE) ahead = source;
         const size_t room = min_size(min_size(source.left, target.left), ahead.left);
@@ -200,6 +205,10 @@ static void copy_pieces(CopyPiece *copy_piece, Cursor source, Cursor target, siz
         start_prefetch(far_ahead.at);
         copy_piece(target.at, source.at, piece, ahead.at);
         if ((length -= piece) > 2 * PAGE) skip(&far_ahead, piece);
+        if (length > 2 * PAGE && small_targets) {
+            skip(&far_target, piece);
+            __builtin_prefetch(far_target.at, 0, INTO_L2);
+        }
         if (length > PAGE) advance(&ahead, piece);
         if (length > 0) {
             advance(&source, piece);
