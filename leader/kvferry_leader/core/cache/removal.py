@@ -73,8 +73,8 @@ def choose_blocks(pool: Pool, tenant: int, from_disk: bool, being_written: Mask)
     """
     metadata = pool.metadata.rows.view(block_metadata.FIELDS)
     is_cached = pool.labelled & (metadata["generation"] != 0)
-    chosen: Mask = is_cached & may_belong_to(metadata, tenant) if tenant else is_cached
-    chosen = chosen | ~pool.labelled | (is_cached & being_written)
+    belongs = is_cached & may_belong_to(metadata, tenant) if tenant else is_cached
+    chosen: Mask = belongs | ~pool.labelled | (is_cached & being_written)
     if from_disk and pool.kind == POOL_KIND_DISK:
         # Some ranks may have older bytes in a block that they do not all agree on. One that was
         # written by id is kept, even while a rank's disk is not mounted.
