@@ -14,7 +14,8 @@ from tests.simulator.oracle import only_copy
 
 ACTIONS = {"store": 8, "store_batch": 3, "lookup": 10, "load": 10, "release": 4, "reset": 0.3}
 ACTIONS |= {"drain": 0.5, "contains": 2, "explain": 1}
-REMOVALS = {"remove": 1, "erase_objects": 0.3}  # These empty the cache often, so few users do them.
+REMOVALS = {"remove": 1, "erase_objects": 0.3}
+SHARE_OF_REMOVING_USERS = 0.3  # Removals empty the cache often, so few users do them.
 TAG_BIT = 1 << 31
 TENANTS = TAG_BIT | 2, TAG_BIT | 3
 LEASE_S = 2
@@ -44,7 +45,7 @@ class CacheUser:
             spare_disk=self._rng.random() < 0.3,
         )
         self._layers = range(len(layers))
-        self._actions = ACTIONS | (REMOVALS if self._rng.random() < 0.3 else {})
+        self._actions = ACTIONS | (REMOVALS if self._rng.random() < SHARE_OF_REMOVING_USERS else {})
         self._stores = defaultdict(list)  # by key and layer group: a record and a place in it
         self._resets = []  # Each is a record, and a tenant or else zero.
         self._to_erase = {}  # by operation: the bytes on disk that it must remove

@@ -12,7 +12,7 @@ from kvferry_leader.core.cache.objects import uploader
 from kvferry_leader.core.cache.objects.index import StoredBatch
 from kvferry_leader.core.cluster import pool, resplit, unconfirmed_labels, worker_session
 from kvferry_leader.core.transfers import admission, dependencies, fencing, scheduler
-from tests.simulator import world
+from tests.simulator import cache_user, world
 from tests.simulator.world import World
 
 SEEDS = 200
@@ -48,6 +48,14 @@ def test_the_promises_hold_whatever_happens(first):
 
 def test_a_seed_replays():
     assert World(1).run().seen == World(1).run().seen
+
+
+@pytest.mark.slow
+def test_no_removed_block_comes_back_where_every_user_removes_often(monkeypatch):
+    monkeypatch.setattr(cache_user, "SHARE_OF_REMOVING_USERS", 1)
+    monkeypatch.setattr(cache_user, "REMOVALS", {"remove": 3})
+    seen = sum((World(seed).run().seen for seed in range(40)), Counter())
+    assert seen["erased"] > 0
 
 
 def writes_do_not_wait_for_reads(patch):
@@ -140,9 +148,6 @@ def an_erase_leaves_the_empty_blocks(patch):
 
 def workers_obey_any_term(patch):
     patch(TermFence, "check", lambda self, term: None)
-    patch(
-        world, "FAULTS", dict.fromkeys(world.FAULTS, 0) | {"depose_leader": 0.3, "break_stream": 1}
-    )
 
 
 def every_rank_pulls_from_the_same_rank(patch):
@@ -205,6 +210,25 @@ def a_snapshot_is_empty(patch):
     patch(announcer.Announcer, "repeat", lambda self, nodes: [])
 
 
+def only_depose_leaders(patch):
+    faults = {"depose_leader": 0.3, "break_stream": 1}
+    patch(world, "FAULTS", dict.fromkeys(world.FAULTS, 0) | faults)
+
+
+def only_look_up_and_remove(patch):
+    quiet = {"submit": 0, "submit_batch": 0, "cancel": 0, "work": 100}
+    patch(world, "EVERYDAY", world.EVERYDAY | quiet)
+    patch(world, "FAULTS", dict.fromkeys(world.FAULTS, 0))
+    patch(cache_user, "ACTIONS", {"store": 2, "lookup": 10})
+    patch(cache_user, "REMOVALS", {"remove": 0.5})
+    patch(cache_user, "SHARE_OF_REMOVING_USERS", 1)
+
+
+# These show too seldom among all the other actions, so their worlds have fewer kinds.
+NARROWED_WORLDS = {
+    workers_obey_any_term: only_depose_leaders,
+    a_tenants_reset_still_hits_old_remote_blocks: only_look_up_and_remove,
+}
 # Few seeds catch these, so the search starts just before one that does.
 FIRST_SEEDS = {a_take_claims_its_source_anew: 730}
 
@@ -241,9 +265,11 @@ FIRST_SEEDS = {a_take_claims_its_source_anew: 730}
     ],
 )
 def test_a_broken_rule_is_caught(monkeypatch, break_rule, symptom):
-    break_rule(monkeypatch.setattr)
-    with pytest.raises(AssertionError, match=symptom):  # noqa: PT012 - any seed may raise
-        for seed in range(FIRST_SEEDS.get(break_rule, 0), 10 * SEEDS):
-            World(seed).run()
-    monkeypatch.undo()
+    if narrow := NARROWED_WORLDS.get(break_rule):
+        narrow(monkeypatch.setattr)
+    with monkeypatch.context() as broken:
+        break_rule(broken.setattr)
+        with pytest.raises(AssertionError, match=symptom):  # noqa: PT012 - any seed may raise
+            for seed in range(FIRST_SEEDS.get(break_rule, 0), 10 * SEEDS):
+                World(seed).run()
     World(seed).run()  # The broken rule was the cause, since the seed passes without it.
