@@ -24,11 +24,12 @@ from kvferry_bench.workloads.peers import PeerWorkload
 from kvferry_bench.workloads.transfers import ENGINE_POOL, TransferWorkload
 
 _ENGINE_BLOCKS = 8
-# These outcomes occur without any fault. The errors among them follow from cancelled transfers.
+# These outcomes occur without any fault. Their errors follow from cancellations and deletions.
 _HEALTHY_OUTCOMES = {
     "ok",
     "hit",
     *(f"hit from {source}" for source in ("host", "disk", "peer", "object_store")),
+    "object gone",
     "reset",
     "erase",
     "drain",

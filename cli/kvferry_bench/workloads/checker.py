@@ -1,11 +1,11 @@
 """What the workloads on one group share: expected bytes, bounded waits and counts of outcomes."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from kvferry import Client, GroupState, KvferryError, TransferFuture
+from kvferry import Client, GroupState, IoError, KvferryError, TransferFuture
 from kvferry_bench.errors import CheckFailed
 from kvferry_bench.workloads.known_bytes import known_bytes
 
@@ -15,6 +15,7 @@ BlockData = Callable[[list[int]], list[bytes]]
 
 TIMEOUT_S = 20  # The deadline that workloads give to their calls.
 DEFAULT_BLOCK_TOKENS = 16  # This applies to a group whose format does not state a block size.
+_GONE_BATCHES_KEPT = 1024
 
 
 class Checker:
@@ -42,6 +43,7 @@ class Checker:
         self.last_errors: dict[str, str] = {}  # The latest message for each outcome.
         self.checked_bytes = 0
         self._settle_timeout_s = settle_timeout_s
+        self._gone_batches: deque[str] = deque(maxlen=_GONE_BATCHES_KEPT)
 
     def _unrelated_data(self, content_ids: list[int]) -> list[bytes]:
         workers = self.group.workers.items()
@@ -81,9 +83,17 @@ class Checker:
                 )
 
     def count_error(self, error: KvferryError) -> None:
-        """Count an error, without waiting for anything to settle."""
-        self.outcomes[error.reason.lower()] += 1
-        self.last_errors[error.reason.lower()] = str(error)
+        """Count an error, without waiting for anything to settle.
+
+        A hit may be on a batch that has since been deleted from the object store. That counts as
+        "object gone", but only once for each batch, since the leader must then forget it.
+        """
+        outcome, batch = error.reason.lower(), error.metadata.get("batch")
+        if isinstance(error, IoError) and batch and batch not in self._gone_batches:
+            self._gone_batches.append(batch)
+            outcome = "object gone"
+        self.outcomes[outcome] += 1
+        self.last_errors[outcome] = str(error)
 
     def record_verified(self, data: list[bytes], outcome: str | None = None) -> None:
         """Count bytes that were read back and found correct, and optionally how they got there."""
