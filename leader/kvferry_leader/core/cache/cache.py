@@ -260,6 +260,7 @@ class Cache:
         for copier in self._tier_copiers:
             copier.advance(now)
         self.object_tier.tick(now)
+        self._totals.tick()
 
     def is_ready_to_open(self, now: float) -> bool:
         """Whether the index is restored, and the wait for the object store's listing is over."""

@@ -33,6 +33,9 @@ class Totals:
         self._removed: Counter[Fate] = Counter()
         self._declined: Counter[str] = Counter()
 
+    def tick(self) -> None:
+        self._history.record_backlog()
+
     def on_removed(self, tree: Tree, slots: Index, fate: Fate) -> None:
         """Count slots that are about to lose their blocks, and remember their keys."""
         self._removed[fate] += len(slots)

@@ -1,5 +1,6 @@
 """Remembers why recent keys left the cache, or never got into it, in order to explain misses."""
 
+from collections import deque
 from enum import IntEnum
 
 import numpy as np
@@ -9,6 +10,8 @@ from kvferry_leader.core.cache.eviction.keys import Keys, hash_keys
 
 _ROWS_PER_SLOT = 4
 _MAX_ROWS = 1 << 22
+_KEYS_PER_PAGE = 1 << 15
+_MAX_BACKLOG = 8  # Beyond this many unfinished calls of `record`, the oldest is forgotten.
 _FATE_MASK = np.uint32(7)
 _HALF_WORD_BITS = np.uint64(32)
 
@@ -34,10 +37,20 @@ class History:
 
     def __init__(self, slot_count: int) -> None:
         self._rows = np.zeros(min(_ROWS_PER_SLOT * slot_count, _MAX_ROWS), np.uint32)
+        self._backlog: deque[tuple[Keys, Fate]] = deque(maxlen=_MAX_BACKLOG)
 
     def record(self, keys: Keys, fate: Fate) -> None:
-        rows, fingerprints = self._locate(keys[: len(self._rows) // _ROWS_PER_SLOT])
+        """Record one page of keys now. A reset has many more, which wait for `record_backlog`."""
+        keys = keys[: len(self._rows) // _ROWS_PER_SLOT]
+        rows, fingerprints = self._locate(keys[:_KEYS_PER_PAGE])
         self._rows[rows] = fingerprints | np.uint32(fate)
+        if len(keys) > _KEYS_PER_PAGE:
+            self._backlog.append((keys[_KEYS_PER_PAGE:], fate))
+
+    def record_backlog(self) -> None:
+        """Record the next page of the keys that are waiting, if there are any."""
+        if self._backlog:
+            self.record(*self._backlog.popleft())
 
     def find(self, keys: Keys) -> NDArray[np.uint32]:
         """Return each key's fate, or 0 if none is remembered."""
