@@ -19,6 +19,7 @@ from kvferry.v1.transfer_pb2 import ForgetGroupRequest, TransferResult
 
 # A command gives up on a call that needs no worker after this many seconds.
 CALL_TIMEOUT_S = 5.0
+_PROBE_TIMEOUT_S = 2.0
 
 
 class ClientSettings(ConnectionSettings):
@@ -60,7 +61,7 @@ class ClientSettings(ConnectionSettings):
 def _is_listening(address: str) -> bool:
     with (
         contextlib.suppress(OSError),
-        socket.create_connection(HostPort.parse(address), CALL_TIMEOUT_S),
+        socket.create_connection(HostPort.parse(address), _PROBE_TIMEOUT_S),
     ):
         return True
     return False

@@ -8,7 +8,7 @@ at once, but stay unsettled, with their blocks out of use, until one of these ha
 - Another process takes the rank. That process has pools of its own, so only an engine's attached
   memory is still in danger. The memory is safe once the engine attaches it again, since an engine
   does that only after the old worker has let go of it. If the old worker takes the rank back, with
-  the memory still attached, the first rule applies again.
+  the memory still attached, its stuck copies settle only when it reports on them.
 - `limits.PRESUMED_DEAD_AFTER_S` passes, and the worker counts as dead.
 """
 
