@@ -238,11 +238,12 @@ class Cache:
         """
         count = 0
         for tier in self.tiers:
-            slots = self.tree.occupied(tier.number)
+            nodes = self.tree.nodes_in_tier(tier.number)
+            is_removed = nodes != 0
             if fate != Fate.RESET and self._group.pools.get(tier.pool.name) is tier.pool:
-                slots = slots[tier.pool.stamps[tier.ids(slots)] == 0]
-            self._totals.on_removed(self.tree, slots, fate)
-            count += len(slots)
+                is_removed &= tier.pool.stamps[tier.first_id :][: tier.capacity] == 0
+            self._totals.on_discarded(self.tree.key_table, nodes[is_removed], fate)
+            count += int(np.count_nonzero(is_removed))
         return count
 
     def restore_page(self, now: float) -> None:

@@ -3,11 +3,12 @@
 from collections import Counter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvferry.v1.cache_pb2 import CacheState
 from kvferry.validation.ids import Index
 from kvferry_leader.core.cache.index.history import Fate, History
-from kvferry_leader.core.cache.index.key_table import Keys
+from kvferry_leader.core.cache.index.key_table import Keys, KeyTable
 from kvferry_leader.core.cache.index.tree import Tree, in_any_tier
 from kvferry_leader.core.cache.sources import source_names
 
@@ -40,6 +41,16 @@ class Totals:
         """Count slots that are about to lose their blocks, and remember their keys."""
         self._removed[fate] += len(slots)
         self._history.record(tree.key_table.keys_of(tree.nodes_of(slots)), fate)
+
+    def on_discarded(self, key_table: KeyTable, nodes: NDArray[np.int32], fate: Fate) -> None:
+        """Count blocks that are lost together with their whole cache, given the node of each.
+
+        The old cache's key table gets no new keys, so it can be read later, in short steps.
+        """
+        self._removed[fate] += len(nodes)
+        self._history.record_lazily(
+            len(nodes), lambda page: key_table.keys_of(nodes[page].astype(np.intp)), fate
+        )
 
     def on_declined(self, tree: Tree, keys: Keys, count: int, is_restoring: bool) -> None:
         """Count blocks for which a store found no room. `keys` are theirs."""

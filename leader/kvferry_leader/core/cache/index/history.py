@@ -1,6 +1,7 @@
 """Remembers why recent keys left the cache, or never got into it, in order to explain misses."""
 
 from collections import deque
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 
 import numpy as np
@@ -37,26 +38,41 @@ class History:
 
     def __init__(self, slot_count: int) -> None:
         self._rows = np.zeros(min(_ROWS_PER_SLOT * slot_count, _MAX_ROWS), np.uint32)
-        self._backlog: deque[tuple[Keys, Fate]] = deque(maxlen=_MAX_BACKLOG)
+        self._backlog: deque[tuple[Iterator[Keys], Fate]] = deque(maxlen=_MAX_BACKLOG)
 
     def record(self, keys: Keys, fate: Fate) -> None:
-        """Record one page of keys now. A reset has many more, which wait for `record_backlog`."""
-        keys = keys[: len(self._rows) // _ROWS_PER_SLOT]
-        rows, fingerprints = self._locate(keys[:_KEYS_PER_PAGE])
-        self._rows[rows] = fingerprints | np.uint32(fate)
-        if len(keys) > _KEYS_PER_PAGE:
-            self._backlog.append((keys[_KEYS_PER_PAGE:], fate))
+        """Record one page of keys now. Any others wait for `record_backlog`."""
+        self.record_lazily(len(keys), keys.__getitem__, fate)
+
+    def record_lazily(self, count: int, read_keys: Callable[[slice], Keys], fate: Fate) -> None:
+        """Like `record`, but each page of the `count` keys is read only when its turn comes."""
+        count = min(count, len(self._rows) // _ROWS_PER_SLOT)
+        pages = (
+            read_keys(slice(start, min(start + _KEYS_PER_PAGE, count)))
+            for start in range(0, count, _KEYS_PER_PAGE)
+        )
+        self._record_next_page(pages, fate)
+        if count > _KEYS_PER_PAGE:
+            self._backlog.append((pages, fate))
 
     def record_backlog(self) -> None:
         """Record the next page of the keys that are waiting, if there are any."""
-        if self._backlog:
-            self.record(*self._backlog.popleft())
+        if self._backlog and not self._record_next_page(*self._backlog[0]):
+            self._backlog.popleft()
 
     def find(self, keys: Keys) -> NDArray[np.uint32]:
         """Return each key's fate, or 0 if none is remembered."""
         rows, fingerprints = self._locate(keys)
         fates = self._rows[rows] ^ fingerprints
         return np.asarray(fates * (fates <= _FATE_MASK))
+
+    def _record_next_page(self, pages: Iterator[Keys], fate: Fate) -> bool:
+        """Record the next page, and return whether there was one."""
+        if (keys := next(pages, None)) is None:
+            return False
+        rows, fingerprints = self._locate(keys)
+        self._rows[rows] = fingerprints | np.uint32(fate)
+        return True
 
     def _locate(self, keys: Keys) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
         hashes = hash_keys(keys)

@@ -244,8 +244,12 @@ class Tree:
 
     def occupied(self, tier: int) -> Index:
         """Return the slots of a tier that hold a block, or are being filled with one."""
+        return np.flatnonzero(self.nodes_in_tier(tier)) + int(self.slots.tier_starts[tier])
+
+    def nodes_in_tier(self, tier: int) -> NDArray[np.int32]:
+        """Return a view of the node in each of a tier's slots, which is 0 for an empty slot."""
         first, end = self.slots.tier_starts[tier : tier + 2].tolist()
-        return np.flatnonzero(self._slot_node[first:end]) + int(first)
+        return self._slot_node[first:end]
 
     # Recording use.
 
