@@ -160,7 +160,8 @@ def _render_object_store(store: ObjectStoreState) -> Text:
     return Text(
         printable(
             f"  object store {store.url}: {store.blocks:,} blocks of this model,"
-            f" {format_size(store.stored_bytes)} in all, {store.backlog:,} blocks to upload"
+            f" {format_size(store.stored_bytes)} in all at the last listing,"
+            f" {store.backlog:,} blocks to upload"
         )
     )
 

@@ -24,8 +24,8 @@ class Checker:
     Every future must end by its deadline, and every failed transfer must settle, which means that
     no worker can touch its blocks any more. A checker is used by one thread at a time.
 
-    `outcomes` counts "ok", each error's reason in lower case, and the names that workloads give to
-    `record_verified`.
+    `outcomes` counts "ok", each error's reason in lower case, "object gone" (see `count_error`),
+    and the names that workloads give to `record_verified`.
     """
 
     def __init__(
