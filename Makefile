@@ -10,6 +10,12 @@ UNMARKED := -m 'not needs and not slow'
 QUICK := $(UNMARKED) --numprocesses 2 --dist worksteal
 # The tests of one file share their engines or containers.
 BY_FILE := --numprocesses 2 --dist loadfile
+# The tests that depend most on the versions of Python and of the libraries.
+LIBRARY_TESTS := $(addprefix tests/,common leader worker objects events release cli test_docs.py \
+	service/test_grpc.py service/test_access.py service/test_transfers.py)
+CUDA_TESTS = $(GPU_TESTS_cuda) $(GPU_TESTS_attach) $(GPU_TESTS_transfers)
+# `make test TESTS=tests/disk` runs only those tests.
+TESTS :=
 
 # The tests that run in CUDA memory, in three parts.
 GPU_TESTS_cuda := tests/cuda
@@ -24,14 +30,15 @@ GPU_DRIVER ?= real
 
 .PHONY: demo test test-peers test-packaging test-cuda test-vllm test-vllm-all
 .PHONY: test-sglang test-sglang-all test-kubernetes test-released
-.PHONY: test-oldest test-newest bench lint format proto release clean
+.PHONY: test-oldest test-oldest-all test-newest test-newest-all
+.PHONY: bench lint format proto release clean
 .PHONY: gpu gpu-wheels gpu-install gpu-bench $(GPU_TEST_STEPS)
 
 demo: $(VENV)/installed
 	$(BIN)/kvferry demo
 
 test: $(VENV)/installed
-	$(BIN)/pytest $(QUICK)
+	$(BIN)/pytest $(QUICK) $(TESTS)
 
 # The tests that take long, or run Docker, MinIO, Prometheus or grpcurl. One whose program is
 # missing is skipped.
@@ -69,15 +76,17 @@ test-sglang test-sglang-all:
 
 # The suites of pools and transfers again, in CUDA memory: here with a stand-in for the driver.
 test-cuda: $(VENV)/cuda-installed
-	$(BIN)/pytest --cuda=stand-in $(QUICK) $(GPU_TESTS_cuda) $(GPU_TESTS_attach) $(GPU_TESTS_transfers)
+	$(BIN)/pytest --cuda=stand-in $(QUICK) $(CUDA_TESTS)
+
+test-oldest test-newest: SELECTION = TESTS='$(LIBRARY_TESTS)' CUDA_TESTS=$(GPU_TESTS_cuda)
 
 # At the lowest versions that pyproject.toml allows.
-test-oldest:
-	$(MAKE) test test-cuda VENV=.tools/oldest CONSTRAINTS=.tools/floors.txt
+test-oldest test-oldest-all:
+	$(MAKE) test test-cuda $(SELECTION) VENV=.tools/oldest CONSTRAINTS=.tools/floors.txt
 
 # On the newest Python, from conda-forge.
-test-newest: .tools/python
-	$(MAKE) test VENV=.tools/newest CONSTRAINTS=.tools/newest.txt PYTHON=$</bin/python
+test-newest test-newest-all: .tools/python
+	$(MAKE) test $(SELECTION) VENV=.tools/newest CONSTRAINTS=.tools/newest.txt PYTHON=$</bin/python
 
 # This is the only step for a GPU server that needs a package index, and it can run on any machine.
 gpu-wheels: | $(BIN)/pip

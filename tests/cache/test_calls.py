@@ -182,6 +182,7 @@ def test_a_load_keeps_its_blocks_though_its_lease_is_released(engine):
     engine.check(prompt, 8, tables)
 
 
+@pytest.mark.slow
 def test_answers_do_not_mix_between_many_clients_in_a_cache_a_fifth_of_their_needs(cluster, engine):
     first = engine(8, 8)
     options = {

@@ -36,6 +36,7 @@ def processes_with_variable(variable):
     ("victim", "signal_number", "status"),
     [("up", signal.SIGTERM, 0), ("up", signal.SIGKILL, -9), ("worker", signal.SIGKILL, 1)],
 )
+@pytest.mark.slow
 def test_up_starts_a_ready_group_and_leaves_nothing_behind(victim, signal_number, status):
     with up(*SMALL_GROUP) as (process, line), Client(line["address"]) as client:
         group = client.state().groups["default"]
@@ -47,6 +48,7 @@ def test_up_starts_a_ready_group_and_leaves_nothing_behind(victim, signal_number
         wait_until(lambda: not any(map(is_running, pids)))
 
 
+@pytest.mark.slow
 def test_up_can_add_workers_to_a_running_leader(cluster, client):
     with up(*SMALL_GROUP, "--leader", cluster.address, "--group", "added") as (_, line):
         assert line["address"] == cluster.address

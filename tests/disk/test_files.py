@@ -64,6 +64,7 @@ def test_the_files_are_as_documented(disk_group, tmp_path):
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
 
 
+@pytest.mark.slow
 def test_old_bytes_never_fit_a_new_model(new_group, tmp_path, refusal):
     folder, config = tmp_path / "pool", tmp_path / "config.json"
     config.write_text(json.dumps(MODEL))

@@ -71,6 +71,7 @@ def test_a_short_gap_is_filled_from_recent_batches_and_a_long_one_by_a_snapshot(
         assert sum(len(batch.payload) for batch in group.channel._recent) <= 1000
 
 
+@pytest.mark.slow
 def test_a_subscriber_that_does_not_read_its_snapshot_holds_up_no_other(context, monkeypatch):
     monkeypatch.setattr(limits, "REPLAYS_PER_GROUP", 2)
     group, deaf = Stepped(context, host=1 << 17), {"rcvhwm": 1, "rcvbuf": 4096}

@@ -197,6 +197,7 @@ def test_old_and_new_subscribers_know_just_what_has_survived_a_restart(tmp_path)
     assert holders == [tmp_path / "events/default.tokens"]
 
 
+@pytest.mark.slow
 def test_a_leader_that_has_lost_the_tokens_publishes_each_prompt_again_when_it_is_hit(tmp_path):
     with publishing(tmp_path) as (cluster, client):
         engine = Engine(add_group(cluster, client, **pools()), send_tokens=True)
@@ -238,6 +239,7 @@ def test_a_frozen_subscriber_delays_nothing_and_catches_up_when_it_reads_again(t
 
 
 @in_loopback_network
+@pytest.mark.slow
 def test_a_token_is_not_enough_to_publish_beyond_this_machine():
     environment = os.environ | {"KVFERRY_TOKEN": "token"}
     result = kvferry("leader", *ANY_PORT, "--kv-events", "0.0.0.0:0", env=environment)

@@ -70,6 +70,7 @@ def test_a_flipped_bit_gives_checksum_mismatch_and_the_next_try_works(
 
 
 @pytest.mark.parametrize("segments", [1, 100], ids=["in place", "staged"])
+@pytest.mark.slow
 def test_a_large_transfer_takes_several_chunks_in_a_pull_and_verifies_them_all(segments):
     blocks, block_bytes = 35, 1_000_000  # That is 17 chunks and a half, or 9 pulls of two at most.
     settings = {"block_bytes": block_bytes, "segments": segments, "copy_threads": 2}
@@ -136,6 +137,7 @@ def test_a_caller_that_sends_nothing_or_nonsense_is_disconnected(proxied):
         assert mute.recv(1) == b""
 
 
+@pytest.mark.slow
 def test_idle_callers_on_every_connection_do_not_keep_a_receiver_out(new_group):
     """The shared leader's heartbeat timeout is 60 s, so the port must evict them, not time out."""
     sender, receiver = new_group(**POOLS, **PORT), new_group(**POOLS)

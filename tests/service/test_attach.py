@@ -358,6 +358,7 @@ def test_a_worker_answers_while_it_maps_an_engines_untouched_memory(new_group):
     assert any(answered_halfway() for _ in range(10))
 
 
+@pytest.mark.slow
 def test_a_socket_that_is_removed_or_replaced_is_recreated(new_group, tmp_path):
     group = new_group(host_size="1m", socket_dir=(folder := tmp_path / "sockets"))
     worker, path = group.workers[0], Path(group.workers[0].address)

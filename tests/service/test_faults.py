@@ -245,6 +245,7 @@ def test_draining_does_not_wait_forever():
             assert (cluster.leader.wait(), future.exception().reason) == (0, "LEADER_LOST")
 
 
+@pytest.mark.slow
 def test_descriptors_stay_flat_when_futures_are_dropped(fragile):
     cluster, group = fragile
     pids = [cluster.leader.pid, *(worker.pid for worker in group.workers)]

@@ -18,12 +18,23 @@ from tests.simulator.world import World
 SEEDS = 200
 
 
-@pytest.mark.parametrize("first", [0, pytest.param(100, marks=pytest.mark.slow)])
-def test_the_promises_hold_whatever_happens(first):
+def run_seeds(seeds):
+    """Run each seed under the oracle, and count what happened."""
     seen = Counter()
-    for seed in range(first, first + 100):
+    for seed in seeds:
         print(f"python -m tests.simulator {seed}")
         seen += World(seed).run().seen
+    return seen
+
+
+def test_the_promises_hold_in_a_few_runs():
+    assert {"ok", "hit", "WORKER_LOST"} <= set(run_seeds(range(SEEDS, SEEDS + 25)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [0, 100])
+def test_the_promises_hold_whatever_happens(first):
+    seen = run_seeds(range(first, first + 100))
     failures = (
         "WORKER_LOST CANCELLED DEADLINE_EXCEEDED DEPENDENCY_FAILED CHECKSUM_MISMATCH IO_ERROR"
     )
