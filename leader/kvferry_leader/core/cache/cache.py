@@ -75,7 +75,9 @@ class Cache:
             shared.add(source)
         self.leases = Leases(tree.slots)
         copies_from_before = transfers.scheduler.copies_of(group)
-        self.restorer = Restorer(tree, tiers, copies_from_before, config.generation)
+        self.restorer = Restorer(
+            tree, tiers, copies_from_before, config.generation, totals.arrays_to_prefault
+        )
         self._group, self._totals, self._transfers = group, totals, transfers
         self._generation, self._shared = config.generation, shared
         self._open_stores: dict[Copy, None] = {}

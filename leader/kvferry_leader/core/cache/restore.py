@@ -5,6 +5,7 @@ cache serves meanwhile, with the slots that have been read so far.
 """
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,9 +27,18 @@ class Restorer:
     """
 
     def __init__(
-        self, tree: Tree, tiers: list[Tier], earlier_copies: Iterable[Copy], generation: int
+        self,
+        tree: Tree,
+        tiers: list[Tier],
+        earlier_copies: Iterable[Copy],
+        generation: int,
+        arrays_to_prefault: list[NDArray[Any]],
     ) -> None:
-        """Only the blocks that were stored under `generation` are restored."""
+        """Only the blocks that were stored under `generation` are restored.
+
+        Meanwhile the memory of the tree's hash tables, and of `arrays_to_prefault`, is touched.
+        """
+        self._arrays_to_prefault = arrays_to_prefault
         self.slots_left = len(tree.filled) - 1
         self._tree, self._tiers, self._generation = tree, tiers, generation
         self._pinned_for: list[tuple[Copy, Index]] = []
@@ -107,7 +117,7 @@ class Restorer:
     def _prefault(self, page: Index) -> None:
         """Touch this page's share of the memory that would otherwise all be faulted in at once."""
         slot_count = len(self._being_written) - 1
-        for table in self._tree.arrays_to_prefault:
+        for table in (*self._tree.arrays_to_prefault, *self._arrays_to_prefault):
             memory = table.view(np.uint8)
             start, end = (int(slot) * len(memory) // slot_count for slot in (page[0] - 1, page[-1]))
             memory[start:end:_MEMORY_PAGE_BYTES] |= 0

@@ -30,6 +30,7 @@ class Totals:
         self.hit_blocks: Counter[str] = Counter()  # by source
         self.loaded_bytes: Counter[str] = Counter()  # by source
         self._history = History(slot_count)
+        self.arrays_to_prefault = self._history.arrays_to_prefault
         self._missed = np.zeros(len(MISS_REASONS), np.int64)
         self._removed: Counter[Fate] = Counter()
         self._declined: Counter[str] = Counter()

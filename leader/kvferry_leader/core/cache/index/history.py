@@ -38,6 +38,7 @@ class History:
 
     def __init__(self, slot_count: int) -> None:
         self._rows = np.zeros(min(_ROWS_PER_SLOT * slot_count, _MAX_ROWS), np.uint32)
+        self.arrays_to_prefault = [self._rows]  # `Tree.arrays_to_prefault` explains this list.
         self._backlog: deque[tuple[Iterator[Keys], Fate]] = deque(maxlen=_MAX_BACKLOG)
 
     def record(self, keys: Keys, fate: Fate) -> None:
