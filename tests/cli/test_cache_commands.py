@@ -79,6 +79,7 @@ def test_an_erase_covers_groups_that_join_late_or_while_it_asks(fleet, tmp_path)
     assert found_on_disk(tmp_path, late, fleet.alice) == (0, 0)
 
 
+@pytest.mark.slow
 def test_erasing_a_tenant_leaves_none_of_its_bytes_and_spares_the_others(fleet, tmp_path):
     a, b, alice, bob = fleet.a, fleet.b, fleet.alice, fleet.bob
     for _ in range(2):  # The second load keeps the blocks in b too.

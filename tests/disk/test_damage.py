@@ -180,6 +180,7 @@ def test_a_write_that_falls_short_fails_and_all_else_goes_on(bad_disk, disk_grou
         ("nothing", 3_000_001, ", "),
     ],
 )
+@pytest.mark.slow
 def test_it_works_whatever_the_file_system_lacks(
     bad_disk, new_group, tmp_path, lacks, block_bytes, mode
 ):

@@ -79,6 +79,7 @@ def test_sigterm_waits_for_the_caches_backlog(bad_disk, disk_group):
 
 
 @pytest.mark.parametrize("write", [2, 3])
+@pytest.mark.slow
 def test_a_kill_while_the_first_headers_are_written_needs_no_operator(bad_disk, disk_group, write):
     group = disk_group()
     bad_disk.give("die-in-write", write)
@@ -119,6 +120,7 @@ def test_a_stuck_disk_fails_its_own_transfers_unsettled_and_nothing_else(bad_dis
     assert group.state().pools["disk"].used == 0
 
 
+@pytest.mark.slow
 def test_the_cache_promises_no_block_from_a_stuck_disk_under_any_leader(bad_disk, one_worker):
     cluster, group = one_worker
     engine = Engine(group, reserved_host_blocks=BLOCKS - 2)
@@ -143,6 +145,7 @@ def test_the_cache_promises_no_block_from_a_stuck_disk_under_any_leader(bad_disk
     assert engine.reuse(on_disk) == 8
 
 
+@pytest.mark.slow
 def test_a_cancel_does_not_wait_for_a_stuck_disk(bad_disk, one_worker):
     _, group = one_worker
     group.fill("disk", [0])
@@ -153,6 +156,7 @@ def test_a_cancel_does_not_wait_for_a_stuck_disk(bad_disk, one_worker):
         assert (future.exception().reason, future.exception().settled) == ("CANCELLED", False)
 
 
+@pytest.mark.slow
 def test_a_new_leader_learns_which_blocks_a_stuck_disk_holds(bad_disk, one_worker):
     cluster, group = one_worker
     group.fill("disk", [0])
@@ -171,6 +175,7 @@ def test_a_new_leader_learns_which_blocks_a_stuck_disk_holds(bad_disk, one_worke
     assert group.read("host", [0]) == data
 
 
+@pytest.mark.slow
 def test_a_stuck_disk_blocks_neither_a_fence_nor_shutdown(bad_disk, one_worker):
     _, group = one_worker
     (worker,), cache = group.workers, kvferry.shared_array((2, BLOCK_BYTES))

@@ -71,6 +71,7 @@ def test_a_page_counts_only_if_all_its_blocks_are_cached(cluster, new_group, mon
 
 
 @pytest.mark.parametrize("victim", ["leader", "worker", "leader at the copy"])
+@pytest.mark.slow
 def test_a_frozen_daemon_gives_a_miss_and_no_late_write(service, victim, monkeypatch):
     cluster, group = service
     daemon = group.workers[0] if victim == "worker" else cluster.leader
@@ -97,6 +98,7 @@ def test_a_frozen_daemon_gives_a_miss_and_no_late_write(service, victim, monkeyp
 
 
 @pytest.mark.parametrize("end", ["thawed", "killed"])
+@pytest.mark.slow
 def test_a_read_waits_for_a_worker_that_freezes_with_the_copy_in_hand(service, end, monkeypatch):
     cluster, group = service
     (worker,) = group.workers

@@ -34,6 +34,7 @@ def test_the_memory_is_detached_for_each_sleep_and_hits_after_it(running):
         assert engine.load(1) == BLOCKS
 
 
+@pytest.mark.slow
 def test_memory_that_a_frozen_worker_keeps_through_a_sleep_is_never_used_again(
     running, monkeypatch, caplog
 ):

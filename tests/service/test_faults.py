@@ -47,6 +47,7 @@ def test_a_worker_may_come_back_with_smaller_pools(new_group):
     assert group.fill("host", [31]) == group.read("host", [31])
 
 
+@pytest.mark.slow
 def test_a_worker_that_wakes_too_late_does_not_run_old_commands(fragile):
     _, group = fragile
     caches = [kvferry.shared_array((1, POOLS["block_bytes"])) for _ in range(2)]
@@ -146,6 +147,7 @@ def test_a_transfer_whose_pool_was_detached_does_not_settle_while_a_replaced_wor
     assert scheduler_future.wait_settled(30)
 
 
+@pytest.mark.slow
 def test_losing_a_worker_with_a_million_blocks_harms_no_other(fragile):
     cluster, bystanders = fragile
     client, ids = bystanders.client, range(1_000_000)
@@ -181,6 +183,7 @@ def test_crashes_leave_no_shared_memory_behind(new_group):
             assert (mapped, shared()) == (["/memfd:kvferry"], before)
 
 
+@pytest.mark.slow
 def test_the_client_does_not_wait_for_a_frozen_leader(fragile):
     cluster, group = fragile
     data = group.fill("host", [0])
@@ -264,6 +267,7 @@ def test_descriptors_stay_flat_when_futures_are_dropped(fragile):
     assert descriptors() <= before
 
 
+@pytest.mark.slow
 def test_a_worker_that_reconnects_leaves_no_connection_behind(fragile):
     cluster, group = fragile
     group.fill("host", [0])

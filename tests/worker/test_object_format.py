@@ -76,6 +76,7 @@ def test_the_released_objects_are_intact():
         ("s3://bucket", KEYS | {"AWS_SESSION_TOKEN": "hunter2\nb"}, "AWS_SESSION_TOKEN must be"),
     ],
 )
+@pytest.mark.slow
 def test_a_worker_refuses_to_start_with_a_bad_url_or_no_keys(url, environment, cause):
     result = kvferry("worker", "--leader=127.0.0.1:1", "--object-store", url, env=environment)
     assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
